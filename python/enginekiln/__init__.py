@@ -1,0 +1,1 @@
+"""Builds patched LLM engine wheels, one per GPU architecture."""

@@ -1,0 +1,5 @@
+import sys
+
+from enginekiln.cli import main
+
+sys.exit(main())

@@ -1,0 +1,77 @@
+"""The entry point of Bazel's actions. Each imports only what it needs, to start sooner."""
+
+# ruff: noqa: PLC0415
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from enginekiln.arch import parse_arch
+from enginekiln.errors import InputError, exit_code_of
+
+
+def name_series(folder: str) -> None:
+    """Print the patch set, which Bazel needs for the wheel's name before any action runs."""
+    from enginekiln.series import patch_set, read_series
+
+    try:
+        print(patch_set(read_series(Path(folder))))
+    except (InputError, OSError):
+        # The patch action reports it, and only to those who build this lane.
+        print("invalid")
+
+
+def index(sdist: str, out: str) -> None:
+    from enginekiln.sdist import index_sdist
+
+    index_sdist(Path(sdist), Path(out))
+
+
+def patch(folder: str, shown_as: str, out: str, wheel: str, sdist: str | None = None) -> None:
+    from enginekiln.overlay import make_overlay
+    from enginekiln.series import read_series
+    from enginekiln.source import open_tree
+
+    patches = read_series(Path(folder), shown_as) if folder else []
+    with open_tree(Path(wheel), Path(sdist) if sdist else None) as tree:
+        make_overlay(tree, patches).write(Path(out))
+
+
+def prune(upstream: str, arch: str, folder: str) -> None:
+    from enginekiln.assembly import prune_wheel
+    from enginekiln.wheel import Wheel
+
+    with Wheel(Path(upstream)) as wheel:
+        prune_wheel(wheel, parse_arch(arch), Path(folder))
+
+
+def assemble(pruned: str, overlay: str, folder: str) -> None:
+    from enginekiln.assembly import patch_wheel
+    from enginekiln.overlay import Overlay
+    from enginekiln.wheel import Wheel
+
+    with Wheel(Path(pruned)) as wheel:
+        patch_wheel(wheel, Overlay.read(Path(overlay)), Path(folder))
+
+
+def audit(built: str, source: str, arch: str, out: str) -> None:
+    from enginekiln.audit import audit as run_audit
+    from enginekiln.wheel import Wheel
+
+    with Wheel(Path(built)) as wheel, Wheel(Path(source)) as parent:
+        run_audit(wheel, parent, parse_arch(arch))
+    Path(out).touch()
+
+
+def wheelhouse(lane: str, folder: str, *wheels: str) -> None:
+    from enginekiln.lane import Lane
+    from enginekiln.wheelhouse import write_wheelhouse
+
+    write_wheelhouse(Lane.read(Path(lane)), list(map(Path, wheels)), Path(folder))
+
+
+_ALL: tuple[Callable[..., None], ...] = (name_series, index, patch, prune, assemble, audit, wheelhouse)
+
+if __name__ == "__main__":
+    action = next(action for action in _ALL if action.__name__ == sys.argv[1])
+    sys.exit(exit_code_of(lambda: action(*sys.argv[2:])))

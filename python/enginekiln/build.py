@@ -1,0 +1,40 @@
+"""Builds a wheel without Bazel, through the same steps and to the same bytes."""
+
+import sys
+from pathlib import Path
+
+from enginekiln import atomic
+from enginekiln.arch import Arch
+from enginekiln.assembly import patch_wheel, prune_wheel
+from enginekiln.audit import audit
+from enginekiln.errors import InputError
+from enginekiln.fetch.store import exclusive
+from enginekiln.lane import Release
+from enginekiln.overlay import make_overlay
+from enginekiln.releases import derived_folder, open_release
+from enginekiln.series import Patch
+from enginekiln.wheel import Wheel
+
+
+def build_wheel(release: Release, patches: list[Patch], arch: Arch, out: Path) -> Path:
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is not a folder. Give -o the folder to write the wheel into.")
+    with open_release(release) as tree:
+        overlay = make_overlay(tree, patches)
+        pruned = _pruned(tree.wheel, arch, derived_folder(release.wheel) / str(arch))
+    with Wheel(pruned) as parent, atomic.scratch_beside(out / "wheel") as scratch:
+        built = patch_wheel(parent, overlay, scratch)
+        with Wheel(built) as wheel:
+            audit(wheel, parent, arch)
+        return built.replace(out / built.name)
+
+
+def _pruned(upstream: Wheel, arch: Arch, cached: Path) -> Path:
+    """The slow step is kept, so that the next patch edit does not pay for it."""
+    with exclusive(cached):
+        if not cached.is_dir():
+            print(f"Pruning {upstream.path.name} for {arch}", file=sys.stderr)
+            with atomic.replacing(cached) as scratch:
+                with Wheel(prune_wheel(upstream, arch, scratch)) as wheel:
+                    audit(wheel, upstream, arch)
+    return next(cached.glob("*.whl"))

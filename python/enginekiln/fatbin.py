@@ -1,0 +1,119 @@
+"""The GPU code inside shared libraries: which images serve a GPU, and pruning the rest."""
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from enginekiln import elf
+from enginekiln.arch import Arch
+from enginekiln.errors import InputError
+
+_SECTIONS = (".nv_fatbin", "__nv_relfatbin")
+_MAGIC = 0xBA55ED50
+_CONTAINER = struct.Struct("<IHHQ")  # Magic, version, header size, body size.
+_IMAGE = struct.Struct("<HHIQ12xI8xQ")  # Kind, unused, header size, payload size, arch, flags.
+_PTX, _CUBIN = 1, 2
+_VARIANTS = ((0x100000, "a"), (0x200000, "f"))
+_NOT_ZERO = re.compile(rb"[^\0]")
+_ZEROS = bytes(1 << 20)
+
+
+class Image(NamedTuple):
+    """One source file's kernels, compiled for one target."""
+
+    span: range
+    kind: int
+    arch: Arch
+    variant: str  # "a": this architecture only; "f": its family only.
+
+    @property
+    def is_native(self) -> bool:
+        return self.kind == _CUBIN
+
+    def runs_on(self, gpu: Arch) -> bool:
+        if self.variant == "a":
+            return gpu == self.arch
+        if self.is_native or self.variant == "f":
+            return gpu.major == self.arch.major and gpu >= self.arch
+        return gpu >= self.arch
+
+    def __str__(self) -> str:
+        prefix = {_CUBIN: "sm", _PTX: "compute"}.get(self.kind, "ir")
+        return f"{prefix}_{self.arch.major}{self.arch.minor}{self.variant}"
+
+
+class Container(NamedTuple):
+    """The images among which the driver chooses for one source file."""
+
+    offset: int
+    body: range
+    images: tuple[Image, ...]
+
+    def serving(self, gpu: Arch) -> list[Image]:
+        """The driver takes a cubin if one fits, and otherwise compiles PTX."""
+        runnable = [image for image in self.images if image.runs_on(gpu)]
+        return [image for image in runnable if image.is_native] or runnable
+
+
+def is_library(name: str) -> bool:
+    return name.endswith(".so") or ".so." in name
+
+
+def containers(data: bytes | bytearray, source: str) -> list[Container]:
+    if not data.startswith(elf.MAGIC):
+        return []
+    try:
+        found = elf.sections(data)
+        return [c for name in _SECTIONS if name in found for c in _walk(data, found[name])]
+    except (ValueError, struct.error) as error:
+        raise InputError(f"cannot read the GPU code of {source}: {error}.") from None
+
+
+def _walk(data: bytes | bytearray, section: range) -> Iterator[Container]:
+    at = section.start
+    # Zeros between containers are alignment, or what pruning left.
+    while start := _next_nonzero(data, at, section.stop):
+        magic, _, header_size, body_size = _CONTAINER.unpack_from(data, start)
+        at = start + header_size + body_size
+        if magic != _MAGIC or header_size < _CONTAINER.size or at > section.stop:
+            raise ValueError(f"there is no whole container at offset {start:#x}")
+        body = range(start + header_size, at)
+        yield Container(start, body, tuple(_images(data, body)))
+
+
+def _next_nonzero(data: bytes | bytearray, at: int, stop: int) -> int | None:
+    while data.startswith(_ZEROS, at, stop):
+        at += len(_ZEROS)
+    match = _NOT_ZERO.search(data, at, stop)
+    return match.start() if match else None
+
+
+def _images(data: bytes | bytearray, body: range) -> Iterator[Image]:
+    at = body.start
+    while at < body.stop:
+        kind, _, header_size, payload_size, arch, flags = _IMAGE.unpack_from(data, at)
+        span = range(at, at + header_size + payload_size)
+        if header_size < _IMAGE.size or span.stop > body.stop:
+            raise ValueError(f"there is no whole image at offset {at:#x}")
+        variant = next((letter for flag, letter in _VARIANTS if flags & flag), "")
+        yield Image(span, kind, Arch.from_number(arch), variant)
+        at = span.stop
+
+
+def prune(data: bytearray, gpu: Arch, source: str) -> bool:
+    """Keep the images that serve `gpu`, and say whether anything was dropped.
+
+    Host code points at the containers, so each stays at its offset. Its kept images move
+    to the front, and the rest becomes zeros. The driver accepts an empty container.
+    """
+    dropped = False
+    for container in containers(data, source):
+        kept = container.serving(gpu)
+        if len(kept) == len(container.images):
+            continue
+        dropped = True
+        body = b"".join(data[image.span.start : image.span.stop] for image in kept)
+        struct.pack_into("<Q", data, container.offset + 8, len(body))
+        data[container.body.start : container.body.stop] = body.ljust(len(container.body), b"\0")
+    return dropped

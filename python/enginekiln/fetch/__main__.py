@@ -1,0 +1,22 @@
+"""For Bazel's repository rules: fetches the pins given as JSON, and prints their paths."""
+
+import os
+import sys
+from pathlib import Path
+
+from enginekiln import document
+from enginekiln.errors import exit_code_of
+from enginekiln.fetch.store import fetch_all
+from enginekiln.pin import Pin
+
+
+def main(request: Path, answer: Path, source: str) -> None:
+    pins = document.parse(
+        request.read_bytes(), source, lambda lock: list(map(Pin.from_fields, lock["packages"]))
+    )
+    answer.write_text("".join(f"{path.resolve().as_uri()}\n" for path in fetch_all(pins)))
+
+
+code = exit_code_of(lambda: main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]))
+sys.stderr.flush()
+os._exit(code)  # rattler's threads sometimes crash a normal exit.

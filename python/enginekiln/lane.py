@@ -1,0 +1,88 @@
+"""A lane: one engine release, its exact runtime, and where its patches are."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from enginekiln import document
+from enginekiln.errors import UsageError
+from enginekiln.folders import project_folder
+from enginekiln.pin import Pin
+
+LANES = Path("third_party/lanes")
+DEFAULT_PYTHON = "3.12"
+
+
+class Release(NamedTuple):
+    wheel: Pin
+    sdist: Pin | None = None
+
+    @classmethod
+    def from_fields(cls, fields: document.Fields) -> "Release":
+        sdist = fields.get("sdist")
+        return cls(Pin.from_fields(fields["wheel"]), Pin.from_fields(sdist) if sdist else None)
+
+    def fields(self) -> dict[str, object]:
+        return {"wheel": self.wheel.fields(), "sdist": self.sdist and self.sdist.fields()}
+
+    def __str__(self) -> str:
+        return f"{self.wheel.name} {self.wheel.version}"
+
+
+class Lane(NamedTuple):
+    path: Path
+    release: Release
+    python: str
+    pruned: tuple[str, ...]  # Runtime packages that are pruned like the engine.
+    runtime: tuple[Pin, ...]
+
+    @classmethod
+    def read(cls, path: Path) -> "Lane":
+        def build(fields: document.Fields) -> Lane:
+            runtime = tuple(map(Pin.from_fields, fields["runtime"]))
+            pruned = tuple(fields["pruned"])
+            if unknown := set(pruned) - {pin.name for pin in runtime}:
+                raise ValueError(f"{min(unknown)} is in 'pruned' but not in 'runtime'")
+            return cls(path, Release.from_fields(fields), fields["python"], pruned, runtime)
+
+        return document.parse(path.read_bytes(), str(path), build)
+
+    def render(self) -> bytes:
+        runtime = [pin.fields() for pin in self.runtime]
+        rest = {"python": self.python, "pruned": self.pruned, "runtime": runtime}
+        return document.render(self.release.fields() | rest)
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+    @property
+    def root(self) -> Path:
+        return self.path.parents[len(LANES.parts)]
+
+    @property
+    def patches(self) -> Path:
+        return self.root / "patches" / self.name
+
+
+def workspace_root() -> Path | None:
+    """The nearest folder, from the working one upwards, that defines lanes."""
+    here = Path.cwd()
+    found = next((d for d in (here, *here.parents) if (d / LANES).is_dir()), None)
+    return found and Path(os.path.relpath(found))
+
+
+def lane_files() -> dict[str, Path]:
+    """The built-in lanes, overridden by the workspace's."""
+    roots = filter(None, (project_folder(), workspace_root()))
+    return {path.stem: path for root in roots for path in sorted((root / LANES).glob("*.json"))}
+
+
+def find_lane(name: str) -> Lane:
+    files = lane_files()
+    if name not in files:
+        raise UsageError(
+            f"unknown lane {name!r}. Choose one of: {' '.join(files)}, "
+            "or name a release, such as vllm==0.28.0"
+        )
+    return Lane.read(files[name])

@@ -1,0 +1,88 @@
+"""What a series changes in a wheel, compressed once for all architectures."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from enginekiln import guard
+from enginekiln.archive import Archive, Member, write_archive
+from enginekiln.engine import Role
+from enginekiln.errors import InputError
+from enginekiln.manifest import AppliedPatch, Upstream
+from enginekiln.patching import PatchedTree
+from enginekiln.series import Patch, patch_set
+from enginekiln.source import SourceTree
+from enginekiln.wheel import Recorded, Row
+
+_INDEX = ".overlay"
+_REFUSALS = {
+    Role.NATIVE: "is compiled into a binary. enginekiln cannot compile it yet, and upstream's "
+    "binary would be older than the patch. Remove that file's hunks, or build from source",
+    Role.PACKAGING: "only steers upstream's packaging, which is not run again, so the change "
+    "would be lost. Remove that file's hunks",
+    Role.UNKNOWN: "is not part of the package. Start paths at the repository's root, as in "
+    "a/{package}/__init__.py, or let `enginekiln import` find the prefix",
+}
+
+
+class Overlay(NamedTuple):
+    patch_set: str
+    sdist: Upstream | None
+    patches: list[AppliedPatch]
+    files: dict[str, Recorded | None]
+
+    def write(self, path: Path) -> None:
+        rows = {name: file and file.row for name, file in self.files.items()}
+        index = json.dumps([self.patch_set, self.sdist, self.patches, rows]).encode()
+        members = [file.member for file in self.files.values() if file]
+        write_archive(path, [Member.compress(_INDEX, index), *members])
+
+    @classmethod
+    def read(cls, path: Path) -> "Overlay":
+        with Archive(path) as archive:
+            name, sdist, patches, rows = json.loads(archive.read(_INDEX))
+            files = {n: row and Recorded(archive.member(n), Row(*row)) for n, row in rows.items()}
+        return cls(name, sdist and Upstream(*sdist), [AppliedPatch(*p) for p in patches], files)
+
+
+def check_buildable(tree: PatchedTree, patch: Patch) -> None:
+    """Refuse a patch whose effect would not reach the wheel."""
+    engine = tree.source.engine
+    roles = {path: engine.role(path) for path in tree.localize(patch).paths}
+    for path, role in roles.items():
+        if role in _REFUSALS:
+            cause = _REFUSALS[role].format(package=engine.package)
+            raise InputError(f"{patch.source} changes {path}, which {cause}.")
+    if not any(_ships(tree.source, path) for path in roles):
+        raise InputError(
+            f"{patch.source} changes only {patch.diff.paths[0]} and other files that no wheel "
+            "holds. Remove it from the series."
+        )
+
+
+def _ships(source: SourceTree, path: str) -> bool:
+    if source.engine.role(path) is not Role.SHIPPED:
+        return False
+    return path in source.wheel or source.get(path) is None
+
+
+def make_overlay(source: SourceTree, patches: list[Patch]) -> Overlay:
+    tree = PatchedTree(source)
+    applied = []
+    init = guard.init_path(source.engine)
+    for patch in patches:
+        check_buildable(tree, patch)
+        tree.apply(patch)
+        if tree.changes.get(init, True) is None:
+            raise InputError(f"{patch.source} deletes {init}, which the package needs. Keep it.")
+        paths = tree.localize(patch).paths
+        applied.append(AppliedPatch(patch.name, patch.diff.subject, patch.sha256, paths))
+    files: dict[str, Recorded | None] = {}
+    for path, file in sorted(tree.changes.items()):
+        if _ships(source, path) and file != source.get(path):
+            if file is None:
+                files[path] = None
+            else:
+                data = guard.with_import(file.data) if path == init else file.data
+                files[path] = Recorded.compress(path, data, file.executable)
+    return Overlay(patch_set(patches), source.sdist, applied, files)

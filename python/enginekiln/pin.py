@@ -1,0 +1,38 @@
+"""A file pinned by its hash. Where to get it is the user's configuration, never ours."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from enginekiln import document
+
+
+def canonical_name(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+class Pin(NamedTuple):
+    name: str
+    version: str
+    file: str
+    sha256: str
+    subdir: str | None = None  # Set for conda packages only.
+
+    @classmethod
+    def from_fields(cls, fields: document.Fields) -> "Pin":
+        pin = cls(*(fields[key] for key in cls._fields[:-1]), fields.get("subdir"))
+        if not re.fullmatch(r"[0-9a-f]{64}", pin.sha256):
+            raise ValueError(f"the sha256 of {pin.file} is not 64 lower-case hex digits")
+        for word in (pin.name, pin.version, pin.file):
+            if not re.fullmatch(r"\w[\w.+!-]*", word):
+                raise ValueError(f"{word!r} is not a package name, version or file name")
+        return pin
+
+    def fields(self) -> dict[str, str]:
+        return {key: value for key, value in self._asdict().items() if value is not None}
+
+
+def read_lock(path: Path) -> list[Pin]:
+    return document.parse(
+        path.read_bytes(), str(path), lambda lock: list(map(Pin.from_fields, lock["packages"]))
+    )

@@ -1,0 +1,66 @@
+"""Pins a set of requirements and all that they need, with uv."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import tomllib
+import urllib.parse
+from pathlib import Path
+
+from enginekiln.document import Fields
+from enginekiln.errors import InputError
+from enginekiln.fetch.pip_client import pip_client
+from enginekiln.pin import Pin
+from enginekiln.releases import best_wheel
+
+
+# The oldest glibc for which every lane's runtime has wheels.
+_PLATFORM = "x86_64-manylinux_2_34"
+
+
+def resolve_requirements(requirements: list[str], python: str, *, alone: bool = False) -> list[Pin]:
+    """One file a package, for CPython on Linux x86_64. With `alone`, without what they need."""
+    pip = pip_client()
+    # A lock is for other machines too, so this one's local folders stay out if there is a choice.
+    remote = [index for index in pip.indexes if not index.startswith("file:")]
+    indexes = remote or pip.indexes
+    places = [f"--index-url={indexes[0]}"] if indexes else ["--no-index"]
+    places += [f"--extra-index-url={index}" for index in indexes[1:]]
+    places += [f"--find-links={place}" for place in pip.find_links if not remote]
+    places += [f"--allow-insecure-host={host}" for host in pip.transport.unverified_hosts]
+    environment = os.environ | {f"{k}_proxy": v for k, v in pip.transport.proxies.items()}
+    if pip.transport.ca_bundle:
+        environment["SSL_CERT_FILE"] = pip.transport.ca_bundle
+    with tempfile.TemporaryDirectory() as folder:
+        lock = Path(folder, "pylock.toml")
+        command = [
+            *(sys.executable, "-m", "uv", "pip", "compile", "-", "--quiet", "--no-config"),
+            *(f"--python={sys.executable}", f"--python-version={python}", f"--output-file={lock}"),
+            *(f"--python-platform={_PLATFORM}", "--index-strategy=unsafe-best-match"),
+            *places,
+            *(["--no-deps"] if alone else []),
+        ]
+        result = subprocess.run(
+            command,
+            input="\n".join(requirements),
+            env=environment,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        if result.returncode:
+            raise InputError(f"cannot resolve {requirements[0]}:\n{result.stderr.strip()}")
+        return [_pin(package, python) for package in tomllib.loads(lock.read_text())["packages"]]
+
+
+def _pin(package: Fields, python: str) -> Pin:
+    def file_name(file: Fields) -> str:
+        return urllib.parse.unquote((file.get("url") or file["path"]).rpartition("/")[2])
+
+    wheels = {file_name(wheel): wheel for wheel in package.get("wheels", [])}
+    best = best_wheel(wheels, python)
+    chosen = wheels[best] if best else package.get("sdist")
+    if not chosen or "sha256" not in chosen.get("hashes", {}):
+        raise InputError(f"the index gives no hashed file of {package['name']}. Use one that does.")
+    return Pin(package["name"], package["version"], file_name(chosen), chosen["hashes"]["sha256"])

@@ -1,0 +1,44 @@
+"""The targets of one lane."""
+
+load(":architectures.bzl", "ARCHITECTURES")
+load(":patch_overlay.bzl", "patch_overlay")
+load(":patched_wheel.bzl", "patched_wheel")
+load(":pruned_wheel.bzl", "pruned_wheel")
+load(":wheelhouse.bzl", "wheelhouse")
+
+def wheels_of(name, release, series, **kwargs):
+    """Declares `<name>_wheel_<arch>` for one distribution.
+
+    Args:
+      name: The targets' prefix.
+      release: An engine_release.
+      series: A patch_series.
+      **kwargs: Common attributes.
+    """
+    patch_overlay(name = name + "_overlay", release = release, series = series, **kwargs)
+    for arch in ARCHITECTURES:
+        pruned = "%s_pruned_%s" % (name, arch)
+        pruned_wheel(name = pruned, arch = arch, release = release, **kwargs)
+        patched_wheel(
+            name = "%s_wheel_%s" % (name, arch),
+            arch = arch,
+            overlay = name + "_overlay",
+            pruned = pruned,
+            **kwargs
+        )
+
+def engine_wheels(name, **kwargs):
+    """Declares `<name>_wheel_<arch>` and `<name>_wheelhouse_<arch>` for every architecture.
+
+    Args:
+      name: A lane that WORKSPACE declares with `engine_lane`.
+      **kwargs: Common attributes, such as `visibility` and `tags`.
+    """
+    wheels_of(name, "@%s_release//:release" % name, "@%s_series//:series" % name, **kwargs)
+    for arch in ARCHITECTURES:
+        wheelhouse(
+            name = "%s_wheelhouse_%s" % (name, arch),
+            lane = "@%s_release//:lane.json" % name,
+            wheels = ["%s_wheel_%s" % (name, arch), "@%s_companions//:%s" % (name, arch)],
+            **kwargs
+        )

@@ -1,0 +1,23 @@
+"""What the rules tell each other."""
+
+PythonInfo = provider(
+    doc = "Python code, and where to import it from.",
+    fields = {
+        "files": "depset of File",
+        "roots": "depset of struct(path, short_path): folders for the import path",
+    },
+)
+
+ReleaseInfo = provider(
+    doc = "An upstream release.",
+    fields = {"sdist": "File or None: the sdist, repacked as a zip", "wheel": "File"},
+)
+
+SeriesInfo = provider(
+    doc = "A folder of patches.",
+    fields = {
+        "files": "list of File",
+        "patch_set": "str: the series' part of a wheel's version",
+        "shown_as": "str: the folder as the user knows it",
+    },
+)

@@ -1,0 +1,111 @@
+"""Downloads by hash alone. The user's pip and conda settings say from where."""
+
+_FORMAT = 1
+
+def python_root(ctx):
+    """The folder that holds the enginekiln package."""
+    return ctx.path(Label("//python:enginekiln/py.typed")).dirname.dirname
+
+def abandon(ctx, message = None):
+    """Fails the repository. `fail` would bury the cause under a Starlark traceback."""
+    if message:
+        ctx.execute([_host_python(ctx), "-c", "import sys; sys.exit(sys.argv[1])", "error: " + message], quiet = False)
+    ctx.delete(".")
+
+def read_document(ctx, path):
+    """Reads a lane or a lock.
+
+    Args:
+      ctx: The repository's context.
+      path: Its label or path.
+
+    Returns:
+      Its fields, or None after abandoning the repository.
+    """
+    if not ctx.path(path).exists:
+        return abandon(ctx, "there is no %s. Write a lane with `enginekiln pin`." % path)
+    text = ctx.read(path, watch = "yes")
+    fields = json.decode(text[text.find("{"):], default = None)
+    if type(fields) != "dict" or fields.get("format") != _FORMAT:
+        return abandon(ctx, "%s is not JSON in format %d. Restore it, or upgrade enginekiln." % (path, _FORMAT))
+    return fields
+
+def download(ctx, pins, source, folder = "."):
+    """Puts each pinned file into `folder`.
+
+    Args:
+      ctx: The repository's context.
+      pins: Dicts with `name`, `version`, `file` and `sha256`, and for conda `subdir`.
+      source: The lock, for messages.
+      folder: Relative to the repository.
+
+    Returns:
+      True, or False after abandoning the repository.
+    """
+    missing = [pin for pin in pins if not _from_cache(ctx, pin, folder)]
+    if not missing:
+        return True
+    ctx.report_progress("Downloading %d files" % len(missing))
+    ctx.file("request.json", json.encode({"format": _FORMAT, "packages": missing}))
+    result = ctx.execute(
+        [_host_python(ctx), "-B", "-m", "enginekiln.fetch", "request.json", "answer.txt", str(source)],
+        environment = {"PYTHONPATH": str(python_root(ctx))},
+        quiet = False,
+        timeout = 24 * 3600,
+    )
+    if result.return_code:
+        abandon(ctx)
+        return False
+    for pin, url in zip(missing, ctx.read("answer.txt").splitlines()):
+        ctx.download(url, "%s/%s" % (folder, pin["file"]), sha256 = pin["sha256"])
+    ctx.delete("request.json")
+    ctx.delete("answer.txt")
+    return True
+
+def _from_cache(ctx, pin, folder):
+    # The downloader reports a malformed pin.
+    sha256, file = [pin.get(key) if type(pin) == "dict" else None for key in ("sha256", "file")]
+    if type(sha256) != "string" or len(sha256) != 64 or sha256.strip("0123456789abcdef"):
+        return False
+    if type(file) != "string" or "/" in file:
+        return False
+    return ctx.download([], "%s/%s" % (folder, file), sha256 = sha256, allow_fail = True).success
+
+def _host_python(ctx):
+    # Not `getenv`: which Python downloads a pinned file is no reason to fetch it again.
+    return ctx.os.environ.get("ENGINEKILN_HOST_PYTHON", "python3")
+
+def unpack_conda(ctx, lock):
+    """Unpacks a lock's conda packages into the repository's root.
+
+    Args:
+      ctx: The repository's context.
+      lock: Its label.
+
+    Returns:
+      True, or False after abandoning the repository.
+    """
+    fields = read_document(ctx, lock)
+    pins = fields and [pin for pin in fields["packages"] if "subdir" in pin]
+    if not fields or not download(ctx, pins, lock, "downloads"):
+        return False
+    for pin in pins:
+        ctx.report_progress("Unpacking " + pin["name"])
+        archive = "downloads/" + pin["file"]
+        if archive.endswith(".conda"):
+            ctx.symlink(archive, archive + ".zip")
+            ctx.extract(archive + ".zip", "downloads")
+            archive = "downloads/pkg-%s.tar.zst" % pin["file"].removesuffix(".conda")
+        ctx.extract(archive)
+    ctx.delete("downloads")
+    ctx.delete("info")
+    return True
+
+def run_python(ctx, arguments, **kwargs):
+    """Runs the pinned Python, and returns what it printed."""
+    python = ctx.path(Label("@enginekiln_python//:bin/python3.12"))
+    environment = {"PYTHONHOME": "", "PYTHONPATH": str(python_root(ctx)), "PYTHONUTF8": "1"}
+    result = ctx.execute([python, "-sSBP"] + arguments, environment = environment, timeout = 3600, **kwargs)
+    if result.return_code:
+        fail(result.stderr)
+    return result.stdout.strip()

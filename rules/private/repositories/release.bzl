@@ -1,0 +1,23 @@
+"""A lane's upstream wheel and sdist."""
+
+load(":download.bzl", "download", "read_document")
+load(":series.bzl", "build_file")
+
+def _release_repository_impl(ctx):
+    path = ctx.workspace_root.get_child(ctx.attr.lane)
+    lane = read_document(ctx, path)
+    if not lane:
+        return
+    wheel, sdist = lane.get("wheel", {}), lane.get("sdist")
+    if not download(ctx, [wheel] + ([sdist] if sdist else []), ctx.attr.lane):
+        return
+    ctx.file("lane.json", ctx.read(path, watch = "yes"), legacy_utf8 = False, executable = False)
+    build_file(ctx, {"engine_release.bzl": "engine_release"}, """
+exports_files(["lane.json"])
+engine_release(name = "release", wheel = %r, sdist = %r)
+""" % (wheel["file"], sdist["file"] if sdist else None))
+
+release_repository = repository_rule(
+    implementation = _release_repository_impl,
+    attrs = {"lane": attr.string(mandatory = True)},
+)

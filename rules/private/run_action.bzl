@@ -1,0 +1,55 @@
+"""Runs one step of enginekiln.actions on the pinned Python."""
+
+load(":providers.bzl", "PythonInfo")
+load(":python.bzl", "PYTHON_ATTRS")
+
+ACTION_ATTRS = PYTHON_ATTRS | {"_actions": attr.label(default = "//python:actions")}
+
+def run_action(ctx, arguments, inputs, **kwargs):
+    """Registers the action.
+
+    Args:
+      ctx: Of a rule that has ACTION_ATTRS.
+      arguments: The step's name, then its arguments.
+      inputs: A list of File.
+      **kwargs: For ctx.actions.run.
+    """
+    code = ctx.attr._actions[PythonInfo]
+    command = ctx.actions.args().add_all(["-sBP", "-m", "enginekiln.actions"])
+    command.add_all(arguments, expand_directories = False)
+    ctx.actions.run(
+        executable = ctx.file._python,
+        arguments = [command],
+        inputs = inputs,
+        tools = depset(ctx.files._python_files + ctx.files._git_files, transitive = [code.files]),
+        env = {
+            "ENGINEKILN_GIT": ctx.file._git.path,
+            "PYTHONPATH": ":".join([root.path for root in code.roots.to_list()]),
+            "PYTHONUTF8": "1",
+        },
+        **kwargs
+    )
+
+def holds_a_library(_os, _inputs):
+    """The resources of an action that unpacks a whole library; the largest has 1.1 GB."""
+    return {"cpu": 1, "memory": 2000}
+
+def declare_wheel(ctx, upstream, patch_set):
+    """Declares a wheel named as enginekiln.manifest names it."""
+    distribution, version, tags = upstream.basename.split("-", 2)
+    local = "%s%s.%s" % ("." if "+" in version else "+", ctx.attr.arch, patch_set)
+    return ctx.actions.declare_file("%s/%s-%s%s-%s" % (ctx.label.name, distribution, version, local, tags))
+
+def audit(ctx, wheel, parent, **kwargs):
+    """Makes every build of `wheel` fail unless it passes its audit."""
+    passed = ctx.actions.declare_file(ctx.label.name + ".audited")
+    run_action(
+        ctx,
+        ["audit", wheel, parent, ctx.attr.arch, passed],
+        inputs = [wheel, parent],
+        outputs = [passed],
+        mnemonic = "AuditWheel",
+        progress_message = "Auditing " + wheel.basename,
+        **kwargs
+    )
+    return OutputGroupInfo(_validation = depset([passed]))

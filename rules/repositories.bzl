@@ -1,0 +1,7 @@
+"""The public rules, for WORKSPACE files."""
+
+load("//rules/private/repositories:dependencies.bzl", _enginekiln_dependencies = "enginekiln_dependencies")
+load("//rules/private/repositories:engine_lane.bzl", _engine_lane = "engine_lane")
+
+engine_lane = _engine_lane
+enginekiln_dependencies = _enginekiln_dependencies
