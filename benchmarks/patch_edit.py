@@ -76,7 +76,9 @@ def _measure(checkout: Path, scratch: Path) -> None:
         _run(*bazel, _TARGET, cwd=checkout)
 
     def edit_and_build() -> None:
-        patch.write_text(re.sub(r"The one source.*?of", f"The one source {time.time()} of", patch.read_text()))
+        patch.write_text(
+            re.sub(r"The one source.*?of", f"The one source {time.time()} of", patch.read_text())
+        )
         build()
 
     print(f"first build, downloads cached  {_median_seconds(build, 1):6.2f} s")
@@ -84,7 +86,9 @@ def _measure(checkout: Path, scratch: Path) -> None:
     print(f"no-op build                    {_median_seconds(build, _EDITS):6.2f} s")
     baseline = _median_seconds(_repack(checkout, scratch), _BASELINES)
     print(f"patch edit                     {edit:6.2f} s")
-    print(f"unpack, patch, pack            {baseline:6.2f} s  ({baseline / edit:.1f} times as long)")
+    print(
+        f"unpack, patch, pack            {baseline:6.2f} s  ({baseline / edit:.1f} times as long)"
+    )
     largest = subprocess.Popen([*bazel, *_LARGEST], cwd=checkout, stderr=subprocess.DEVNULL)
     for action, megabytes in sorted(_peak_megabytes(largest).items()):
         print(f"peak memory of {action:15} {megabytes:6.0f} MB")

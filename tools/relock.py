@@ -6,6 +6,7 @@
 
 import asyncio
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def _solve_conda(specs: list[str]) -> list[Pin]:
     ]
     channel = conda_client(load_conda_libraries).channel_urls[0]
     records = asyncio.run(rattler.solve([channel], specs, virtual_packages=host))
-    kept = {spec.partition("=")[0] for spec in specs}
+    kept = {re.split(r"[=<>[]", spec)[0] for spec in specs}
     return [
         Pin(r.name.normalized, str(r.version), r.file_name, (r.sha256 or b"").hex(), r.subdir)
         for r in records

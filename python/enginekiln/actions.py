@@ -46,12 +46,13 @@ def prune(upstream: str, arch: str, folder: str) -> None:
 
 
 def assemble(pruned: str, overlay: str, folder: str) -> None:
+    from enginekiln.archive import Archive
     from enginekiln.assembly import patch_wheel
     from enginekiln.overlay import Overlay
     from enginekiln.wheel import Wheel
 
-    with Wheel(Path(pruned)) as wheel:
-        patch_wheel(wheel, Overlay.read(Path(overlay)), Path(folder))
+    with Wheel(Path(pruned)) as wheel, Archive(Path(overlay)) as changes:
+        patch_wheel(wheel, Overlay.read(changes), Path(folder))
 
 
 def audit(built: str, source: str, arch: str, out: str) -> None:
@@ -70,7 +71,15 @@ def wheelhouse(lane: str, folder: str, *wheels: str) -> None:
     write_wheelhouse(Lane.read(Path(lane)), list(map(Path, wheels)), Path(folder))
 
 
-_ALL: tuple[Callable[..., None], ...] = (name_series, index, patch, prune, assemble, audit, wheelhouse)
+_ALL: tuple[Callable[..., None], ...] = (
+    name_series,
+    index,
+    patch,
+    prune,
+    assemble,
+    audit,
+    wheelhouse,
+)
 
 if __name__ == "__main__":
     action = next(action for action in _ALL if action.__name__ == sys.argv[1])

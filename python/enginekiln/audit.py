@@ -63,7 +63,7 @@ def _members(wheel: Wheel, parent: Wheel, described: Manifest) -> Iterator[str]:
         row = wheel.record.get(name)
         if row is None or name == f"{wheel.dist_info}/RECORD":
             continue
-        if trusted.get(name) == row and wheel.member(name) == parent.member(name):
+        if trusted.get(name) == row and wheel.member(name).is_copy_of(parent.member(name)):
             continue
         actual, found = _read(wheel, name)
         if actual != row:

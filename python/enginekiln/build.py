@@ -34,7 +34,9 @@ def _pruned(upstream: Wheel, arch: Arch, cached: Path) -> Path:
     with exclusive(cached):
         if not cached.is_dir():
             print(f"Pruning {upstream.path.name} for {arch}", file=sys.stderr)
-            with atomic.replacing(cached) as scratch:
-                with Wheel(prune_wheel(upstream, arch, scratch)) as wheel:
-                    audit(wheel, upstream, arch)
+            with (
+                atomic.replacing(cached) as scratch,
+                Wheel(prune_wheel(upstream, arch, scratch)) as wheel,
+            ):
+                audit(wheel, upstream, arch)
     return next(cached.glob("*.whl"))

@@ -187,7 +187,9 @@ class _Reader:
 def _unquote(name: str) -> str:
     if not re.fullmatch(_QUOTED, name):
         return name
-    return decode(codecs.decode(encode(name[1:-1]), "unicode_escape", "replace").encode("latin-1", "replace"))
+    return decode(
+        codecs.decode(encode(name[1:-1]), "unicode_escape", "replace").encode("latin-1", "replace")
+    )
 
 
 def _strip_side(name: str) -> str:

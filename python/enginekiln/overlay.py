@@ -38,10 +38,9 @@ class Overlay(NamedTuple):
         write_archive(path, [Member.compress(_INDEX, index), *members])
 
     @classmethod
-    def read(cls, path: Path) -> "Overlay":
-        with Archive(path) as archive:
-            name, sdist, patches, rows = json.loads(archive.read(_INDEX))
-            files = {n: row and Recorded(archive.member(n), Row(*row)) for n, row in rows.items()}
+    def read(cls, archive: Archive) -> "Overlay":
+        name, sdist, patches, rows = json.loads(archive.read(_INDEX))
+        files = {n: row and Recorded(archive.member(n), Row(*row)) for n, row in rows.items()}
         return cls(name, sdist and Upstream(*sdist), [AppliedPatch(*p) for p in patches], files)
 
 

@@ -20,7 +20,13 @@ class Pin(NamedTuple):
 
     @classmethod
     def from_fields(cls, fields: document.Fields) -> "Pin":
-        pin = cls(*(fields[key] for key in cls._fields[:-1]), fields.get("subdir"))
+        pin = cls(
+            fields["name"],
+            fields["version"],
+            fields["file"],
+            fields["sha256"],
+            fields.get("subdir"),
+        )
         if not re.fullmatch(r"[0-9a-f]{64}", pin.sha256):
             raise ValueError(f"the sha256 of {pin.file} is not 64 lower-case hex digits")
         for word in (pin.name, pin.version, pin.file):

@@ -11,7 +11,6 @@ from enginekiln.resolver import resolve_requirements
 from enginekiln.wheel import Wheel
 
 
-
 def pin_lane(path: Path, release: Release, python: str) -> Lane:
     engine = release.wheel
     with Wheel(named_file(engine)) as wheel:

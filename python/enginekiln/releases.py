@@ -99,7 +99,10 @@ def _ask_indexes(engine: Engine, version: Version, python: str) -> list[Link]:
     if best := best_wheel(wheels, python):
         return [wheels[best], *sdists[:1]]
     newest = " ".join(map(str, sorted(versions)[-8:]))
-    hints = [*failures, f"The newest releases are: {newest}" if newest else "See `pip config list`."]
+    hints = [
+        *failures,
+        f"The newest releases are: {newest}" if newest else "See `pip config list`.",
+    ]
     raise InputError(
         f"no configured index has a wheel of {engine.name} {version} for CPython {python} on "
         "Linux x86_64.\n" + "\n".join(hints)

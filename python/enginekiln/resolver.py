@@ -4,16 +4,16 @@ import os
 import subprocess
 import sys
 import tempfile
-import tomllib
 import urllib.parse
 from pathlib import Path
+
+import tomllib
 
 from enginekiln.document import Fields
 from enginekiln.errors import InputError
 from enginekiln.fetch.pip_client import pip_client
 from enginekiln.pin import Pin
 from enginekiln.releases import best_wheel
-
 
 # The oldest glibc for which every lane's runtime has wheels.
 _PLATFORM = "x86_64-manylinux_2_34"

@@ -46,7 +46,9 @@ def read_series(folder: Path, shown_as: str | None = None) -> list[Patch]:
     patches = []
     for name in patch_names(folder, shown):
         source = f"{shown}/{name}"
-        patches.append(Patch(name, source, read_diff(read_patch_bytes(folder / name, source), source)))
+        patches.append(
+            Patch(name, source, read_diff(read_patch_bytes(folder / name, source), source))
+        )
     return patches
 
 

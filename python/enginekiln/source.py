@@ -30,7 +30,7 @@ class SourceTree:
 
     @property
     def sdist(self) -> Upstream | None:
-        return self._sdist and Upstream(*self._sdist.read(SDIST_PIN).decode().split())
+        return Upstream(*self._sdist.read(SDIST_PIN).decode().split()) if self._sdist else None
 
     @property
     def paths(self) -> list[str]:

@@ -18,6 +18,6 @@ wheelhouse = rule(
     implementation = _wheelhouse_impl,
     attrs = ACTION_ATTRS | {
         "lane": attr.label(allow_single_file = [".json"], mandatory = True),
-        "wheels": attr.label_list(allow_files = [".whl"]),
+        "wheels": attr.label_list(allow_files = True),
     },
 )

@@ -24,7 +24,12 @@ def _configuration_files() -> list[Path]:
     config_home = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config")
     prefixes = filter(None, map(os.environ.get, ("CONDA_ROOT", "CONDA_PREFIX")))
     files = []
-    for folder in (Path("/etc/conda"), config_home / "conda", home / ".conda", *map(Path, prefixes)):
+    for folder in (
+        Path("/etc/conda"),
+        config_home / "conda",
+        home / ".conda",
+        *map(Path, prefixes),
+    ):
         files += [folder / ".condarc", folder / "condarc", *sorted(folder.glob("condarc.d/*.y*ml"))]
     files += [home / ".condarc", home / ".mambarc"]
     files += map(Path, filter(None, map(os.environ.get, ("CONDARC", "MAMBARC"))))
@@ -32,13 +37,14 @@ def _configuration_files() -> list[Path]:
 
 
 def _read_settings() -> dict[str, Any]:
-    from ruamel.yaml import YAML, YAMLError  # noqa: PLC0415 - fetched on first use
+    from ruamel.yaml import YAML  # noqa: PLC0415 - fetched on first use
+    from ruamel.yaml import error as yaml_error
 
     settings: dict[str, Any] = {}
     for path in _configuration_files():
         try:
             settings |= YAML(typ="safe", pure=True).load(os.path.expandvars(path.read_text())) or {}
-        except (YAMLError, TypeError, ValueError) as error:
+        except (yaml_error.YAMLError, TypeError, ValueError) as error:
             raise InputError(f"{path} is not a valid conda configuration: {error}") from None
     for key in _VARIABLES:
         if value := os.environ.get(f"CONDA_{key.upper()}"):

@@ -4,7 +4,6 @@ import base64
 import http.client
 import netrc
 import os
-import shutil
 import ssl
 import sys
 import time
@@ -63,7 +62,7 @@ class Transport(NamedTuple):
             with path.open("ab" if resumed else "wb") as out:
                 total = out.tell() + int(response.headers.get("Content-Length", 0))
                 shown = time.monotonic()
-                while chunk := response.read(shutil.COPY_BUFSIZE * 16):
+                while chunk := response.read(1 << 20):
                     out.write(chunk)
                     if time.monotonic() - shown > _PROGRESS_SECONDS:
                         shown = time.monotonic()
@@ -86,7 +85,9 @@ class Transport(NamedTuple):
 
     def _open(self, url: str, headers: dict[str, str]) -> Any:  # noqa: ANN401 - as urllib's
         parts = urllib.parse.urlsplit(url)
-        request = urllib.request.Request(redact(url), headers={"User-Agent": "enginekiln"} | headers)
+        request = urllib.request.Request(
+            redact(url), headers={"User-Agent": "enginekiln"} | headers
+        )
         if login := _login(parts):
             # Unredirected, so that a redirect to another host does not get the password.
             token = base64.b64encode(login.encode()).decode()

@@ -9,7 +9,7 @@ package(default_visibility = ["//visibility:public"])
 
 python_library(
     name = "packages",
-    srcs = glob(["site/**"], exclude = ["**/* *", "**/*:*"] + {exclude}),
+    srcs = glob(["site/**"], exclude = ["**/*:*"] + {exclude}),
     root = "site",
 )
 """

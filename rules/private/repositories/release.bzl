@@ -15,6 +15,7 @@ def _release_repository_impl(ctx):
     build_file(ctx, {"engine_release.bzl": "engine_release"}, """
 exports_files(["lane.json"])
 engine_release(name = "release", wheel = %r, sdist = %r)
+filegroup(name = "sdist", srcs = glob(["*.tar.gz"]))
 """ % (wheel["file"], sdist["file"] if sdist else None))
 
 release_repository = repository_rule(

@@ -33,7 +33,9 @@ def main(wheels: Path, site: Path) -> None:
         with zipfile.ZipFile(wheel) as archive:
             for name in archive.namelist():
                 # A BUILD file would start a package and hide its folder from the glob.
-                if not name.endswith(("/", "/BUILD", "/BUILD.bazel")) and ".." not in name.split("/"):
+                if not name.endswith(("/", "/BUILD", "/BUILD.bazel")) and ".." not in name.split(
+                    "/"
+                ):
                     owners[_target(name)] = wheel, name
     members: dict[Path, list[str]] = {}
     for wheel, name in owners.values():

@@ -1,0 +1,55 @@
+"""Real checkouts, real Bazel and real installs. These need the network and half an hour."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+WORKSPACE = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"])
+_OURS = ("PYTHON", "RUNFILES", "BUILD_WORK", "ENGINEKILN_GIT")
+ENVIRONMENT = {key: value for key, value in os.environ.items() if not key.startswith(_OURS)}
+
+
+class Checkout:
+    def __init__(self, root):
+        self.root = root
+        self.run("git", "clone", "--quiet", WORKSPACE, root, cwd=WORKSPACE)
+        (root / "user.bazelrc").write_text("build --disk_cache=\n")
+
+    def run(self, *command, expect=0, cwd=None, **variables):
+        result = subprocess.run(
+            list(map(str, command)),
+            cwd=cwd or self.root,
+            env=ENVIRONMENT | {key: str(value) for key, value in variables.items()},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert result.returncode == expect, result.stdout + result.stderr
+        return result
+
+    def build(self, target, *flags):
+        self.run("tools/bazel", "build", *flags, target)
+        files = self.run("tools/bazel", "cquery", "--output=files", *flags, target).stdout
+        (output,) = files.split()
+        return self.root / output
+
+    def remove(self):
+        self.run("tools/bazel", "clean", "--expunge")
+        shutil.rmtree(self.root)
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """Makes clones of the last commit, with no action cache."""
+    made = []
+
+    def make(name="checkout"):
+        made.append(Checkout(tmp_path / name))
+        return made[-1]
+
+    yield make
+    for checkout in made:
+        checkout.remove()

@@ -1,0 +1,10 @@
+import os
+
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+if scratch := os.environ.get("TEST_TMPDIR"):
+    os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = scratch
+    os.environ["PYTEST_DEBUG_TEMPROOT"] = scratch

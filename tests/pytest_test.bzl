@@ -1,0 +1,53 @@
+"""pytest under Bazel."""
+
+load("//rules/private:python.bzl", "python_binary", "python_test")
+
+def _pytest(rule, name, srcs, deps, data, **kwargs):
+    rule(
+        name = name,
+        srcs = srcs,
+        module = "pytest",
+        arguments = ["-ra", "--config-file=$(rootpath //:pyproject.toml)"] +
+                    ["$(rootpath %s)" % src for src in srcs if "/test_" in src],
+        data = ["//:pyproject.toml"] + data,
+        deps = ["//tests:support"] + deps,
+        testonly = True,
+        **kwargs
+    )
+
+def pytest_test(name, srcs, deps = [], data = [], wheels = {}, env = {}, **kwargs):
+    """Runs the `test_*.py` among `srcs`.
+
+    Args:
+      name: The test's name.
+      srcs: Test files and their conftest.
+      deps: Python libraries.
+      data: Other files.
+      wheels: Variable name to label, for `support.runfiles.runfile`.
+      env: Other variables.
+      **kwargs: Common attributes.
+    """
+    locations = {key: "$(rlocationpath %s)" % label for key, label in wheels.items()}
+    _pytest(python_test, name, srcs, deps, data + wheels.values(), env = env | locations, **kwargs)
+
+def pytest_binary(name, srcs, deps = [], data = [], **kwargs):
+    """For tests that run Bazel themselves or use the network, through `bazel run`."""
+    _pytest(python_binary, name, srcs, deps, data, **kwargs)
+
+def patch_tests(lane, srcs):
+    """Runs behaviour tests on a lane's wheel, and checks that they fail on upstream's.
+
+    Args:
+      lane: The lane's name.
+      srcs: The test files.
+    """
+    for name, wheel in {"patched": "//:%s_wheel_sm120", "stock": "@%s_release//:release"}.items():
+        pytest_test(
+            name = "%s_%s" % (lane, name),
+            srcs = ["patches/conftest.py"] + srcs,
+            wheels = {"ENGINE_WHEEL": wheel % lane},
+            env = {"ENGINE_STATE": name},
+            deps = ["@engine_runtime//:packages", "@enginekiln_engine_extras//:packages"],
+            size = "large",
+            tags = ["cpu"],
+        )

@@ -1,0 +1,118 @@
+"""A vLLM release of a few files, on a package index in a folder."""
+
+import difflib
+import io
+import os
+import subprocess
+import sys
+import tarfile
+import zipfile
+
+from support import fatbins
+from wheel.wheelfile import WheelFile
+
+ENGINE = "".join(f"def step_{n}():\n    return {n}\n\n\n" for n in range(12)) + "LAST = True\n"
+PACKAGE = {
+    "vllm/__init__.py": '"""Toy."""\nfrom __future__ import annotations\n\nNAME = "toy"\n',
+    "vllm/engine.py": ENGINE,
+}
+WHEEL_ONLY = {
+    "vllm/_C.abi3.so": fatbins.library(
+        ["sm_80", "sm_90a", "sm_120"], ["sm_80", "compute_80"], ["sm_90a"]
+    ),
+    "vllm/vendored.py": "VENDORED = 1\n",
+}
+SDIST_ONLY = {
+    "csrc/kernel.cu": "// a kernel\n",
+    "setup.py": "SETUP = 1\n",
+    "tests/test_engine.py": "TEST = 1\n",
+}
+
+
+def write_wheel(folder, files, name="vllm", version="9.0"):
+    path = folder / f"{name}-{version}-cp38-abi3-manylinux_2_28_x86_64.whl"
+    info = f"{name}-{version}.dist-info"
+    with WheelFile(path, "w") as wheel:
+        for file, content in files.items():
+            wheel.writestr(file, content)
+        wheel.writestr(
+            f"{info}/METADATA",
+            f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n\nVersion: text\n",
+        )
+        wheel.writestr(
+            f"{info}/WHEEL",
+            "Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: cp38-abi3-linux_x86_64\n",
+        )
+    return path
+
+
+def publish(folder, version="9.0", changes=None):
+    package = PACKAGE | (changes or {})
+    with tarfile.open(folder / f"vllm-{version}.tar.gz", "w:gz") as sdist:
+        for name, text in (package | SDIST_ONLY).items():
+            entry = tarfile.TarInfo(f"vllm-{version}/{name}")
+            entry.size = len(text.encode())
+            sdist.addfile(entry, io.BytesIO(text.encode()))
+    return write_wheel(folder, package | WHEEL_ONLY, version=version)
+
+
+def diff(path, before, after):
+    old = "/dev/null" if before is None else f"a/{path}"
+    new = "/dev/null" if after is None else f"b/{path}"
+    sides = ((text or "").splitlines(keepends=True) for text in (before, after))
+    return "".join(difflib.unified_diff(*sides, old, new))
+
+
+def engine_diff(old, new, base=ENGINE):
+    return diff("vllm/engine.py", base, base.replace(old, new))
+
+
+def members(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+class Project:
+    """A user's folder, with its own cache and index."""
+
+    def __init__(self, root):
+        self.root, self.index, self.patches = root, root / "index", root / "patches"
+        self.index.mkdir()
+        self.patches.mkdir()
+        self.upstream = publish(self.index)
+        self.environment = {k: v for k, v in os.environ.items() if not k.startswith("PIP_")} | {
+            "ENGINEKILN_CACHE": str(root / "cache"),
+            "HOME": str(root / "home"),
+            "PIP_CONFIG_FILE": os.devnull,
+            "PIP_FIND_LINKS": str(self.index),
+            "PIP_NO_INDEX": "1",
+        }
+
+    def write_series(self, **patches):
+        for name, text in patches.items():
+            (self.patches / f"{name}.patch").write_text(text)
+        (self.patches / "series").write_text("".join(f"{name}.patch\n" for name in patches))
+
+    def run(self, *arguments, expect=0):
+        result = subprocess.run(
+            [sys.executable, "-m", "enginekiln", *map(str, arguments)],
+            cwd=self.root,
+            env=self.environment,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert "Traceback" not in result.stderr, result.stderr
+        assert result.returncode == expect, result.stdout + result.stderr
+        return result
+
+    def build(self, spec="vllm==9.0", arch="sm120"):
+        result = self.run("build", spec, "--patches", "patches", "--arch", arch, "-o", "out")
+        return self.root / result.stdout.strip()
+
+    def build_error(self, spec="vllm==9.0", arch="sm120", expect=1):
+        result = self.run(
+            "build", spec, "--patches", "patches", "--arch", arch, "-o", "out", expect=expect
+        )
+        assert not list(self.root.glob("out/*"))
+        return result.stderr
