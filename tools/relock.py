@@ -1,6 +1,7 @@
 """Re-pins toolchain locks from the requirements that each one lists.
 
-`conda` names every package to keep, so a lock holds no dependency that nothing loads.
+`conda` names every package to keep, so a lock holds no dependency that nothing loads;
+`conda_alone` packages are solved apart from those.
 `pypi` packages come with their dependencies, and `pypi_alone` ones without.
 """
 
@@ -42,7 +43,7 @@ def _solve_conda(specs: list[str]) -> list[Pin]:
 def relock(path: Path) -> None:
     lock = document.parse(path.read_bytes(), str(path), dict)
     python = lock.get("python", DEFAULT_PYTHON)
-    pins = _solve_conda(lock["conda"]) if "conda" in lock else []
+    pins = [pin for key in ("conda", "conda_alone") if key in lock for pin in _solve_conda(lock[key])]
     for key in ("pypi", "pypi_alone"):
         if key in lock:
             pins += resolve_requirements(lock[key], python, alone=key == "pypi_alone")

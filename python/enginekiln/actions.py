@@ -3,7 +3,6 @@
 # ruff: noqa: PLC0415
 
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from enginekiln.arch import parse_arch
@@ -71,16 +70,23 @@ def wheelhouse(lane: str, folder: str, *wheels: str) -> None:
     write_wheelhouse(Lane.read(Path(lane)), list(map(Path, wheels)), Path(folder))
 
 
-_ALL: tuple[Callable[..., None], ...] = (
-    name_series,
-    index,
-    patch,
-    prune,
-    assemble,
-    audit,
-    wheelhouse,
-)
+def pack_kernels(out: str, *members: str) -> None:
+    """Each member is given as `name=path`."""
+    from enginekiln.kernel_wheel import pack_kernel_wheel
+
+    pairs = (member.partition("=") for member in members)
+    pack_kernel_wheel({name: Path(path) for name, _, path in pairs}, Path(out))
+
+
+def audit_kernels(built: str, arch: str, out: str) -> None:
+    from enginekiln.kernel_wheel import audit_kernel_wheel
+    from enginekiln.wheel import Wheel
+
+    with Wheel(Path(built)) as wheel:
+        audit_kernel_wheel(wheel, parse_arch(arch))
+    Path(out).touch()
+
 
 if __name__ == "__main__":
-    action = next(action for action in _ALL if action.__name__ == sys.argv[1])
+    action = globals()[sys.argv[1]]
     sys.exit(exit_code_of(lambda: action(*sys.argv[2:])))

@@ -6,7 +6,7 @@ import hashlib
 import io
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -133,20 +133,29 @@ def rewrite(source: Wheel, changes: Mapping[str, Recorded | None], path: Path) -
     changes.update({f"{old_info}/RECORD{suffix}": None for suffix in ("", ".jws", ".p7s")})
     old_stem, new_stem = (d.removesuffix("dist-info") for d in (old_info, target.dist_info))
 
+    def files() -> Iterator[Recorded]:
+        for name in sorted({*source.names, *changes}, key=lambda n: (n.startswith(old_info), n)):
+            file = changes[name] if name in changes else Recorded(source.member(name), source.row(name))
+            if file and name.startswith(old_stem):
+                yield file._replace(member=file.member._replace(name=new_stem + name[len(old_stem) :]))
+            elif file:
+                yield file
+
+    write_wheel(path, files())
+
+
+def write_wheel(path: Path, files: Iterable[Recorded]) -> None:
+    """Write the files, and their RECORD."""
+
     def members() -> Iterator[Member]:
         record = io.StringIO()
         writer = csv.writer(record, lineterminator="\n")
-        for name in sorted({*source.names, *changes}, key=lambda n: (n.startswith(old_info), n)):
-            if name in changes:
-                recorded = changes[name]
-            else:
-                recorded = Recorded(source.member(name), source.row(name))
-            if recorded:
-                new = new_stem + name[len(old_stem) :] if name.startswith(old_stem) else name
-                writer.writerow((new, *recorded.row))
-                yield recorded.member._replace(name=new)
-        writer.writerow((f"{target.dist_info}/RECORD", "", ""))
+        for member, row in files:
+            writer.writerow((member.name, *row))
+            yield member
+        name = f"{WheelName.parse(path.name).dist_info}/RECORD"
+        writer.writerow((name, "", ""))
         # Hashes barely compress, and every edit pays for this one.
-        yield Member.compress(f"{target.dist_info}/RECORD", record.getvalue().encode(), level=1)
+        yield Member.compress(name, record.getvalue().encode(), level=1)
 
     write_archive(path, members())

@@ -21,3 +21,5 @@ SeriesInfo = provider(
         "shown_as": "str: the folder as the user knows it",
     },
 )
+
+CudaArchInfo = provider(doc = "The GPU architecture being built.", fields = {"arch": "str, such as sm120"})

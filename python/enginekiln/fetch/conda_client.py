@@ -37,15 +37,14 @@ def _configuration_files() -> list[Path]:
 
 
 def _read_settings() -> dict[str, Any]:
-    from ruamel.yaml import YAML  # noqa: PLC0415 - fetched on first use
-    from ruamel.yaml import error as yaml_error
+    from ruamel.yaml import YAML, error  # noqa: PLC0415 - fetched on first use
 
     settings: dict[str, Any] = {}
     for path in _configuration_files():
         try:
             settings |= YAML(typ="safe", pure=True).load(os.path.expandvars(path.read_text())) or {}
-        except (yaml_error.YAMLError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is not a valid conda configuration: {error}") from None
+        except (error.YAMLError, TypeError, ValueError) as cause:
+            raise InputError(f"{path} is not a valid conda configuration: {cause}") from None
     for key in _VARIABLES:
         if value := os.environ.get(f"CONDA_{key.upper()}"):
             settings[key] = value

@@ -26,7 +26,7 @@ def _python_packages_impl(ctx):
     if not download(ctx, pins, ctx.attr.lock, "wheels"):
         return
     ctx.report_progress("Unpacking %d wheels" % len(pins))
-    run_python(ctx, [script, "wheels", "site"])
+    run_python(ctx, [script, "wheels", "site"] + ctx.attr.prefixes)
     ctx.delete("wheels")
     rules = repr(str(Label("//rules/private:python.bzl")))
     ctx.file("BUILD.bazel", _BUILD.format(rules = rules, exclude = ctx.attr.exclude) + ctx.attr.extra_build)
@@ -38,6 +38,7 @@ python_packages = repository_rule(
         "extra_build": attr.string(doc = "More targets."),
         "lock": attr.label(mandatory = True, doc = "A lock, or a lane for its runtime."),
         "only": attr.string_list(doc = "The packages to take; by default, all."),
+        "prefixes": attr.string_list(doc = "The members to unpack; by default, all."),
         "without": attr.string_list(doc = "Packages to leave out."),
     },
 )

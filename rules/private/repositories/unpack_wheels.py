@@ -26,12 +26,12 @@ def _unpack(wheel: Path, site: Path, names: list[str]) -> None:
             path.chmod(0o755 if executable or path.parent == site / "bin" else 0o644)
 
 
-def main(wheels: Path, site: Path) -> None:
+def main(wheels: Path, site: Path, prefixes: tuple[str, ...]) -> None:
     # Where wheels share a file, the last by name wins, however the threads run.
     owners = {}
     for wheel in sorted(wheels.iterdir()):
         with zipfile.ZipFile(wheel) as archive:
-            for name in archive.namelist():
+            for name in (n for n in archive.namelist() if n.startswith(prefixes)):
                 # A BUILD file would start a package and hide its folder from the glob.
                 if not name.endswith(("/", "/BUILD", "/BUILD.bazel")) and ".." not in name.split(
                     "/"
@@ -45,4 +45,4 @@ def main(wheels: Path, site: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), tuple(sys.argv[3:] or [""]))

@@ -1,0 +1,46 @@
+"""The attention and the sampler of the graph decoder."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+__all__ = ["attend", "attention_scratch", "sample"]
+
+_ops = torch.ops.yue2_decode
+if not hasattr(_ops, "attend"):
+    torch.ops.load_library(str(Path(__file__).with_name("libdecode.so")))
+    torch.library.register_fake("yue2_decode::sample", lambda *_: None)
+    torch.library.register_fake(
+        "yue2_decode::attend", lambda qkv, *rest: qkv.new_empty((qkv.shape[0], 1, rest[-3] * 128))
+    )
+
+
+def attention_scratch(keys: Tensor) -> Tensor:
+    """Working memory for `attend`, which calls on one stream can share."""
+    size = (keys.shape[0], keys.shape[2], _ops.attention_scratch_floats())
+    return keys.new_zeros(size, dtype=torch.float32)
+
+
+def attend(
+    qkv: Tensor, q_gamma: Tensor, k_gamma: Tensor, cos: Tensor, sin: Tensor, positions: Tensor,
+    keys: Tensor, values: Tensor, num_heads: int, eps: float, scratch: Tensor,
+) -> Tensor:
+    """`qkv_decode`, then attention over each row's cache up to its position: [B, 1, heads * 128]."""
+    cache = (positions, keys, values)
+    return _ops.attend(qkv, q_gamma, k_gamma, cos, sin, *cache, num_heads, eps, scratch)
+
+
+def sample(
+    logits: Tensor, step: Tensor, history: Tensor, token: Tensor, *,
+    first_token: int, end_index: int, end_token: int, guidance: float, temperature: float,
+    top_k: int, top_p: float, penalty: float, window: int, min_tokens: int, legacy: bool, seed: int,
+) -> None:
+    """Draw from one phase's logits into `token` and `history[step]`, and advance `step`.
+
+    A second row of logits is the unconditional one. Index i is token `first_token + i`, except
+    that `end_index` is `end_token`. If no logit is finite, the history gets -1.
+    """
+    tokens = (first_token, end_index, end_token)
+    rules = (guidance, temperature, top_k, top_p, penalty, window, min_tokens, legacy, seed)
+    _ops.sample(logits, *tokens, *rules, step, history, token)

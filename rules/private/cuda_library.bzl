@@ -1,0 +1,98 @@
+"""CUDA sources as a library that ordinary cc targets can depend on."""
+
+load(":providers.bzl", "CudaArchInfo")
+
+_CC_TOOLCHAIN = "@bazel_tools//tools/cpp:toolchain_type"
+
+# `resource_set` takes only top-level functions, so memory comes in steps.
+def _1_gb(_os, _inputs):
+    return {"cpu": 1, "memory": 1024}
+
+def _4_gb(_os, _inputs):
+    return {"cpu": 1, "memory": 4096}
+
+def _10_gb(_os, _inputs):
+    return {"cpu": 1, "memory": 10240}
+
+_MEMORY = {1: _1_gb, 4: _4_gb, 10: _10_gb}
+
+def _gencode(target):
+    if target.startswith("compute_"):
+        return "-gencode=arch=%s,code=%s" % (target, target)
+    return "-gencode=arch=%s,code=%s" % (target.replace("sm_", "compute_"), target)
+
+def _compile(ctx, toolchain, context, source, targets):
+    output = ctx.actions.declare_file("_objs/%s/%s.pic.o" % (ctx.label.name, source.short_path.replace("../", "")))
+    arguments = ctx.actions.args()
+    arguments.add_all(["-c", source, "-o", output, "-std=c++17", "-O3", "-DNDEBUG"])
+    arguments.add_all(targets, map_each = _gencode)
+    arguments.add("-ccbin", toolchain.compiler_executable)
+    host = ["--sysroot=" + toolchain.sysroot, "-no-canonical-prefixes", "-fno-canonical-system-headers", "-fPIC"]
+    arguments.add_all(host, format_each = "-Xcompiler=%s")
+
+    # nvcc puts the source's absolute path, and its own process id, into symbol names.
+    path = "--orig_src_path_name=" + source.short_path
+    arguments.add_all(["-objtemp", "--frandom-seed=" + source.short_path, "-Xcudafe", path, "-Xcicc", path])
+    arguments.add_all(context.defines, format_each = "-D%s")
+    arguments.add_all(depset(transitive = [context.quote_includes, context.includes]), format_each = "-I%s")
+    arguments.add_all(context.system_includes, before_each = "-isystem")
+    arguments.add_all(ctx.attr.copts)
+    ctx.actions.run(
+        executable = ctx.file._nvcc,
+        arguments = [arguments],
+        inputs = depset([source], transitive = [context.headers]),
+        tools = depset(ctx.files._nvcc_files, transitive = [toolchain.all_files]),
+        outputs = [output],
+        env = {"PATH": "/nonexistent"},
+        mnemonic = "CudaCompile",
+        progress_message = "Compiling %%{input} for %s" % " ".join(targets),
+        resource_set = _MEMORY[ctx.attr.memory_gb],
+        execution_requirements = {"resources:memory:%d" % (1024 * ctx.attr.memory_gb): ""},
+        toolchain = _CC_TOOLCHAIN,
+    )
+    return output
+
+def _cuda_library_impl(ctx):
+    toolchain = ctx.toolchains[_CC_TOOLCHAIN].cc
+    deps = [dep[CcInfo] for dep in ctx.attr.deps + [ctx.attr._runtime]]
+    own = cc_common.create_compilation_context(
+        headers = depset(ctx.files.hdrs + [src for src in ctx.files.srcs if src.extension != "cu"]),
+        defines = depset(ctx.attr.defines),
+        quote_includes = depset([ctx.label.workspace_root or ".", ctx.bin_dir.path]),
+    )
+    context = cc_common.merge_compilation_contexts(compilation_contexts = [own] + [dep.compilation_context for dep in deps])
+    targets = ctx.attr.gpu_code or [ctx.attr._arch[CudaArchInfo].arch.replace("sm", "sm_")]
+    objects = depset([_compile(ctx, toolchain, context, src, targets) for src in ctx.files.srcs if src.extension == "cu"])
+    linking, _ = cc_common.create_linking_context_from_compilation_outputs(
+        actions = ctx.actions,
+        name = ctx.label.name,
+        feature_configuration = cc_common.configure_features(ctx = ctx, cc_toolchain = toolchain),
+        cc_toolchain = toolchain,
+        compilation_outputs = cc_common.create_compilation_outputs(objects = objects, pic_objects = objects),
+        linking_contexts = [dep.linking_context for dep in deps],
+        alwayslink = ctx.attr.alwayslink,
+        disallow_dynamic_library = True,
+    )
+    return [DefaultInfo(files = objects), CcInfo(compilation_context = context, linking_context = linking)]
+
+cuda_library = rule(
+    implementation = _cuda_library_impl,
+    doc = "Compiles each `.cu` file in an action of its own, for `--@enginekiln//rules:cuda_arch`.",
+    attrs = {
+        "alwayslink": attr.bool(doc = "Link objects that nothing refers to."),
+        "copts": attr.string_list(doc = "More options for nvcc."),
+        "defines": attr.string_list(doc = "Also for the targets that depend on this one."),
+        "deps": attr.label_list(providers = [CcInfo]),
+        "gpu_code": attr.string_list(doc = "Such as `sm_90a` or `compute_80` (PTX), in place of the setting's."),
+        "hdrs": attr.label_list(allow_files = True),
+        "memory_gb": attr.int(default = 1, values = _MEMORY.keys(), doc = "What one compile may take."),
+        "srcs": attr.label_list(allow_files = [".cu", ".cuh", ".h"]),
+        "_arch": attr.label(default = "//rules:cuda_arch"),
+        "_nvcc": attr.label(default = "@enginekiln_cuda//:nvcc", allow_single_file = True),
+        "_nvcc_files": attr.label(default = "@enginekiln_cuda//:compiler"),
+        "_runtime": attr.label(default = "@enginekiln_cuda//:runtime"),
+    },
+    fragments = ["cpp"],
+    provides = [CcInfo],
+    toolchains = [_CC_TOOLCHAIN],
+)

@@ -1,0 +1,41 @@
+"""The YuE2 kernels and their runtime, for one architecture."""
+
+load(":architectures.bzl", "ARCHITECTURES")
+load(":cuda_arch.bzl", "for_arch")
+load(":run_action.bzl", "ACTION_ATTRS", "run_action")
+
+def _kernel_wheel_impl(ctx):
+    name = "yue2_kernels-%s+%s-py3-none-manylinux_2_28_x86_64.whl" % (ctx.attr.version, ctx.attr.arch)
+    wheel = ctx.actions.declare_file("%s/%s" % (ctx.label.name, name))
+    members = ["%s=%s" % (src.owner.name, src.path) for src in ctx.files.srcs]
+    for library in ctx.files.libraries:
+        folder = library.basename.removeprefix("lib").removesuffix(".so")
+        members.append("yue2_kernels/kernels/%s/%s=%s" % (folder, library.basename, library.path))
+    run_action(
+        ctx,
+        ["pack_kernels", wheel] + members,
+        inputs = ctx.files.srcs + ctx.files.libraries,
+        outputs = [wheel],
+        mnemonic = "PackWheel",
+        progress_message = "Packing " + name,
+    )
+    passed = ctx.actions.declare_file(ctx.label.name + ".audited")
+    run_action(
+        ctx,
+        ["audit_kernels", wheel, ctx.attr.arch, passed],
+        inputs = [wheel],
+        outputs = [passed],
+        mnemonic = "AuditWheel",
+        progress_message = "Auditing " + name,
+    )
+    return [DefaultInfo(files = depset([wheel])), OutputGroupInfo(_validation = depset([passed]))]
+
+kernel_wheel = rule(
+    implementation = _kernel_wheel_impl,
+    attrs = ACTION_ATTRS | {
+        "arch": attr.string(values = ARCHITECTURES, mandatory = True),
+        "libraries": attr.label_list(cfg = for_arch, doc = "Each `lib<name>.so` goes to `kernels/<name>`."),
+        "srcs": attr.label_list(allow_files = True, doc = "Named in the wheel as in their package."),
+        "version": attr.string(mandatory = True),
+    },
+)

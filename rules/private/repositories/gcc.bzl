@@ -1,0 +1,56 @@
+"""The pinned GCC, binutils and glibc 2.28."""
+
+load(":download.bzl", "unpack_conda")
+load(":series.bzl", "build_file")
+
+_TRIPLE = "x86_64-conda-linux-gnu"
+_BUILD = """
+filegroup(name = "compiler", srcs = glob([
+    "bin/{triple}-gcc", "bin/{triple}-as", "{triple}/bin/as", "libexec/gcc/**/cc1*",
+    "lib/gcc/**/include*/**", "{triple}/include/**", "{triple}/sysroot/usr/include/**",
+], exclude = ["{triple}/sysroot/usr/include/linux/netfilter*/**"]))
+
+filegroup(name = "linker", srcs = glob([
+    "bin/{triple}-*", "{triple}/bin/*", "libexec/gcc/**/collect2", "libexec/gcc/**/liblto*", "libexec/gcc/**/lto-wrapper",
+    "lib/gcc/{triple}/*/*.a", "lib/gcc/{triple}/*/*.o", "lib/libstdc++.so.6", "lib/libgcc_s.so*",
+    "{triple}/lib/libgcc_s.so*", "{triple}/sysroot/lib*/*", "{triple}/sysroot/usr/lib*/*",
+]))
+
+filegroup(name = "all", srcs = [":compiler", ":linker"])
+filegroup(name = "nothing")
+gcc_config(name = "config")
+
+cc_toolchain(
+    name = "toolchain",
+    all_files = ":all",
+    ar_files = ":linker",
+    as_files = ":compiler",
+    compiler_files = ":compiler",
+    dwp_files = ":nothing",
+    linker_files = ":linker",
+    objcopy_files = ":linker",
+    strip_files = ":linker",
+    toolchain_config = ":config",
+)
+"""
+
+def _gcc_repository_impl(ctx):
+    if not unpack_conda(ctx, ctx.attr.lock):
+        return
+
+    # The specs add conda's absolute build prefix as an rpath.
+    for version in ctx.path("lib/gcc/" + _TRIPLE).readdir():
+        ctx.delete(version.get_child("specs"))
+
+    # These linker scripts name absolute paths, which `=` places inside the sysroot.
+    for name in ["libc.so", "libm.so"]:
+        path = "%s/sysroot/usr/lib64/%s" % (_TRIPLE, name)
+        text = ctx.read(path).replace(" /lib64/", " =/lib64/").replace(" /usr/lib64/", " =/usr/lib64/")
+        ctx.delete(path)
+        ctx.file(path, text, executable = False)
+    build_file(ctx, {"gcc_config.bzl": "gcc_config"}, _BUILD.format(triple = _TRIPLE))
+
+gcc_repository = repository_rule(
+    implementation = _gcc_repository_impl,
+    attrs = {"lock": attr.label(mandatory = True)},
+)

@@ -1,0 +1,24 @@
+import os
+
+import pytest
+import torch
+
+
+def pytest_configure():
+    wanted = os.environ["GPU_ARCH"]
+    found = ["sm{}{}".format(*torch.cuda.get_device_capability(i)) for i in range(torch.cuda.device_count())]
+    if wanted not in found:
+        raise pytest.UsageError(
+            f"this test needs an {wanted} GPU, and this machine has {', '.join(found) or 'none'}. "
+            "Pass --gpu_archs for the GPU that you have, or run `tools/executor join` on a machine "
+            f"with an {wanted} GPU and test with --config=remote."
+        )
+    torch.cuda.set_device(found.index(wanted))
+
+
+@pytest.fixture(autouse=True)
+def _seeded_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+    torch.cuda.synchronize()
