@@ -1,23 +1,12 @@
 """Times GPU work by replaying a CUDA graph."""
 
 import functools
-import os
 import statistics
-import sys
-import tempfile
-import zipfile
 from collections.abc import Callable
 
 import torch
 
 _REPLAYS = 15
-
-
-def use_built_wheel() -> None:
-    """Under `bazel run`, import the wheel that was just built."""
-    if wheel := os.environ.get("YUE2_WHEEL"):
-        sys.path.insert(0, tempfile.mkdtemp())
-        zipfile.ZipFile(wheel).extractall(sys.path[0])
 
 
 def microseconds(work: Callable[[], object]) -> float:

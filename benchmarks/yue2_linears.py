@@ -15,11 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-gpu_timing.use_built_wheel()
-
-import yue2_kernels  # noqa: E402
-from yue2_kernels.heads import quantize_w4  # noqa: E402
-from yue2_kernels.linear import Linear  # noqa: E402
+import yue2_kernels
+from yue2_kernels.heads import quantize_w4
+from yue2_kernels.linear import Linear
 
 T = TypeVar("T")
 LAYER = {"qkv": (4096, 2048), "o": (2048, 2048), "gate_up": (12288, 2048), "down": (2048, 6144)}

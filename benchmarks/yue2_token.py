@@ -20,13 +20,11 @@ import yue2_model
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-gpu_timing.use_built_wheel()
-
-import yue2_kernels  # noqa: E402
-from yue2_kernels import heads, vocabulary  # noqa: E402
-from yue2_kernels.generation import SamplingDecoder  # noqa: E402
-from yue2_kernels.profiles import groups  # noqa: E402
-from yue2_kernels.vocabulary import PHASES, SEMANTIC, Phase  # noqa: E402
+import yue2_kernels
+from yue2_kernels import heads, vocabulary
+from yue2_kernels.generation import SamplingDecoder
+from yue2_kernels.profiles import groups
+from yue2_kernels.vocabulary import PHASES, SEMANTIC, Phase
 
 Case = tuple[Phase, int, int]
 CASES: list[Case] = list(itertools.product(PHASES[::-1], (1, 2), (1024, 4096, 16384)))

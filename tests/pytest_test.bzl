@@ -8,14 +8,14 @@ def _pytest(rule, name, srcs, deps, data, **kwargs):
         srcs = srcs,
         module = "pytest",
         arguments = ["-ra", "--config-file=$(rootpath //:pyproject.toml)"] +
-                    ["$(rootpath %s)" % src for src in srcs if "/test_" in src],
+                    ["$(rootpath %s)" % src for src in srcs if "test_" in src],
         data = ["//:pyproject.toml"] + data,
         deps = ["//tests:support"] + deps,
         testonly = True,
         **kwargs
     )
 
-def pytest_test(name, srcs, deps = [], data = [], wheels = {}, env = {}, **kwargs):
+def pytest_test(name, srcs, deps = [], data = [], files = {}, env = {}, **kwargs):
     """Runs the `test_*.py` among `srcs`.
 
     Args:
@@ -23,12 +23,12 @@ def pytest_test(name, srcs, deps = [], data = [], wheels = {}, env = {}, **kwarg
       srcs: Test files and their conftest.
       deps: Python libraries.
       data: Other files.
-      wheels: Variable name to label, for `support.runfiles.runfile`.
+      files: Variable name to label, for `support.runfiles.runfile`.
       env: Other variables.
       **kwargs: Common attributes.
     """
-    locations = {key: "$(rlocationpath %s)" % label for key, label in wheels.items()}
-    _pytest(python_test, name, srcs, deps, data + wheels.values(), env = env | locations, **kwargs)
+    locations = {key: "$(rlocationpath %s)" % label for key, label in files.items()}
+    _pytest(python_test, name, srcs, deps, data + files.values(), env = env | locations, **kwargs)
 
 def pytest_binary(name, srcs, deps = [], data = [], **kwargs):
     """For tests that run Bazel themselves or use the network, through `bazel run`."""
@@ -45,7 +45,7 @@ def patch_tests(lane, srcs):
         pytest_test(
             name = "%s_%s" % (lane, name),
             srcs = ["patches/conftest.py"] + srcs,
-            wheels = {"ENGINE_WHEEL": wheel % lane},
+            files = {"ENGINE_WHEEL": wheel % lane},
             env = {"ENGINE_STATE": name},
             deps = ["@engine_runtime//:packages", "@enginekiln_engine_extras//:packages"],
             size = "large",

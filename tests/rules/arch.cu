@@ -1,0 +1,3 @@
+__global__ void nothing() {}
+
+int compiled_architecture() { return __CUDA_ARCH_LIST__; }
