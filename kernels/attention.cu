@@ -1,9 +1,7 @@
-// The blocks of one KV head split its cache, and the last to finish merges their results in a
+// The blocks of one KV head split its cache, and then each merges a share of the outputs in a
 // fixed order. Sixteen lanes hold a position, and serve both query heads from one read of it.
 // Scores and sums stay in FP32; only q, k and the result are rounded to BF16.
 #include "kernels/attention.h"
-
-#include <algorithm>
 
 #include "kernels/blocks/head.cuh"
 #include "kernels/blocks/launch.cuh"
@@ -28,7 +26,6 @@ struct Partial {
   float largest[kHeadsPerKv];
   float total[kHeadsPerKv];
 };
-static_assert(kAttentionScratchFloats == 4 + kMaxSplits * sizeof(Partial) / sizeof(float));
 
 struct Softmax {
   float largest = kNoScore, total = 0;
@@ -61,31 +58,40 @@ struct Softmax {
   }
 };
 
-struct Merged {
-  float sum = 0, largest = kNoScore, total = 0;
+// A normalized output, and the base-2 logarithm of its weight. In a mailbox all zeros means
+// "not yet", so one 8-byte store publishes it, with no fence and no counter.
+struct alignas(8) Share {
+  float value, log_weight;
 };
 
-// Output `index` of up to kCount partials.
-template <int kCount, class Read>
-__device__ Merged merge(const Partial* partials, int count, int index, Read read) {
-  const int head = index / kHeadDim;
-  float largest[kCount], sums[kCount], totals[kCount];
-  Merged out;
+__device__ Share merge_warps(const Partial (&warps)[kWarps], int output) {
+  const int head = output / kHeadDim;
+  float largest = kNoScore, sum = 0, total = 0;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    largest[i] = i < count ? read(&partials[i].largest[head]) : kNoScore;
-    sums[i] = i < count ? read(&partials[i].sums[index]) : 0;
-    totals[i] = i < count ? read(&partials[i].total[head]) : 0;
+  for (const Partial& warp : warps) largest = fmaxf(largest, warp.largest[head]);
+#pragma unroll
+  for (const Partial& warp : warps) {
+    const float shrink = exp2f(warp.largest[head] - largest);
+    sum = fmaf(warp.sums[output], shrink, sum);
+    total = fmaf(warp.total[head], shrink, total);
   }
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) out.largest = fmaxf(out.largest, largest[i]);
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const float shrink = exp2f(largest[i] - out.largest);
-    out.sum = fmaf(sums[i], shrink, out.sum);
-    out.total = fmaf(totals[i], shrink, out.total);
+  return total == 0 ? Share{0, kNoScore} : Share{__fdividef(sum, total), largest + __log2f(total)};
+}
+
+__device__ void post(Share* mailbox, Share share) {
+  const uint32_t weight = __float_as_uint(share.log_weight);
+  const uint64_t bits = uint64_t(weight ? weight : 0x80000000) << 32 | __float_as_uint(share.value);
+  *reinterpret_cast<volatile uint64_t*>(mailbox) = bits;
+}
+
+// All of a head's blocks are resident, or soon will be, since the grid fits the GPU.
+__device__ Share collect(Share* mailbox) {
+  volatile uint64_t* slot = reinterpret_cast<volatile uint64_t*>(mailbox);
+  uint64_t bits;
+  while (!(bits = *slot)) {
   }
-  return out;
+  *slot = 0;
+  return {__uint_as_float(bits), __uint_as_float(bits >> 32)};
 }
 
 // Every lane of the warp must call this. Positions from `live` on do not count, and hold zeros.
@@ -118,46 +124,47 @@ __device__ void accumulate(Softmax (&heads)[kHeadsPerKv], const Eight (&q)[kHead
   }
 }
 
+// One warp of each block fetches the block's share.
+__device__ void prefetch_share(Upcoming upcoming) {
+  constexpr int kPiece = 4096;
+  const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+  const int lanes = 32 * gridDim.x * gridDim.y * gridDim.z;
+  for (int piece = threadIdx.x % 32 * (lanes / 32) + block; piece < upcoming.bytes / kPiece; piece += lanes) {
+    prefetch(upcoming.data + size_t(piece) * kPiece, kPiece);
+  }
+}
+
 struct Batch {
   uint4 keys[kBatch], values[kBatch];
 };
 
 __global__ void __launch_bounds__(kThreads, 2)
-    attention_kernel(const __grid_constant__ QkvDecode p, float* scratch, Bf16* out) {
+    attention_kernel(const __grid_constant__ QkvDecode p, Share* mailboxes, Upcoming upcoming, Bf16* out) {
   __shared__ uint4 fresh[kHeadsPerKv + 2][kHeadLanes];  // This token's q, q, k and v.
   __shared__ alignas(16) Partial warps[kWarps];
-  const int kv_head = blockIdx.x, split = blockIdx.y, splits = gridDim.y, row = blockIdx.z;
+  const int split = blockIdx.x, splits = gridDim.x, kv_head = blockIdx.y, row = blockIdx.z;
   const int thread = threadIdx.x, group = thread / kHeadLanes, lane = thread % kHeadLanes;
   const int stride = splits * kGroups * kBatch, slot_size = p.kv_heads * kHeadDim;
   const size_t base = size_t(row) * p.capacity * slot_size + kv_head * kHeadDim;
   Bf16* keys = p.keys + base;
   Bf16* values = p.values + base;
 
-  release_next();
-  // The position may still be the last token's, which is near enough for a prefetch.
-  const int64_t guess = *static_cast<const volatile int64_t*>(p.positions + row);
+  const int64_t stated = p.positions[row];
+  const int length = max(min(stated, int64_t(p.capacity)), int64_t(0));
   const int start = split * kGroups * kBatch;
-  const int ahead = start + thread % (kGroups * kBatch) + thread / (kGroups * kBatch) * stride;
-  if (ahead < min(guess, int64_t(p.capacity))) {
+  // The first batch goes to registers, and the next four to L2.
+  const int ahead = start + thread % (kGroups * kBatch) + (1 + thread / (kGroups * kBatch)) * stride;
+  if (ahead < length) {
     prefetch(keys + size_t(ahead) * slot_size, kHeadDim * sizeof(Bf16));
     prefetch(values + size_t(ahead) * slot_size, kHeadDim * sizeof(Bf16));
   }
-  await_inputs();
-
-  const int64_t stated = p.positions[row];
   const bool is_fresh = group < kHeadsPerKv + 2;
-  uint4 raw_bits, gamma_bits;
-  Eight cos, sin;
-  if (is_fresh) {
-    const int head = group < kHeadsPerKv ? kHeadsPerKv * kv_head + group
-                                         : p.heads + (group - kHeadsPerKv) * p.kv_heads + kv_head;
-    const int angle = row * (kHeadDim / 2) + lane % (kHeadLanes / 2) * 8;
-    raw_bits = load_bits(p.qkv[row] + head * kHeadDim + 8 * lane);
-    gamma_bits = load_bits((group < kHeadsPerKv ? p.q_gamma : p.k_gamma) + 8 * lane);
-    cos = load(p.cos + angle);
-    sin = load(p.sin + angle);
-  }
-  const int length = max(min(stated, int64_t(p.capacity)), int64_t(0));
+  const int head = group < kHeadsPerKv ? kHeadsPerKv * kv_head + group
+                                       : p.heads + (group - kHeadsPerKv) * p.kv_heads + kv_head;
+  const Bf16* projected = p.qkv[row] + head * kHeadDim + 8 * lane;
+  const int angle = row * (kHeadDim / 2) + lane % (kHeadLanes / 2) * 8;
+  const Eight gamma = load((group < kHeadsPerKv ? p.q_gamma : p.k_gamma) + 8 * lane);
+  const Eight cos = load(p.cos + angle), sin = load(p.sin + angle);
   const auto fetch = [&](int first) {
     Batch batch = {};
 #pragma unroll
@@ -170,8 +177,11 @@ __global__ void __launch_bounds__(kThreads, 2)
     return batch;
   };
   Batch batch = fetch(start);
+  await_inputs();
+
   if (is_fresh) {
-    const Eight rotated = rotate(normalize_head(widen(raw_bits), widen(gamma_bits), p.eps), cos, sin);
+    const uint4 raw_bits = load_bits(projected);
+    const Eight rotated = rotate(normalize_head(widen(raw_bits), gamma, p.eps), cos, sin);
     fresh[group][lane] = group == kHeadsPerKv + 1 ? raw_bits : narrow(rotated);
   }
   __syncthreads();
@@ -183,6 +193,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     accumulate(heads, q, batch.keys, batch.values, length - first - group * kBatch);
     batch = next;
   }
+  if (thread >= kThreads - 32) prefetch_share(upcoming);
   // The last split has the fewest positions, so it takes the new one.
   if (split == splits - 1 && thread < 32) {
     const uint4 key[1] = {fresh[kHeadsPerKv][lane]}, value[1] = {fresh[kHeadsPerKv + 1][lane]};
@@ -204,36 +215,34 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   __syncthreads();
 
-  float* mine = scratch + (row * p.kv_heads + kv_head) * kAttentionScratchFloats;
-  Partial* partials = reinterpret_cast<Partial*>(mine + 4);
-  static_assert(kThreads == kOutputs, "each thread merges one output");
-  const Merged block = merge<kWarps>(warps, kWarps, thread, [](const float* v) { return *v; });
-  partials[split].sums[thread] = block.sum;
-  if (thread % kHeadDim == 0) {
-    partials[split].largest[thread / kHeadDim] = block.largest;
-    partials[split].total[thread / kHeadDim] = block.total;
+  static_assert(kThreads == kOutputs, "each thread posts one output, and collects one");
+  const int merged_head = row * p.kv_heads + kv_head;
+  Share* boxes = mailboxes + merged_head * kMaxSplits * kOutputs;
+  post(boxes + thread * splits + split, merge_warps(warps, thread));
+  // Neighbouring lanes hold one output's shares; `splits` is a power of two.
+  const Share share = collect(boxes + split * kOutputs + thread);
+  float largest = share.log_weight;
+  for (int lanes = 1; lanes < splits; lanes *= 2) {
+    largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, lanes));
   }
-  __syncthreads();
-  unsigned finished = 0;
-  if (thread == 0) {
-    // The counter wraps to zero, ready for the next launch.
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(finished)
-                 : "l"(mine), "r"(splits - 1)
-                 : "memory");
+  float total = exp2f(share.log_weight - largest), sum = total * share.value;
+  for (int lanes = 1; lanes < splits; lanes *= 2) {
+    total += __shfl_xor_sync(kWholeWarp, total, lanes);
+    sum += __shfl_xor_sync(kWholeWarp, sum, lanes);
   }
-  if (!__syncthreads_or(thread == 0 && finished == splits - 1)) return;
-  const Merged all =
-      merge<kMaxSplits>(partials, splits, thread, [](const float* v) { return __ldcg(v); });
-  out[(row * p.kv_heads + kv_head) * kOutputs + thread] = narrow(all.sum / all.total);
+  if (thread & (splits - 1)) return;
+  const int output = (split * kOutputs + thread) >> (__ffs(splits) - 1);
+  out[merged_head * kOutputs + output] = narrow(__fdividef(sum, total));
 }
 
 }  // namespace
 
-cudaError_t attend(const QkvDecode& step, float* scratch, Bf16* out, cudaStream_t stream) {
-  const int splits = knob("Y_SPLITS", std::clamp(multiprocessors() / (step.batch * step.kv_heads), 1, kMaxSplits));
-  const dim3 blocks(step.kv_heads, splits, step.batch);
-  return launch(attention_kernel, {blocks, kThreads}, stream, step, scratch, out);
+cudaError_t attend(const QkvDecode& step, float* scratch, Upcoming upcoming, Bf16* out, cudaStream_t stream) {
+  int splits = knob("Y_SPLITS", kMaxSplits);
+  while (splits > 1 && splits * step.kv_heads * step.batch > multiprocessors()) splits /= 2;
+  if (!knob("Y_UP", 1)) upcoming = {};
+  const dim3 blocks(splits, step.kv_heads, step.batch);
+  return launch(attention_kernel, {blocks, kThreads}, stream, step, reinterpret_cast<Share*>(scratch), upcoming, out);
 }
 
 }  // namespace yue2

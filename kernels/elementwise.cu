@@ -18,11 +18,10 @@ __global__ void rmsnorm_kernel(Rows x, Rows addend, const Bf16* gamma, float eps
   constexpr int kRowThreads = kWidth / 8;
   const int wanted = (blockIdx.x * kThreads + threadIdx.x) / kRowThreads;
   const int row = min(wanted, rows - 1), column = threadIdx.x % kRowThreads * 8;
-  release_next();
   await_inputs();
   const Eight scale = load(gamma + column);
-  Eight v = load(x[row] + column);
-  if (addend.data) v = add(v, load(addend[row] + column));
+  const uint4 bits = load_bits(x[row] + column);
+  Eight v = widen(addend.data ? add(bits, load_bits(addend[row] + column)) : bits);
   if constexpr (kWidth == kHeadDim) {
     v = normalize_head(v, scale, eps);
   } else {
@@ -40,7 +39,6 @@ __global__ void rope_kernel(Rows x, const float* cos, const float* sin, int rows
   const int wanted = blockIdx.x * kHeadsPerBlock + threadIdx.x / kHeadLanes;
   const int row = min(wanted, rows - 1), column = threadIdx.x % kHeadLanes * 8;
   const int angle = row / heads * kAngles + column % kAngles;
-  release_next();
   await_inputs();
   const Eight v = rotate(load(x[row] + column), load(cos + angle), load(sin + angle));
   if (wanted < rows) store(out + int64_t(row) * kHeadDim + column, v);
@@ -48,7 +46,6 @@ __global__ void rope_kernel(Rows x, const float* cos, const float* sin, int rows
 
 __global__ void swiglu_kernel(Rows gate_up, int width, Bf16* out) {
   const int row = blockIdx.x, column = (blockIdx.y * kThreads + threadIdx.x) * 8;
-  release_next();
   await_inputs();
   if (column >= width) return;
   const Bf16* gate = gate_up[row] + column;
@@ -60,7 +57,6 @@ __global__ void qkv_decode_kernel(QkvDecode p, Bf16* q) {
   const int wanted = blockIdx.y * kHeadsPerBlock + threadIdx.x / kHeadLanes;
   const int head = min(wanted, all_heads - 1), column = threadIdx.x % kHeadLanes * 8;
   const int angle = row * kAngles + column % kAngles;
-  release_next();
   await_inputs();
   const int64_t position = p.positions[row];
   const Eight raw = load(p.qkv[row] + head * kHeadDim + column);

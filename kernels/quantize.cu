@@ -14,15 +14,15 @@ template <int kBlocks>
 __global__ void __launch_bounds__(kTeamThreads)
     quantize_kernel(const __grid_constant__ QuantizerInput input, PackedRows out) {
   __shared__ QuantizerMemory<kBlocks> memory;
-  __shared__ uint2 indices[kTeamThreads];
+  __shared__ QuantizerTables<kBlocks> tables;
   const int row = blockIdx.x / kBlocks, block = blockIdx.x % kBlocks;
-  release_next();
+  tables.template fill<kTeamThreads>(input, nullptr);
+  __syncthreads();
   await_inputs();
-  Quantizer<kBlocks> quantizer(input, memory);
-  quantizer.stage(row, block, nullptr, block == 0);
-  const float norm = quantizer.finish(reinterpret_cast<int8_t*>(indices));
+  Quantizer<kBlocks, true> quantizer(input, tables, memory);
+  const float norm = quantizer.run(row, block, block == 0, reinterpret_cast<int8_t*>(memory.spare()));
   sync_team();
-  const uint2 eight = indices[threadIdx.x];
+  const uint2 eight = memory.spare()[threadIdx.x];
   reinterpret_cast<uint32_t*>(out.indices)[blockIdx.x * kTeamThreads + threadIdx.x] =
       to_nibbles(eight.x) | to_nibbles(eight.y) << 16;
   if (block == 0 && threadIdx.x == 0) out.norms[row] = norm;

@@ -1,5 +1,5 @@
 // Nothing is sorted. A first kernel scores every token and notes each chunk's best. In the
-// second, the k-th best chunk bounds the few candidates, bisection finds the top-k and top-p
+// second, the chunks bound the few candidates, tallies give the top-k and top-p
 // cuts among them, and a Gumbel race draws one. Masses are integers and the noise depends on the
 // token, so the result does not depend on the order in which threads find candidates.
 #include "kernels/sampler.h"
@@ -58,7 +58,6 @@ __global__ void score_kernel(const __grid_constant__ Sampling s, Scratch scratch
   __shared__ int repeats[kBlockTokens];
   const int first = blockIdx.x * kBlockTokens;
   for (int i = threadIdx.x; i < kBlockTokens; i += kThreads) repeats[i] = 0;
-  release_next();
   await_inputs();
   __syncthreads();
   const int step = max(min(*s.step, int64_t(s.capacity)), int64_t(0));
@@ -145,21 +144,35 @@ __device__ float gumbel(Key seed, int step, int index) {
 __global__ void __launch_bounds__(kThreads) draw_kernel(const __grid_constant__ Sampling s, Scratch scratch) {
   __shared__ Key buffers[2][kThreads / 32];
   __shared__ uint32_t chunk_best[(1 << kIndexBits) / kSamplerChunk];
+  __shared__ struct alignas(16) Peer {
+    Key key, tally;
+  } peers[kThreads];
   __shared__ int found;
   Reducer reduce(buffers);
-  release_next();
   await_inputs();
   const int64_t step = *s.step;
   if (threadIdx.x == 0) found = 0;
   for (int c = threadIdx.x; c < scratch.chunks; c += kThreads) chunk_best[c] = scratch.chunk_best[c];
   const Key top_k = s.temperature == 0 ? 1 : s.top_k;
 
-  // Any lower bound will do, so the search stops after the 20 highest bits.
-  const Key bound = highest(kIndexBits + 12, [&](Key cut) {
+  // The k-th best of any disjoint groups' maxima is at most the k-th best score.
+  Key bound;
+  if (top_k <= kThreads / 2) {
+    uint32_t best = 0;
+    for (int c = threadIdx.x; c < scratch.chunks; c += kThreads) best = max(best, chunk_best[c]);
+    peers[threadIdx.x].key = best;
+    __syncthreads();
     int above = 0;
-    for (int c = threadIdx.x; c < scratch.chunks; c += kThreads) above += chunk_best[c] >= cut >> kIndexBits;
-    return reduce.sum(above) >= top_k;
-  });
+#pragma unroll 8
+    for (const Peer& peer : peers) above += uint32_t(peer.key) >= best;
+    bound = reduce.largest(above >= top_k ? Key(best) << kIndexBits : 0);
+  } else {
+    bound = highest(kIndexBits, [&](Key cut) {
+      int above = 0;
+      for (int c = threadIdx.x; c < scratch.chunks; c += kThreads) above += chunk_best[c] >= cut >> kIndexBits;
+      return reduce.sum(above) >= top_k;
+    });
+  }
   const uint32_t least = max(uint32_t(bound >> kIndexBits), 1u);
   for (int c = threadIdx.x; c < scratch.chunks; c += kThreads) {
     if (chunk_best[c] < least) continue;
@@ -197,23 +210,36 @@ __global__ void __launch_bounds__(kThreads) draw_kernel(const __grid_constant__ 
     // A tally holds a count of tokens above their total mass.
     constexpr int kMassBits = 43;
     const float best_score = score_of(winner);
+    const auto tally_of = [&](Key key) {
+      return Key(1) << kMassBits | uint32_t(kFullMass * __expf(score_of(key) - best_score));
+    };
     const auto tally = [&](Key cut) {
       Key sum = 0;
-      each(cut, [&](Key key) {
-        sum += Key(1) << kMassBits | uint32_t(kFullMass * __expf(score_of(key) - best_score));
-      });
+      each(cut, [&](Key key) { sum += tally_of(key); });
       return reduce.sum(sum);
+    };
+    // With few candidates, each tallies those down to itself, and no bisection is needed.
+    Key own_tally = 0;
+    if (count <= kThreads) {
+      peers[threadIdx.x] = {own, own ? tally_of(own) : 0};
+      __syncthreads();
+#pragma unroll 8
+      for (int i = 0; i < count; ++i) {
+        const Peer peer = peers[i];
+        own_tally += peer.key >= own ? peer.tally : 0;
+      }
+    }
+    const auto highest_cut = [&](auto enough) {
+      if (count <= kThreads) return reduce.largest(enough(own_tally) ? own : 0);
+      return highest(0, [&](Key at) { return enough(tally(at)); });
     };
     const auto mass = [](Key sum) { return sum & (Key(1) << kMassBits) - 1; };
     // Ties with the k-th score stay.
-    Key cut = highest(kIndexBits, [&](Key at) { return tally(at) >> kMassBits >= top_k; });
+    Key cut = highest_cut([&](Key sum) { return sum >> kMassBits >= top_k; }) & ~Key(kIndexMask);
     if (s.top_p < 1) {
       // The last token to stay is the first that takes the mass over top_p.
       const Key limit = double(s.top_p) * mass(tally(cut)), keep = s.legacy ? 3 : 1;
-      cut = max(cut, highest(0, [&](Key at) {
-        const Key sum = tally(max(at, cut));
-        return mass(sum) > limit && sum >> kMassBits >= keep;
-      }));
+      cut = max(cut, highest_cut([&](Key sum) { return mass(sum) > limit && sum >> kMassBits >= keep; }));
     }
     winner = largest_of(cut, [&](Key key) {
       const float noisy = score_of(key) - best_score + gumbel(s.seed, step, kIndexMask - (key & kIndexMask));

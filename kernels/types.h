@@ -26,12 +26,20 @@ struct Rows {
   }
 };
 
+// Rows at one stride, whose addresses need no division.
+struct EvenRows {
+  const Bf16* data = nullptr;
+  int64_t stride = 0;
+
+  __host__ __device__ const Bf16* at(int row) const { return data + row * stride; }
+};
+
 // What the quantizer reads, and how it rotates it.
 struct QuantizerInput {
-  Rows x;
+  EvenRows x;
   int rows = 0;
   int width = 0;  // 2048 or 6144.
-  Rows addend;    // If set, the input is bf(x + addend), which is also written to `sum`.
+  EvenRows addend;    // If set, the input is bf(x + addend), which is also written to `sum`.
   Bf16* sum = nullptr;
   bool swiglu = false;          // x holds gate and up, and the input is their SwiGLU.
   const Bf16* gamma = nullptr;  // If set, an RMS norm is folded in. Width 2048 only.

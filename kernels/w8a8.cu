@@ -17,7 +17,6 @@ constexpr int kUnroll = 8;
 __global__ void quantize_int8_kernel(Rows x, Int8Rows out) {
   __shared__ alignas(16) float warp_largest[kQuantizerThreads / 32];
   const Bf16* row = x[blockIdx.x];
-  release_next();
   await_inputs();
   float largest = 1e-12f;
   for (int column = 8 * threadIdx.x; column < out.width; column += 8 * kQuantizerThreads) {
@@ -50,7 +49,6 @@ __global__ void __launch_bounds__(32 * kProductWarps)
   const int8_t* upper = weight.values + size_t(features[0]) * width + 16 * t;
   const int8_t* lower = weight.values + size_t(features[1]) * width + 16 * t;
   const int8_t* activations = input.values + min(g, input.rows - 1) * width + 16 * t;
-  release_next();
   if (t == 0) {
     const int first_steps = min(width, kUnroll * kInt8WidthStep);
     prefetch(upper, first_steps);

@@ -46,7 +46,7 @@ def relock(path: Path) -> None:
     pins = [pin for key in ("conda", "conda_alone") if key in lock for pin in _solve_conda(lock[key])]
     for key in ("pypi", "pypi_alone"):
         if key in lock:
-            pins += resolve_requirements(lock[key], python, alone=key == "pypi_alone")
+            pins += resolve_requirements(lock[key], python, alone=key == "pypi_alone").pins
     lock["packages"] = [pin.fields() for pin in sorted(pins, key=lambda pin: pin.name)]
     atomic.write_bytes(path, document.render(lock))
 

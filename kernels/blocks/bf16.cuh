@@ -60,10 +60,13 @@ __device__ inline void store(float* address, const Eight& x) {
   *reinterpret_cast<float4*>(address + 4) = {x[4], x[5], x[6], x[7]};
 }
 
-__device__ inline Eight add(Eight a, const Eight& b) {
-#pragma unroll
-  for (int i = 0; i < 8; ++i) a[i] += b[i];
-  return widen(narrow(a));
+__device__ inline uint32_t add(uint32_t a, uint32_t b) {
+  const __nv_bfloat162 sum = __hadd2(reinterpret_cast<__nv_bfloat162&>(a), reinterpret_cast<__nv_bfloat162&>(b));
+  return reinterpret_cast<const uint32_t&>(sum);
+}
+
+__device__ inline uint4 add(uint4 a, uint4 b) {
+  return {add(a.x, b.x), add(a.y, b.y), add(a.z, b.z), add(a.w, b.w)};
 }
 
 __device__ inline float swiglu(float gate, float up) {

@@ -9,11 +9,7 @@ constexpr int kTeamThreads = kHadamardBlock / 8;
 
 // A block may hold several teams, which synchronize apart from each other.
 __device__ inline void sync_team() {
-  if (threadIdx.x < kTeamThreads) {
-    asm volatile("bar.sync 1, %0;" ::"n"(kTeamThreads) : "memory");
-  } else {
-    asm volatile("bar.sync 2, %0;" ::"n"(kTeamThreads) : "memory");
-  }
+  asm volatile("{ .reg .pred first; setp.lt.u32 first, %0, %1; @first bar.sync 1, %1; @!first bar.sync 2, %1; }" ::"r"(threadIdx.x), "n"(kTeamThreads) : "memory");
 }
 
 __device__ inline void butterflies(Eight& x) {
@@ -31,7 +27,7 @@ __device__ inline void butterflies(Eight& x) {
 
 // Thread t brings elements 8t to 8t+7, and leaves with elements t, t+256, ..., t+1792.
 // The strides rise from 1 to 1024, so each sum rounds as in the textbook loop.
-__device__ inline void hadamard(Eight& x, float (&exchange)[kHadamardBlock]) {
+__device__ inline void hadamard(Eight& x, float* exchange) {
   const int thread = threadIdx.x % kTeamThreads;
   butterflies(x);
 #pragma unroll

@@ -20,17 +20,12 @@ inline int knob(const char* name, int fallback) {
   return text ? atoi(text) : fallback;
 }
 
-// Until this returns, a kernel may only prefetch: the one before it may still be running.
+// Waits for the kernel before this one, and lets the next one start. So only neighbours overlap,
+// and each finds one free place on every SM. Up to here a kernel may read weights and constants,
+// and must write no global memory.
 __device__ inline void await_inputs() {
 #if YUE2_HOPPER_OR_LATER
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-// Lets the next kernel start, and prefetch its weights while this one works.
-__device__ inline void release_next() {
-#if YUE2_HOPPER_OR_LATER
-  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
@@ -80,9 +75,12 @@ cudaError_t launch(void (*kernel)(Parameters...), Shape shape, cudaStream_t stre
   if (shape.shared_bytes > 0) {
     cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxDynamicBytes);
   }
+  // Outside a graph the host is the bottleneck, so overlapping would gain nothing.
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  cudaStreamIsCapturing(stream, &capture);
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = knob("Y_PDL", 1);
+  attributes[0].val.programmaticStreamSerializationAllowed = capture == cudaStreamCaptureStatusActive;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {shape.cluster, 1, 1};
   cudaLaunchConfig_t config = {shape.blocks, dim3(shape.threads), size_t(shape.shared_bytes),

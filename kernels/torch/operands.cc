@@ -1,6 +1,15 @@
 #include "kernels/torch/operands.h"
 
 namespace yue2 {
+namespace {
+
+EvenRows even(const Call& call, const char* name, const Tensor& tensor, Rows rows) {
+  call.require(rows.inner_count * tensor.sizes().back() == tensor.numel(), name,
+               "have rows at one stride; call .contiguous()", tensor);
+  return {rows.data, rows.inner_stride};
+}
+
+}  // namespace
 
 QuantizerInput quantizer_input(const Call& call, const char* name, const Tensor& x, int most_rows,
                                const MaybeTensor& gamma, double rms_eps, const Rotation& rotation,
@@ -11,7 +20,7 @@ QuantizerInput quantizer_input(const Call& call, const char* name, const Tensor&
                 : gamma ? call.width(name, x, {kHadamardBlock})
                         : call.width(name, x, {kHadamardBlock, kWideRow});
   input.rows = call.count_rows(name, x, most_rows);
-  input.x = call.rows(name, x);
+  input.x = even(call, name, x, call.rows(name, x));
   if (gamma) input.gamma = call.dense<Bf16>("gamma", *gamma, input.width);
   input.rms_eps = rms_eps;
   input.permutation = call.dense<int32_t>("perm", rotation.perm, input.width);
@@ -27,7 +36,7 @@ QuantizerInput quantizer_input(const Call& call, const char* name, const Tensor&
 }
 
 Tensor add_residual(const Call& call, QuantizerInput& input, const Tensor& x, const Tensor& h) {
-  input.addend = call.rows_like("h", h, x);
+  input.addend = even(call, "h", h, call.rows_like("h", h, x));
   return call.allocate(x.sizes().vec(), input.sum);
 }
 

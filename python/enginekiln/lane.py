@@ -35,6 +35,7 @@ class Lane(NamedTuple):
     python: str
     pruned: tuple[str, ...]  # Runtime packages that are pruned like the engine.
     runtime: tuple[Pin, ...]
+    extras: dict[str, list[str]]  # Those of each runtime package that others ask for.
 
     @classmethod
     def read(cls, path: Path) -> "Lane":
@@ -43,13 +44,14 @@ class Lane(NamedTuple):
             pruned = tuple(fields["pruned"])
             if unknown := set(pruned) - {pin.name for pin in runtime}:
                 raise ValueError(f"{min(unknown)} is in 'pruned' but not in 'runtime'")
-            return cls(path, Release.from_fields(fields), fields["python"], pruned, runtime)
+            release, extras = Release.from_fields(fields), dict(fields.get("extras", {}))
+            return cls(path, release, fields["python"], pruned, runtime, extras)
 
         return document.parse(path.read_bytes(), str(path), build)
 
     def render(self) -> bytes:
         runtime = [pin.fields() for pin in self.runtime]
-        rest = {"python": self.python, "pruned": self.pruned, "runtime": runtime}
+        rest = {"python": self.python, "pruned": self.pruned, "extras": self.extras, "runtime": runtime}
         return document.render(self.release.fields() | rest)
 
     @property

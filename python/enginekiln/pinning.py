@@ -21,8 +21,8 @@ def pin_lane(path: Path, release: Release, python: str) -> Lane:
         for need in needs
         if need.specifier.prereleases and "extra" not in str(need.marker)
     ]
-    pins = resolve_requirements([f"{engine.name}=={engine.version}", *prereleases], python)
+    pins, extras = resolve_requirements([f"{engine.name}=={engine.version}", *prereleases], python)
     runtime = tuple(pin for pin in pins if pin.name != engine.name)
     # FlashInfer compiles at run time, so it has nothing to prune.
     pruned = tuple(p.name for p in runtime if p.name in ENGINES and not p.file.endswith("-any.whl"))
-    return Lane(path, release, python, pruned, runtime)
+    return Lane(path, release, python, pruned, runtime, extras)

@@ -3,9 +3,9 @@
 import os
 import subprocess
 import sys
-import tempfile
+import re
 import urllib.parse
-from pathlib import Path
+from typing import NamedTuple
 
 import tomllib
 
@@ -19,7 +19,12 @@ from enginekiln.releases import best_wheel
 _PLATFORM = "x86_64-manylinux_2_34"
 
 
-def resolve_requirements(requirements: list[str], python: str, *, alone: bool = False) -> list[Pin]:
+class Resolution(NamedTuple):
+    pins: list[Pin]
+    extras: dict[str, list[str]]
+
+
+def resolve_requirements(requirements: list[str], python: str, *, alone: bool = False) -> Resolution:
     """One file a package, for CPython on Linux x86_64. With `alone`, without what they need."""
     pip = pip_client()
     # A lock is for other machines too, so this one's local folders stay out if there is a choice.
@@ -32,26 +37,28 @@ def resolve_requirements(requirements: list[str], python: str, *, alone: bool = 
     environment = os.environ | {f"{k}_proxy": v for k, v in pip.transport.proxies.items()}
     if pip.transport.ca_bundle:
         environment["SSL_CERT_FILE"] = pip.transport.ca_bundle
-    with tempfile.TemporaryDirectory() as folder:
-        lock = Path(folder, "pylock.toml")
-        command = [
-            *(sys.executable, "-m", "uv", "pip", "compile", "-", "--quiet", "--no-config"),
-            *(f"--python={sys.executable}", f"--python-version={python}", f"--output-file={lock}"),
-            *(f"--python-platform={_PLATFORM}", "--index-strategy=unsafe-best-match"),
-            *places,
-            *(["--no-deps"] if alone else []),
-        ]
+    command = [
+        *(sys.executable, "-m", "uv", "pip", "compile", "-", "--no-config", "--no-header"),
+        *(f"--python={sys.executable}", f"--python-version={python}"),
+        *(f"--python-platform={_PLATFORM}", "--index-strategy=unsafe-best-match", *places),
+        *(["--no-deps"] if alone else []),
+    ]
+
+    def compile_as(option: str) -> str:
         result = subprocess.run(
-            command,
-            input="\n".join(requirements),
-            env=environment,
-            capture_output=True,
-            text=True,
-            check=False,
+            [*command, option], input="\n".join(requirements), env=environment, capture_output=True, text=True, check=False,
         )
         if result.returncode:
             raise InputError(f"cannot resolve {requirements[0]}:\n{result.stderr.strip()}")
-        return [_pin(package, python) for package in tomllib.loads(lock.read_text())["packages"]]
+        return result.stdout
+
+    packages = tomllib.loads(compile_as("--format=pylock.toml"))["packages"]
+    # That format has the files, and only the other one has the extras.
+    extras = re.findall(r"^([\w.-]+)\[(.*)\]==", compile_as("--no-strip-extras"), re.M)
+    return Resolution(
+        [_pin(package, python) for package in packages],
+        {name: listed.replace(" ", "").split(",") for name, listed in extras},
+    )
 
 
 def _pin(package: Fields, python: str) -> Pin:

@@ -23,6 +23,9 @@ def write_wheelhouse(lane: Lane, wheels: list[Path], folder: Path) -> None:
         f"# {lane.release} and its whole runtime, for CPython {lane.python} on Linux x86_64.",
         "# Install with: pip install -r requirements.txt",
         "--find-links .",
-        *(f"{p.name}=={p.version} --hash=sha256:{p.sha256}" for p in sorted(pins.values())),
     ]
+    for name, pin in sorted(pins.items()):
+        # The pip that Python 3.12.1 bundles takes a package with extras for another one, which needs its own hash.
+        extras = [f"{name}[{','.join(lane.extras[name])}]"] if name in lane.extras else []
+        lines += [f"{form}=={pin.version} --hash=sha256:{pin.sha256}" for form in (name, *extras)]
     (folder / "requirements.txt").write_text("\n".join(lines) + "\n")

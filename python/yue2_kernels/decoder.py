@@ -150,7 +150,7 @@ class GraphDecoder:
             gammas = (attention.q_norm.weight.detach(), attention.k_norm.weight.detach())
             cache, eps = (self.positions, keys, values), attention.q_norm.eps
             projected, x = one_launch(x, residual, layer.input_layernorm, qkv)
-            attended = attend(projected, *gammas, *angles, *cache, attention.num_heads, eps, self._scratch)
+            attended = attend(projected, *gammas, *angles, *cache, attention.num_heads, eps, self._scratch, gate_up.weight[0])
             residual, _ = one_launch(attended, None, None, output)
             gated, x = one_launch(x, residual, layer.post_attention_layernorm, gate_up, swiglu=True)
             residual, _ = one_launch(gated, None, None, down)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def run(tmp_path_factory):
 
     def run_ops(variable, ops, **environment):
         command = [sys.executable, Path(__file__).with_name("engine_ops.py"), folder / variable, *ops]
-        output = subprocess.check_output(command, env=os.environ | {"CUDA_CACHE_DISABLE": "1"} | environment)
+        output = subprocess.check_output(command, env=os.environ | {"CUDA_CACHE_PATH": str(tempfile.mkdtemp(dir=folder))} | environment)
         return json.loads(output.splitlines()[-1])
 
     return run_ops

@@ -12,7 +12,7 @@ if not hasattr(_ops, "attend"):
     torch.ops.load_library(str(Path(__file__).with_name("libdecode.so")))
     torch.library.register_fake("yue2_decode::sample", lambda *_: None)
     torch.library.register_fake(
-        "yue2_decode::attend", lambda qkv, *rest: qkv.new_empty((qkv.shape[0], 1, rest[-3] * 128))
+        "yue2_decode::attend", lambda qkv, *rest: qkv.new_empty((qkv.shape[0], 1, rest[7] * 128))
     )
 
 
@@ -24,11 +24,14 @@ def attention_scratch(keys: Tensor) -> Tensor:
 
 def attend(
     qkv: Tensor, q_gamma: Tensor, k_gamma: Tensor, cos: Tensor, sin: Tensor, positions: Tensor,
-    keys: Tensor, values: Tensor, num_heads: int, eps: float, scratch: Tensor,
+    keys: Tensor, values: Tensor, num_heads: int, eps: float, scratch: Tensor, upcoming: Tensor | None = None,
 ) -> Tensor:
-    """`qkv_decode`, then attention over each row's cache up to its position: [B, 1, heads * 128]."""
+    """`qkv_decode`, then attention over each row's cache up to its position: [B, 1, heads * 128].
+
+    `upcoming` is a packed weight to fetch into L2 for a later kernel.
+    """
     cache = (positions, keys, values)
-    return _ops.attend(qkv, q_gamma, k_gamma, cos, sin, *cache, num_heads, eps, scratch)
+    return _ops.attend(qkv, q_gamma, k_gamma, cos, sin, *cache, num_heads, eps, scratch, upcoming)
 
 
 def sample(
