@@ -29,7 +29,7 @@ def provide() -> None:
         kernel = sources / "orbitquant_packed_matmul_cuda/packed_matmul.cu"
         before, after = kernel.read_text().split(_GATE)
         kernel.write_text(f'{before}{_GATE} || std::getenv("{_VARIABLE}"){after}')
-        with mock.patch.object(provision, "_bundled_kernel_source_root", lambda: sources):
+        with mock.patch.object(provision, "_bundled_kernel_source_root", return_value=sources):
             provision.build_native_kernel_package_jit()
 
 

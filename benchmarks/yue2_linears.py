@@ -48,15 +48,23 @@ def time_ours(x: Tensor, layers: list[Any]) -> float:
 def _time_shape(features: int, width: int, is_head: bool) -> dict[int, dict[str, float]]:
     ours = yue2_kernels.fused_kernel()
     weight = torch.randn(features, width, device="cuda", dtype=torch.bfloat16)
-    layers = copies(quantize_w4(weight, {"runtime_mode": "native_packed_matmul"}, "w"), weight.numel() // 2)
+    layers = copies(
+        quantize_w4(weight, {"runtime_mode": "native_packed_matmul"}, "w"), weight.numel() // 2
+    )
     # Both GEMMs want a multiple of eight rows, and a careful user pads them.
     padded = F.pad(weight, (0, 0, 0, -features % 8))
-    dense, int8 = copies(padded, padded.nbytes), copies(ours.quantize_rows_int8(padded), padded.numel())
+    dense, int8 = (
+        copies(padded, padded.nbytes),
+        copies(ours.quantize_rows_int8(padded), padded.numel()),
+    )
 
     def time_rows(rows: int) -> dict[str, float]:
         x = torch.randn(rows, width, device="cuda", dtype=torch.bfloat16)
         q = ours.quantize_rows_int8(F.pad(x, (0, 0, 0, 32 - rows)))[0]
-        times = {"ours": time_ours(x, layers), "OrbitQuant": per_call(lambda layer: layer(x), layers)}
+        times = {
+            "ours": time_ours(x, layers),
+            "OrbitQuant": per_call(lambda layer: layer(x), layers),
+        }
         assert layers[0].last_native_w4a4_enabled
         with orbitquant_peer.gate_opened():
             times["gate opened"] = per_call(lambda layer: layer(x), layers)
@@ -64,7 +72,9 @@ def _time_shape(features: int, width: int, is_head: bool) -> dict[int, dict[str,
         times["_int_mm"] = per_call(lambda w: torch._int_mm(q, w[0].t()), int8)
         times["4-bit floor"] = weight.numel() / 2 / gpu_timing.bytes_per_microsecond()
         if is_head:
-            times["ours, INT8"] = per_call(lambda w: ours.gemv_w8a8(*ours.quantize_rows_int8(x), *w), int8)
+            times["ours, INT8"] = per_call(
+                lambda w: ours.gemv_w8a8(*ours.quantize_rows_int8(x), *w), int8
+            )
         return times
 
     return {rows: time_rows(rows) for rows in (1, 2, 8)}

@@ -35,7 +35,9 @@ class Sampling:
 
 class Cache(Protocol):
     def get_seq_length(self) -> int: ...
-    def update(self, key: Tensor, value: Tensor, layer: int, extra: None) -> tuple[Tensor, Tensor]: ...
+    def update(
+        self, key: Tensor, value: Tensor, layer: int, extra: None
+    ) -> tuple[Tensor, Tensor]: ...
 
 
 class Norm(nn.Module):
@@ -79,7 +81,9 @@ class Attention(nn.Module):
         q, k, v = (linear(x).unflatten(-1, (-1, self.head_dim)) for linear in linears)
         return _rotate_half(self.q_norm(q), cos, sin), _rotate_half(self.k_norm(k), cos, sin), v
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Cache | None, index: int) -> Tensor:
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, cache: Cache | None, index: int
+    ) -> Tensor:
         q, k, v = (t.transpose(1, 2) for t in self.project_qkv(x, cos, sin))
         if cache is not None:
             k, v = cache.update(k, v, index, None)
@@ -108,7 +112,9 @@ class Layer(nn.Module):
             self.nar_input_layernorm, self.nar_self_attn = Norm(width), Attention(config)
             self.nar_pre_mlp_layernorm, self.nar_mlp = Norm(width), Mlp(config)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Cache | None, index: int) -> Tensor:
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, cache: Cache | None, index: int
+    ) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), cos, sin, cache, index)
         return x + self.mlp(self.post_attention_layernorm(x))
 
@@ -130,7 +136,11 @@ class Model(nn.Module):
         nn.init.normal_(self.lm_head.weight, std=3 * config.hidden_size**-0.5)
 
     def forward(
-        self, tokens: Tensor, past_key_values: Cache | None = None, use_cache: bool = True, logits_to_keep: int = 0,
+        self,
+        tokens: Tensor,
+        past_key_values: Cache | None = None,
+        use_cache: bool = True,
+        logits_to_keep: int = 0,
     ) -> SimpleNamespace:
         seen = past_key_values.get_seq_length() if past_key_values else 0
         positions = torch.arange(seen, seen + tokens.shape[1], device=tokens.device)

@@ -45,13 +45,18 @@ def _peer_token(model: Any, linears: list[list[Any]], case: Case) -> Callable[[]
 
     def token() -> Tensor:
         x = backbone.embed_tokens(positions[:, None])
-        for layer, cache, (qkv, o, gate_up, down) in zip(backbone.layers, caches, linears, strict=True):
+        for layer, cache, (qkv, o, gate_up, down) in zip(
+            backbone.layers, caches, linears, strict=True
+        ):
             gammas = layer.self_attn.q_norm.weight, layer.self_attn.k_norm.weight
             projected = qkv(fast.rmsnorm(x, layer.input_layernorm.weight, 1e-6))
             q = fast.qkv_decode(projected, *gammas, *angles, positions, *cache, 16, 1e-6)
-            h = F.scaled_dot_product_attention(q.transpose(1, 2), *cache.transpose(2, 3), enable_gqa=True)
+            keys, values = cache.transpose(2, 3)
+            h = F.scaled_dot_product_attention(q.transpose(1, 2), keys, values, enable_gqa=True)
             x = x + o(h.reshape(rows, 1, -1))
-            x = x + down(fast.swiglu(gate_up(fast.rmsnorm(x, layer.post_attention_layernorm.weight, 1e-6))))
+            x = x + down(
+                fast.swiglu(gate_up(fast.rmsnorm(x, layer.post_attention_layernorm.weight, 1e-6)))
+            )
         return F.linear(fast.rmsnorm(x, backbone.norm.weight, 1e-6), head)
 
     return token
@@ -111,7 +116,10 @@ def _forced_logits(model: Any, tokens: Tensor) -> Tensor:
 def _grouped_orbitquant(model: Any) -> list[list[Any]]:
     config = {"runtime_mode": "native_packed_matmul"}
     return [
-        [heads.quantize_w4(torch.cat([x.weight for x in group.layers]).cuda(), config, "w") for group in groups(layer)]
+        [
+            heads.quantize_w4(torch.cat([x.weight for x in group.layers]).cuda(), config, "w")
+            for group in groups(layer)
+        ]
         for layer in model.model.layers
     ]
 
@@ -141,9 +149,14 @@ def main() -> None:
             for name, child in list(parent.named_children()):
                 if name.endswith("_proj"):
                     setattr(parent, name, heads.quantize_w4(child.weight, None, name))
-    tokens = vocabulary.CODEC_OFFSET + torch.randint(vocabulary.CODEC_SIZE, (64 + _FORCED_TOKENS,), device="cuda")
+    tokens = vocabulary.CODEC_OFFSET + torch.randint(
+        vocabulary.CODEC_SIZE, (64 + _FORCED_TOKENS,), device="cuda"
+    )
     native = _eager_logits(base, tokens, "native_packed_matmul")
-    print("OrbitQuant, dequant_bf16 against native:", _error(native, _eager_logits(base, tokens, "dequant_bf16")))
+    print(
+        "OrbitQuant, dequant_bf16 against native:",
+        _error(native, _eager_logits(base, tokens, "dequant_bf16")),
+    )
     base.cpu()
     for mode in _MODES:
         model = copy.deepcopy(base).cuda()
@@ -153,13 +166,15 @@ def main() -> None:
         columns[mode] = _column(functools.partial(time_ours, model))
         del model
 
-    print(f"| phase, rows, context: µs (GB) | {' | '.join(columns)} | floor of fast | peer ÷ fast | fast ÷ floor |")
+    ratios = "floor of fast | peer ÷ fast | fast ÷ floor"
+    print(f"| phase, rows, context: µs (GB) | {' | '.join(columns)} | {ratios} |")
     for index, (phase, rows, context) in enumerate(CASES):
         times = {name: cells[index][0] for name, cells in columns.items()}
         floor = (_LAYER_BYTES + phase.size * 2048 + rows * context * _KV_BYTES) / bandwidth
         cells = " | ".join("{:.0f} ({:.1f})".format(*column[index]) for column in columns.values())
         gain = min(times["BF16"], times["OrbitQuant"]) / times["fast"]
-        print(f"| {phase.name}, {rows}, {context // 1024}k | {cells} | {floor:.0f} | {gain:.1f} | {times['fast'] / floor:.2f} |")
+        ratios = f"{floor:.0f} | {gain:.1f} | {times['fast'] / floor:.2f}"
+        print(f"| {phase.name}, {rows}, {context // 1024}k | {cells} | {ratios} |")
 
 
 if __name__ == "__main__":

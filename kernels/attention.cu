@@ -119,18 +119,9 @@ __device__ void accumulate(Softmax (&heads)[kHeadsPerKv], const Eight (&q)[kHead
 #pragma unroll
     for (int h = 0; h < kHeadsPerKv; ++h) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) heads[h].sums[i] = fmaf(weights[h][n], value[i], heads[h].sums[i]);
+      for (int i = 0; i < 8; ++i)
+        heads[h].sums[i] = fmaf(weights[h][n], value[i], heads[h].sums[i]);
     }
-  }
-}
-
-// One warp of each block fetches the block's share.
-__device__ void prefetch_share(Upcoming upcoming) {
-  constexpr int kPiece = 4096;
-  const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-  const int lanes = 32 * gridDim.x * gridDim.y * gridDim.z;
-  for (int piece = threadIdx.x % 32 * (lanes / 32) + block; piece < upcoming.bytes / kPiece; piece += lanes) {
-    prefetch(upcoming.data + size_t(piece) * kPiece, kPiece);
   }
 }
 
@@ -139,10 +130,11 @@ struct Batch {
 };
 
 __global__ void __launch_bounds__(kThreads, 2)
-    attention_kernel(const __grid_constant__ QkvDecode p, Share* mailboxes, Upcoming upcoming, Bf16* out) {
+    attention_kernel(const __grid_constant__ QkvDecode p, int splits, Share* mailboxes, Bf16* out) {
   __shared__ uint4 fresh[kHeadsPerKv + 2][kHeadLanes];  // This token's q, q, k and v.
   __shared__ alignas(16) Partial warps[kWarps];
-  const int split = blockIdx.x, splits = gridDim.x, kv_head = blockIdx.y, row = blockIdx.z;
+  const int merged_head = blockIdx.x / splits, split = blockIdx.x % splits;
+  const int row = merged_head / p.kv_heads, kv_head = merged_head % p.kv_heads;
   const int thread = threadIdx.x, group = thread / kHeadLanes, lane = thread % kHeadLanes;
   const int stride = splits * kGroups * kBatch, slot_size = p.kv_heads * kHeadDim;
   const size_t base = size_t(row) * p.capacity * slot_size + kv_head * kHeadDim;
@@ -153,7 +145,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int length = max(min(stated, int64_t(p.capacity)), int64_t(0));
   const int start = split * kGroups * kBatch;
   // The first batch goes to registers, and the next four to L2.
-  const int ahead = start + thread % (kGroups * kBatch) + (1 + thread / (kGroups * kBatch)) * stride;
+  const int ahead =
+      start + thread % (kGroups * kBatch) + (1 + thread / (kGroups * kBatch)) * stride;
   if (ahead < length) {
     prefetch(keys + size_t(ahead) * slot_size, kHeadDim * sizeof(Bf16));
     prefetch(values + size_t(ahead) * slot_size, kHeadDim * sizeof(Bf16));
@@ -193,7 +186,6 @@ __global__ void __launch_bounds__(kThreads, 2)
     accumulate(heads, q, batch.keys, batch.values, length - first - group * kBatch);
     batch = next;
   }
-  if (thread >= kThreads - 32) prefetch_share(upcoming);
   // The last split has the fewest positions, so it takes the new one.
   if (split == splits - 1 && thread < 32) {
     const uint4 key[1] = {fresh[kHeadsPerKv][lane]}, value[1] = {fresh[kHeadsPerKv + 1][lane]};
@@ -216,7 +208,6 @@ __global__ void __launch_bounds__(kThreads, 2)
   __syncthreads();
 
   static_assert(kThreads == kOutputs, "each thread posts one output, and collects one");
-  const int merged_head = row * p.kv_heads + kv_head;
   Share* boxes = mailboxes + merged_head * kMaxSplits * kOutputs;
   post(boxes + thread * splits + split, merge_warps(warps, thread));
   // Neighbouring lanes hold one output's shares; `splits` is a power of two.
@@ -237,12 +228,12 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 }  // namespace
 
-cudaError_t attend(const QkvDecode& step, float* scratch, Upcoming upcoming, Bf16* out, cudaStream_t stream) {
-  int splits = knob("Y_SPLITS", kMaxSplits);
+cudaError_t attend(const QkvDecode& step, float* scratch, Bf16* out, cudaStream_t stream) {
+  int splits = kMaxSplits;
   while (splits > 1 && splits * step.kv_heads * step.batch > multiprocessors()) splits /= 2;
-  if (!knob("Y_UP", 1)) upcoming = {};
-  const dim3 blocks(splits, step.kv_heads, step.batch);
-  return launch(attention_kernel, {blocks, kThreads}, stream, step, reinterpret_cast<Share*>(scratch), upcoming, out);
+  const unsigned blocks = splits * step.kv_heads * step.batch;
+  return launch(attention_kernel, {blocks, kThreads}, stream, step, splits,
+                reinterpret_cast<Share*>(scratch), out);
 }
 
 }  // namespace yue2

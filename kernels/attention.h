@@ -10,14 +10,8 @@ constexpr int kMaxSplits = 16;
 // For each row and KV head: every split's outputs, each with the logarithm of its weight.
 constexpr int kAttentionScratchFloats = kMaxSplits * kHeadsPerKv * kHeadDim * 2;
 
-// Weights that a later kernel reads, to be fetched into L2 while memory would be idle.
-struct Upcoming {
-  const uint8_t* data = nullptr;
-  int bytes = 0;
-};
-
 // `scratch` starts as zeros, and can be reused by launches that do not overlap. Of the
 // inputs, only qkv may come from one of our kernels directly before.
-cudaError_t attend(const QkvDecode& step, float* scratch, Upcoming upcoming, Bf16* out, cudaStream_t stream);
+cudaError_t attend(const QkvDecode& step, float* scratch, Bf16* out, cudaStream_t stream);
 
 }  // namespace yue2

@@ -8,7 +8,9 @@ namespace yue2 {
 namespace {
 
 // Four bytes that each hold an index, as four nibbles.
-__device__ uint32_t to_nibbles(uint32_t bytes) { return __byte_perm(bytes | bytes >> 4, 0, 0x4420); }
+__device__ uint32_t to_nibbles(uint32_t bytes) {
+  return __byte_perm(bytes | bytes >> 4, 0, 0x4420);
+}
 
 template <int kBlocks>
 __global__ void __launch_bounds__(kTeamThreads)
@@ -20,7 +22,8 @@ __global__ void __launch_bounds__(kTeamThreads)
   __syncthreads();
   await_inputs();
   Quantizer<kBlocks, true> quantizer(input, tables, memory);
-  const float norm = quantizer.run(row, block, block == 0, reinterpret_cast<int8_t*>(memory.spare()));
+  const float norm =
+      quantizer.run(row, block, block == 0, reinterpret_cast<int8_t*>(memory.spare()));
   sync_team();
   const uint2 eight = memory.spare()[threadIdx.x];
   reinterpret_cast<uint32_t*>(out.indices)[blockIdx.x * kTeamThreads + threadIdx.x] =

@@ -141,7 +141,8 @@ __device__ float gumbel(Key seed, int step, int index) {
   return -logf(-log1pf(-fminf(uniform, 1 - 0x1p-24f)));
 }
 
-__global__ void __launch_bounds__(kThreads) draw_kernel(const __grid_constant__ Sampling s, Scratch scratch) {
+__global__ void __launch_bounds__(kThreads)
+    draw_kernel(const __grid_constant__ Sampling s, Scratch scratch) {
   __shared__ Key buffers[2][kThreads / 32];
   __shared__ uint32_t chunk_best[(1 << kIndexBits) / kSamplerChunk];
   __shared__ struct alignas(16) Peer {
@@ -152,7 +153,8 @@ __global__ void __launch_bounds__(kThreads) draw_kernel(const __grid_constant__ 
   await_inputs();
   const int64_t step = *s.step;
   if (threadIdx.x == 0) found = 0;
-  for (int c = threadIdx.x; c < scratch.chunks; c += kThreads) chunk_best[c] = scratch.chunk_best[c];
+  for (int c = threadIdx.x; c < scratch.chunks; c += kThreads)
+    chunk_best[c] = scratch.chunk_best[c];
   const Key top_k = s.temperature == 0 ? 1 : s.top_k;
 
   // The k-th best of any disjoint groups' maxima is at most the k-th best score.
@@ -169,7 +171,8 @@ __global__ void __launch_bounds__(kThreads) draw_kernel(const __grid_constant__ 
   } else {
     bound = highest(kIndexBits, [&](Key cut) {
       int above = 0;
-      for (int c = threadIdx.x; c < scratch.chunks; c += kThreads) above += chunk_best[c] >= cut >> kIndexBits;
+      for (int c = threadIdx.x; c < scratch.chunks; c += kThreads)
+        above += chunk_best[c] >= cut >> kIndexBits;
       return reduce.sum(above) >= top_k;
     });
   }
@@ -183,9 +186,13 @@ __global__ void __launch_bounds__(kThreads) draw_kernel(const __grid_constant__ 
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
         const uint4 quad = quads[i / 4];
-        const uint32_t rank = i % 4 == 0 ? quad.x : i % 4 == 1 ? quad.y : i % 4 == 2 ? quad.z : quad.w;
+        const uint32_t rank = i % 4 == 0   ? quad.x
+                              : i % 4 == 1 ? quad.y
+                              : i % 4 == 2 ? quad.z
+                                           : quad.w;
         if (rank < least) continue;
-        scratch.candidates[atomicAdd(&found, 1)] = Key(rank) << kIndexBits | (kIndexMask - first - i);
+        scratch.candidates[atomicAdd(&found, 1)] =
+            Key(rank) << kIndexBits | (kIndexMask - first - i);
       }
     }
   }
@@ -239,10 +246,12 @@ __global__ void __launch_bounds__(kThreads) draw_kernel(const __grid_constant__ 
     if (s.top_p < 1) {
       // The last token to stay is the first that takes the mass over top_p.
       const Key limit = double(s.top_p) * mass(tally(cut)), keep = s.legacy ? 3 : 1;
-      cut = max(cut, highest_cut([&](Key sum) { return mass(sum) > limit && sum >> kMassBits >= keep; }));
+      cut = max(
+          cut, highest_cut([&](Key sum) { return mass(sum) > limit && sum >> kMassBits >= keep; }));
     }
     winner = largest_of(cut, [&](Key key) {
-      const float noisy = score_of(key) - best_score + gumbel(s.seed, step, kIndexMask - (key & kIndexMask));
+      const float noisy =
+          score_of(key) - best_score + gumbel(s.seed, step, kIndexMask - (key & kIndexMask));
       return Key(rank_of(noisy)) << kIndexBits | (key & kIndexMask);
     });
   }

@@ -38,8 +38,8 @@ struct EvenRows {
 struct QuantizerInput {
   EvenRows x;
   int rows = 0;
-  int width = 0;  // 2048 or 6144.
-  EvenRows addend;    // If set, the input is bf(x + addend), which is also written to `sum`.
+  int width = 0;    // 2048 or 6144.
+  EvenRows addend;  // If set, the input is bf(x + addend), which is also written to `sum`.
   Bf16* sum = nullptr;
   bool swiglu = false;          // x holds gate and up, and the input is their SwiGLU.
   const Bf16* gamma = nullptr;  // If set, an RMS norm is folded in. Width 2048 only.

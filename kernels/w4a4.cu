@@ -4,7 +4,7 @@
 // - while the previous kernel still runs, the first weights and the quantizer's constants travel
 //   to registers, and the next weights to L2;
 // - each block quantizes the input for itself, which is quicker than a second launch; where
-//   that is several blocks of 2048, a cluster shares the work.
+//   that is several blocks of 2048, a pair of thread blocks shares the work.
 #include "kernels/w4a4.h"
 
 #include <algorithm>
@@ -57,7 +57,9 @@ struct Memory {
   Inbox inbox;
   Bf16 row_norms[max_tiles(kBlocks) * kTileRows];
 
-  __device__ int8_t* codes(int row) { return reinterpret_cast<int8_t*>(this + 1) + row * kRowBytes; }
+  __device__ int8_t* codes(int row) {
+    return reinterpret_cast<int8_t*>(this + 1) + row * kRowBytes;
+  }
   // [tile][activation row][16], after the codes of all rows.
   __device__ int* sums(int rows) { return reinterpret_cast<int*>(codes(rows)); }
 
@@ -115,7 +117,9 @@ class WeightStream {
     if (step >= steps_) return;
     const int row = (first_tile_ + step / kBlocks) * plan_.tile_step + threadIdx.x % 32 / 4;
     const uint8_t* start = indices_ + (slot % kBlocks * kHadamardBlock + column()) / 2;
-    const auto at = [&](int wanted) { return start + size_t(uint32_t(min(wanted, plan_.last_row))) * kRowBytes; };
+    const auto at = [&](int wanted) {
+      return start + size_t(uint32_t(min(wanted, plan_.last_row))) * kRowBytes;
+    };
     upper_[slot] = load_streaming(at(row));
     lower_[slot] = load_streaming(at(row + plan_.lower_half));
   }
@@ -134,7 +138,7 @@ __device__ void take_input(const QuantizerInput& input, const int8_t* symbols, i
   // The shuffle tells the compiler that a warp's branches are uniform.
   const int team = __shfl_sync(kWholeWarp, threadIdx.x / kTeamThreads, 0);
   const int thread = threadIdx.x % kTeamThreads, items = input.rows * kBlocks;
-  int item = team * cluster + blockIdx.x % cluster;
+  int item = team * cluster + (blockIdx.x & (cluster - 1));
   Quantizer<kBlocks> quantizer(input, memory.tables, memory.teams[team]);
   memory.tables.template fill<kThreads>(input, symbols);
   if (cluster > 1) memory.inbox.open(input.rows * (kBlocks * kHadamardBlock + sizeof(float2)));
@@ -150,9 +154,10 @@ __device__ void take_input(const QuantizerInput& input, const int8_t* symbols, i
     if (cluster > 1) {
       sync_team();
       const uint2 eight = outbox[thread];
-#pragma unroll 1
-      for (int to = 0; to < cluster; ++to) memory.inbox.send(to, codes + 8 * thread, eight);
-      if (block == 0 && thread < cluster) memory.inbox.send(thread, memory.norms + row, {__float_as_uint(norm), 0});
+#pragma unroll
+      for (int to = 0; to < kCluster; ++to) memory.inbox.send(to, codes + 8 * thread, eight);
+      if (block == 0 && thread < cluster)
+        memory.inbox.send(thread, memory.norms + row, {__float_as_uint(norm), 0});
     } else if (block == 0 && thread == 0) {
       memory.norms[row].x = norm;
     }
@@ -220,7 +225,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int tile = unit * plan.row_reciprocal >> 16, row = unit - tile * rows;
     const int feature = plan.weight_row(first_tile + tile, index);
     const float sum = sums[unit * kTileRows + index];
-    const float scale = memory.norms[row].x * widen(memory.row_norms[tile * kTileRows + index]) * p.weight.scale;
+    const float scale =
+        memory.norms[row].x * widen(memory.row_norms[tile * kTileRows + index]) * p.weight.scale;
     const float y = p.bias ? fmaf(sum, scale, widen(p.bias[feature])) : sum * scale;
     if (p.swiglu) {
       const float up = __shfl_xor_sync(0xffffu << (thread & kTileRows), y, 8);
@@ -255,10 +261,12 @@ cudaError_t launch_product(const Input& input, const Product& product, int clust
 
 }  // namespace
 
+bool prefers_two_launches(const QuantizerInput& input) {
+  return input.rows * input.width / kHadamardBlock > kTeams * kCluster;
+}
+
 cudaError_t w4a4_gemv(const QuantizerInput& input, const Product& product, cudaStream_t stream) {
-  const int items = input.rows * input.width / kHadamardBlock;
-  int cluster = items == 1 ? 1 : items <= 6 ? 2 : 8;
-  cluster = std::min(knob(items <= 2 ? "Y_C2" : items <= 6 ? "Y_C6" : "Y_C8", cluster), items == 1 ? 1 : kMaxCluster);
+  const int cluster = input.rows * input.width > kHadamardBlock ? kCluster : 1;
   return input.width == kHadamardBlock ? launch_product<1>(input, product, cluster, stream)
                                        : launch_product<3>(input, product, cluster, stream);
 }

@@ -13,6 +13,9 @@ struct Product {
   Bf16* out = nullptr;
 };
 
+// Whether a separate quantizer is quicker, because there is too much for each block to repeat.
+bool prefers_two_launches(const QuantizerInput& input);
+
 // Quantizes and multiplies in one launch.
 cudaError_t w4a4_gemv(const QuantizerInput& input, const Product& product, cudaStream_t stream);
 

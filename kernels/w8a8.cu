@@ -8,10 +8,10 @@ namespace yue2 {
 namespace {
 
 constexpr int kQuantizerThreads = 256;
-// Small blocks spread a head's few thousand tiles evenly over the SMs.
-constexpr int kProductWarps = 2;
-// Eight steps keep 8 KB a warp in flight, which hides the latency of memory.
+// A block reads 16 rows of 2048 bytes in one go, which is a contiguous run of memory.
+constexpr int kProductWarps = 4;
 constexpr int kUnroll = 8;
+constexpr int kWarpColumns = kUnroll * kInt8WidthStep;
 
 // One block a row; each thread takes eight neighbouring values at a time.
 __global__ void quantize_int8_kernel(Rows x, Int8Rows out) {
@@ -40,24 +40,22 @@ __global__ void quantize_int8_kernel(Rows x, Int8Rows out) {
   }
 }
 
-// One warp a tile of 16 weight rows. Rows past the end repeat the last, and are not stored.
+// One block a tile of 16 weight rows, whose columns its warps split. Rows past the end repeat
+// the last, and are not stored.
 __global__ void __launch_bounds__(32 * kProductWarps)
     w8a8_kernel(Int8Rows input, Int8Rows weight, Bf16* out) {
-  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, width = weight.width;
-  const int first = (blockIdx.x * kProductWarps + threadIdx.x / 32) * kTileRows + g;
-  const int features[2] = {min(first, weight.rows - 1), min(first + 8, weight.rows - 1)};
-  const int8_t* upper = weight.values + size_t(features[0]) * width + 16 * t;
-  const int8_t* lower = weight.values + size_t(features[1]) * width + 16 * t;
+  __shared__ int warp_sums[kProductWarps][kMaxRows][kTileRows];
+  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const int width = weight.width, first = blockIdx.x * kTileRows;
+  const auto weight_row = [&](int index) { return min(first + index, weight.rows - 1); };
+  const int8_t* upper = weight.values + size_t(weight_row(g)) * width + 16 * t;
+  const int8_t* lower = weight.values + size_t(weight_row(g + 8)) * width + 16 * t;
   const int8_t* activations = input.values + min(g, input.rows - 1) * width + 16 * t;
-  if (t == 0) {
-    const int first_steps = min(width, kUnroll * kInt8WidthStep);
-    prefetch(upper, first_steps);
-    prefetch(lower, first_steps);
-  }
   await_inputs();
-  const float scales[2] = {weight.scales[features[0]], weight.scales[features[1]]};
+  const int index = threadIdx.x % kTileRows, row = threadIdx.x / kTileRows;
+  const float scale = input.scales[min(row, input.rows - 1)] * weight.scales[weight_row(index)];
   TileSums sums;
-  for (int start = 0; start < width; start += kUnroll * kInt8WidthStep) {
+  for (int start = warp * kWarpColumns; start < width; start += kProductWarps * kWarpColumns) {
     uint4 u[kUnroll], l[kUnroll];
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
@@ -74,11 +72,14 @@ __global__ void __launch_bounds__(32 * kProductWarps)
     }
   }
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int half = i / 2, row = 2 * t + i % 2;
-    if (row >= input.rows || first + 8 * half >= weight.rows) continue;
-    const float sum = sums.v[half][i % 2];
-    out[size_t(row) * weight.rows + features[half]] = narrow(sum * (input.scales[row] * scales[half]));
+  for (int i = 0; i < 4; ++i)
+    warp_sums[warp][2 * t + i % 2][g + 8 * (i / 2)] = sums.v[i / 2][i % 2];
+  __syncthreads();
+  static_assert(32 * kProductWarps == kMaxRows * kTileRows, "each thread finishes one output");
+  int sum = 0;
+  for (const auto& part : warp_sums) sum += part[row][index];
+  if (row < input.rows && first + index < weight.rows) {
+    out[size_t(row) * weight.rows + first + index] = narrow(float(sum) * scale);
   }
 }
 
@@ -89,7 +90,7 @@ cudaError_t quantize_int8(Rows x, Int8Rows out, cudaStream_t stream) {
 }
 
 cudaError_t w8a8_gemv(Int8Rows input, Int8Rows weight, Bf16* out, cudaStream_t stream) {
-  const unsigned blocks = ceil_div(weight.rows, kProductWarps * kTileRows);
+  const unsigned blocks = ceil_div(weight.rows, kTileRows);
   return launch(w8a8_kernel, {blocks, 32 * kProductWarps}, stream, input, weight, out);
 }
 

@@ -5,6 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+# On Bazel 7 the cc rules and providers are built in.
+_BUILT_IN = ("binary", "library", "common", "info", "toolchain", "test")
+_WARNINGS = "--warnings=" + ",".join(f"-native-cc-{name}" for name in _BUILT_IN)
+
 
 def _files(*patterns: str) -> list[str]:
     command = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "--", *patterns]
@@ -26,7 +30,7 @@ def main() -> int:
         ([ruff, "check", *(["--fix"] if fix else [])], python),
         ([*mypy], [name for name in python if not name.startswith("tests/")]),
         (
-            [buildifier, *(["--lint=fix"] if fix else ["--mode=check", "--lint=warn"])],
+            [buildifier, _WARNINGS, *(["--lint=fix"] if fix else ["--mode=check", "--lint=warn"])],
             _files("*.bzl", "*.bazel", "*WORKSPACE"),
         ),
         (

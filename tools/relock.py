@@ -43,7 +43,9 @@ def _solve_conda(specs: list[str]) -> list[Pin]:
 def relock(path: Path) -> None:
     lock = document.parse(path.read_bytes(), str(path), dict)
     python = lock.get("python", DEFAULT_PYTHON)
-    pins = [pin for key in ("conda", "conda_alone") if key in lock for pin in _solve_conda(lock[key])]
+    pins = [
+        pin for key in ("conda", "conda_alone") if key in lock for pin in _solve_conda(lock[key])
+    ]
     for key in ("pypi", "pypi_alone"):
         if key in lock:
             pins += resolve_requirements(lock[key], python, alone=key == "pypi_alone").pins

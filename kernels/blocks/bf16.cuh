@@ -61,7 +61,8 @@ __device__ inline void store(float* address, const Eight& x) {
 }
 
 __device__ inline uint32_t add(uint32_t a, uint32_t b) {
-  const __nv_bfloat162 sum = __hadd2(reinterpret_cast<__nv_bfloat162&>(a), reinterpret_cast<__nv_bfloat162&>(b));
+  const __nv_bfloat162 sum =
+      __hadd2(reinterpret_cast<__nv_bfloat162&>(a), reinterpret_cast<__nv_bfloat162&>(b));
   return reinterpret_cast<const uint32_t&>(sum);
 }
 

@@ -5,8 +5,9 @@
 
 namespace yue2 {
 
-// Larger clusters leave SMs idle. Before Hopper there are none, and no Inbox is used.
-constexpr int kMaxCluster = YUE2_HOPPER_OR_LATER ? 8 : 1;
+// Larger clusters put two blocks on some SMs and none on others. Before Hopper there are no
+// clusters, and no Inbox is used.
+constexpr int kCluster = YUE2_HOPPER_OR_LATER ? 2 : 1;
 
 // Counts the bytes that arrive in a block. A cluster barrier would do too, but its memory fence
 // waits for all of the weights in flight.
@@ -24,15 +25,19 @@ class Inbox {
           : "memory");
     }
     __syncwarp();
-    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                     : "memory");
 #endif
   }
 
   // Writes to the place in block `rank` that `local` has in this one.
   __device__ void send(int rank, void* local, uint2 v) {
 #if YUE2_HOPPER_OR_LATER
-    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1,%2}, [%3];" ::
-                 "r"(remote(local, rank)), "r"(v.x), "r"(v.y), "r"(remote(this, rank)) : "memory");
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1,%2}, [%3];" ::"r"(
+            remote(local, rank)),
+        "r"(v.x), "r"(v.y), "r"(remote(this, rank))
+        : "memory");
 #endif
   }
 

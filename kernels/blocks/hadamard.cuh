@@ -9,7 +9,11 @@ constexpr int kTeamThreads = kHadamardBlock / 8;
 
 // A block may hold several teams, which synchronize apart from each other.
 __device__ inline void sync_team() {
-  asm volatile("{ .reg .pred first; setp.lt.u32 first, %0, %1; @first bar.sync 1, %1; @!first bar.sync 2, %1; }" ::"r"(threadIdx.x), "n"(kTeamThreads) : "memory");
+  asm volatile(
+      "{ .reg .pred first; setp.lt.u32 first, %0, %1; @first bar.sync 1, %1; @!first bar.sync 2, "
+      "%1; }" ::"r"(threadIdx.x),
+      "n"(kTeamThreads)
+      : "memory");
 }
 
 __device__ inline void butterflies(Eight& x) {

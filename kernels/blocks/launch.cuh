@@ -1,8 +1,6 @@
 // Launches that overlap the kernel before them, where the architecture allows it.
 #pragma once
 
-#include <cstdlib>
-
 #include "kernels/types.h"
 
 namespace yue2 {
@@ -11,14 +9,11 @@ namespace yue2 {
 // one architecture, so the host code knows which.
 #define YUE2_HOPPER_OR_LATER (__CUDA_ARCH_LIST__ >= 900)
 
-// Kernels share an SM only if they split its memory alike. This leaves room for two blocks of
-// the W4A4 product, and the rest to L1, which holds the loads in flight.
-constexpr int kSharedMemoryPercent = 57;
-
-inline int knob(const char* name, int fallback) {
-  const char* text = getenv(name);
-  return text ? atoi(text) : fallback;
-}
+// Kernels share an SM only if they split its memory alike. 100 KB holds two blocks of the W4A4
+// product, and leaves the rest to L1, which holds the loads in flight. That is this share of the
+// data centre GPUs' shared memory, and all of the others'.
+constexpr int kArch = __CUDA_ARCH_LIST__ / 10;
+constexpr int kSharedMemoryPercent = kArch == 80 ? 60 : kArch == 90 || kArch == 100 ? 43 : 100;
 
 // Waits for the kernel before this one, and lets the next one start. So only neighbours overlap,
 // and each finds one free place on every SM. Up to here a kernel may read weights and constants,
@@ -69,7 +64,7 @@ template <class... Parameters, class... Arguments>
 cudaError_t launch(void (*kernel)(Parameters...), Shape shape, cudaStream_t stream,
                    Arguments... arguments) {
   cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                       knob("Y_CARVE", kSharedMemoryPercent));
+                       kSharedMemoryPercent);
   // Only ever raised to one value, so that threads that launch at once do not undo each other.
   constexpr int kMaxDynamicBytes = 98 * 1024;
   if (shape.shared_bytes > 0) {
@@ -80,7 +75,8 @@ cudaError_t launch(void (*kernel)(Parameters...), Shape shape, cudaStream_t stre
   cudaStreamIsCapturing(stream, &capture);
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = capture == cudaStreamCaptureStatusActive;
+  attributes[0].val.programmaticStreamSerializationAllowed =
+      capture == cudaStreamCaptureStatusActive;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {shape.cluster, 1, 1};
   cudaLaunchConfig_t config = {shape.blocks, dim3(shape.threads), size_t(shape.shared_bytes),

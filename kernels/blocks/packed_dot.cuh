@@ -27,11 +27,13 @@ class CodeTable {
  private:
   // Each works on four pairs of codes i and i + 8. Comparisons give -1 for true.
   __device__ static uint32_t minus_bytes(uint32_t low, uint32_t high) {
-    const uint32_t plus_is_negative = __vcmplts4(high, 0) | (__vcmpeq4(high, 0) & __vcmpgts4(low, 0));
+    const uint32_t plus_is_negative =
+        __vcmplts4(high, 0) | (__vcmpeq4(high, 0) & __vcmpgts4(low, 0));
     return __vsub4(plus_is_negative, low);
   }
   __device__ static uint32_t plus_bytes(uint32_t low, uint32_t high) {
-    const uint32_t minus_is_negative = __vcmpgts4(low, 0) | (__vcmpeq4(low, 0) & __vcmplts4(high, 0));
+    const uint32_t minus_is_negative =
+        __vcmpgts4(low, 0) | (__vcmpeq4(low, 0) & __vcmplts4(high, 0));
     return __vadd4(high, minus_is_negative);
   }
 

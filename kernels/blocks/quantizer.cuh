@@ -35,7 +35,8 @@ struct alignas(16) QuantizerTables {
     }
     // The clamp keeps a faulty permutation inside the row.
     const auto source = [](uint32_t column, uint32_t signs, int i) -> uint32_t {
-      return min(column, kBlocks * kHadamardBlock - 1u) * sizeof(Staged) | (signs >> (8 * i + 7) & 1);
+      return min(column, kBlocks * kHadamardBlock - 1u) * sizeof(Staged) |
+             (signs >> (8 * i + 7) & 1);
     };
 #pragma unroll
     for (int first = 0; first < kBlocks * kTeamThreads; first += kThreads) {
@@ -43,8 +44,10 @@ struct alignas(16) QuantizerTables {
       if (i >= kBlocks * kTeamThreads) break;
       const uint4 a = load_bits(in.permutation + 8 * i), b = load_bits(in.permutation + 8 * i + 4);
       const uint2 s = *reinterpret_cast<const uint2*>(in.signs + 8 * i);
-      sources[i] = {source(a.x, s.x, 0) | source(a.y, s.x, 1) << 16, source(a.z, s.x, 2) | source(a.w, s.x, 3) << 16,
-                    source(b.x, s.y, 0) | source(b.y, s.y, 1) << 16, source(b.z, s.y, 2) | source(b.w, s.y, 3) << 16};
+      sources[i] = {source(a.x, s.x, 0) | source(a.y, s.x, 1) << 16,
+                    source(a.z, s.x, 2) | source(a.w, s.x, 3) << 16,
+                    source(b.x, s.y, 0) | source(b.y, s.y, 1) << 16,
+                    source(b.z, s.y, 2) | source(b.w, s.y, 3) << 16};
     }
   }
 
@@ -52,18 +55,11 @@ struct alignas(16) QuantizerTables {
   __device__ int symbol_of(float value) const {
     const bool upper = value > levels[7].boundary;
     const float low = levels[3].boundary, high = levels[11].boundary;
-    uint32_t at = __cvta_generic_to_shared(levels + (upper ? 8 : 0));
-    int symbol;
-    // Predicated adds on the address take three instructions a step; the compiler's take five.
-    asm volatile(
-        "{ .reg .pred above; .reg .f32 b;"
-        "setp.gt.f32 above, %2, %3; @above add.u32 %0, %0, 32;"
-        "ld.shared.f32 b, [%0 + 8]; setp.gt.f32 above, %2, b; @above add.u32 %0, %0, 16;"
-        "ld.shared.f32 b, [%0]; setp.gt.f32 above, %2, b; @above add.u32 %0, %0, 8;"
-        "ld.shared.b32 %1, [%0 + 4]; }"
-        : "+r"(at), "=r"(symbol)
-        : "f"(value), "f"(upper ? high : low));
-    return symbol;
+    const Level* at = upper ? levels + 8 : levels;
+    if (value > (upper ? high : low)) at += 4;
+    if (value > at[1].boundary) at += 2;
+    if (value > at[0].boundary) at += 1;
+    return at->symbol;
   }
 };
 
@@ -76,7 +72,9 @@ struct alignas(16) QuantizerMemory {
   float thread_squares[kBlocks == 1 ? kTeamThreads : 4];
   float warp_squares[2][8];  // Of the row as staged, and before gamma.
 
-  __device__ auto* row() { return reinterpret_cast<typename QuantizerTables<kBlocks>::Staged*>(buffer); }
+  __device__ auto* row() {
+    return reinterpret_cast<typename QuantizerTables<kBlocks>::Staged*>(buffer);
+  }
   __device__ float* exchange() { return buffer + kFloats - kHadamardBlock; }
   // 2048 bytes that are free for the result.
   __device__ uint2* spare() { return reinterpret_cast<uint2*>(buffer); }
@@ -103,7 +101,8 @@ class Quantizer {
 #pragma unroll
     for (int i = 0; i < 8; ++i) v[i] = staged(sources[i / 2] >> 16 * (i % 2) & 0xfffe);
     const bool ordered = kBlocks == 1 && in_.virtual_threads && !has_gamma();
-    const float norm = sqrtf(ordered ? ordered_squares(v) : tree_sum(load(memory_.warp_squares[0])));
+    const float norm =
+        sqrtf(ordered ? ordered_squares(v) : tree_sum(load(memory_.warp_squares[0])));
     const uint32_t inverse = __float_as_uint(__frcp_rn(norm + in_.norm_eps));
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -156,7 +155,8 @@ class Quantizer {
       store(memory_.row() + 8 * thread_, v);
       // One tree serves both sums: the upper lanes take the raw one.
       const bool upper = thread_ & 16;
-      squares = (upper ? raw_squares : squares) + __shfl_xor_sync(kWholeWarp, upper ? squares : raw_squares, 16);
+      squares = (upper ? raw_squares : squares) +
+                __shfl_xor_sync(kWholeWarp, upper ? squares : raw_squares, 16);
       squares = lane_sum<16>(squares);
     } else {
 #pragma unroll

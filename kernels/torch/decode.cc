@@ -10,21 +10,16 @@ namespace {
 
 Tensor attend_op(const Tensor& qkv, const Tensor& q_gamma, const Tensor& k_gamma, const Tensor& cos,
                  const Tensor& sin, const Tensor& positions, const Tensor& keys,
-                 const Tensor& values, int64_t num_heads, double eps, const Tensor& scratch, const MaybeTensor& upcoming) {
+                 const Tensor& values, int64_t num_heads, double eps, const Tensor& scratch) {
   const Call call("attend", "qkv", qkv);
   const QkvDecode step =
       qkv_operands(call, qkv, q_gamma, k_gamma, cos, sin, positions, keys, values, num_heads, eps);
   call.require(step.heads == kHeadsPerKv * step.kv_heads, "num_heads", "be twice the KV heads");
   float* memory = call.dense<float>("scratch", scratch,
                                     int64_t(step.batch) * step.kv_heads * kAttentionScratchFloats);
-  Upcoming next;
-  if (upcoming) {
-    next.data = call.dense<uint8_t>("upcoming", *upcoming, upcoming->numel());
-    next.bytes = std::min<int64_t>(upcoming->numel(), INT32_MAX);
-  }
   Bf16* out;
   Tensor result = call.allocate({step.batch, 1, step.heads * kHeadDim}, out);
-  call.check_launch(attend(step, memory, next, out, call.stream()));
+  call.check_launch(attend(step, memory, out, call.stream()));
   return result;
 }
 
@@ -75,7 +70,7 @@ STABLE_TORCH_LIBRARY(yue2_decode, m) {
   m.def(
       "attend(Tensor qkv, Tensor q_gamma, Tensor k_gamma, Tensor cos, Tensor sin, "
       "Tensor positions, Tensor(a!) keys, Tensor(b!) values, int num_heads, float eps, "
-      "Tensor(c!) scratch, Tensor? upcoming) -> Tensor");
+      "Tensor(c!) scratch) -> Tensor");
   m.def(
       "sample(Tensor logits, int first_token, int end_index, int end_token, float guidance, "
       "float temperature, int top_k, float top_p, float penalty, int window, int min_tokens, "

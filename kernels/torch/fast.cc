@@ -47,7 +47,8 @@ Tensor qkv_decode_op(const Tensor& qkv, const Tensor& q_gamma, const Tensor& k_g
                      const Tensor& cos, const Tensor& sin, const Tensor& positions,
                      const Tensor& keys, const Tensor& values, int64_t num_heads, double eps) {
   const Call call("qkv_decode", "qkv", qkv);
-  const QkvDecode step = qkv_operands(call, qkv, q_gamma, k_gamma, cos, sin, positions, keys, values, num_heads, eps);
+  const QkvDecode step =
+      qkv_operands(call, qkv, q_gamma, k_gamma, cos, sin, positions, keys, values, num_heads, eps);
   Bf16* q;
   Tensor result = call.allocate({step.batch, 1, step.heads, kHeadDim}, q);
   call.check_launch(qkv_decode(step, q, call.stream()));

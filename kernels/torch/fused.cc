@@ -47,7 +47,13 @@ Pair fused_gemv_op(const Tensor& x, const MaybeTensor& gamma, const Tensor& perm
   product.swiglu = swiglu;
   Tensor sum = h ? add_residual(call, input, x, *h) : call.allocate({0}, input.sum);
   Tensor result = call.allocate({input.rows, swiglu ? features / 2 : features}, product.out);
-  call.check_launch(w4a4_gemv(input, product, call.stream()));
+  if (prefers_two_launches(input)) {
+    PackedRows packed;
+    const Pair alive = run_quantizer(call, input, packed);
+    call.check_launch(w4a4_gemv(packed, product, call.stream()));
+  } else {
+    call.check_launch(w4a4_gemv(input, product, call.stream()));
+  }
   return {result, sum};
 }
 
@@ -85,8 +91,8 @@ Pair quantize_rows_int8_op(const Tensor& x) {
   return result;
 }
 
-Int8Rows int8_rows(const Call& call, const char* name, const Tensor& values, const char* scales_name,
-                   const Tensor& scales, int most_rows, int width) {
+Int8Rows int8_rows(const Call& call, const char* name, const Tensor& values,
+                   const char* scales_name, const Tensor& scales, int most_rows, int width) {
   call.width(name, values, {width});
   const int rows = call.count_rows(name, values, most_rows);
   return {call.dense<int8_t>(name, values, values.numel()),

@@ -64,8 +64,9 @@ const float* angles(const Call& call, const char* name, const Tensor& tensor, in
 }
 
 QkvDecode qkv_operands(const Call& call, const Tensor& qkv, const Tensor& q_gamma,
-                       const Tensor& k_gamma, const Tensor& cos, const Tensor& sin, const Tensor& positions, const Tensor& keys,
-                       const Tensor& values, int64_t num_heads, double eps) {
+                       const Tensor& k_gamma, const Tensor& cos, const Tensor& sin,
+                       const Tensor& positions, const Tensor& keys, const Tensor& values,
+                       int64_t num_heads, double eps) {
   QkvDecode step = {};
   call.require(qkv.dim() == 3 && qkv.size(1) == 1, "qkv", "have shape [B, 1, width]", qkv);
   step.batch = call.count_rows("qkv", qkv, 1024);

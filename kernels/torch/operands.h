@@ -38,7 +38,8 @@ PackedWeight packed_weight(const Call& call, int width, const Tensor& packed_w,
 const float* angles(const Call& call, const char* name, const Tensor& tensor, int tokens);
 
 QkvDecode qkv_operands(const Call& call, const Tensor& qkv, const Tensor& q_gamma,
-                       const Tensor& k_gamma, const Tensor& cos, const Tensor& sin, const Tensor& positions, const Tensor& keys,
-                       const Tensor& values, int64_t num_heads, double eps);
+                       const Tensor& k_gamma, const Tensor& cos, const Tensor& sin,
+                       const Tensor& positions, const Tensor& keys, const Tensor& values,
+                       int64_t num_heads, double eps);
 
 }  // namespace yue2

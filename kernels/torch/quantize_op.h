@@ -6,12 +6,17 @@
 
 namespace yue2 {
 
-inline Pair run_quantizer(const Call& call, const QuantizerInput& input) {
-  PackedRows out;
+inline Pair run_quantizer(const Call& call, const QuantizerInput& input, PackedRows& out) {
+  out = {nullptr, nullptr, input.rows, input.width};
   Pair result = {call.allocate({input.rows, input.width / 2}, out.indices),
                  call.allocate({input.rows}, out.norms)};
   call.check_launch(quantize(input, out, call.stream()));
   return result;
+}
+
+inline Pair run_quantizer(const Call& call, const QuantizerInput& input) {
+  PackedRows out;
+  return run_quantizer(call, input, out);
 }
 
 inline Pair rmsquant_op(const Tensor& x, const Tensor& gamma, const Tensor& perm,

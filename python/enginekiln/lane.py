@@ -51,7 +51,12 @@ class Lane(NamedTuple):
 
     def render(self) -> bytes:
         runtime = [pin.fields() for pin in self.runtime]
-        rest = {"python": self.python, "pruned": self.pruned, "extras": self.extras, "runtime": runtime}
+        rest = {
+            "python": self.python,
+            "pruned": self.pruned,
+            "extras": self.extras,
+            "runtime": runtime,
+        }
         return document.render(self.release.fields() | rest)
 
     @property

@@ -1,9 +1,9 @@
 """Pins a set of requirements and all that they need, with uv."""
 
 import os
+import re
 import subprocess
 import sys
-import re
 import urllib.parse
 from typing import NamedTuple
 
@@ -24,7 +24,9 @@ class Resolution(NamedTuple):
     extras: dict[str, list[str]]
 
 
-def resolve_requirements(requirements: list[str], python: str, *, alone: bool = False) -> Resolution:
+def resolve_requirements(
+    requirements: list[str], python: str, *, alone: bool = False
+) -> Resolution:
     """One file a package, for CPython on Linux x86_64. With `alone`, without what they need."""
     pip = pip_client()
     # A lock is for other machines too, so this one's local folders stay out if there is a choice.
@@ -46,7 +48,12 @@ def resolve_requirements(requirements: list[str], python: str, *, alone: bool = 
 
     def compile_as(option: str) -> str:
         result = subprocess.run(
-            [*command, option], input="\n".join(requirements), env=environment, capture_output=True, text=True, check=False,
+            [*command, option],
+            input="\n".join(requirements),
+            env=environment,
+            capture_output=True,
+            text=True,
+            check=False,
         )
         if result.returncode:
             raise InputError(f"cannot resolve {requirements[0]}:\n{result.stderr.strip()}")

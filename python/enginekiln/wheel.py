@@ -135,9 +135,15 @@ def rewrite(source: Wheel, changes: Mapping[str, Recorded | None], path: Path) -
 
     def files() -> Iterator[Recorded]:
         for name in sorted({*source.names, *changes}, key=lambda n: (n.startswith(old_info), n)):
-            file = changes[name] if name in changes else Recorded(source.member(name), source.row(name))
+            file = (
+                changes[name]
+                if name in changes
+                else Recorded(source.member(name), source.row(name))
+            )
             if file and name.startswith(old_stem):
-                yield file._replace(member=file.member._replace(name=new_stem + name[len(old_stem) :]))
+                yield file._replace(
+                    member=file.member._replace(name=new_stem + name[len(old_stem) :])
+                )
             elif file:
                 yield file
 

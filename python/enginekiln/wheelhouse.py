@@ -25,7 +25,7 @@ def write_wheelhouse(lane: Lane, wheels: list[Path], folder: Path) -> None:
         "--find-links .",
     ]
     for name, pin in sorted(pins.items()):
-        # The pip that Python 3.12.1 bundles takes a package with extras for another one, which needs its own hash.
+        # pip 23.2 takes a package with extras for another one, which needs its own hash.
         extras = [f"{name}[{','.join(lane.extras[name])}]"] if name in lane.extras else []
         lines += [f"{form}=={pin.version} --hash=sha256:{pin.sha256}" for form in (name, *extras)]
     (folder / "requirements.txt").write_text("\n".join(lines) + "\n")

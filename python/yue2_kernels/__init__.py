@@ -3,17 +3,82 @@
 from yue2_kernels import reference
 from yue2_kernels.decoder import GraphDecoder
 from yue2_kernels.generation import generate_tokens
-from yue2_kernels.heads import head_forward, install_int8_heads, install_w4_heads, use_w8a8_head_kernel
+from yue2_kernels.heads import (
+    head_forward,
+    install_int8_heads,
+    install_w4_heads,
+    use_w8a8_head_kernel,
+)
 from yue2_kernels.int8_rows import install_int8_embed
 from yue2_kernels.loading import decode_kernel, fused_kernel, kernel, kernel_dir, rms_kernel
 from yue2_kernels.modes import MODES, AppliedFlags, apply_mode
 from yue2_kernels.nar import install_nar_compile
 from yue2_kernels.pipeline import accelerate, quantize_model
-from yue2_kernels.profiles import PROFILES, install, mlp_forward, norm_forward, project_qkv, project_qkv_cache
+from yue2_kernels.profiles import (
+    PROFILES,
+    install,
+    mlp_forward,
+    norm_forward,
+    project_qkv,
+    project_qkv_cache,
+)
 from yue2_kernels.projections import (
-    down_project, install_epi_add, install_fused_gemv, install_triton_quant, install_wq, oproj_project, plain_project2,
-    plain_project_fused, rms_project, rms_project2, rms_project_add, rms_project_fused,
+    down_project,
+    install_epi_add,
+    install_fused_gemv,
+    install_triton_quant,
+    install_wq,
+    oproj_project,
+    plain_project2,
+    plain_project_fused,
+    rms_project,
+    rms_project2,
+    rms_project_add,
+    rms_project_fused,
 )
 from yue2_kernels.vocabulary import ABC_END, CODEC_OFFSET, CODEC_SIZE, EOD, MUSIC_END
 
-__all__ = ['ABC_END', 'AppliedFlags', 'CODEC_OFFSET', 'CODEC_SIZE', 'EOD', 'GraphDecoder', 'MODES', 'MUSIC_END', 'PROFILES', 'accelerate', 'apply_mode', 'decode_kernel', 'down_project', 'fused_kernel', 'generate_tokens', 'head_forward', 'install', 'install_epi_add', 'install_fused_gemv', 'install_int8_embed', 'install_int8_heads', 'install_nar_compile', 'install_triton_quant', 'install_w4_heads', 'install_wq', 'kernel', 'kernel_dir', 'mlp_forward', 'norm_forward', 'oproj_project', 'plain_project2', 'plain_project_fused', 'project_qkv', 'project_qkv_cache', 'quantize_model', 'reference', 'rms_kernel', 'rms_project', 'rms_project2', 'rms_project_add', 'rms_project_fused', 'use_w8a8_head_kernel']
+__all__ = [
+    "ABC_END",
+    "CODEC_OFFSET",
+    "CODEC_SIZE",
+    "EOD",
+    "MODES",
+    "MUSIC_END",
+    "PROFILES",
+    "AppliedFlags",
+    "GraphDecoder",
+    "accelerate",
+    "apply_mode",
+    "decode_kernel",
+    "down_project",
+    "fused_kernel",
+    "generate_tokens",
+    "head_forward",
+    "install",
+    "install_epi_add",
+    "install_fused_gemv",
+    "install_int8_embed",
+    "install_int8_heads",
+    "install_nar_compile",
+    "install_triton_quant",
+    "install_w4_heads",
+    "install_wq",
+    "kernel",
+    "kernel_dir",
+    "mlp_forward",
+    "norm_forward",
+    "oproj_project",
+    "plain_project2",
+    "plain_project_fused",
+    "project_qkv",
+    "project_qkv_cache",
+    "quantize_model",
+    "reference",
+    "rms_kernel",
+    "rms_project",
+    "rms_project2",
+    "rms_project_add",
+    "rms_project_fused",
+    "use_w8a8_head_kernel",
+]

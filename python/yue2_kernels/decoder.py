@@ -47,8 +47,14 @@ class GraphDecoder:
     attention_backend = "yue2_kernels"
 
     def __init__(
-        self, model: Module, prefixes: Sequence[Sequence[int]], max_tokens: int, *,
-        capture: bool = True, attention_backend: str = "auto", fuse_projections: bool = False,
+        self,
+        model: Module,
+        prefixes: Sequence[Sequence[int]],
+        max_tokens: int,
+        *,
+        capture: bool = True,
+        attention_backend: str = "auto",
+        fuse_projections: bool = False,
         phase: str | None = None,
     ) -> None:
         """`fuse_projections` is accepted for GraphAR's callers; projections are always grouped."""
@@ -100,7 +106,11 @@ class GraphDecoder:
 
     @torch.inference_mode()
     def step(self, token: int | Tensor) -> Tensor:
-        if isinstance(token, Tensor) and token.is_cuda and token.dtype in (torch.int32, torch.int64):
+        if (
+            isinstance(token, Tensor)
+            and token.is_cuda
+            and token.dtype in (torch.int32, torch.int64)
+        ):
             self._check_budget()
             self.token.copy_(token.reshape(1))
         else:
@@ -150,11 +160,15 @@ class GraphDecoder:
             gammas = (attention.q_norm.weight.detach(), attention.k_norm.weight.detach())
             cache, eps = (self.positions, keys, values), attention.q_norm.eps
             projected, x = one_launch(x, residual, layer.input_layernorm, qkv)
-            attended = attend(projected, *gammas, *angles, *cache, attention.num_heads, eps, self._scratch, gate_up.weight[0])
+            attended = attend(
+                projected, *gammas, *angles, *cache, attention.num_heads, eps, self._scratch
+            )
             residual, _ = one_launch(attended, None, None, output)
             gated, x = one_launch(x, residual, layer.post_attention_layernorm, gate_up, swiglu=True)
             residual, _ = one_launch(gated, None, None, down)
-        hidden: Tensor = kernel().rmsnorm(x, backbone.norm.weight.detach(), backbone.norm.eps, residual)
+        hidden: Tensor = kernel().rmsnorm(
+            x, backbone.norm.weight.detach(), backbone.norm.eps, residual
+        )
         return hidden[:, 0]
 
     def _predict(self) -> None:
@@ -179,5 +193,7 @@ class GraphDecoder:
         for tensor, value in saved:
             tensor.copy_(value)
         # The graph holds bare pointers, which must outlive a careless move of the model.
-        self._held = [t.detach() for t in (*self.model.parameters(), *self.model.buffers()) if t.is_cuda]
+        self._held = [
+            t.detach() for t in (*self.model.parameters(), *self.model.buffers()) if t.is_cuda
+        ]
         self.graph = graph

@@ -21,8 +21,15 @@ class SamplingDecoder(GraphDecoder):
     """Feeds each sampled token back on the GPU. `sampling` is public YuE2's `Sampling`."""
 
     def __init__(
-        self, model: Module, prefixes: Sequence[Sequence[int]], sampling: Module, seed: int, phase: str,
-        cfg_scale: float = 1.0, legacy_off: bool = False, capture: bool = True,
+        self,
+        model: Module,
+        prefixes: Sequence[Sequence[int]],
+        sampling: Module,
+        seed: int,
+        phase: str,
+        cfg_scale: float = 1.0,
+        legacy_off: bool = False,
+        capture: bool = True,
     ) -> None:
         self._subset = subset = find_phase(phase)
         super().__init__(model, prefixes, sampling.max_tokens, capture=capture, phase=phase)
@@ -82,9 +89,16 @@ class SamplingDecoder(GraphDecoder):
 
 
 def generate_tokens(
-    model: Module, prefix: Sequence[int], sampling: Module, seed: int, phase: str,
-    negative: Sequence[int] | None = None, cfg_scale: float = 1.0, legacy_off: bool = False,
-    cancelled: Callable[[], bool] | None = None, on_token: Callable[[str, int], object] | None = None,
+    model: Module,
+    prefix: Sequence[int],
+    sampling: Module,
+    seed: int,
+    phase: str,
+    negative: Sequence[int] | None = None,
+    cfg_scale: float = 1.0,
+    legacy_off: bool = False,
+    cancelled: Callable[[], bool] | None = None,
+    on_token: Callable[[str, int], object] | None = None,
     use_cuda_graph: bool = True,
 ) -> tuple[list[int], dict[str, object], bool]:
     """As public YuE2's function: the tokens before the end, timings, and whether it was cut."""
@@ -100,7 +114,9 @@ def generate_tokens(
 
     check_cancelled()
     start = time.perf_counter()
-    decoder = SamplingDecoder(model, prefixes, sampling, seed, phase, cfg_scale, legacy_off, use_cuda_graph)
+    decoder = SamplingDecoder(
+        model, prefixes, sampling, seed, phase, cfg_scale, legacy_off, use_cuda_graph
+    )
     history: list[int] = []
     ended, first_token_seconds = False, 0.0
     try:
@@ -110,7 +126,9 @@ def generate_tokens(
         for token in decoder.tokens(state_of(model).lookahead):
             check_cancelled()
             if token < 0:
-                raise FloatingPointError(f"the model gave no finite logit at {phase} token {len(history)}")
+                raise FloatingPointError(
+                    f"the model gave no finite logit at {phase} token {len(history)}"
+                )
             first_token_seconds = first_token_seconds or time.perf_counter() - start
             if on_token:
                 on_token(phase, token)
@@ -120,7 +138,7 @@ def generate_tokens(
     finally:
         decoder.close()
     seconds, count = time.perf_counter() - start, len(history) + ended
-    timing = {
+    timing: dict[str, object] = {
         "seconds": seconds,
         "prefill_seconds": prefill_seconds,
         "ttft_seconds": first_token_seconds,

@@ -59,7 +59,9 @@ def _adopt(model: Module, kind: str, subsets: dict[str, nn.Module]) -> None:
 def install_int8_heads(model: Module, *, drop_bf16: bool = True) -> None:
     if not hasattr(model.lm_head, "int8_heads"):
         weight = _source_weight(model)
-        _adopt(model, "int8", {p.name: Int8Rows([weight[span] for span in p.spans]) for p in PHASES})
+        _adopt(
+            model, "int8", {p.name: Int8Rows([weight[span] for span in p.spans]) for p in PHASES}
+        )
     if drop_bf16:
         keep_one_row(model.lm_head)
 

@@ -7,7 +7,9 @@ from yue2_kernels.int8_rows import install_int8_embed
 from yue2_kernels.nar import install_nar_compile
 from yue2_kernels.state import Module, state_of
 
-_EXACT = frozenset({"lookahead", "resident", "abc_crop", "vae_compile", "vae_mode=default", "vae_core=256"})
+_EXACT = frozenset(
+    {"lookahead", "resident", "abc_crop", "vae_compile", "vae_mode=default", "vae_core=256"}
+)
 _HANDOFF = frozenset({"kv_handoff", "lazy_handoff"})
 _FAST = _EXACT | _HANDOFF | {"int8_heads", "w8a8"}
 MODES: dict[str, frozenset[str]] = {
@@ -20,7 +22,19 @@ MODES: dict[str, frozenset[str]] = {
 
 _FORK_ONLY = ("kv_handoff", "lazy_handoff", "nar_graph")
 _ROUTE_FLAGS = ("wq_rms", "wq_oproj", "wq_down", "tq_oproj", "epi_add")
-_OTHERS = ("lookahead", "abc_crop", "resident", "vae_compile", "vae_mode", "vae_core", "w8a8", "int8_heads", "w4_heads", "int8_embed", "nar_compile")
+_OTHERS = (
+    "lookahead",
+    "abc_crop",
+    "resident",
+    "vae_compile",
+    "vae_mode",
+    "vae_core",
+    "w8a8",
+    "int8_heads",
+    "w4_heads",
+    "int8_embed",
+    "nar_compile",
+)
 _log = logging.getLogger(__name__)
 
 
@@ -90,8 +104,16 @@ def _why_inactive(flag: str, flags: set[str], pipe: Module, model: Module) -> st
         (("w8a8", "resident", *_ROUTE_FLAGS), not on_gpu, "the model does not run on a GPU"),
         (_ROUTE_FLAGS, state.profile == "reference", "no profile is installed"),
         (_ROUTE_FLAGS, state.has_decoder, "the decoder has its own route"),
-        (("resident", "vae_compile", "vae_mode"), not vae.is_public(pipe), "the pipeline has no VAE stage"),
+        (
+            ("resident", "vae_compile", "vae_mode"),
+            not vae.is_public(pipe),
+            "the pipeline has no VAE stage",
+        ),
         (("vae_mode",), "vae_compile" not in flags, "the VAE is not compiled"),
-        (("vae_core",), not hasattr(pipe, "vae_core_frames"), "the pipeline has no vae_core_frames"),
+        (
+            ("vae_core",),
+            not hasattr(pipe, "vae_core_frames"),
+            "the pipeline has no vae_core_frames",
+        ),
     ]
     return next((reason for names, holds, reason in obstacles if holds and flag in names), None)

@@ -2,7 +2,6 @@
 
 import importlib.util
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,11 +14,16 @@ from yue2_kernels.profiles import patch_model
 from yue2_kernels.state import Module, original, override, state_of
 from yue2_kernels.support import check_device, check_model
 
-_PROJECTIONS = {"self_attn": ("q_proj", "k_proj", "v_proj", "o_proj"), "mlp": ("gate_proj", "up_proj", "down_proj")}
+_PROJECTIONS = {
+    "self_attn": ("q_proj", "k_proj", "v_proj", "o_proj"),
+    "mlp": ("gate_proj", "up_proj", "down_proj"),
+}
 
 
-def accelerate(pipe: Module, mode: str = "fast", *, warm: bool = False, quant_config: Module = None) -> AppliedFlags:
-    """Quantize the pipeline's autoregressive layers to W4A4, unless they are, and install the decoder.
+def accelerate(
+    pipe: Module, mode: str = "fast", *, warm: bool = False, quant_config: Module = None
+) -> AppliedFlags:
+    """Quantize the autoregressive layers to W4A4, unless they are, and install the decoder.
 
     Returns the flags of `mode` that took effect. Raises ValueError, before it changes anything,
     if the pipeline, its model or the GPU is not supported.
@@ -48,7 +52,9 @@ def _prepare(pipe: Module, model: Module, mode: str, warm: bool, config: Module)
     return flags
 
 
-def quantize_model(model: Module, quant_config: Module = None, on_layer: Callable[[], object] | None = None) -> None:
+def quantize_model(
+    model: Module, quant_config: Module = None, on_layer: Callable[[], object] | None = None
+) -> None:
     """Make a model ready for GraphDecoder. Its NAR layers stay as they are."""
     state = state_of(model)
     if state.profile == "reference" and heads.converted(model.lm_head):
@@ -76,9 +82,13 @@ def _load_model(pipe: Module, *args: object, **kwargs: object) -> Module:
     return model
 
 
-def _generate(pipe: Module, prefix: Sequence[int], sampling: Module, seed: int, phase: str, **options: Any) -> object:  # noqa: ANN401
+def _generate(
+    pipe: Module, prefix: Sequence[int], sampling: Module, seed: int, phase: str, **options: Module
+) -> object:
     model, listener = pipe._load_model(), options.pop("on_token", None)
-    with pipe._status("Planning score" if phase == "abc" else "Generating song", unit="tokens") as status:
+    with pipe._status(
+        "Planning score" if phase == "abc" else "Generating song", unit="tokens"
+    ) as status:
 
         def on_token(token_phase: str, token: int) -> None:
             status.advance()
@@ -86,7 +96,16 @@ def _generate(pipe: Module, prefix: Sequence[int], sampling: Module, seed: int, 
                 listener(token_phase, token)
 
         graphs = getattr(pipe, "backend", "torch") != "torch-eager"
-        result = generate_tokens(model, prefix, sampling, seed, phase, on_token=on_token, use_cuda_graph=graphs, **options)
+        result = generate_tokens(
+            model,
+            prefix,
+            sampling,
+            seed,
+            phase,
+            on_token=on_token,
+            use_cuda_graph=graphs,
+            **options,
+        )
         if result[2]:
             status.finish(status="truncated")
         return result

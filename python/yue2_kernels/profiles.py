@@ -9,7 +9,15 @@ from yue2_kernels import heads, projections
 from yue2_kernels.linear import Linear
 from yue2_kernels.loading import kernel
 from yue2_kernels.reference import BLOCK, HEAD_DIM
-from yue2_kernels.state import Module, decode_sized, on_gpu, original, override, share_state, state_of
+from yue2_kernels.state import (
+    Module,
+    decode_sized,
+    on_gpu,
+    original,
+    override,
+    share_state,
+    state_of,
+)
 
 PROFILES = ("reference", "exact", "fast", "memory")
 _CACHING_PROFILES = ("fast", "memory")
@@ -72,7 +80,12 @@ def _patch_layer(layer: Module, linears: tuple[Linear, ...], profile: str) -> No
     override(attention, project_qkv=project_qkv)
     if profile in _CACHING_PROFILES:
         override(attention, project_qkv_cache=project_qkv_cache)
-    norms = (layer.input_layernorm, layer.post_attention_layernorm, attention.q_norm, attention.k_norm)
+    norms = (
+        layer.input_layernorm,
+        layer.post_attention_layernorm,
+        attention.q_norm,
+        attention.k_norm,
+    )
     for norm in norms:
         override(norm, forward=norm_forward)
     for group in linears:
@@ -137,7 +150,13 @@ def project_qkv(attention: Module, x: Tensor, cos: Tensor, sin: Tensor) -> tuple
 
 
 def project_qkv_cache(
-    attention: Module, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, keys: Tensor, values: Tensor,
+    attention: Module,
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor,
+    keys: Tensor,
+    values: Tensor,
 ) -> Tensor:
     """Project one token a row, store its k and v at `positions`, and return q."""
     if not _decoding(x) or attention.head_dim != HEAD_DIM:
@@ -147,7 +166,9 @@ def project_qkv_cache(
         return q
     gammas = (attention.q_norm.weight.detach(), attention.k_norm.weight.detach())
     qkv, eps = _project(x, attention.packed_qkv), attention.q_norm.eps
-    return kernel().qkv_decode(qkv, *gammas, cos, sin, positions, keys, values, attention.num_heads, eps)
+    return kernel().qkv_decode(
+        qkv, *gammas, cos, sin, positions, keys, values, attention.num_heads, eps
+    )
 
 
 def mlp_forward(mlp: Module, x: Tensor) -> Tensor:

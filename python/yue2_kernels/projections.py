@@ -53,7 +53,9 @@ def _threads(linear: Linear, x: Tensor) -> int:
     return 512 if x.is_cuda and torch.cuda.get_device_capability(x.device) == (8, 9) else 256
 
 
-def _product(x: Tensor, quantized: Iterable[Tensor], linear: Linear, residual: Tensor | None = None) -> Tensor:
+def _product(
+    x: Tensor, quantized: Iterable[Tensor], linear: Linear, residual: Tensor | None = None
+) -> Tensor:
     as_bias = residual is not None and linear.state.epi_add and x.numel() == x.shape[-1]
     bias = residual.reshape(-1) if as_bias and residual is not None else None
     out: Tensor = fused_kernel().gemv_w4a4(*quantized, *linear.weight, bias).view(*x.shape[:-1], -1)
@@ -65,12 +67,19 @@ def _add(out: Tensor, residual: Tensor | None) -> Tensor:
 
 
 def one_launch(
-    x: Tensor, h: Tensor | None, norm: Module, linear: Linear, threads: int = 0, swiglu: bool = False
+    x: Tensor,
+    h: Tensor | None,
+    norm: Module,
+    linear: Linear,
+    threads: int = 0,
+    swiglu: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The projection of x + h through `norm` (which may be None), and x + h."""
     gamma, eps = (None, 0.0) if norm is None else (norm.weight.detach(), norm.eps)
     quantizer = (*linear.rotation, eps, linear.act_eps, INV_SQRT_BLOCK)
-    out, x_new = fused_kernel().fused_gemv2(x, gamma, *quantizer, *linear.weight, h, threads, swiglu)
+    out, x_new = fused_kernel().fused_gemv2(
+        x, gamma, *quantizer, *linear.weight, h, threads, swiglu
+    )
     return out.view(*x.shape[:-1], -1), x if x_new is None else x_new
 
 
@@ -85,12 +94,16 @@ def rms_project_fused(x: Tensor, norm: Module, linear: Module) -> Tensor:
     return rms_project2(x, None, norm, linear)[0]
 
 
-def rms_project2(x: Tensor, h: Tensor | None, norm: Module, linear: Module) -> tuple[Tensor, Tensor]:
+def rms_project2(
+    x: Tensor, h: Tensor | None, norm: Module, linear: Module
+) -> tuple[Tensor, Tensor]:
     """The projection of x + h, and that sum."""
     return one_launch(x, h, norm, Linear.of(linear))
 
 
-def rms_project_add(x: Tensor, h: Tensor | None, norm: Module, linear: Module) -> tuple[Tensor, Tensor]:
+def rms_project_add(
+    x: Tensor, h: Tensor | None, norm: Module, linear: Module
+) -> tuple[Tensor, Tensor]:
     """The same in two launches."""
     if h is None:
         return rms_project(x, norm, linear), x

@@ -26,8 +26,16 @@ def swiglu(gu: Tensor) -> Tensor:
 
 
 def qkv_decode(
-    qkv: Tensor, q_gamma: Tensor, k_gamma: Tensor, cos: Tensor, sin: Tensor, positions: Tensor,
-    keys: Tensor, values: Tensor, num_heads: int, eps: float,
+    qkv: Tensor,
+    q_gamma: Tensor,
+    k_gamma: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    num_heads: int,
+    eps: float,
 ) -> Tensor:
     kv_heads = keys.shape[2]
     q, k, v = qkv.unflatten(-1, (-1, HEAD_DIM)).split([num_heads, kv_heads, kv_heads], 2)
@@ -48,7 +56,12 @@ def hadamard(x: Tensor) -> Tensor:
 
 
 def rotate(
-    x: Tensor, perm: Tensor, signs: Tensor, act_eps: float, inv_sqrt_block: float = INV_SQRT_BLOCK, virtual_threads: int = 0,
+    x: Tensor,
+    perm: Tensor,
+    signs: Tensor,
+    act_eps: float,
+    inv_sqrt_block: float = INV_SQRT_BLOCK,
+    virtual_threads: int = 0,
 ) -> Pair:
     """The values that the quantizer rounds, and the rows' norms."""
     permuted = x.reshape(-1, x.shape[-1]).float()[:, perm.long()] * signs
@@ -73,20 +86,37 @@ def unpack(packed: Tensor) -> Tensor:
 
 
 def wq_plain(
-    x: Tensor, perm: Tensor, signs: Tensor, boundaries: Tensor, act_eps: float, inv_sqrt_block: float, virtual_threads: int = 256,
+    x: Tensor,
+    perm: Tensor,
+    signs: Tensor,
+    boundaries: Tensor,
+    act_eps: float,
+    inv_sqrt_block: float,
+    virtual_threads: int = 256,
 ) -> Pair:
     values, norms = rotate(x, perm, signs, act_eps, inv_sqrt_block, virtual_threads)
     return pack(torch.bucketize(values, boundaries)), norms
 
 
 def wq_swiglu(
-    gu: Tensor, perm: Tensor, signs: Tensor, boundaries: Tensor, act_eps: float, inv_sqrt_block: float,
+    gu: Tensor,
+    perm: Tensor,
+    signs: Tensor,
+    boundaries: Tensor,
+    act_eps: float,
+    inv_sqrt_block: float,
 ) -> Pair:
     return wq_plain(swiglu(gu), perm, signs, boundaries, act_eps, inv_sqrt_block, 0)
 
 
 def rmsquant(
-    x: Tensor, gamma: Tensor, perm: Tensor, signs: Tensor, boundaries: Tensor, rms_eps: float, act_eps: float,
+    x: Tensor,
+    gamma: Tensor,
+    perm: Tensor,
+    signs: Tensor,
+    boundaries: Tensor,
+    rms_eps: float,
+    act_eps: float,
 ) -> Pair:
     scaled = x.float() * gamma.float()
     packed, norms = wq_plain(scaled, perm, signs, boundaries, act_eps, INV_SQRT_BLOCK, 0)
@@ -97,14 +127,27 @@ wq_rms = rmsquant
 
 
 def rmsquant_add(
-    x: Tensor, h: Tensor, gamma: Tensor, perm: Tensor, signs: Tensor, boundaries: Tensor, rms_eps: float, act_eps: float,
+    x: Tensor,
+    h: Tensor,
+    gamma: Tensor,
+    perm: Tensor,
+    signs: Tensor,
+    boundaries: Tensor,
+    rms_eps: float,
+    act_eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     return *rmsquant(x + h, gamma, perm, signs, boundaries, rms_eps, act_eps), x + h
 
 
 def gemv_w4a4(
-    packed: Tensor, norms: Tensor,
-    packed_w: Tensor, row_norms: Tensor, ac: Tensor, wc: Tensor, asc: float, wsc: float,
+    packed: Tensor,
+    norms: Tensor,
+    packed_w: Tensor,
+    row_norms: Tensor,
+    ac: Tensor,
+    wc: Tensor,
+    asc: float,
+    wsc: float,
     bias: Tensor | None = None,
 ) -> Tensor:
     sums = _exact_sums(ac[unpack(packed)], wc[unpack(packed_w.view(row_norms.numel(), -1))])
@@ -116,9 +159,20 @@ def gemv_w4a4(
 
 
 def fused_gemv(
-    x: Tensor, gamma: Tensor | None, perm: Tensor, signs: Tensor, boundaries: Tensor,
-    rms_eps: float, act_eps: float, inv_sqrt_block: float,
-    packed_w: Tensor, row_norms: Tensor, ac: Tensor, wc: Tensor, asc: float, wsc: float,
+    x: Tensor,
+    gamma: Tensor | None,
+    perm: Tensor,
+    signs: Tensor,
+    boundaries: Tensor,
+    rms_eps: float,
+    act_eps: float,
+    inv_sqrt_block: float,
+    packed_w: Tensor,
+    row_norms: Tensor,
+    ac: Tensor,
+    wc: Tensor,
+    asc: float,
+    wsc: float,
     virtual_threads: int = 256,
 ) -> Tensor:
     if gamma is None:
@@ -129,10 +183,22 @@ def fused_gemv(
 
 
 def fused_gemv2(
-    x: Tensor, gamma: Tensor | None, perm: Tensor, signs: Tensor, boundaries: Tensor,
-    rms_eps: float, act_eps: float, inv_sqrt_block: float,
-    packed_w: Tensor, row_norms: Tensor, ac: Tensor, wc: Tensor, asc: float, wsc: float,
-    h: Tensor | None = None, virtual_threads: int = 256,
+    x: Tensor,
+    gamma: Tensor | None,
+    perm: Tensor,
+    signs: Tensor,
+    boundaries: Tensor,
+    rms_eps: float,
+    act_eps: float,
+    inv_sqrt_block: float,
+    packed_w: Tensor,
+    row_norms: Tensor,
+    ac: Tensor,
+    wc: Tensor,
+    asc: float,
+    wsc: float,
+    h: Tensor | None = None,
+    virtual_threads: int = 256,
 ) -> tuple[Tensor, Tensor | None]:
     x = x if h is None else x + h
     quantizer = (perm, signs, boundaries, rms_eps, act_eps, inv_sqrt_block)

@@ -14,7 +14,7 @@ MAX_ROWS = 8
 
 @dataclass
 class State:
-    """Shared by a model's modules. Between calls it refers to none, so the model is freed when dropped."""
+    """Shared by a model's modules. Between calls it refers to none, so they can be freed."""
 
     profile: str = "reference"
     fuse_rms_quant: bool = False

@@ -45,7 +45,7 @@ def _compile(ctx, toolchain, context, source, targets):
         outputs = [output],
         env = {"PATH": "/nonexistent"},
         mnemonic = "CudaCompile",
-        progress_message = "Compiling %%{input} for %s" % " ".join(targets),
+        progress_message = "Compiling %s for %s" % (source.short_path, " ".join(targets)),
         resource_set = _MEMORY[ctx.attr.memory_gb],
         execution_requirements = {"resources:memory:%d" % (1024 * ctx.attr.memory_gb): ""},
         toolchain = _CC_TOOLCHAIN,

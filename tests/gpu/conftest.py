@@ -6,7 +6,10 @@ import torch
 
 def pytest_configure():
     wanted = os.environ["GPU_ARCH"]
-    found = ["sm{}{}".format(*torch.cuda.get_device_capability(i)) for i in range(torch.cuda.device_count())]
+    found = [
+        "sm{}{}".format(*torch.cuda.get_device_capability(i))
+        for i in range(torch.cuda.device_count())
+    ]
     if wanted not in found:
         raise pytest.UsageError(
             f"this test needs an {wanted} GPU, and this machine has {', '.join(found) or 'none'}. "

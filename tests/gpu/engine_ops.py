@@ -29,7 +29,9 @@ def silu_and_mul():
 
 def rotary_embedding():
     query = randn(9, 1024)
-    torch.ops._C.rotary_embedding(torch.arange(9, device="cuda"), query, None, 128, randn(9, 128), True)
+    torch.ops._C.rotary_embedding(
+        torch.arange(9, device="cuda"), query, None, 128, randn(9, 128), True
+    )
     return query
 
 
@@ -55,7 +57,22 @@ def marlin_gemm():
     workspace = torch.zeros(1024, dtype=torch.int32, device="cuda")
     weight, scales = _packed(16, 512), randn(2, 256, dtype=torch.half)
     return torch.ops._C.marlin_gemm(
-        randn(8, 256, dtype=torch.half), None, weight, None, scales, None, None, None, workspace, UINT4B8, 8, 256, 256, False, True, False,
+        randn(8, 256, dtype=torch.half),
+        None,
+        weight,
+        None,
+        scales,
+        None,
+        None,
+        None,
+        workspace,
+        UINT4B8,
+        8,
+        256,
+        256,
+        False,
+        True,
+        False,
     )
 
 
@@ -67,9 +84,12 @@ if __name__ == "__main__":
         torch.manual_seed(0)
         try:
             result = globals()[op]().cpu()
+            if not result.double().std() > 0:
+                raise RuntimeError("it wrote nothing")
         except RuntimeError as error:
             digests[op] = f"failed: {error}"
         else:
-            assert result.float().std() > 0
-            digests[op] = hashlib.sha256(bytes(result.view(torch.uint8).flatten().tolist())).hexdigest()
+            digests[op] = hashlib.sha256(
+                bytes(result.view(torch.uint8).flatten().tolist())
+            ).hexdigest()
     print(json.dumps(digests))

@@ -6,9 +6,10 @@ import pytest
 import torch
 import yue2_model
 from support.yue2 import Pipeline, relative_error
+from yue2_model import Sampling
+
 import yue2_kernels as yk
 from yue2_kernels.vocabulary import find_phase
-from yue2_model import Sampling
 
 PREFIX, NEGATIVE = list(range(100, 140)), [5, 6, 7]
 
@@ -34,16 +35,22 @@ def song(pipe, seed=1, **options):
 @pytest.mark.parametrize("phase", [None, "abc", "semantic"])
 def test_steps_match_the_models_own_forward(mode, phase):
     model, forced = accelerated(mode)._load_model(), [9, 151900, 3, 4, 5]
-    graphed, eager = (yk.GraphDecoder(model, [PREFIX, NEGATIVE], 6, capture=c, phase=phase) for c in (True, False))
+    graphed, eager = (
+        yk.GraphDecoder(model, [PREFIX, NEGATIVE], 6, capture=c, phase=phase) for c in (True, False)
+    )
     assert torch.equal(graphed.prefill(), eager.prefill())
     for token in forced:
         logits = graphed.step(token)
         assert torch.equal(logits, eager.step(torch.tensor([[token]], device="cuda")))
     subset = find_phase(phase or "semantic")
     for row, prefix in enumerate((PREFIX, NEGATIVE)):
-        expected = model(torch.tensor([prefix + forced], device="cuda"), logits_to_keep=1).logits[0, 0]
+        expected = model(torch.tensor([prefix + forced], device="cuda"), logits_to_keep=1).logits[
+            0, 0
+        ]
         # A differently rounded value flips 4-bit indices in every later linear, and in a W4 head.
-        assert relative_error(subset.select(logits[row]), subset.select(expected)) < (0.15 if mode == "turbo" else 0.08)
+        assert relative_error(subset.select(logits[row]), subset.select(expected)) < (
+            0.15 if mode == "turbo" else 0.08
+        )
     if phase:
         assert logits.count_nonzero() <= 2 * subset.size
     with pytest.raises(ValueError, match="all 6 tokens"):
@@ -69,20 +76,30 @@ def test_lookahead_changes_no_token():
 
 def test_greedy_generation_follows_the_stepped_logits():
     model = accelerated("fast")._load_model()
-    tokens, _, truncated = yk.generate_tokens(model, PREFIX, Sampling(0, repetition_penalty=1, max_tokens=12), 0, "semantic")
+    tokens, _, truncated = yk.generate_tokens(
+        model, PREFIX, Sampling(0, repetition_penalty=1, max_tokens=12), 0, "semantic"
+    )
     decoder = yk.GraphDecoder(model, [PREFIX], 12, phase="semantic")
     logits = [decoder.prefill(), *(decoder.step(token).clone() for token in tokens[:-1])]
-    assert tokens == [yk.MUSIC_END + find_phase("semantic").select(row).argmax().item() for row in logits]
+    assert tokens == [
+        yk.MUSIC_END + find_phase("semantic").select(row).argmax().item() for row in logits
+    ]
     assert truncated
 
 
 @pytest.mark.parametrize("phase", ["abc", "semantic"])
 def test_the_end_token_stops_it_once_min_tokens_allows(phase):
-    model, end, heard = copy.deepcopy(accelerated("exact")._load_model()), find_phase(phase).end_token, []
+    model, end, heard = (
+        copy.deepcopy(accelerated("exact")._load_model()),
+        find_phase(phase).end_token,
+        [],
+    )
     model.model.embed_tokens.weight[:, 0] = 1000
     model.lm_head.weight[end, 0] = 100
     sampling = Sampling(min_tokens=11, max_tokens=100)
-    tokens, timing, truncated = yk.generate_tokens(model, PREFIX, sampling, 0, phase, on_token=lambda _, t: heard.append(t))
+    tokens, timing, truncated = yk.generate_tokens(
+        model, PREFIX, sampling, 0, phase, on_token=lambda _, t: heard.append(t)
+    )
     assert (len(tokens), timing["output_tokens"], truncated) == (11, 12, False)
     assert heard == [*tokens, end]
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from support.yue2 import RMS_EPS, awkward_rows, randn
+
 from yue2_kernels import kernel, reference
 
 ROWS = range(1, 9)
@@ -23,7 +24,9 @@ def assert_same_norms(found, expected):
 def test_rmsnorm(rows, width):
     x, h, gamma = awkward_rows(rows, width), randn(rows, width), randn(width)
     assert_same_norms(kernel().rmsnorm(x, gamma, RMS_EPS), reference.rmsnorm(x, gamma, RMS_EPS))
-    assert_same_norms(kernel().rmsnorm(x, gamma, RMS_EPS, h), reference.rmsnorm(x + h, gamma, RMS_EPS))
+    assert_same_norms(
+        kernel().rmsnorm(x, gamma, RMS_EPS, h), reference.rmsnorm(x + h, gamma, RMS_EPS)
+    )
 
 
 @pytest.mark.parametrize("rows", ROWS)
@@ -55,5 +58,7 @@ def test_qkv_decode_writes_one_slot_up_to_the_last(rows):
 def test_qkv_decode_stores_nothing_outside_the_cache():
     caches = randn(2, 2, 4, 8, 128)
     before, positions = caches.clone(), torch.tensor([4, -1], device="cuda")
-    kernel().qkv_decode(randn(2, 1, 4096), randn(128), randn(128), *angles(2), positions, *caches, 16, RMS_EPS)
+    kernel().qkv_decode(
+        randn(2, 1, 4096), randn(128), randn(128), *angles(2), positions, *caches, 16, RMS_EPS
+    )
     assert torch.equal(caches, before)

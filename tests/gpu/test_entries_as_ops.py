@@ -46,7 +46,9 @@ READ_ONE_AT_A_TIME = {"boundaries", "row_norms", "positions", "norms", "s", "sca
 def test_a_wrong_argument_is_named(name, fault):
     given = arguments(name, "cuda")
     for key, value in given.items():
-        if not isinstance(value, torch.Tensor) or (fault == "alignment" and key in READ_ONE_AT_A_TIME):
+        if not isinstance(value, torch.Tensor) or (
+            fault == "alignment" and key in READ_ONE_AT_A_TIME
+        ):
             continue
         # The row norms say how many rows the weight must have.
         named = "packed_w" if (key, fault) == ("row_norms", "shape") else key

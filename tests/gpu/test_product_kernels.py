@@ -2,11 +2,30 @@
 
 import pytest
 import torch
-from support.yue2 import ACT_EPS, INV_SQRT_BLOCK, RMS_EPS, awkward_rows, operands, orbitquant_layer, randn, relative_error
+from support.yue2 import (
+    ACT_EPS,
+    INV_SQRT_BLOCK,
+    RMS_EPS,
+    awkward_rows,
+    operands,
+    orbitquant_layer,
+    randn,
+    relative_error,
+)
+
 from yue2_kernels import fused_kernel, reference, rms_kernel
 
 ROWS = range(1, 9)
-SHAPES = [(4096, 2048), (2048, 2048), (12288, 2048), (2048, 6144), (32769, 2048), (151644, 2048), (7, 2048), (40001, 6144)]
+SHAPES = [
+    (4096, 2048),
+    (2048, 2048),
+    (12288, 2048),
+    (2048, 6144),
+    (32769, 2048),
+    (151644, 2048),
+    (7, 2048),
+    (40001, 6144),
+]
 PLAIN = (ACT_EPS, INV_SQRT_BLOCK)
 fused = fused_kernel()
 
@@ -35,21 +54,32 @@ def assert_quantized(found, values, norm_factor=1):
 @pytest.mark.parametrize("rows", ROWS)
 def test_wq_plain_is_exact_in_the_librarys_order(rows, threads):
     arguments = (awkward_rows(rows, 2048), *rotation_of(2048), *PLAIN, threads)
-    for found, expected in zip(fused.wq_plain(*arguments), reference.wq_plain(*arguments), strict=True):
+    for found, expected in zip(
+        fused.wq_plain(*arguments), reference.wq_plain(*arguments), strict=True
+    ):
         assert torch.equal(found, expected)
 
 
 @pytest.mark.parametrize("rows", ROWS)
 def test_the_other_quantizers(rows):
-    x, h, gamma, gu = awkward_rows(rows, 2048), randn(rows, 2048), randn(2048), awkward_rows(rows, 12288)
+    x, h, gamma, gu = (
+        awkward_rows(rows, 2048),
+        randn(rows, 2048),
+        randn(2048),
+        awkward_rows(rows, 12288),
+    )
     assert_quantized(fused.wq_plain(x, *rotation_of(2048), *PLAIN, 0), x)
     assert_quantized(fused.wq_plain(gu[:, :6144], *rotation_of(6144), *PLAIN, 256), gu[:, :6144])
     assert_quantized(fused.wq_swiglu(gu, *rotation_of(6144), *PLAIN), reference.swiglu(gu))
     rest = (gamma, *rotation_of(2048), RMS_EPS, ACT_EPS)
     found = rms_kernel().rmsquant(x, *rest)
-    assert_quantized(found, x.float() * gamma, (x.double().square().mean(-1) + RMS_EPS).rsqrt().float())
+    assert_quantized(
+        found, x.float() * gamma, (x.double().square().mean(-1) + RMS_EPS).rsqrt().float()
+    )
     assert all(map(torch.equal, fused.wq_rms(x, *rest), found))
-    assert all(map(torch.equal, fused.rmsquant_add(x, h, *rest), (*fused.wq_rms(x + h, *rest), x + h)))
+    assert all(
+        map(torch.equal, fused.rmsquant_add(x, h, *rest), (*fused.wq_rms(x + h, *rest), x + h))
+    )
 
 
 @pytest.mark.parametrize(("features", "width"), SHAPES)
@@ -68,7 +98,9 @@ def test_w4a4_products(features, width):
             arguments = (x[:rows], gamma, *rotation, RMS_EPS, *PLAIN, *weight)
             out, x_new = fused.fused_gemv2(*arguments, h=None if residual is None else h[:rows])
             assert torch.equal(out, expected[:rows])
-            assert torch.equal(fused.gemv_w4a4(packed[:rows], norms[:rows], *weight), expected[:rows])
+            assert torch.equal(
+                fused.gemv_w4a4(packed[:rows], norms[:rows], *weight), expected[:rows]
+            )
             if residual is None:
                 assert x_new is None
                 assert torch.equal(fused.fused_gemv(*arguments, virtual_threads=256), out)
@@ -87,7 +119,9 @@ def test_any_table_of_codes():
     edges = torch.tensor([-127, -126, -2, -1, 0, 1, 2, 126, 127], dtype=torch.int8, device="cuda")
     for _ in range(40):
         weight = (packed_w, row_norms, *(edges[torch.randint(9, (16,))] for _ in "aw"), 0.5, 0.25)
-        assert torch.equal(fused.gemv_w4a4(*quantized, *weight), reference.gemv_w4a4(*quantized, *weight))
+        assert torch.equal(
+            fused.gemv_w4a4(*quantized, *weight), reference.gemv_w4a4(*quantized, *weight)
+        )
 
 
 @pytest.mark.parametrize("width", [2048, 6144])
@@ -95,7 +129,9 @@ def test_against_orbitquants_true_centroids(width):
     layer, x = orbitquant_layer(512, width), randn(8, width)
     rotation, weight = operands(layer)
     # INT8 surrogates stand for the centroids to about 0.5%.
-    assert relative_error(fused.fused_gemv(x, None, *rotation, 0.0, *PLAIN, *weight), layer(x)) < 0.01
+    assert (
+        relative_error(fused.fused_gemv(x, None, *rotation, 0.0, *PLAIN, *weight), layer(x)) < 0.01
+    )
 
 
 @pytest.mark.parametrize(("features", "width"), [*SHAPES[:6], (5, 64), (33, 576)])

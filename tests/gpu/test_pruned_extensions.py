@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import zipfile
 from pathlib import Path
 
@@ -18,26 +17,37 @@ MARLIN = ["gptq_marlin_repack", "awq_marlin_repack", "marlin_gemm"]
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def digests(tmp_path_factory):
+    """Of upstream's libraries, of ours, and of ours when the driver may not compile PTX."""
     folder = tmp_path_factory.mktemp("libraries")
     for variable in ("VLLM_WHEEL", "VLLM_UPSTREAM"):
         zipfile.ZipFile(runfile(variable)).extractall(folder / variable, LIBRARIES)
 
-    def run_ops(variable, ops, **environment):
-        command = [sys.executable, Path(__file__).with_name("engine_ops.py"), folder / variable, *ops]
-        output = subprocess.check_output(command, env=os.environ | {"CUDA_CACHE_PATH": str(tempfile.mkdtemp(dir=folder))} | environment)
-        return json.loads(output.splitlines()[-1])
+    def start(variable, ops, **settings):
+        command = [
+            sys.executable,
+            Path(__file__).with_name("engine_ops.py"),
+            folder / variable,
+            *ops,
+        ]
+        environment = os.environ | {"CUDA_CACHE_DISABLE": "1"} | settings
+        return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)
 
-    return run_ops
+    runs = [
+        start("VLLM_UPSTREAM", NATIVE + MARLIN),
+        start("VLLM_WHEEL", NATIVE + MARLIN),
+        start("VLLM_WHEEL", [*NATIVE, MARLIN[0]], CUDA_DISABLE_PTX_JIT="1"),
+    ]
+    return [json.loads(run.communicate()[0].splitlines()[-1]) for run in runs]
 
 
-def test_native_and_ptx_ops_give_upstreams_bits(run):
-    expected = run("VLLM_UPSTREAM", NATIVE + MARLIN)
-    assert not [digest for digest in expected.values() if digest.startswith("failed")]
-    assert run("VLLM_WHEEL", NATIVE + MARLIN) == expected
+def test_native_and_ptx_ops_give_upstreams_bits(digests):
+    upstream, pruned, _ = digests
+    assert not [digest for digest in upstream.values() if digest.startswith("failed")]
+    assert pruned == upstream
 
 
-def test_which_ops_come_from_ptx(run):
-    digests = run("VLLM_WHEEL", [*NATIVE, MARLIN[0]], CUDA_DISABLE_PTX_JIT="1")
-    failed = [op for op, digest in digests.items() if digest.startswith("failed")]
-    assert failed == ([] if os.environ["GPU_ARCH"].startswith("sm8") else [MARLIN[0]])
+def test_which_ops_come_from_ptx(digests):
+    upstream, _, without_jit = digests
+    broken = [op for op, digest in without_jit.items() if digest != upstream[op]]
+    assert broken == ([] if os.environ["GPU_ARCH"].startswith("sm8") else [MARLIN[0]])

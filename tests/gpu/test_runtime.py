@@ -6,7 +6,17 @@ import functools
 import pytest
 import torch
 import yue2_model
-from support.yue2 import ACT_EPS, INV_SQRT_BLOCK, RMS_EPS, Cache, operands, orbitquant_layer, randn, relative_error
+from support.yue2 import (
+    ACT_EPS,
+    INV_SQRT_BLOCK,
+    RMS_EPS,
+    Cache,
+    operands,
+    orbitquant_layer,
+    randn,
+    relative_error,
+)
+
 import yue2_kernels as yk
 from yue2_kernels import heads, reference
 
@@ -18,7 +28,11 @@ def _model(quantized):
     for parent in (layer.self_attn, layer.mlp) if quantized else ():
         for name, child in list(parent.named_children()):
             if name.endswith("_proj"):
-                setattr(parent, name, heads.quantize_w4(child.weight, {"runtime_mode": "dequant_bf16"}, name))
+                setattr(
+                    parent,
+                    name,
+                    heads.quantize_w4(child.weight, {"runtime_mode": "dequant_bf16"}, name),
+                )
     return model
 
 
@@ -28,20 +42,28 @@ def decode_one(model):
     return model(tokens[:, -1:], cache).logits
 
 
-@pytest.mark.parametrize(("quantized", "fuse", "route"), [(False, False, 0), (True, False, 0), *((True, True, r) for r in range(4))])
+@pytest.mark.parametrize(
+    ("quantized", "fuse", "route"),
+    [(False, False, 0), (True, False, 0), *((True, True, r) for r in range(4))],
+)
 def test_a_decode_step_stays_close_to_the_unpatched_model(quantized, fuse, route):
     model = copy.deepcopy(_model(quantized))
     yk.install(model, "fast", fuse_rms_quant=fuse)
     yk.install_fused_gemv(model, route)
     # In BF16 only the GEMMs' order differs. In W4A4 a rounding flips indices further on.
-    assert relative_error(decode_one(model), decode_one(_model(quantized))) < (0.06 if quantized else 0.01)
+    assert relative_error(decode_one(model), decode_one(_model(quantized))) < (
+        0.06 if quantized else 0.01
+    )
 
 
 def test_project_qkv_cache_stores_what_project_qkv_returns():
     model = copy.deepcopy(_model(True))
     yk.install(model, "memory")
     attention, positions = model.model.layers[0].self_attn, torch.tensor([3, 0], device="cuda")
-    given, caches = (randn(2, 1, 2048), *model.model.rotary_emb(positions[:, None])), randn(2, 2, 4, 8, 128)
+    given, caches = (
+        (randn(2, 1, 2048), *model.model.rotary_emb(positions[:, None])),
+        randn(2, 2, 4, 8, 128),
+    )
     q, k, v = attention.project_qkv(*given)
     assert torch.equal(attention.project_qkv_cache(*given, positions, *caches), q)
     assert torch.equal(caches[:, [0, 1], [3, 0]], torch.stack([k[:, 0], v[:, 0]]))
@@ -56,7 +78,9 @@ def test_every_route_gives_the_same_bits(route, wq):
     yk.install_wq(model, wq, wq, wq)
     x, h, gu = randn(1, 1, 2048), randn(1, 1, 2048), randn(1, 1, 12288)
     rotation, weight = operands(narrow)
-    normed = reference.gemv_w4a4(*yk.rms_kernel().rmsquant(x + h, norm.weight, *rotation, RMS_EPS, ACT_EPS), *weight)
+    normed = reference.gemv_w4a4(
+        *yk.rms_kernel().rmsquant(x + h, norm.weight, *rotation, RMS_EPS, ACT_EPS), *weight
+    )
     for project in (yk.rms_project, yk.rms_project_fused):
         assert torch.equal(project(x + h, norm, narrow)[0], normed)
     for project in (yk.rms_project2, yk.rms_project_add):
@@ -64,13 +88,20 @@ def test_every_route_gives_the_same_bits(route, wq):
     plain = reference.wq_plain(x, *rotation, ACT_EPS, INV_SQRT_BLOCK, 256)
     assert torch.equal(yk.oproj_project(x, narrow, h), h + reference.gemv_w4a4(*plain, *weight))
     gated = yk.fused_kernel().wq_swiglu(gu, *operands(wide)[0], ACT_EPS, INV_SQRT_BLOCK)
-    assert torch.equal(yk.down_project(gu, wide)[0], reference.gemv_w4a4(*gated, *operands(wide)[1]))
+    assert torch.equal(
+        yk.down_project(gu, wide)[0], reference.gemv_w4a4(*gated, *operands(wide)[1])
+    )
     if route in (0, 3):
         yk.install_epi_add(model, True)
-        assert torch.equal(yk.oproj_project(x, narrow, h)[0], reference.gemv_w4a4(*plain, *weight, h.flatten()))
+        assert torch.equal(
+            yk.oproj_project(x, narrow, h)[0], reference.gemv_w4a4(*plain, *weight, h.flatten())
+        )
         yk.install_triton_quant(model, ["o_proj"], True)
         # Triton's quantizer may round a few indices the other way.
-        assert relative_error(yk.oproj_project(x, narrow)[0], reference.gemv_w4a4(*plain, *weight)) < 0.02
+        assert (
+            relative_error(yk.oproj_project(x, narrow)[0], reference.gemv_w4a4(*plain, *weight))
+            < 0.02
+        )
 
 
 def test_both_int8_head_paths_give_the_same_bits():
@@ -85,10 +116,15 @@ def test_both_int8_head_paths_give_the_same_bits():
 
 def test_compiled_nar_layers_stay_close():
     model, x = copy.deepcopy(_model(False)), randn(1, 9, 2048)
-    layer, angles = model.model.layers[0], model.model.rotary_emb(torch.arange(9, device="cuda")[None])
+    layer, angles = (
+        model.model.layers[0],
+        model.model.rotary_emb(torch.arange(9, device="cuda")[None]),
+    )
 
     def run():
-        return *layer.nar_self_attn.project_qkv(layer.nar_input_layernorm(x), *angles), layer.nar_mlp(x)
+        return *layer.nar_self_attn.project_qkv(
+            layer.nar_input_layernorm(x), *angles
+        ), layer.nar_mlp(x)
 
     expected = run()
     yk.install_nar_compile(model, True)

@@ -3,14 +3,29 @@
 import pytest
 import torch
 from support.yue2 import randn
+
 from yue2_kernels import decode_kernel
 
-RULES = {"first_token": 1000, "end_index": 0, "end_token": 7, "guidance": 1.5, "temperature": 1.0, "top_k": 100, "top_p": 0.95, "penalty": 1.2, "window": 3, "min_tokens": 0, "legacy": False}
+RULES = {
+    "first_token": 1000,
+    "end_index": 0,
+    "end_token": 7,
+    "guidance": 1.5,
+    "temperature": 1.0,
+    "top_k": 100,
+    "top_p": 0.95,
+    "penalty": 1.2,
+    "window": 3,
+    "min_tokens": 0,
+    "legacy": False,
+}
 DRAWS = 4000
 
 
 def distribution(logits, past, rules):
-    scores = logits[0] if len(logits) == 1 else logits[1] + rules["guidance"] * (logits[0] - logits[1])
+    scores = (
+        logits[0] if len(logits) == 1 else logits[1] + rules["guidance"] * (logits[0] - logits[1])
+    )
     scores = scores.clone() if rules["legacy"] else scores.float()
     if len(past) < rules["min_tokens"]:
         scores[0] = -torch.inf
@@ -24,7 +39,9 @@ def distribution(logits, past, rules):
     mass_before = ordered.softmax(0).cumsum(0) - ordered.softmax(0)
     dropped = (mass_before > rules["top_p"]) & (rules["top_p"] < 1)
     dropped[: 3 if rules["legacy"] else 1] = False
-    return torch.zeros_like(ordered).scatter(0, order, ordered.masked_fill(dropped, -torch.inf).softmax(0))
+    return torch.zeros_like(ordered).scatter(
+        0, order, ordered.masked_fill(dropped, -torch.inf).softmax(0)
+    )
 
 
 def draw(logits, past, rules, seeds):
@@ -68,7 +85,10 @@ def test_draws_follow_the_reference(rows, count, changes):
 
 
 def test_top_p_cuts_inside_a_tie_by_index():
-    logits, past = torch.zeros(1, 1000, device="cuda").bfloat16(), torch.tensor([999], device="cuda")
+    logits, past = (
+        torch.zeros(1, 1000, device="cuda").bfloat16(),
+        torch.tensor([999], device="cuda"),
+    )
     drawn = draw(logits, past, RULES | {"top_k": 3, "top_p": 0.0095}, range(300))
     assert drawn.unique().tolist() == list(range(10))
 

@@ -2,12 +2,13 @@ import json
 import subprocess
 
 import pytest
+from support.runfiles import runfile, validate_record
+
 from enginekiln import elf
 from enginekiln.arch import parse_arch
 from enginekiln.errors import InputError
 from enginekiln.kernel_wheel import audit_kernel_wheel, pack_kernel_wheel
 from enginekiln.wheel import Wheel
-from support.runfiles import runfile, validate_record
 
 
 def compiles(variable):
@@ -17,7 +18,10 @@ def compiles(variable):
 @pytest.mark.parametrize("number", [80, 121])
 def test_one_action_compiles_one_file_for_one_architecture(number):
     actions = compiles(f"SM{number}")
-    assert [action["inputs"] for action in actions] == [["tests/rules/arch.cu"], ["tests/rules/second.cu"]]
+    assert [action["inputs"] for action in actions] == [
+        ["tests/rules/arch.cu"],
+        ["tests/rules/second.cu"],
+    ]
     for action in actions:
         targets = [word for word in action["argv"] if word.startswith("-gencode")]
         assert targets == [f"-gencode=arch=compute_{number},code=sm_{number}"]
@@ -26,7 +30,12 @@ def test_one_action_compiles_one_file_for_one_architecture(number):
 def test_a_command_line_is_reproducible_and_carries_the_options():
     action = compiles("SM80")[0]
     argv = action["argv"]
-    assert {"-objtemp", "--frandom-seed=tests/rules/arch.cu", "-DGREETING=7", "--use_fast_math"} <= set(argv)
+    assert {
+        "-objtemp",
+        "--frandom-seed=tests/rules/arch.cu",
+        "-DGREETING=7",
+        "--use_fast_math",
+    } <= set(argv)
     assert argv.count("--orig_src_path_name=tests/rules/arch.cu") == 2
     assert not [word for word in argv if word.startswith("/") or "=/" in word]
     assert argv[argv.index("-ccbin") + 1].startswith("external/enginekiln_gcc/")
@@ -46,10 +55,14 @@ def test_the_kernel_wheel_passes_its_audit_for_its_architecture_only():
             audit_kernel_wheel(wheel, parse_arch("sm90"))
 
 
-@pytest.mark.parametrize(("old", "new"), [(b"GLIBC_2.17", b"GLIBC_2.34"), (b"libtorch.so", b"libother.so")])
+@pytest.mark.parametrize(
+    ("old", "new"), [(b"GLIBC_2.17", b"GLIBC_2.34"), (b"libtorch.so", b"libother.so")]
+)
 def test_the_audit_holds_libraries_to_manylinux(tmp_path, old, new):
     with Wheel(runfile("YUE2_WHEEL")) as wheel:
-        (tmp_path / "library").write_bytes(wheel.read("yue2_kernels/kernels/rms/librms.so").replace(old, new))
+        (tmp_path / "library").write_bytes(
+            wheel.read("yue2_kernels/kernels/rms/librms.so").replace(old, new)
+        )
     path = tmp_path / "yue2_kernels-1-py3-none-any.whl"
     pack_kernel_wheel({"a/b.so": tmp_path / "library"}, path)
     with Wheel(path) as wheel, pytest.raises(InputError, match=f"needs {new.decode()}"):

@@ -3,13 +3,22 @@
 import inspect
 
 import torch
-
 from support.yue2 import ACT_EPS, INV_SQRT_BLOCK, RMS_EPS, operands, orbitquant_layer, randn
 
 FOLDERS = {
     "kernel": ["rmsnorm", "rope", "swiglu", "qkv_decode"],
     "rms_kernel": ["rmsquant"],
-    "fused_kernel": ["fused_gemv", "fused_gemv2", "rmsquant_add", "wq_rms", "wq_plain", "wq_swiglu", "quantize_rows_int8", "gemv_w8a8", "gemv_w4a4"],
+    "fused_kernel": [
+        "fused_gemv",
+        "fused_gemv2",
+        "rmsquant_add",
+        "wq_rms",
+        "wq_plain",
+        "wq_swiglu",
+        "quantize_rows_int8",
+        "gemv_w8a8",
+        "gemv_w4a4",
+    ],
 }
 ENTRIES = [name for names in FOLDERS.values() for name in names]
 

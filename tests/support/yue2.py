@@ -9,7 +9,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-
 from support.runfiles import install, runfile
 
 SCRATCH = Path(tempfile.mkdtemp(dir=os.environ.get("TEST_TMPDIR")))
@@ -70,7 +69,9 @@ class Cache:
 
     def update(self, key, value, layer, _extra):
         if layer in self.layers:
-            key, value = (torch.cat(p, 2) for p in zip(self.layers[layer], (key, value), strict=True))
+            key, value = (
+                torch.cat(p, 2) for p in zip(self.layers[layer], (key, value), strict=True)
+            )
         self.layers[layer] = key, value
         return key, value
 

@@ -10,7 +10,9 @@ import torch
 from support.yue2 import SITE
 
 
-@pytest.mark.parametrize(("folder", "name"), [("fast", "rope"), ("rms", "rmsquant"), ("fused", "wq_rms")])
+@pytest.mark.parametrize(
+    ("folder", "name"), [("fast", "rope"), ("rms", "rmsquant"), ("fused", "wq_rms")]
+)
 def test_a_folder_loads_alone_and_twice(tmp_path, folder, name):
     named = "package_name" in inspect.signature(kernels.get_local_kernel).parameters
     for copy in ("first", "second"):

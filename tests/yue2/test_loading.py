@@ -4,6 +4,7 @@ import pytest
 import torch
 from support.entries import ENTRIES, arguments, as_tuple, entry
 from torch._subclasses import FakeTensorMode
+
 import yue2_kernels
 from yue2_kernels import loading, reference
 

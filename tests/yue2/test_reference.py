@@ -5,7 +5,17 @@ import torch
 import yue2_model
 from orbitquant.functional import quantize_activations
 from orbitquant.int8_head import Int8RowLinear, quantize_int8_rows
-from support.yue2 import ACT_EPS, INV_SQRT_BLOCK, RMS_EPS, awkward_rows, operands, orbitquant_layer, randn, relative_error
+from support.yue2 import (
+    ACT_EPS,
+    INV_SQRT_BLOCK,
+    RMS_EPS,
+    awkward_rows,
+    operands,
+    orbitquant_layer,
+    randn,
+    relative_error,
+)
+
 from yue2_kernels import reference
 
 PLAIN = (ACT_EPS, INV_SQRT_BLOCK)
@@ -35,7 +45,9 @@ def test_plain_quantizer(width, threads):
     packed, norms = reference.wq_plain(x, *operands(layer)[0], *PLAIN, threads)
     assert_indices(packed, library_indices(layer, x))
     assert (packed[1] == 0x77).all()
-    expected = quantize_activations(x.float(), rotation=layer.rotation, codebook=layer.activation_codebook, eps=ACT_EPS)
+    expected = quantize_activations(
+        x.float(), rotation=layer.rotation, codebook=layer.activation_codebook, eps=ACT_EPS
+    )
     found = layer.activation_codebook.centroids[reference.unpack(packed)] * norms[:, None]
     assert relative_error(found, expected) < 1e-3
 
@@ -44,13 +56,17 @@ def test_folded_quantizers():
     narrow, wide = (orbitquant_layer(64, width, "cpu") for width in (2048, 6144))
     x, h, gu = (awkward_rows(4, width, "cpu") for width in (2048, 2048, 12288))
     gamma = randn(2048, device="cpu")
-    packed, norms, total = reference.rmsquant_add(x, h, gamma, *operands(narrow)[0], RMS_EPS, ACT_EPS)
+    packed, norms, total = reference.rmsquant_add(
+        x, h, gamma, *operands(narrow)[0], RMS_EPS, ACT_EPS
+    )
     assert torch.equal(total, x + h)
     assert_indices(packed, library_indices(narrow, total.float() * gamma))
     normed = torch.nn.functional.rms_norm(total.double(), [2048], gamma.double(), RMS_EPS)
     torch.testing.assert_close(norms, normed.norm(dim=-1).float(), rtol=1e-6, atol=0)
     gated = torch.nn.functional.silu(gu[:, :6144]) * gu[:, 6144:]
-    assert_indices(reference.wq_swiglu(gu, *operands(wide)[0], *PLAIN)[0], library_indices(wide, gated))
+    assert_indices(
+        reference.wq_swiglu(gu, *operands(wide)[0], *PLAIN)[0], library_indices(wide, gated)
+    )
 
 
 @pytest.mark.parametrize("width", [2048, 6144])
@@ -76,9 +92,14 @@ def test_int8():
 def test_qkv_decode_is_the_models_arithmetic():
     attention = yue2_model.Attention(yue2_model.Config(hidden_size=64)).bfloat16()
     x, positions = randn(2, 1, 64, device="cpu"), torch.tensor([4, 1])
-    angles, caches = yue2_model.Rotary()(positions[:, None]), torch.zeros(2, 2, 5, 8, 128).bfloat16()
+    angles, caches = (
+        yue2_model.Rotary()(positions[:, None]),
+        torch.zeros(2, 2, 5, 8, 128).bfloat16(),
+    )
     qkv = torch.cat([attention.q_proj(x), attention.k_proj(x), attention.v_proj(x)], -1)
     gammas = attention.q_norm.weight, attention.k_norm.weight
     q, k, v = attention.project_qkv(x, *angles)
-    assert torch.equal(reference.qkv_decode(qkv, *gammas, *angles, positions, *caches, 16, RMS_EPS), q)
+    assert torch.equal(
+        reference.qkv_decode(qkv, *gammas, *angles, positions, *caches, 16, RMS_EPS), q
+    )
     assert torch.equal(caches[:, [0, 1], [4, 1]], torch.stack([k[:, 0], v[:, 0]]))

@@ -10,6 +10,7 @@ import torch
 import yue2_model
 from orbitquant.int8_head import Int8RowLinear, quantize_int8_rows
 from support.yue2 import Pipeline, randn, relative_error
+
 import yue2_kernels as yk
 from yue2_kernels import heads
 
@@ -35,7 +36,9 @@ def test_a_profile_falls_back_to_the_same_logits(model, profile):
     yk.install(model, profile)
     assert torch.equal(model(TOKENS).logits, stock()(TOKENS).logits)
     assert model.state_dict().keys() == stock().state_dict().keys()
-    assert hasattr(model.model.layers[0].self_attn, "project_qkv_cache") == (profile in ("fast", "memory"))
+    assert hasattr(model.model.layers[0].self_attn, "project_qkv_cache") == (
+        profile in ("fast", "memory")
+    )
 
 
 @pytest.mark.parametrize(
@@ -77,7 +80,9 @@ def test_a_patched_model_is_freed_without_the_collector():
     assert not alive
 
 
-@pytest.mark.parametrize(("semantic", "rows"), [(True, SEMANTIC), (False, ABC), (None, ABC + SEMANTIC)])
+@pytest.mark.parametrize(
+    ("semantic", "rows"), [(True, SEMANTIC), (False, ABC), (None, ABC + SEMANTIC)]
+)
 def test_int8_heads_fill_their_phase_and_leave_zeros(model, semantic, rows):
     x, expected = randn(2, 1, 32, device="cpu"), torch.zeros(2, 1, 184704).bfloat16()
     expected[..., rows] = Int8RowLinear.from_linear(stock().lm_head)(x)[..., rows]
@@ -121,7 +126,14 @@ def test_only_what_takes_effect_is_reported_as_applied(model):
     pipe = Pipeline(lambda: model, "cpu")
     flags = yk.apply_mode(pipe, model, "lowmem")
     assert flags == ["int8_embed", "int8_heads", "vae_core=256"]
-    assert sorted(flags.inactive) == ["abc_crop", "kv_handoff", "lazy_handoff", "lookahead", "resident", "w8a8"]
+    assert sorted(flags.inactive) == [
+        "abc_crop",
+        "kv_handoff",
+        "lazy_handoff",
+        "lookahead",
+        "resident",
+        "w8a8",
+    ]
     assert pipe.vae_core_frames == 256
     assert "dropped" in yk.apply_mode(pipe, model, "turbo").inactive["w4_heads"]
     assert yk.apply_mode(pipe, model, "off") == []

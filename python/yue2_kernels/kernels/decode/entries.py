@@ -23,21 +23,41 @@ def attention_scratch(keys: Tensor) -> Tensor:
 
 
 def attend(
-    qkv: Tensor, q_gamma: Tensor, k_gamma: Tensor, cos: Tensor, sin: Tensor, positions: Tensor,
-    keys: Tensor, values: Tensor, num_heads: int, eps: float, scratch: Tensor, upcoming: Tensor | None = None,
+    qkv: Tensor,
+    q_gamma: Tensor,
+    k_gamma: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    num_heads: int,
+    eps: float,
+    scratch: Tensor,
 ) -> Tensor:
-    """`qkv_decode`, then attention over each row's cache up to its position: [B, 1, heads * 128].
-
-    `upcoming` is a packed weight to fetch into L2 for a later kernel.
-    """
+    """`qkv_decode`, then attention over each row's cache up to its position."""
     cache = (positions, keys, values)
-    return _ops.attend(qkv, q_gamma, k_gamma, cos, sin, *cache, num_heads, eps, scratch, upcoming)
+    return _ops.attend(qkv, q_gamma, k_gamma, cos, sin, *cache, num_heads, eps, scratch)
 
 
 def sample(
-    logits: Tensor, step: Tensor, history: Tensor, token: Tensor, *,
-    first_token: int, end_index: int, end_token: int, guidance: float, temperature: float,
-    top_k: int, top_p: float, penalty: float, window: int, min_tokens: int, legacy: bool, seed: int,
+    logits: Tensor,
+    step: Tensor,
+    history: Tensor,
+    token: Tensor,
+    *,
+    first_token: int,
+    end_index: int,
+    end_token: int,
+    guidance: float,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    penalty: float,
+    window: int,
+    min_tokens: int,
+    legacy: bool,
+    seed: int,
 ) -> None:
     """Draw from one phase's logits into `token` and `history[step]`, and advance `step`.
 

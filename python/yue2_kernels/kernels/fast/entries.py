@@ -34,8 +34,16 @@ def swiglu(gu: Tensor) -> Tensor:
 
 
 def qkv_decode(
-    qkv: Tensor, q_gamma: Tensor, k_gamma: Tensor, cos: Tensor, sin: Tensor, positions: Tensor,
-    keys: Tensor, values: Tensor, num_heads: int, eps: float,
+    qkv: Tensor,
+    q_gamma: Tensor,
+    k_gamma: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    num_heads: int,
+    eps: float,
 ) -> Tensor:
     """Norm and rotate q and k, store k and v at `positions`, and return q."""
     return _ops.qkv_decode(qkv, q_gamma, k_gamma, cos, sin, positions, keys, values, num_heads, eps)

@@ -10,8 +10,15 @@ import torch
 from torch import Tensor
 
 __all__ = [
-    "fused_gemv", "fused_gemv2", "gemv_w4a4", "gemv_w8a8", "quantize_rows_int8", "rmsquant_add",
-    "wq_plain", "wq_rms", "wq_swiglu",
+    "fused_gemv",
+    "fused_gemv2",
+    "gemv_w4a4",
+    "gemv_w8a8",
+    "quantize_rows_int8",
+    "rmsquant_add",
+    "wq_plain",
+    "wq_rms",
+    "wq_swiglu",
 ]
 
 Pair = tuple[Tensor, Tensor]
@@ -28,7 +35,9 @@ def _quantized(x: Tensor, width: int, dtype: torch.dtype = torch.uint8) -> Pair:
 
 def _fake_fused_gemv(x: Tensor, *rest: Tensor) -> Pair:
     row_norms, h, swiglu = rest[8], rest[13], rest[15]
-    return _rows(x, row_norms.numel() // (2 if swiglu else 1)), x.new_empty(0 if h is None else x.shape)
+    return _rows(x, row_norms.numel() // (2 if swiglu else 1)), x.new_empty(
+        0 if h is None else x.shape
+    )
 
 
 _ops = torch.ops.yue2_fused
@@ -41,29 +50,53 @@ if not hasattr(_ops, "fused_gemv"):
         "wq_swiglu": lambda gu, *_: _quantized(gu, gu.shape[-1] // 4),
         "rmsquant_add": lambda x, *_: (*_quantized(x, x.shape[-1] // 2), x.new_empty(x.shape)),
         "gemv_w4a4": lambda packed, *rest: _rows(packed, rest[2].numel()),
-        "quantize_rows_int8": lambda x: _quantized(x, x.shape[-1], torch.int8),
+        "quantize_rows_int8": lambda x, *_: _quantized(x, x.shape[-1], torch.int8),
         "gemv_w8a8": lambda q, *rest: _rows(q, rest[2].numel()),
     }.items():
         torch.library.register_fake(f"yue2_fused::{_op}", _fake)
 
 
 def fused_gemv(
-    x: Tensor, gamma: Tensor | None, perm: Tensor, signs: Tensor, boundaries: Tensor,
-    rms_eps: float, act_eps: float, inv_sqrt_block: float,
-    packed_w: Tensor, row_norms: Tensor, ac: Tensor, wc: Tensor, asc: float, wsc: float,
+    x: Tensor,
+    gamma: Tensor | None,
+    perm: Tensor,
+    signs: Tensor,
+    boundaries: Tensor,
+    rms_eps: float,
+    act_eps: float,
+    inv_sqrt_block: float,
+    packed_w: Tensor,
+    row_norms: Tensor,
+    ac: Tensor,
+    wc: Tensor,
+    asc: float,
+    wsc: float,
     virtual_threads: int = 256,
 ) -> Tensor:
-    """Quantize 1 to 8 rows, with an RMS norm if gamma is given, and multiply, in one launch."""
+    """Quantize 1 to 8 rows, with an RMS norm if gamma is given, and multiply them."""
     quantizer = (perm, signs, boundaries, rms_eps, act_eps, inv_sqrt_block)
     weight = (packed_w, row_norms, ac, wc, asc, wsc)
     return fused_gemv2(x, gamma, *quantizer, *weight, virtual_threads=virtual_threads)[0]
 
 
 def fused_gemv2(
-    x: Tensor, gamma: Tensor | None, perm: Tensor, signs: Tensor, boundaries: Tensor,
-    rms_eps: float, act_eps: float, inv_sqrt_block: float,
-    packed_w: Tensor, row_norms: Tensor, ac: Tensor, wc: Tensor, asc: float, wsc: float,
-    h: Tensor | None = None, virtual_threads: int = 256, swiglu: bool = False,
+    x: Tensor,
+    gamma: Tensor | None,
+    perm: Tensor,
+    signs: Tensor,
+    boundaries: Tensor,
+    rms_eps: float,
+    act_eps: float,
+    inv_sqrt_block: float,
+    packed_w: Tensor,
+    row_norms: Tensor,
+    ac: Tensor,
+    wc: Tensor,
+    asc: float,
+    wsc: float,
+    h: Tensor | None = None,
+    virtual_threads: int = 256,
+    swiglu: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The same for x + h, which is returned too. With `swiglu`, that of the product is taken."""
     quantizer = (perm, signs, boundaries, rms_eps, act_eps, inv_sqrt_block)
@@ -73,8 +106,14 @@ def fused_gemv2(
 
 
 def gemv_w4a4(
-    packed: Tensor, norms: Tensor,
-    packed_w: Tensor, row_norms: Tensor, ac: Tensor, wc: Tensor, asc: float, wsc: float,
+    packed: Tensor,
+    norms: Tensor,
+    packed_w: Tensor,
+    row_norms: Tensor,
+    ac: Tensor,
+    wc: Tensor,
+    asc: float,
+    wsc: float,
     bias: Tensor | None = None,
 ) -> Tensor:
     """The product of 1 to 8 rows that are already packed. Codes lie in [-127, 127]."""
@@ -82,25 +121,49 @@ def gemv_w4a4(
 
 
 def rmsquant_add(
-    x: Tensor, h: Tensor, gamma: Tensor, perm: Tensor, signs: Tensor, boundaries: Tensor, rms_eps: float, act_eps: float,
+    x: Tensor,
+    h: Tensor,
+    gamma: Tensor,
+    perm: Tensor,
+    signs: Tensor,
+    boundaries: Tensor,
+    rms_eps: float,
+    act_eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     return _ops.rmsquant_add(x, h, gamma, perm, signs, boundaries, rms_eps, act_eps)
 
 
 def wq_rms(
-    x: Tensor, gamma: Tensor, perm: Tensor, signs: Tensor, boundaries: Tensor, rms_eps: float, act_eps: float,
+    x: Tensor,
+    gamma: Tensor,
+    perm: Tensor,
+    signs: Tensor,
+    boundaries: Tensor,
+    rms_eps: float,
+    act_eps: float,
 ) -> Pair:
     return _ops.wq_rms(x, gamma, perm, signs, boundaries, rms_eps, act_eps)
 
 
 def wq_plain(
-    x: Tensor, perm: Tensor, signs: Tensor, boundaries: Tensor, act_eps: float, inv_sqrt_block: float, virtual_threads: int = 256,
+    x: Tensor,
+    perm: Tensor,
+    signs: Tensor,
+    boundaries: Tensor,
+    act_eps: float,
+    inv_sqrt_block: float,
+    virtual_threads: int = 256,
 ) -> Pair:
     return _ops.wq_plain(x, perm, signs, boundaries, act_eps, inv_sqrt_block, virtual_threads)
 
 
 def wq_swiglu(
-    gu: Tensor, perm: Tensor, signs: Tensor, boundaries: Tensor, act_eps: float, inv_sqrt_block: float,
+    gu: Tensor,
+    perm: Tensor,
+    signs: Tensor,
+    boundaries: Tensor,
+    act_eps: float,
+    inv_sqrt_block: float,
 ) -> Pair:
     return _ops.wq_swiglu(gu, perm, signs, boundaries, act_eps, inv_sqrt_block)
 

@@ -19,7 +19,13 @@ if not hasattr(torch.ops.yue2_rms, "rmsquant"):
 
 
 def rmsquant(
-    x: Tensor, gamma: Tensor, perm: Tensor, signs: Tensor, boundaries: Tensor, rms_eps: float, act_eps: float,
+    x: Tensor,
+    gamma: Tensor,
+    perm: Tensor,
+    signs: Tensor,
+    boundaries: Tensor,
+    rms_eps: float,
+    act_eps: float,
 ) -> tuple[Tensor, Tensor]:
     """The packed indices of x * gamma, and its norm times the RMS factor."""
     return torch.ops.yue2_rms.rmsquant(x, gamma, perm, signs, boundaries, rms_eps, act_eps)
