@@ -1,7 +1,8 @@
 """Times YuE2's linears and heads, ours against its peers, in µs a call.
 
 Each graph calls one shape on enough copies of its weight to pass 400 MB, so that no cache
-helps. Quantizing the input is included, except for `_int_mm`.
+helps. Quantizing the input is included. `_int_mm` is favoured: it gets our quantizer, an input
+that is already padded to 32 rows, and no rescaling of its result.
 """
 
 import copy
@@ -60,7 +61,7 @@ def _time_shape(features: int, width: int, is_head: bool) -> dict[int, dict[str,
 
     def time_rows(rows: int) -> dict[str, float]:
         x = torch.randn(rows, width, device="cuda", dtype=torch.bfloat16)
-        q = ours.quantize_rows_int8(F.pad(x, (0, 0, 0, 32 - rows)))[0]
+        x32 = F.pad(x, (0, 0, 0, 32 - rows))
         times = {
             "ours": time_ours(x, layers),
             "OrbitQuant": per_call(lambda layer: layer(x), layers),
@@ -69,7 +70,9 @@ def _time_shape(features: int, width: int, is_head: bool) -> dict[int, dict[str,
         with orbitquant_peer.gate_opened():
             times["gate opened"] = per_call(lambda layer: layer(x), layers)
         times["BF16"] = per_call(lambda w: F.linear(x, w), dense)
-        times["_int_mm"] = per_call(lambda w: torch._int_mm(q, w[0].t()), int8)
+        times["_int_mm"] = per_call(
+            lambda w: torch._int_mm(ours.quantize_rows_int8(x32)[0], w[0].t()), int8
+        )
         times["4-bit floor"] = weight.numel() / 2 / gpu_timing.bytes_per_microsecond()
         if is_head:
             times["ours, INT8"] = per_call(

@@ -46,12 +46,19 @@ struct Plan {
   }
 };
 
-template <int kBlocks>
-struct Memory {
-  static constexpr int kRowBytes = kBlocks * kHadamardBlock + kRowPadding;
+template <int kBlocks, class Input>
+struct InputMemory {};
 
+template <int kBlocks>
+struct InputMemory<kBlocks, QuantizerInput> {
   QuantizerMemory<kBlocks> teams[kTeams];
   QuantizerTables<kBlocks> tables;
+};
+
+template <int kBlocks, class Input>
+struct alignas(16) Memory : InputMemory<kBlocks, Input> {
+  static constexpr int kRowBytes = kBlocks * kHadamardBlock + kRowPadding;
+
   CodeTable weight_codes;
   float2 norms[kMaxRows];  // In x; the inbox carries eight bytes at a time.
   Inbox inbox;
@@ -80,7 +87,8 @@ class WeightStream {
     for (int slot = 0; slot < kDepth; ++slot) fetch(slot, slot);
   }
 
-  __device__ void multiply(Memory<kBlocks>& memory, int rows) {
+  template <class Input>
+  __device__ void multiply(Memory<kBlocks, Input>& memory, int rows) {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     const uint4* codes = reinterpret_cast<uint4*>(memory.codes(min(g, rows - 1)) + column());
     const CodeTable table = memory.weight_codes;
@@ -134,47 +142,36 @@ class WeightStream {
 // turns.
 template <int kBlocks>
 __device__ void take_input(const QuantizerInput& input, const int8_t* symbols, int cluster,
-                           Memory<kBlocks>& memory) {
+                           Memory<kBlocks, QuantizerInput>& memory) {
   // The shuffle tells the compiler that a warp's branches are uniform.
   const int team = __shfl_sync(kWholeWarp, threadIdx.x / kTeamThreads, 0);
   const int thread = threadIdx.x % kTeamThreads, items = input.rows * kBlocks;
   int item = team * cluster + (blockIdx.x & (cluster - 1));
   Quantizer<kBlocks> quantizer(input, memory.tables, memory.teams[team]);
   memory.tables.template fill<kThreads>(input, symbols);
-  if (cluster > 1) memory.inbox.open(input.rows * (kBlocks * kHadamardBlock + sizeof(float2)));
-  __syncthreads();
+  memory.inbox.open(input.rows * (kBlocks * kHadamardBlock + sizeof(float2)), cluster);
   await_inputs();
 
   uint2* outbox = memory.teams[team].spare();
-  while (item < items) {
+  for (; item < items; item += kTeams * cluster) {
     const int row = item / kBlocks, block = item % kBlocks;
-    int8_t* codes = memory.codes(row) + block * kHadamardBlock;
-    const float norm = quantizer.run(row, block, blockIdx.x < cluster && block == 0,
-                                     cluster > 1 ? reinterpret_cast<int8_t*>(outbox) : codes);
-    if (cluster > 1) {
-      sync_team();
-      const uint2 eight = outbox[thread];
-#pragma unroll
-      for (int to = 0; to < kCluster; ++to) memory.inbox.send(to, codes + 8 * thread, eight);
-      if (block == 0 && thread < cluster)
-        memory.inbox.send(thread, memory.norms + row, {__float_as_uint(norm), 0});
-    } else if (block == 0 && thread == 0) {
-      memory.norms[row].x = norm;
-    }
-    item += kTeams * cluster;
-    if (item >= items) break;
+    const bool write_sum = blockIdx.x < cluster && block == 0;
+    const float norm = quantizer.run(row, block, write_sum, reinterpret_cast<int8_t*>(outbox));
     sync_team();
+    const uint2 eight = outbox[thread];
+    int8_t* codes = memory.codes(row) + block * kHadamardBlock + 8 * thread;
+    memory.inbox.send(0, codes, eight);
+    if (cluster > 1) memory.inbox.send(1, codes, eight);
+    if (block == 0 && thread < cluster)
+      memory.inbox.send(thread, memory.norms + row, {__float_as_uint(norm), 0});
+    if (item + kTeams * cluster < items) sync_team();
   }
-  if (cluster > 1) {
-    memory.inbox.wait();
-  } else {
-    __syncthreads();
-  }
+  memory.inbox.wait();
 }
 
 template <int kBlocks>
 __device__ void take_input(const PackedRows& input, const int8_t* symbols, int,
-                           Memory<kBlocks>& memory) {
+                           Memory<kBlocks, PackedRows>& memory) {
   constexpr int kRowWords = kBlocks * kHadamardBlock / 8;
   const uint32_t* words = reinterpret_cast<const uint32_t*>(input.indices);
   const CodeTable table(load_bits(symbols));
@@ -193,7 +190,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     w4a4_kernel(const __grid_constant__ Input input, const __grid_constant__ Product p,
                 const __grid_constant__ Plan plan) {
   extern __shared__ uint4 shared[];
-  auto& memory = *reinterpret_cast<Memory<kBlocks>*>(shared);
+  auto& memory = *reinterpret_cast<Memory<kBlocks, Input>*>(shared);
   constexpr int kRowBytes = WeightStream<kBlocks>::kRowBytes;
   const int thread = threadIdx.x, index = thread % kTileRows, rows = input.rows;
   const int first_tile = blockIdx.x * plan.tiles_per_block;
@@ -254,7 +251,7 @@ cudaError_t launch_product(const Input& input, const Product& product, int clust
                      cluster,
                      ceil_div(1 << 16, input.rows)};
   const unsigned blocks = ceil_div(ceil_div(tiles, plan.tiles_per_block), cluster) * cluster;
-  const int bytes = Memory<kBlocks>::bytes(input.rows, plan.tiles_per_block);
+  const int bytes = Memory<kBlocks, Input>::bytes(input.rows, plan.tiles_per_block);
   return launch(w4a4_kernel<kBlocks, Input>, {blocks, kThreads, bytes, unsigned(cluster)}, stream,
                 input, product, plan);
 }

@@ -6,15 +6,15 @@
 namespace yue2 {
 
 // Larger clusters put two blocks on some SMs and none on others. Before Hopper there are no
-// clusters, and no Inbox is used.
+// clusters, and an Inbox is plain stores and a barrier.
 constexpr int kCluster = YUE2_HOPPER_OR_LATER ? 2 : 1;
 
 // Counts the bytes that arrive in a block. A cluster barrier would do too, but its memory fence
-// waits for all of the weights in flight.
+// costs a microsecond.
 class Inbox {
  public:
-  // Every thread of the cluster calls this, before any sends.
-  __device__ void open(int bytes) {
+  // Every thread of the cluster calls this, before any sends. It synchronizes the block.
+  __device__ void open(int bytes, int cluster) {
 #if YUE2_HOPPER_OR_LATER
     if (threadIdx.x == 0) {
       asm volatile(
@@ -25,9 +25,11 @@ class Inbox {
           : "memory");
     }
     __syncwarp();
-    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
-                     : "memory");
+    if (cluster > 1)
+      asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                       : "memory");
 #endif
+    __syncthreads();
   }
 
   // Writes to the place in block `rank` that `local` has in this one.
@@ -38,6 +40,8 @@ class Inbox {
             remote(local, rank)),
         "r"(v.x), "r"(v.y), "r"(remote(this, rank))
         : "memory");
+#else
+    *static_cast<uint2*>(local) = v;
 #endif
   }
 
@@ -48,6 +52,8 @@ class Inbox {
         "again: mbarrier.try_wait.parity.shared.b64 full, [%0], 0;"
         "@!full bra again; }" ::"r"(address(this))
         : "memory");
+#else
+    __syncthreads();
 #endif
   }
 

@@ -17,18 +17,23 @@ struct alignas(16) QuantizerTables {
   // For each permuted element, 16 bits: its byte offset in the staged row, plus 1 if negated.
   uint4 sources[kBlocks * kTeamThreads];
   uint4 gamma[kBlocks == 1 ? kTeamThreads : 1];
-  struct Level {
+  // Pair i decides between indices 2i and 2i + 1; its symbols are one byte each.
+  struct alignas(8) Pair {
     float boundary;
-    int symbol;
-  } levels[16];
+    uint32_t symbols;
+  } pairs[8];
+  float odd_boundaries[8];
 
   // The whole block calls this. `symbols` says what to emit for an index; null emits the index.
   template <int kThreads>
   __device__ void fill(const QuantizerInput& in, const int8_t* symbols) {
     const int thread = threadIdx.x;
     // The last threads have the least to do below.
-    if (const int i = kThreads - 1 - thread; i < 16) {
-      levels[i] = {in.boundaries[min(i, 14)], symbols ? symbols[i] : i};
+    if (const int i = kThreads - 1 - thread; i < 8) {
+      uint32_t both = 0x0100 + 0x0202 * i;
+      if (symbols) both = reinterpret_cast<const uint16_t*>(symbols)[i];
+      pairs[i] = {in.boundaries[2 * i], both};
+      odd_boundaries[i] = in.boundaries[min(2 * i + 1, 14)];
     }
     if (const int i = kThreads - 1 - thread; kBlocks == 1 && in.gamma && i < kTeamThreads) {
       gamma[i] = load_bits(in.gamma + 8 * i);
@@ -51,15 +56,15 @@ struct alignas(16) QuantizerTables {
     }
   }
 
-  // The index is how many boundaries lie strictly below the value.
-  __device__ int symbol_of(float value) const {
-    const bool upper = value > levels[7].boundary;
-    const float low = levels[3].boundary, high = levels[11].boundary;
-    const Level* at = upper ? levels + 8 : levels;
-    if (value > (upper ? high : low)) at += 4;
-    if (value > at[1].boundary) at += 2;
-    if (value > at[0].boundary) at += 1;
-    return at->symbol;
+  // The index is how many boundaries lie strictly below the value. The low byte is its symbol.
+  // The last step selects a value, not an address: ptxas 13.0 drops that conditional increment.
+  __device__ uint32_t symbol_of(float value) const {
+    const bool upper = value > odd_boundaries[3];
+    const float low = odd_boundaries[1], high = odd_boundaries[5];
+    int at = (upper ? 4 : 0) | (value > (upper ? high : low) ? 2 : 0);
+    at |= value > odd_boundaries[at];
+    const Pair pair = pairs[at];
+    return value > pair.boundary ? pair.symbols >> 8 : pair.symbols;
   }
 };
 
@@ -111,7 +116,7 @@ class Quantizer {
     }
     if (kBlocks > 1) sync_team();
     hadamard(v, memory_.exchange());
-    int symbols[8];
+    uint32_t symbols[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) symbols[i] = tables_.symbol_of(v[i] * in_.inv_sqrt_block);
 #pragma unroll
