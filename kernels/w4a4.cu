@@ -3,8 +3,7 @@
 // A layer's linears are so small that latency decides, so:
 // - while the previous kernel still runs, the first weights and the quantizer's constants travel
 //   to registers, and the next weights to L2;
-// - each block quantizes the input for itself, which is quicker than a second launch; where
-//   that is several blocks of 2048, a pair of thread blocks shares the work.
+// - each pair of blocks quantizes the input for itself, which is quicker than a second launch.
 #include "kernels/w4a4.h"
 
 #include <algorithm>
@@ -37,7 +36,6 @@ struct Plan {
   // those are gate rows and their up rows.
   int tile_step, lower_half;
   int last_row;
-  int cluster;
   int row_reciprocal;  // 2^16 / rows, rounded up.
 
   // Rows past the end repeat the last.
@@ -141,36 +139,35 @@ class WeightStream {
 // Awaits the input, and fills `memory` with every row's codes and norm. The cluster's teams take
 // turns.
 template <int kBlocks>
-__device__ void take_input(const QuantizerInput& input, const int8_t* symbols, int cluster,
+__device__ void take_input(const QuantizerInput& input, const int8_t* symbols,
                            Memory<kBlocks, QuantizerInput>& memory) {
   // The shuffle tells the compiler that a warp's branches are uniform.
   const int team = __shfl_sync(kWholeWarp, threadIdx.x / kTeamThreads, 0);
   const int thread = threadIdx.x % kTeamThreads, items = input.rows * kBlocks;
-  int item = team * cluster + (blockIdx.x & (cluster - 1));
+  int item = team * kCluster + blockIdx.x % kCluster;
   Quantizer<kBlocks> quantizer(input, memory.tables, memory.teams[team]);
   memory.tables.template fill<kThreads>(input, symbols);
-  memory.inbox.open(input.rows * (kBlocks * kHadamardBlock + sizeof(float2)), cluster);
+  memory.inbox.open(input.rows * (kBlocks * kHadamardBlock + sizeof(float2)));
   await_inputs();
 
   uint2* outbox = memory.teams[team].spare();
-  for (; item < items; item += kTeams * cluster) {
+  for (; item < items; item += kTeams * kCluster) {
     const int row = item / kBlocks, block = item % kBlocks;
-    const bool write_sum = blockIdx.x < cluster && block == 0;
+    const bool write_sum = blockIdx.x < kCluster && block == 0;
     const float norm = quantizer.run(row, block, write_sum, reinterpret_cast<int8_t*>(outbox));
     sync_team();
     const uint2 eight = outbox[thread];
     int8_t* codes = memory.codes(row) + block * kHadamardBlock + 8 * thread;
-    memory.inbox.send(0, codes, eight);
-    if (cluster > 1) memory.inbox.send(1, codes, eight);
-    if (block == 0 && thread < cluster)
+    for (int rank = 0; rank < kCluster; ++rank) memory.inbox.send(rank, codes, eight);
+    if (block == 0 && thread < kCluster)
       memory.inbox.send(thread, memory.norms + row, {__float_as_uint(norm), 0});
-    if (item + kTeams * cluster < items) sync_team();
+    if (item + kTeams * kCluster < items) sync_team();
   }
   memory.inbox.wait();
 }
 
 template <int kBlocks>
-__device__ void take_input(const PackedRows& input, const int8_t* symbols, int,
+__device__ void take_input(const PackedRows& input, const int8_t* symbols,
                            Memory<kBlocks, PackedRows>& memory) {
   constexpr int kRowWords = kBlocks * kHadamardBlock / 8;
   const uint32_t* words = reinterpret_cast<const uint32_t*>(input.indices);
@@ -212,7 +209,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (thread < tiles * kTileRows) memory.row_norms[thread] = row_norm;
   if (thread == kThreads - 1) memory.weight_codes = CodeTable(weight_codes);
 
-  take_input(input, p.weight.activation_codes, plan.cluster, memory);
+  take_input(input, p.weight.activation_codes, memory);
   weights.multiply(memory, rows);
   __syncthreads();
 
@@ -235,8 +232,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 template <int kBlocks, class Input>
-cudaError_t launch_product(const Input& input, const Product& product, int cluster,
-                           cudaStream_t stream) {
+cudaError_t launch_product(const Input& input, const Product& product, cudaStream_t stream) {
+  constexpr int cluster = std::is_same_v<Input, QuantizerInput> ? kCluster : 1;
   const int features = product.weight.features, tiles = ceil_div(features, kTileRows);
   // A layer's linears take one block an SM, and leave room for the next kernel. Heads take two.
   const int sms = std::max(multiprocessors() / cluster, 1) * cluster;
@@ -248,7 +245,6 @@ cudaError_t launch_product(const Input& input, const Product& product, int clust
                      product.swiglu ? 8 : kTileRows,
                      product.swiglu ? features / 2 : 8,
                      features - 1,
-                     cluster,
                      ceil_div(1 << 16, input.rows)};
   const unsigned blocks = ceil_div(ceil_div(tiles, plan.tiles_per_block), cluster) * cluster;
   const int bytes = Memory<kBlocks, Input>::bytes(input.rows, plan.tiles_per_block);
@@ -263,14 +259,13 @@ bool prefers_two_launches(const QuantizerInput& input) {
 }
 
 cudaError_t w4a4_gemv(const QuantizerInput& input, const Product& product, cudaStream_t stream) {
-  const int cluster = input.rows * input.width > kHadamardBlock ? kCluster : 1;
-  return input.width == kHadamardBlock ? launch_product<1>(input, product, cluster, stream)
-                                       : launch_product<3>(input, product, cluster, stream);
+  return input.width == kHadamardBlock ? launch_product<1>(input, product, stream)
+                                       : launch_product<3>(input, product, stream);
 }
 
 cudaError_t w4a4_gemv(const PackedRows& input, const Product& product, cudaStream_t stream) {
-  return input.width == kHadamardBlock ? launch_product<1>(input, product, 1, stream)
-                                       : launch_product<3>(input, product, 1, stream);
+  return input.width == kHadamardBlock ? launch_product<1>(input, product, stream)
+                                       : launch_product<3>(input, product, stream);
 }
 
 }  // namespace yue2

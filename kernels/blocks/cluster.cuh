@@ -14,22 +14,23 @@ constexpr int kCluster = YUE2_HOPPER_OR_LATER ? 2 : 1;
 class Inbox {
  public:
   // Every thread of the cluster calls this, before any sends. It synchronizes the block.
-  __device__ void open(int bytes, int cluster) {
+  __device__ void open(int bytes) {
 #if YUE2_HOPPER_OR_LATER
     if (threadIdx.x == 0) {
-      asm volatile(
-          "mbarrier.init.shared.b64 [%0], 1;"
-          "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-          "fence.mbarrier_init.release.cluster;" ::"r"(address(this)),
-          "r"(bytes)
-          : "memory");
+      asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
+                       address(this))
+                   : "memory");
     }
-    __syncwarp();
-    if (cluster > 1)
-      asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
-                       : "memory");
-#endif
     __syncthreads();
+    if (threadIdx.x == 0) {
+      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address(this)),
+                   "r"(bytes)
+                   : "memory");
+    }
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#else
+    __syncthreads();
+#endif
   }
 
   // Writes to the place in block `rank` that `local` has in this one.

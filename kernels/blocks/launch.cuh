@@ -9,11 +9,11 @@ namespace yue2 {
 // one architecture, so the host code knows which.
 #define YUE2_HOPPER_OR_LATER (__CUDA_ARCH_LIST__ >= 900)
 
-// Kernels share an SM only if they split its memory alike. 132 KB holds two blocks of the W4A4
+// Kernels share an SM only if they split its memory alike. 100 KB holds two blocks of the W4A4
 // product, and leaves the rest to L1, which holds the loads in flight. That is this share of the
 // data centre GPUs' shared memory, and all of the others'.
 constexpr int kArch = __CUDA_ARCH_LIST__ / 10;
-constexpr int kSharedMemoryPercent = kArch == 80 ? 80 : kArch == 90 || kArch == 100 ? 57 : 100;
+constexpr int kSharedMemoryPercent = kArch == 80 ? 60 : kArch == 90 || kArch == 100 ? 43 : 100;
 
 // Waits for the kernel before this one, and lets the next one start. So only neighbours overlap,
 // and each finds one free place on every SM. Up to here a kernel may read weights and constants,
@@ -57,7 +57,7 @@ struct Shape {
   dim3 blocks;
   int threads;
   int shared_bytes = 0;
-  unsigned cluster = 0;  // 0 for a kernel that uses no cluster instruction.
+  unsigned cluster = 1;
 };
 
 template <class... Parameters, class... Arguments>
@@ -81,7 +81,7 @@ cudaError_t launch(void (*kernel)(Parameters...), Shape shape, cudaStream_t stre
   attributes[1].val.clusterDim = {shape.cluster, 1, 1};
   cudaLaunchConfig_t config = {shape.blocks, dim3(shape.threads), size_t(shape.shared_bytes),
                                stream, attributes};
-  config.numAttrs = !YUE2_HOPPER_OR_LATER ? 0 : shape.cluster > 0 ? 2 : 1;
+  config.numAttrs = !YUE2_HOPPER_OR_LATER ? 0 : shape.cluster > 1 ? 2 : 1;
   cudaLaunchKernelEx(&config, kernel, arguments...);
   return cudaGetLastError();
 }

@@ -1,13 +1,13 @@
 """The build setting for the GPU architecture, and the transition that sets it."""
 
-load(":architectures.bzl", "ARCHITECTURES")
+load(":architectures.bzl", "ARCHITECTURES", "canonical_arch")
 load(":providers.bzl", "CudaArchInfo")
 
 _SETTING = str(Label("//rules:cuda_arch"))
 
 def _cuda_arch_flag_impl(ctx):
     text = ctx.build_setting_value
-    arch = "sm" + text.lower().removeprefix("sm").removeprefix("_").replace(".", "")
+    arch = canonical_arch(text)
     if arch not in ARCHITECTURES:
         fail("unknown architecture '%s'. Choose one of: %s" % (text, " ".join(ARCHITECTURES)))
     return [CudaArchInfo(arch = arch)]

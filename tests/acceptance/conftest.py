@@ -33,7 +33,7 @@ class Checkout:
     def build(self, target, *flags):
         self.run("tools/bazel", "build", *flags, target)
         files = self.run("tools/bazel", "cquery", "--output=files", *flags, target).stdout
-        (output,) = files.split()
+        (output,) = files.splitlines()
         return self.root / output
 
     def remove(self):

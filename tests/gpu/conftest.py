@@ -13,8 +13,8 @@ def pytest_configure():
     if wanted not in found:
         raise pytest.UsageError(
             f"this test needs an {wanted} GPU, and this machine has {', '.join(found) or 'none'}. "
-            "Pass --gpu_archs for the GPU that you have, or run `tools/executor join` on a machine "
-            f"with an {wanted} GPU and test with --config=remote."
+            "Choose another with --repo_env=GPU_ARCHS=..., or use a remote executor whose worker "
+            f"advertises the platform property gpu={wanted}."
         )
     torch.cuda.set_device(found.index(wanted))
 
