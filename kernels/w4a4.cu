@@ -255,7 +255,8 @@ cudaError_t launch_product(const Input& input, const Product& product, cudaStrea
 }  // namespace
 
 bool prefers_two_launches(const QuantizerInput& input) {
-  return input.rows * input.width / kHadamardBlock > kTeams * kCluster;
+  // Each block quantizes up to three blocks of 2048 in the time of a second launch.
+  return input.rows * input.width / kHadamardBlock > 3 * kCluster;
 }
 
 cudaError_t w4a4_gemv(const QuantizerInput& input, const Product& product, cudaStream_t stream) {

@@ -65,9 +65,36 @@ def test_a_song_keeps_to_its_phases_and_repeats_after_a_trip_to_the_cpu(mode):
     assert max(abc) < yk.EOD
     assert all(0 <= token - yk.CODEC_OFFSET < yk.CODEC_SIZE for token in semantic)
     assert len(pipe.stages[-1].ticks) == 30
-    pipe._model.to("cpu")
+    # Public YuE2's NAR stage offloads in inference mode.
+    with torch.inference_mode():
+        pipe._model.to("cpu")
     assert song(pipe) == (abc, semantic)
     assert song(pipe, seed=2) != (abc, semantic)
+
+
+def test_the_nar_stage_keeps_working():
+    config = yue2_model.Config(num_hidden_layers=1, nar_layers=True)
+    pipe = Pipeline(lambda: yue2_model.random_model(config, "cuda"), "cuda")
+    x, stock = torch.randn(1, 2100, 2048, device="cuda").bfloat16(), pipe.load().model
+    yk.accelerate(pipe)
+    angles = stock.rotary_emb(torch.arange(2100, device="cuda")[None])
+    ours, theirs = pipe._model.model.layers[0], stock.layers[0]
+    assert torch.equal(
+        ours.nar_mlp(ours.nar_pre_mlp_layernorm(x)), theirs.nar_mlp(theirs.nar_pre_mlp_layernorm(x))
+    )
+    # It reads its prefix through the AR layers, where four bits of both operands cost 14%.
+    for found, expected in zip(
+        *(layer.self_attn.project_qkv(x, *angles) for layer in (ours, theirs)), strict=True
+    ):
+        assert relative_error(found, expected) < 0.16
+
+
+def test_an_orbitquant_model_is_taken_as_it_is():
+    pipe = Pipeline(lambda: copy.deepcopy(accelerated("exact")._load_model()), "cuda")
+    projection = pipe._load_model().model.layers[0].mlp.up_proj
+    yk.accelerate(pipe, "exact")
+    assert pipe._model.model.layers[0].mlp.up_proj is projection
+    assert song(pipe) == song(accelerated("exact"))
 
 
 def test_lookahead_changes_no_token():
