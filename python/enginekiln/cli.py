@@ -28,7 +28,7 @@ def _series(spec: Spec, folder: Path | None) -> list[Patch]:
         if not patches and not (folder / "series").exists():
             raise InputError(
                 f"{folder} has no series, *.patch or *.diff file. "
-                "Convert scripts and overlay folders with `enginekiln import`."
+                "For a script or an overlay folder, apply it to a checkout and save `git diff`."
             )
         return patches
     return read_series(spec.lane.patches) if spec.lane and spec.lane.patches.exists() else []

@@ -49,7 +49,7 @@ class _Reader:
         if not files:
             raise InputError(
                 f"{self._source} is empty: it holds no unified diff that changes a file. "
-                "Remove it or, if it is a script, convert it with `enginekiln import`."
+                "Remove it or, if it is a script, run it on a checkout and save `git diff`."
             )
         header = [x for x in self._lines[:header_end] if not x.startswith(("diff -", "Index: "))]
         return Diff("".join(f"{line}\n" for line in header), tuple(files))
@@ -152,7 +152,7 @@ class _Reader:
                 raise self._error(
                     f"this hunk of {path} does not have the lines that its @@ line counts. "
                     "If the patch is cut off, get it again; if it was edited by hand, "
-                    "`enginekiln import` recounts it",
+                    "correct the counts",
                     start,
                 )
             if self._cuts_hunk():

@@ -21,7 +21,7 @@ _REFUSALS = {
     Role.PACKAGING: "only steers upstream's packaging, which is not run again, so the change "
     "would be lost. Remove that file's hunks",
     Role.UNKNOWN: "is not part of the package. Start paths at the repository's root, as in "
-    "a/{package}/__init__.py, or let `enginekiln import` find the prefix",
+    "a/{package}/__init__.py",
 }
 
 

@@ -106,7 +106,7 @@ BAD_PATCHES = {
         "reversed",
     ),
     "empty": ("", "", "is empty"),
-    "script": ("#!/bin/sh\nsed -i s/a/b/ x\n", "", "enginekiln import"),
+    "script": ("#!/bin/sh\nsed -i s/a/b/ x\n", "", "save `git diff`"),
     "syntax": (engine_diff("return 3\n", "return (3\n"), "vllm/engine.py", "invalid as Python"),
     "parent": (diff("../evil.py", None, "X = 1\n"), "../evil.py", "leaves the source tree"),
     "absolute": (
