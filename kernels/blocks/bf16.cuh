@@ -11,7 +11,7 @@ constexpr unsigned kWholeWarp = 0xffffffff;
 
 __device__ inline float widen(Bf16 bits) { return __uint_as_float(uint32_t(bits) << 16); }
 __device__ inline Bf16 narrow(float v) { return __bfloat16_as_ushort(__float2bfloat16_rn(v)); }
-// The contract's bf().
+// Rounds as storing to BF16 would.
 __device__ inline float bf(float v) { return widen(narrow(v)); }
 
 struct Eight {

@@ -20,6 +20,8 @@ _MAX_STRIPPED_CONTEXT = 3
 def read_diff(data: bytes, source: str, *, recount: bool = False) -> Diff:
     """Parse a diff. With `recount`, hunks end where their lines do, whatever `@@` says."""
     text = decode_saved(data)
+    if "\n" not in text:
+        text = text.replace("\r", "\n")
     # Git never ends an `@@` or `diff` line in CR, so an editor converted the whole file.
     if re.search(r"^(@@|diff ).*\r$", text, re.M):
         text = re.sub(r"\r$", "", text, flags=re.M)

@@ -75,6 +75,7 @@ def test_a_wheel_without_an_sdist_takes_repository_paths(project):
 
 
 SAVED_AS = {
+    "cr": lambda data: data.replace(b"\n", b"\r"),
     "crlf": lambda data: data.replace(b"\n", b"\r\n"),
     "bom": lambda data: b"\xef\xbb\xbf" + data,
     "utf16": lambda data: data.decode().encode("utf-16"),

@@ -45,7 +45,7 @@ def orbitquant_layer(features, width, device="cuda"):
 
 
 def operands(layer):
-    """The contract's C and W, read the way that its own runtime reads them."""
+    """An entry's quantizer and weight arguments, read from OrbitQuant's own constants."""
     device = layer.row_norms.device
     layer._ensure_derived_constants(device)
     constants = layer._activation_kernel_constant_tensors(device)
