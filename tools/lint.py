@@ -7,7 +7,8 @@ from pathlib import Path
 
 # On Bazel 7 the cc rules and providers are built in.
 _BUILT_IN = ("binary", "library", "common", "info", "toolchain", "test")
-_WARNINGS = "--warnings=" + ",".join(f"-native-cc-{name}" for name in _BUILT_IN)
+# `rules/private` is private to this repository, not to its folder.
+_WARNINGS = "--warnings=-bzl-visibility," + ",".join(f"-native-cc-{name}" for name in _BUILT_IN)
 
 
 def _files(*patterns: str) -> list[str]:
@@ -25,14 +26,14 @@ def main() -> int:
     python = _files("*.py", "tools/bazel")
     # mypy reads PYTHONPATH as installed packages, which hides their own errors from it.
     mypy = [sys.executable, "-m", "mypy", "--scripts-are-modules"]
+    starlark = _files("*.bzl", "*.bazel", "*WORKSPACE")
     checks: list[tuple[list[str | Path], list[str]]] = [
         ([ruff, "format", *([] if fix else ["--check"])], python),
         ([ruff, "check", *(["--fix"] if fix else [])], python),
         ([*mypy], [name for name in python if not name.startswith("tests/")]),
-        (
-            [buildifier, _WARNINGS, *(["--lint=fix"] if fix else ["--mode=check", "--lint=warn"])],
-            _files("*.bzl", "*.bazel", "*WORKSPACE"),
-        ),
+        # Fixing is silent about what it cannot fix, so the check always follows.
+        ([buildifier, _WARNINGS, "--lint=fix"], starlark if fix else []),
+        ([buildifier, _WARNINGS, "--mode=check", "--lint=warn"], starlark),
         (
             [clang_format, *(["-i"] if fix else ["--dry-run", "--Werror"])],
             _files("*.cu", "*.cuh", "*.cc", "*.h"),

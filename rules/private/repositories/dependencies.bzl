@@ -51,6 +51,7 @@ _TORCH_ABI = """
 cc_library(name = "headers", hdrs = glob(["site/torch/include/**"]), includes = ["site/torch/include"])
 """
 
+# buildifier: disable=unnamed-macro
 def enginekiln_dependencies():
     """Declares the tools. None is fetched until a target needs it."""
     python_runtime(name = "enginekiln_python", lock = _lock("python"))

@@ -102,7 +102,16 @@ def unpack_conda(ctx, lock):
     return True
 
 def run_python(ctx, arguments, **kwargs):
-    """Runs the pinned Python, and returns what it printed."""
+    """Runs the pinned Python.
+
+    Args:
+      ctx: The repository's context.
+      arguments: Python's own.
+      **kwargs: For `ctx.execute`.
+
+    Returns:
+      What it printed.
+    """
     python = ctx.path(Label("@enginekiln_python//:bin/python3.12"))
     environment = {"PYTHONHOME": "", "PYTHONPATH": str(python_root(ctx)), "PYTHONUTF8": "1"}
     result = ctx.execute([python, "-sSBP"] + arguments, environment = environment, timeout = 3600, **kwargs)
