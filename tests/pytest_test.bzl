@@ -51,34 +51,3 @@ def patch_tests(lane, srcs):
             size = "large",
             tags = ["cpu"],
         )
-
-def gpu_tests(name, arch):
-    """Declares the suite `name`: everything that needs a GPU of one architecture.
-
-    Args:
-      name: The suite's name.
-      arch: Such as sm90.
-    """
-    engine = ["gpu/engine_ops.py", "gpu/test_pruned_extensions.py"]
-    parts = {
-        "engine": (engine, {"VLLM_UPSTREAM": "@vllm_release//:release", "VLLM_WHEEL": "//:vllm_wheel_" + arch}),
-        "yue2": (native.glob(["gpu/test_*.py"], exclude = engine), {"YUE2_WHEEL": "//:yue2_kernels_wheel_" + arch}),
-    }
-    for part, (srcs, files) in parts.items():
-        pytest_test(
-            name = "%s_%s_test" % (name, part),
-            size = "large",
-            srcs = ["gpu/conftest.py"] + srcs,
-            files = files,
-            env = {"GPU_ARCH": arch},
-            deps = ["//benchmarks:yue2_support"],
-            # Only the test asks for a GPU; what it depends on is built without one.
-            exec_properties = {"test.gpu": arch},
-            tags = ["exclusive-if-local", "manual"],
-        )
-    native.test_suite(
-        name = name,
-        tests = ["%s_%s_test" % (name, part) for part in parts],
-        tags = ["manual"],
-        visibility = ["//visibility:public"],
-    )

@@ -11,11 +11,7 @@ def pytest_configure():
         for i in range(torch.cuda.device_count())
     ]
     if wanted not in found:
-        raise pytest.UsageError(
-            f"this test needs an {wanted} GPU, and this machine has {', '.join(found) or 'none'}. "
-            "Choose another with --repo_env=GPU_ARCHS=..., or use a remote executor whose worker "
-            f"advertises the platform property gpu={wanted}."
-        )
+        raise pytest.UsageError(os.environ["WITHOUT_GPU"])
     torch.cuda.set_device(found.index(wanted))
 
 

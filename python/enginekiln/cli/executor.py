@@ -1,0 +1,160 @@
+"""The `enginekiln executor` commands."""
+
+import argparse
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from enginekiln.arch import parse_arch
+from enginekiln.cli.options import Arguments, Commands, add_command
+from enginekiln.document import FORMAT
+from enginekiln.errors import InputError, UsageError
+from enginekiln.executor import certificates, stack
+from enginekiln.executor.address import Address
+from enginekiln.executor.layout import Layout
+from enginekiln.executor.settings import NO_GPU, Settings, default_folder, parse_size
+from enginekiln.executor.software import install_software
+
+
+def _layout(arguments: Arguments) -> Layout:
+    return Layout((arguments.dir or default_folder()).resolve())
+
+
+def _jobs(text: str) -> int | None:
+    if text != "auto" and not (text.isascii() and text.isdecimal()):
+        raise UsageError(f"--jobs takes a count or `auto`, not {text!r}")
+    return None if text == "auto" else int(text)
+
+
+def _gpus(text: str) -> tuple[str, ...] | None:
+    if text in ("auto", NO_GPU):
+        return None if text == "auto" else ()
+    return tuple(str(parse_arch(word)) for word in text.split(","))
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "address": Address.parse,
+    "tls": bool,
+    "names": lambda names: tuple(Address.parse(name).host for name in names),
+    "store_bytes": parse_size,
+    "worker_cache_bytes": parse_size,
+    "jobs": _jobs,
+    "gpus": _gpus,
+}
+
+
+def _updated(settings: Settings, arguments: Arguments) -> Settings:
+    given = {key: value for key, value in vars(arguments).items() if value is not None}
+    return settings._replace(**{k: parse(given[k]) for k, parse in _PARSERS.items() if k in given})
+
+
+def _start(arguments: Arguments) -> int:
+    layout = _layout(arguments)
+    settings = _updated(Settings.read(layout.folder) or Settings(), arguments)
+    stack.start(layout, settings)
+    code = _status(arguments)
+    if settings.serves and settings.uses_tls:
+        print("Each client and worker needs `enginekiln executor certify NAME -o DIR`.")
+    elif settings.serves:
+        usual = settings.address == Settings().address
+        flag = "" if usual else f" --remote_executor=grpc://{settings.address}"
+        print(f"Build with: bazel build --config=remote{flag} ...")
+    return code
+
+
+def _join(arguments: Arguments) -> int:
+    layout = _layout(arguments)
+    known = Settings.read(layout.folder) or Settings(serves=False, jobs=0)
+    if known.serves:
+        raise InputError(f"{layout.folder} holds a server. Give --dir another folder.")
+    settings = _updated(known, arguments)._replace(tls=bool(arguments.credentials))
+    stack.start(layout, settings, arguments.credentials)
+    return _status(arguments)
+
+
+def _stop(arguments: Arguments) -> None:
+    layout = _layout(arguments)
+    print("Stopped." if stack.stop(layout) else f"No executor runs in {layout.folder}.")
+
+
+def _status(arguments: Arguments) -> int:
+    layout = _layout(arguments)
+    report: dict[str, Any] = stack.status(layout)
+    if getattr(arguments, "json", False):
+        print(json.dumps({"format": FORMAT} | report, indent=2))
+    elif not report["running"]:
+        print(f"No executor runs in {layout.folder}. Start it with `enginekiln executor start`.")
+    else:
+        print(f"Server: {report['address']}")
+        print("Processes:", ", ".join(f"{n} {state}" for n, state in report["processes"].items()))
+        for name, worker in report["workers"].items():
+            print(f"Worker {name}: gpu={worker['gpu']}, {worker['jobs']} at a time")
+        if store := report.get("store"):
+            print(f"Store: {(store['bytes'] or 0) >> 20:,} of {store['limit'] >> 20:,} MiB")
+        print(f"Logs: {layout.logs}")
+    return 0 if report["healthy"] else 1
+
+
+def _certify(arguments: Arguments) -> None:
+    layout = _layout(arguments)
+    settings = Settings.read(layout.folder)
+    if not (settings and settings.serves and settings.uses_tls):
+        raise InputError(
+            f"{layout.folder} holds no server that uses TLS. "
+            "Run `enginekiln executor start --listen 0.0.0.0` first."
+        )
+    server = settings.address._replace(host=certificates.server_names(settings)[0])
+    out = arguments.out
+    certificates.certify_client(install_software(), layout.tls, server, arguments.name, out)
+    print(f"For Bazel, copy {out} into the workspace as {certificates.WORKSPACE_FOLDER}")
+    print(f"For a worker: enginekiln executor join {server} --credentials {out}")
+
+
+def _add_worker_options(command: argparse.ArgumentParser, jobs: str) -> None:
+    command.add_argument("--jobs", metavar="N", help=f"CPU actions at a time, or auto ({jobs})")
+    command.add_argument(
+        "--gpus", metavar="LIST", help="auto (the default), none, or architectures in PCI order"
+    )
+    command.add_argument(
+        "--worker-cache", dest="worker_cache_bytes", metavar="SIZE", help="default: 30G"
+    )
+
+
+def register(commands: Commands) -> None:
+    text = "run a remote executor and cache for Bazel"
+    group = commands.add_parser("executor", help=text, description=text)
+    actions = group.add_subparsers(required=True, metavar="ACTION")
+
+    def add(
+        name: str, run: Callable[[Arguments], int | None], text: str
+    ) -> argparse.ArgumentParser:
+        command = add_command(actions, name, run, text)
+        command.add_argument("--dir", type=Path, help="default: ~/.local/state/enginekiln/executor")
+        return command
+
+    command = add("start", _start, "start the server and its workers; options are remembered")
+    command.add_argument(
+        "--listen", dest="address", metavar="ADDRESS", help=f"default: {Settings().address}"
+    )
+    command.add_argument(
+        "--tls", action=argparse.BooleanOptionalAction, help="on loopback; elsewhere it is always on"
+    )
+    command.add_argument(
+        "--name", dest="names", action="append", metavar="HOST", help="what clients call the server"
+    )
+    command.add_argument("--store", dest="store_bytes", metavar="SIZE", help="default: 50G")
+    _add_worker_options(command, "the default")
+
+    command = add("join", _join, "offer this machine's GPUs to a server")
+    command.add_argument("address")
+    command.add_argument("--credentials", type=Path, metavar="DIR", help="from `certify`")
+    _add_worker_options(command, "default: 0")
+
+    command = add("certify", _certify, "issue credentials for one client or worker")
+    command.add_argument("name")
+    command.add_argument("-o", "--out", type=Path, required=True, metavar="DIR")
+
+    command = add("status", _status, "show the processes, the workers and the store")
+    command.add_argument("--json", action="store_true")
+    add("stop", _stop, "stop every process, and keep the data")

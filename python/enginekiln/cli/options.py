@@ -1,0 +1,54 @@
+"""The arguments that several commands share."""
+
+import argparse
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeAlias
+
+from enginekiln.arch import ARCHITECTURES
+from enginekiln.errors import InputError
+from enginekiln.lane import DEFAULT_PYTHON
+from enginekiln.releases import Spec
+from enginekiln.series import Patch, read_series
+
+Arguments = argparse.Namespace
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+ARCH_HELP = f"one of {' '.join(map(str, ARCHITECTURES))}; sm_120, 120 and 12.0 also work"
+
+
+def add_command(
+    commands: Commands, name: str, run: Callable[[Arguments], int | None], text: str
+) -> argparse.ArgumentParser:
+    command = commands.add_parser(name, help=text, description=text)
+    command.set_defaults(run=run)
+    return command
+
+
+def _python_version(text: str) -> str:
+    if not re.fullmatch(r"3\.\d+", text):
+        raise argparse.ArgumentTypeError(f"write {text!r} like {DEFAULT_PYTHON}")
+    return text
+
+
+def add_spec(command: argparse.ArgumentParser) -> None:
+    command.add_argument("spec", help="a lane, a release such as vllm==0.28.0, or a wheel's path")
+    command.add_argument(
+        "--python",
+        type=_python_version,
+        default=DEFAULT_PYTHON,
+        help="the CPython version to pick a release's wheel for (default: %(default)s)",
+    )
+
+
+def chosen_series(spec: Spec, folder: Path | None) -> list[Patch]:
+    """That of --patches, or else the lane's."""
+    if folder:
+        patches = read_series(folder)
+        if not patches and not (folder / "series").exists():
+            raise InputError(
+                f"{folder} has no series, *.patch or *.diff file. "
+                "Turn a script or an overlay folder into a patch with `enginekiln import`."
+            )
+        return patches
+    return read_series(spec.lane.patches) if spec.lane and spec.lane.patches.exists() else []

@@ -1,0 +1,63 @@
+"""The commands that build and examine wheels."""
+
+import json
+import re
+from pathlib import Path
+
+from enginekiln import atomic
+from enginekiln.arch import parse_arch
+from enginekiln.build import build_wheel
+from enginekiln.cli.options import (
+    ARCH_HELP,
+    Arguments,
+    Commands,
+    add_command,
+    add_spec,
+    chosen_series,
+)
+from enginekiln.errors import UsageError
+from enginekiln.inspection import inspect_wheel
+from enginekiln.lane import LANES, workspace_root
+from enginekiln.pinning import pin_lane
+from enginekiln.releases import resolve
+from enginekiln.wheel import Wheel
+
+
+def _build(arguments: Arguments) -> None:
+    arch = parse_arch(arguments.arch)
+    spec = resolve(arguments.spec, arguments.python)
+    print(build_wheel(spec.release, chosen_series(spec, arguments.patches), arch, arguments.out))
+
+
+def _inspect(arguments: Arguments) -> None:
+    arch = parse_arch(arguments.arch) if arguments.arch else None
+    with Wheel(arguments.wheel) as wheel:
+        inspection = inspect_wheel(wheel, arch)
+    print(json.dumps(inspection.fields(), indent=2) if arguments.json else inspection)
+
+
+def _pin(arguments: Arguments) -> None:
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", arguments.lane):
+        raise UsageError("a lane's name holds lower-case letters, digits and underscores only")
+    path = (workspace_root() or Path()) / LANES / f"{arguments.lane}.json"
+    release = resolve(arguments.spec, arguments.python).release
+    atomic.write_bytes(path, pin_lane(path, release, arguments.python).render())
+    print(path)
+
+
+def register(commands: Commands) -> None:
+    command = add_command(commands, "build", _build, "build a patched wheel for one architecture")
+    add_spec(command)
+    command.add_argument("--patches", type=Path, metavar="DIR", help="default: the lane's")
+    command.add_argument("--arch", required=True, help=ARCH_HELP)
+    command.add_argument("-o", "--out", type=Path, required=True, metavar="DIR")
+
+    command = add_command(commands, "inspect", _inspect, "show a wheel's patches and GPU code")
+    command.add_argument("wheel", type=Path)
+    command.add_argument("--arch", help=ARCH_HELP)
+    command.add_argument("--json", action="store_true")
+
+    text = "write a lane: a release with its whole runtime locked"
+    command = add_command(commands, "pin", _pin, text)
+    command.add_argument("lane")
+    add_spec(command)

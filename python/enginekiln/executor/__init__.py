@@ -1,0 +1,1 @@
+"""Runs a Remote Execution API service: BuildGrid, PostgreSQL, Redis and buildbox workers."""

@@ -1,0 +1,1 @@
+"""Scripts for the executor's own Python. They import nothing from enginekiln."""

@@ -1,0 +1,41 @@
+"""What an executor keeps in its folder."""
+
+import json
+import urllib.parse
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Layout(NamedTuple):
+    folder: Path
+
+    @property
+    def tls(self) -> Path:
+        return self.folder / "tls"
+
+    @property
+    def credentials(self) -> Path:
+        return self.folder / "credentials"
+
+    @property
+    def logs(self) -> Path:
+        return self.folder / "logs"
+
+    @property
+    def run(self) -> Path:
+        """What only a running executor has, made anew at each start."""
+        return self.folder / "run"
+
+    @property
+    def sockets(self) -> Path:
+        """A private temporary folder, as a socket's path may have only 107 bytes."""
+        return (self.run / "sockets").readlink()
+
+    @property
+    def database(self) -> str:
+        host = urllib.parse.quote(str(self.sockets))
+        return f"postgresql+psycopg://grid@/postgres?host={host}"
+
+    def quoted(self, name: str) -> str:
+        """A path as YAML reads it."""
+        return json.dumps(str(self.folder / name))

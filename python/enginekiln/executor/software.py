@@ -1,0 +1,57 @@
+"""The pinned programs that an executor runs, on a Python of their own."""
+
+import subprocess
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+from enginekiln import atomic
+from enginekiln.errors import InputError
+from enginekiln.fetch.conda_prefix import unpack_lock
+from enginekiln.fetch.store import exclusive, fetch_all, folder_for
+from enginekiln.folders import project_folder
+from enginekiln.pin import read_lock
+
+SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
+
+
+class Software(NamedTuple):
+    prefix: Path
+
+    def program(self, name: str) -> str:
+        return str(self.prefix / "bin" / name)
+
+    @property
+    def python(self) -> list[str]:
+        return [self.program("python3.13"), "-I"]
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """None of the user's: actions inherit it, and gRPC would follow a proxy variable."""
+        return {"PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8", "OPENSSL_CONF": "/dev/null"}
+
+    def run(self, what: str, *command: str | Path, folder: Path | None = None) -> str:
+        result = subprocess.run(
+            command, cwd=folder, env=self.environment, capture_output=True, text=True, check=False
+        )
+        if result.returncode:
+            output = (result.stdout + result.stderr).strip().splitlines()[-8:]
+            raise InputError("\n  ".join([f"cannot {what}:", *output]))
+        return result.stdout
+
+
+def install_software() -> Software:
+    lock = project_folder() / "third_party/toolchains/executor.json"
+    pins = read_lock(lock)
+    prefix = folder_for("executor", pins).absolute()
+    unpack_lock(lock, prefix)
+    site = prefix / "lib/python3.13/site-packages"
+    with exclusive(prefix):
+        if not (site / "buildgrid").is_dir():
+            with atomic.replacing(site) as scratch:
+                for path in fetch_all(pin for pin in pins if not pin.subdir):
+                    with zipfile.ZipFile(path) as wheel:
+                        wheel.extractall(scratch)
+                for placeholder in site.glob("*"):
+                    placeholder.unlink()
+    return Software(prefix)

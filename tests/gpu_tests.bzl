@@ -1,0 +1,63 @@
+"""The tests that need a GPU."""
+
+load("//rules/private:cuda_arch.bzl", "for_arch")
+load(":pytest_test.bzl", "pytest_test")
+
+_WITHOUT_GPU = (
+    "This test needs an {arch} GPU, and there is none here. Choose another with " +
+    "--repo_env=GPU_ARCHS=..., or add --config=remote for an executor that has a worker with " +
+    "gpu={arch}: on a machine with that GPU, run `enginekiln executor start` or `join` " +
+    "(docs/executors.md)."
+)
+
+def _arch_test_impl(ctx):
+    link = ctx.actions.declare_file(ctx.label.name)
+    ctx.actions.symlink(output = link, target_file = ctx.executable.program, is_executable = True)
+    return [DefaultInfo(executable = link), RunEnvironmentInfo(ctx.attr.env)]
+
+_arch_test = rule(
+    implementation = _arch_test_impl,
+    attrs = {
+        "arch": attr.string(mandatory = True),
+        "env": attr.string_dict(),
+        "program": attr.label(cfg = for_arch, executable = True, mandatory = True),
+    },
+    test = True,
+)
+
+def gpu_tests(name, arch):
+    """Declares the suite `name`: everything that needs a GPU of one architecture.
+
+    Args:
+      name: The suite's name.
+      arch: Such as sm90.
+    """
+    shared = {
+        "env": {"GPU_ARCH": arch, "WITHOUT_GPU": _WITHOUT_GPU.format(arch = arch)},
+        # Only the test asks for a GPU; what it depends on is built without one.
+        "exec_properties": {"test.gpu": arch},
+        "tags": ["exclusive-if-local", "manual"],
+    }
+    engine = ["gpu/engine_ops.py", "gpu/test_pruned_extensions.py"]
+    patches = ["gpu/test_sglang_split.py"]
+    parts = {
+        "engine": (engine, {"VLLM_UPSTREAM": "@vllm_release//:release", "VLLM_WHEEL": "//:vllm_wheel_" + arch}),
+        "patches": (patches, {"SGLANG_WHEEL": "//:sglang_wheel_" + arch}),
+        "yue2": (native.glob(["gpu/test_*.py"], exclude = engine + patches), {"YUE2_WHEEL": "//:yue2_kernels_wheel_" + arch}),
+    }
+    for part, (srcs, files) in parts.items():
+        pytest_test(
+            name = "%s_%s_test" % (name, part),
+            size = "large",
+            srcs = ["gpu/conftest.py"] + srcs,
+            files = files,
+            deps = ["//benchmarks:yue2_support"],
+            **shared
+        )
+    _arch_test(name = name + "_native_test", arch = arch, program = ":native_program", **shared)
+    native.test_suite(
+        name = name,
+        tests = ["%s_%s_test" % (name, part) for part in ["native"] + parts.keys()],
+        tags = ["manual"],
+        visibility = ["//visibility:public"],
+    )
