@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from support.executor import runners_of
 
 WORKSPACE = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"])
 _OURS = ("PYTHON", "RUNFILES", "BUILD_WORK", "ENGINEKILN_GIT")
@@ -35,6 +36,9 @@ class Checkout:
         files = self.run("tools/bazel", "cquery", "--output=files", *flags, target).stdout
         (output,) = files.splitlines()
         return self.root / output
+
+    def runners(self, *words):
+        return runners_of(self.run("tools/bazel", "build", *words).stderr)
 
     def remove(self):
         self.run("tools/bazel", "clean", "--expunge")
