@@ -36,7 +36,8 @@ def gpu_tests(name, arch):
         "env": {"GPU_ARCH": arch, "WITHOUT_GPU": _WITHOUT_GPU.format(arch = arch)},
         # Only the test asks for a GPU; what it depends on is built without one.
         "exec_properties": {"test.gpu": arch},
-        "tags": ["exclusive-if-local", "manual"],
+        # Locally, one at a time. An executor gives each GPU a worker.
+        "tags": ["manual", "resources:gpu:1"],
     }
     engine = ["gpu/engine_ops.py", "gpu/test_pruned_extensions.py"]
     patches = ["gpu/test_sglang_split.py"]

@@ -23,7 +23,7 @@ def kill(executor, word):
     os.kill(victim, signal.SIGKILL)
 
 
-@pytest.mark.parametrize("victim", ["buildbox-worker", "grid.py server", "the whole stack"])
+@pytest.mark.parametrize("victim", ["buildbox-worker", "run.grid server", "the whole stack"])
 def test_an_action_that_is_cut_off_runs_again(start, client, tmp_path, victim):
     executor = start()
     script = f"if mkdir {tmp_path}/first; then sleep 20; fi; seq 1000000"
@@ -76,11 +76,14 @@ def test_a_full_store_drops_the_oldest_results(start, client):
     for name in "abcde":
         user.run(*remote(executor), name)
         assert user.output(name) == f"{name}\n".encode() + NUMBERS
-    wait_until(lambda: executor.status()["store"]["bytes"] < 20 << 20)
-    wait_until(lambda: sum(blob.stat().st_size for blob in executor.blobs()) < 20 << 20)
+        assert sum(blob.stat().st_size for blob in executor.blobs()) < 20 << 20
+    assert 0 < executor.status()["store"]["bytes"] < 20 << 20
     user.run("clean")
     assert runners_of(user.run(*remote(executor), "a")) == {"remote": 1}
     assert user.output("a") == b"a\n" + NUMBERS
+    (user.root / "large").write_bytes(NUMBERS * 2)
+    (user.root / "BUILD.bazel").write_text('load(":rules.bzl", "step")\nstep(name = "f", srcs = ["large"], script = "cat $1")')
+    assert "with a larger --store" in user.run(*remote(executor), "f", succeeds=False)
 
 
 def test_a_port_in_use_is_named_and_nothing_starts(tmp_path):

@@ -10,7 +10,7 @@ from enginekiln.arch import parse_arch
 from enginekiln.cli.options import Arguments, Commands, add_command
 from enginekiln.document import FORMAT
 from enginekiln.errors import InputError, UsageError
-from enginekiln.executor import certificates, stack
+from enginekiln.executor import certificates, stack, status
 from enginekiln.executor.address import Address
 from enginekiln.executor.layout import Layout
 from enginekiln.executor.settings import NO_GPU, Settings, default_folder, parse_size
@@ -80,7 +80,7 @@ def _stop(arguments: Arguments) -> None:
 
 def _status(arguments: Arguments) -> int:
     layout = _layout(arguments)
-    report: dict[str, Any] = stack.status(layout)
+    report: dict[str, Any] = status.describe(layout)
     if getattr(arguments, "json", False):
         print(json.dumps({"format": FORMAT} | report, indent=2))
     elif not report["running"]:
@@ -91,7 +91,7 @@ def _status(arguments: Arguments) -> int:
         for name, worker in report["workers"].items():
             print(f"Worker {name}: gpu={worker['gpu']}, {worker['jobs']} at a time")
         if store := report.get("store"):
-            print(f"Store: {(store['bytes'] or 0) >> 20:,} of {store['limit'] >> 20:,} MiB")
+            print(f"Store: {store['bytes'] >> 20:,} of {store['limit'] >> 20:,} MiB")
         print(f"Logs: {layout.logs}")
     return 0 if report["healthy"] else 1
 

@@ -22,8 +22,9 @@ server:
 authorization: {{method: none}}
 # Each action that a client waits for holds a thread.
 thread-pool-size: 1000
-# gRPC would otherwise share a port with another server.
-grpc-server-options: {{grpc.so_reuseport: 0}}
+grpc-server-options:
+  # gRPC would otherwise share a port with another server.
+  grpc.so_reuseport: 0
 
 connections:
   - !sql-connection &sql
@@ -37,8 +38,7 @@ connections:
   - !redis-connection &redis {{host: {json.dumps(f"{layout.sockets}/redis")}, port: 1}}
 
 storages:
-  - !disk-storage &disk {{path: {layout.quoted("store")}}}
-  - !sql-index &store {{storage: *disk, sql: *sql}}
+  - !disk-storage &store {{path: {json.dumps(str(layout.store))}}}
 
 caches:
   - !redis-action-cache &results
@@ -69,11 +69,4 @@ instances:
       - !execution {{scheduler: *scheduler}}
       - !cas {{storage: *store}}
       - !bytestream {{storage: *store}}
-
-cleanup:
-  - instance-name: ""
-    index: *store
-    high-watermark: {settings.store_bytes}
-    low-watermark: {settings.store_bytes * 3 // 4}
-    batch-size: {max(settings.store_bytes // 50, 1)}
 """

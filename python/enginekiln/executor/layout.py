@@ -1,6 +1,5 @@
 """What an executor keeps in its folder."""
 
-import json
 import urllib.parse
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +15,10 @@ class Layout(NamedTuple):
     @property
     def credentials(self) -> Path:
         return self.folder / "credentials"
+
+    @property
+    def store(self) -> Path:
+        return self.folder / "store"
 
     @property
     def logs(self) -> Path:
@@ -35,7 +38,3 @@ class Layout(NamedTuple):
     def database(self) -> str:
         host = urllib.parse.quote(str(self.sockets))
         return f"postgresql+psycopg://grid@/postgres?host={host}"
-
-    def quoted(self, name: str) -> str:
-        """A path as YAML reads it."""
-        return json.dumps(str(self.folder / name))

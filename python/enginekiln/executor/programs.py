@@ -31,16 +31,13 @@ class Slot(NamedTuple):
     device: str  # For CUDA_VISIBLE_DEVICES.
 
 
-def daemon(software: Software, layout: Layout, name: str) -> list[str]:
-    return [*software.python, str(layout.run / f"{name}.py")]
+def daemon(software: Software, name: str) -> list[str]:
+    """It runs in the executor's folder, from the copy in `run`."""
+    return [software.program("python3.13"), "-EsB", "-m", f"run.{name}"]
 
 
 def daemon_sources() -> list[Path]:
-    return sorted(Path(__file__).with_name("daemons").glob("[a-z]*.py"))
-
-
-def unprivileged(software: Software, layout: Layout, *command: str) -> list[str]:
-    return [*daemon(software, layout, "unprivileged"), *command]
+    return sorted(Path(__file__).with_name("daemons").glob("*.py"))
 
 
 def store_programs(software: Software, layout: Layout) -> list[Program]:
@@ -51,15 +48,12 @@ def store_programs(software: Software, layout: Layout) -> list[Program]:
     redis = [software.program("redis-server"), "--port", "0", "--dir", str(layout.folder / "redis")]
     redis += ["--unixsocket", f"{layout.sockets}/redis", "--appendonly", "yes", "--save", ""]
     redis += ["--maxmemory", _REDIS_MEMORY, "--maxmemory-policy", "allkeys-lru"]
-    return [Program("postgres", unprivileged(software, layout, *postgres)), Program("redis", redis)]
+    return [Program("postgres", [*daemon(software, "unprivileged"), *postgres]), Program("redis", redis)]
 
 
-def server_programs(software: Software, layout: Layout) -> list[Program]:
-    grid, config = daemon(software, layout, "grid"), str(layout.run / "grid.yml")
-    return [
-        Program("server", [*grid, "server", "start", config]),
-        Program("cleanup", [*grid, "cleanup", "start", "--sleep-interval=2", config]),
-    ]
+def server_program(software: Software, layout: Layout, settings: Settings) -> Program:
+    command = [*daemon(software, "grid"), "server", "start", str(layout.run / "grid.yml")]
+    return Program("server", command, {"STORE_BYTES": str(settings.store_bytes)})
 
 
 def slots(settings: Settings) -> list[Slot]:

@@ -1,6 +1,5 @@
-"""Starts, describes and stops the executor in one folder."""
+"""Starts and stops the executor in one folder."""
 
-import json
 import os
 import shutil
 import socket
@@ -8,11 +7,12 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from enginekiln import atomic
 from enginekiln.errors import InputError
-from enginekiln.executor import certificates, programs, supervision
+from enginekiln.executor import certificates, programs, status, supervision
 from enginekiln.executor.buildbox import find_buildbox
 from enginekiln.executor.grid_config import grid_config
 from enginekiln.executor.layout import Layout
@@ -89,7 +89,7 @@ def _clear(layout: Layout) -> None:
     with suppress(FileNotFoundError):
         shutil.rmtree(layout.sockets)
     # Half-written uploads, and the inputs of actions that were cut off.
-    for leftover in (layout.run, layout.folder / "store/tmp", layout.folder / "worker/staging"):
+    for leftover in (layout.run, layout.store / "tmp", layout.folder / "worker/staging"):
         shutil.rmtree(leftover, ignore_errors=True)
 
 
@@ -107,7 +107,7 @@ def _launch(
     if settings.serves:
         _prepare_server(software, layout, settings)
         stores = programs.store_programs(software, layout)
-        servers = programs.server_programs(software, layout)
+        servers = [programs.server_program(software, layout, settings)]
     workers = programs.worker_programs(buildbox, layout, settings) if buildbox else []
     supervision.launch(software, layout, stores + servers + workers)
 
@@ -116,17 +116,16 @@ def _launch(
             supervision.control(software, layout, "start", *(program.name for program in group))
             _await(layout, name, ready)
 
-    bring_up(stores, "postgres", lambda: _database_is_ready(software, layout))
+    bring_up(stores, "postgres", lambda: status.database_is_ready(software, layout))
     if settings.serves:
         _await(layout, "redis", lambda: _listens(layout.sockets / "redis"))
-        grid = programs.daemon(software, layout, "grid")
-        software.run("migrate the database", *grid, "migrate", "apply", layout.database)
+        migrate = (*programs.daemon(software, "grid"), "migrate", "apply", layout.database)
+        software.run("migrate the database", *migrate, folder=layout.folder)
     bring_up(servers, "server", lambda: _listens(layout.sockets / "grid"))
     bring_up(workers[:1], "worker-cache", lambda: _listens(layout.sockets / "cache"))
     supervision.control(software, layout, "start", "all")
     for slot in programs.slots(settings) if settings.serves else ():
-        name = programs.worker_id(layout, slot)
-        _await(layout, f"worker-{slot.name}", lambda n=name: n in _workers(software, layout))  # type: ignore[misc]
+        _await(layout, f"worker-{slot.name}", partial(_has_joined, software, layout, slot))
 
 
 def _prepare_server(software: Software, layout: Layout, settings: Settings) -> None:
@@ -138,7 +137,8 @@ def _prepare_server(software: Software, layout: Layout, settings: Settings) -> N
         with atomic.replacing(data) as scratch:
             options = ("--username=grid", "--auth=trust", "--no-locale", "--encoding=UTF8")
             initdb = (software.program("initdb"), *options, "--no-sync", str(scratch))
-            software.run("create the database", *programs.unprivileged(software, layout, *initdb))
+            command = (*programs.daemon(software, "unprivileged"), *initdb)
+            software.run("create the database", *command, folder=layout.folder)
 
 
 def _await(layout: Layout, name: str, ready: Callable[[], bool]) -> None:
@@ -154,49 +154,5 @@ def _listens(path: Path) -> bool:
         return probe.connect_ex(os.fspath(path)) == 0
 
 
-def _query(software: Software, layout: Layout, statement: str) -> list[list[str]] | None:
-    psql = (software.program("psql"), "-XAt", "-h", layout.sockets, "-U", "grid", "postgres")
-    try:
-        rows = software.run("ask the database", *psql, "-c", statement).splitlines()
-    except InputError:
-        return None
-    return [row.rsplit("|", 2) for row in rows]
-
-
-def _database_is_ready(software: Software, layout: Layout) -> bool:
-    return _query(software, layout, "select 1") is not None
-
-
-def _workers(software: Software, layout: Layout) -> dict[str, dict[str, object]]:
-    statement = (
-        "select bot_id, property_label, max_capacity from bots join property_labels on "
-        "name = bot_name where expiry_time > now() at time zone 'utc' order by bot_id"
-    )
-    rows = _query(software, layout, statement) or []
-    return {name: {"gpu": gpu, "jobs": int(jobs)} for name, gpu, jobs in rows}
-
-
-def status(layout: Layout) -> dict[str, object]:
-    settings = Settings.read(layout.folder)
-    if not settings or not supervision.is_running(layout):
-        return {"running": False, "healthy": False}
-    software = install_software()
-    lines = supervision.control(software, layout, "status").splitlines()
-    processes = {name: state.lower() for name, state, *_ in map(str.split, lines)}
-    for name in processes:
-        if (layout.run / f"{name}.failed").exists():
-            processes[name] = "restarting"
-    report: dict[str, object] = {
-        "running": True,
-        "healthy": set(processes.values()) == {"running"},
-        "address": f"{'grpcs' if settings.uses_tls else 'grpc'}://{settings.address}",
-        "processes": processes,
-    }
-    if not settings.serves:
-        offers = {programs.worker_id(layout, slot): slot for slot in programs.slots(settings)}
-        return report | {"workers": {n: {"gpu": s.gpu, "jobs": s.jobs} for n, s in offers.items()}}
-    used = _query(software, layout, "select coalesce(sum(size_bytes), 0) from index_metadata")
-    return report | {
-        "workers": _workers(software, layout),
-        "store": {"bytes": used and json.loads(used[0][0]), "limit": settings.store_bytes},
-    }
+def _has_joined(software: Software, layout: Layout, slot: programs.Slot) -> bool:
+    return programs.worker_id(layout, slot) in status.workers(software, layout)

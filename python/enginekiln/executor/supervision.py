@@ -22,7 +22,7 @@ def _escaped(text: str) -> str:
     return text.replace("%", "%%").replace(" ;", " '';").replace(" #", " ''#")
 
 
-def _config(software: Software, layout: Layout, programs: list[Program]) -> str:
+def _config(software: Software, programs: list[Program]) -> str:
     # It reads the commands from a file and runs in the folder, so no other path is spelled here.
     text = (
         "[supervisord]\nnodaemon=true\nsilent=true\npidfile=run/pid\nchildlogdir=logs\n"
@@ -33,7 +33,7 @@ def _config(software: Software, layout: Layout, programs: list[Program]) -> str:
         "supervisor.rpcinterface_factory=supervisor.rpcinterface:make_main_rpcinterface\n"
     )
     for priority, program in enumerate(programs):
-        command = shlex.join([*daemon(software, layout, "keeper"), f"run/{program.name}.json"])
+        command = shlex.join([*daemon(software, "keeper"), f"run/{program.name}.json"])
         text += (
             f"[program:{program.name}]\ncommand={_escaped(command)}\npriority={priority}\n"
             "autostart=false\nautorestart=true\nstartsecs=0\nstopwaitsecs=20\nredirect_stderr=true\n"
@@ -47,7 +47,7 @@ def launch(software: Software, layout: Layout, programs: list[Program]) -> None:
     """Start the supervisor alone. `control` starts the programs."""
     for program in programs:
         (layout.run / f"{program.name}.json").write_text(json.dumps(program._asdict()))
-    (layout.run / "supervisor.conf").write_text(_config(software, layout, programs))
+    (layout.run / "supervisor.conf").write_text(_config(software, programs))
     with (layout.run / "alive").open("w") as alive, (layout.logs / "start.log").open("w") as log:
         # The lock lasts as long as the supervisor does, which a process number cannot promise.
         fcntl.flock(alive, fcntl.LOCK_SH)

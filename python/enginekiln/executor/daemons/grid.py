@@ -1,20 +1,19 @@
 """BuildGrid's `bgd`, with three parts of its configuration replaced by stricter ones."""
 
-import hashlib
-from collections.abc import Iterator
+import os
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import redis
 import sqlalchemy
-from buildgrid._protos.build.bazel.remote.execution.v2.remote_execution_pb2 import Digest, Platform
+from buildgrid._protos.build.bazel.remote.execution.v2.remote_execution_pb2 import Platform
 from buildgrid.server.app import cli
 from buildgrid.server.app.settings.parser import object_definitions
-from buildgrid.server.cas.storage.disk import DiskStorage
-from buildgrid.server.exceptions import FailedPreconditionError, NotFoundError
+from buildgrid.server.exceptions import FailedPreconditionError
 from buildgrid.server.redis.provider import RedisProvider
 from buildgrid.server.scheduler.properties import DynamicPropertySet
+
+from .bounded_storage import BoundedStorage
 
 _NO_GPU = "none"
 _OFFERED = sqlalchemy.text(
@@ -44,33 +43,6 @@ class GpuRouting(DynamicPropertySet):
         return wanted, {"gpu": [wanted]}
 
 
-class VerifiedStorage(DiskStorage):
-    """A blob that no longer has its hash counts as evicted, so that clients make it again."""
-
-    def _is_whole(self, digest: Digest) -> bool:
-        try:
-            with Path(self._get_object_path(digest)).open("rb") as blob:
-                if hashlib.file_digest(blob, "sha256").hexdigest() == digest.hash:
-                    return True
-        except FileNotFoundError:
-            return False
-        self.delete_blob(digest)
-        return False
-
-    def get_blob(self, digest: Digest) -> IO[bytes] | None:
-        return super().get_blob(digest) if self._is_whole(digest) else None
-
-    def bulk_read_blobs(self, digests: list[Digest]) -> dict[str, bytes]:
-        return super().bulk_read_blobs(list(filter(self._is_whole, digests)))
-
-    def stream_read_blob(
-        self, digest: Digest, chunk_size: int, offset: int = 0, limit: int = 0
-    ) -> Iterator[bytes]:
-        if not self._is_whole(digest):
-            raise NotFoundError(f"Blob not found: {digest.hash}/{digest.size_bytes}")
-        yield from super().stream_read_blob(digest, chunk_size, offset, limit)
-
-
 class SocketRedis(RedisProvider):
     """Its host is a socket's path, so that Redis needs neither a port nor a password."""
 
@@ -92,6 +64,6 @@ def _scheduler(**settings: Any) -> Any:  # noqa: ANN401 - as BuildGrid's loaders
 
 if __name__ == "__main__":
     object_definitions["!sql-scheduler"] = _scheduler
-    object_definitions["!disk-storage"] = VerifiedStorage
+    object_definitions["!disk-storage"] = lambda path: BoundedStorage(path, int(os.environ["STORE_BYTES"]))
     object_definitions["!redis-connection"] = SocketRedis
     cli()

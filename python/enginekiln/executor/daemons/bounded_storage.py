@@ -1,0 +1,102 @@
+"""BuildGrid's store on disk, with a size limit and checked reads."""
+
+import hashlib
+import os
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from buildgrid._protos.build.bazel.remote.execution.v2.remote_execution_pb2 import Digest
+from buildgrid.server.cas.storage.disk import DiskStorage
+from buildgrid.server.exceptions import FailedPreconditionError, InvalidArgumentError, NotFoundError
+
+_BLOCK = 4096
+
+
+class BoundedStorage(DiskStorage):
+    """Drops the least recently used blobs, and any that no longer has its hash.
+
+    A file's time is its last use. BuildGrid's SQL index does the same job, but takes ten times
+    as long for each of the 40,000 files of a GPU test.
+    """
+
+    def __init__(self, path: str, limit: int) -> None:
+        super().__init__(path)
+        self._limit, self._lock = limit, threading.Lock()
+        self._used = limit  # So that the first write counts what is there.
+
+    def _reserve(self, size: int) -> None:
+        if size > self._limit // 2:
+            raise FailedPreconditionError(
+                f"a file of {size >> 20} MiB is too large for a store of {self._limit >> 20} MiB. "
+                "Start the executor with a larger --store."
+            )
+        with self._lock:
+            if self._used + size > self._limit:
+                self._used = self._trim(self._limit * 3 // 4 - size)
+            self._used += -(-size // _BLOCK) * _BLOCK
+
+    def _trim(self, target: int) -> int:
+        blobs = []
+        for path in Path(self.objects_path).glob("*/*"):
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                blobs.append((status.st_mtime_ns, status.st_blocks * 512, path))
+        used = sum(size for _, size, _ in blobs)
+        for _, size, path in sorted(blobs):
+            if used <= target:
+                break
+            path.unlink(missing_ok=True)
+            used -= size
+        return used
+
+    def _is_whole(self, digest: Digest) -> bool:
+        with suppress(FileNotFoundError), open(self._get_object_path(digest), "rb") as blob:
+            if hashlib.file_digest(blob, "sha256").hexdigest() == digest.hash:
+                return self.has_blob(digest)
+            self.delete_blob(digest)
+        return False
+
+    def _get_object_path(self, digest: Digest) -> str:
+        if not re.fullmatch(r"[0-9a-f]{64}", digest.hash):
+            raise InvalidArgumentError(f"{digest.hash!r} is not a SHA-256 digest")
+        return super()._get_object_path(digest)
+
+    def has_blob(self, digest: Digest) -> bool:
+        try:
+            os.utime(self._get_object_path(digest))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def missing_blobs(self, digests: list[Digest]) -> list[Digest]:
+        return [digest for digest in digests if not self.has_blob(digest)]
+
+    def get_blob(self, digest: Digest) -> IO[bytes] | None:
+        return super().get_blob(digest) if self._is_whole(digest) else None
+
+    def bulk_read_blobs(self, digests: list[Digest]) -> dict[str, bytes]:
+        return super().bulk_read_blobs(list(filter(self._is_whole, digests)))
+
+    def stream_read_blob(
+        self, digest: Digest, chunk_size: int, offset: int = 0, limit: int = 0
+    ) -> Iterator[bytes]:
+        if not self._is_whole(digest):
+            raise NotFoundError(f"Blob not found: {digest.hash}/{digest.size_bytes}")
+        yield from super().stream_read_blob(digest, chunk_size, offset, limit)
+
+    def commit_write(self, digest: Digest, write_session: IO[bytes]) -> None:
+        self._reserve(digest.size_bytes)
+        super().commit_write(digest, write_session)
+
+    def bulk_update_blobs(self, blobs: list[tuple[Digest, bytes]]) -> list[Any]:
+        for digest, _ in blobs:
+            self._reserve(digest.size_bytes)
+        return super().bulk_update_blobs(blobs)
+
+    def stream_write_blob(self, digest: Digest, chunks: Iterator[bytes]) -> None:
+        self._reserve(digest.size_bytes)
+        super().stream_write_blob(digest, chunks)
