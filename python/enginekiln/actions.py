@@ -10,11 +10,14 @@ from enginekiln.errors import InputError, exit_code_of
 
 
 def name_series(folder: str) -> None:
-    """Print the patch set, which Bazel needs for the wheel's name before any action runs."""
+    """Print what Bazel must know before any action runs: the patch set, and if it may compile."""
+    from enginekiln.engine import is_cmake_source
     from enginekiln.series import patch_set, read_series
 
     try:
-        print(patch_set(read_series(Path(folder))))
+        patches = read_series(Path(folder))
+        native = any(is_cmake_source(path) for patch in patches for path in patch.diff.paths)
+        print(patch_set(patches), "native" if native else "")
     except (InputError, OSError):
         # The patch action reports it, and only to those who build this lane.
         print("invalid")
@@ -44,14 +47,28 @@ def prune(upstream: str, arch: str, folder: str) -> None:
         prune_wheel(wheel, parse_arch(arch), Path(folder))
 
 
-def assemble(pruned: str, overlay: str, folder: str) -> None:
+def pack_extension(library: str, name: str, out: str) -> None:
+    from enginekiln.overlay import Overlay
+    from enginekiln.wheel import Recorded
+
+    packed = Recorded.compress(name, Path(library).read_bytes(), executable=True)
+    Overlay("", None, [], {name: packed}).write(Path(out))
+
+
+def assemble(pruned: str, overlay: str, suffix: str, folder: str, *extensions: str) -> None:
+    from contextlib import ExitStack
+
     from enginekiln.archive import Archive
     from enginekiln.assembly import patch_wheel
     from enginekiln.overlay import Overlay
     from enginekiln.wheel import Wheel
 
-    with Wheel(Path(pruned)) as wheel, Archive(Path(overlay)) as changes:
-        patch_wheel(wheel, Overlay.read(changes), Path(folder))
+    with Wheel(Path(pruned)) as wheel, ExitStack() as stack:
+        archives = (stack.enter_context(Archive(Path(path))) for path in (overlay, *extensions))
+        changes, *libraries = map(Overlay.read, archives)
+        compiled = {name: file for library in libraries for name, file in library.files.items()}
+        named = changes._replace(patch_set=changes.patch_set + suffix)
+        patch_wheel(wheel, named, compiled, Path(folder))
 
 
 def audit(built: str, source: str, arch: str, out: str) -> None:

@@ -47,12 +47,14 @@ def _pruned(upstream: Wheel, name: str, arch: Arch) -> Recorded | None:
     return Recorded.compress(name, data, upstream.is_executable(name))
 
 
-def patch_wheel(pruned: Wheel, overlay: Overlay, folder: Path) -> Path:
-    """Lay a series' changes over the result of `prune_wheel`."""
+def patch_wheel(pruned: Wheel, overlay: Overlay, compiled: Changes, folder: Path) -> Path:
+    """Lay a series' changes, and any compiled extensions, over the result of `prune_wheel`."""
+    if overlay.needs_compiler and not compiled:
+        raise InputError("the series changes native sources, and no extension was compiled.")
     base = read_manifest(pruned)
     assert base
     changed = {file.path: file for file in base.changed_files}
-    for file in _describe(pruned, overlay.files, "patched"):
+    for file in _describe(pruned, overlay.files, "patched") + _describe(pruned, compiled, "compiled"):
         original = changed.get(file.path, file).upstream_sha256
         changed[file.path] = file._replace(upstream_sha256=original)
     described = base._replace(
@@ -61,7 +63,7 @@ def patch_wheel(pruned: Wheel, overlay: Overlay, folder: Path) -> Path:
         patches=overlay.patches,
         changed_files=list(changed.values()),
     )
-    return _write(pruned, overlay.files, described, folder)
+    return _write(pruned, {**overlay.files, **compiled}, described, folder)
 
 
 def _describe(source: Wheel, changes: Changes, origin: str) -> list[ChangedFile]:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 
-from enginekiln import fatbin, guard
+from enginekiln import fatbin, guard, manylinux
 from enginekiln.arch import Arch
 from enginekiln.assembly import read_manifest
 from enginekiln.engine import find_engine
 from enginekiln.errors import InputError
 from enginekiln.manifest import Manifest
 from enginekiln.wheel import Row, Wheel
+
+_TORCH_AND_DRIVER = {"libtorch.so", "libcudart.so.13", "libcuda.so.1"}
 
 
 def audit(wheel: Wheel, parent: Wheel, arch: Arch) -> None:
@@ -57,6 +59,7 @@ def _guard(wheel: Wheel, described: Manifest) -> Iterator[str]:
 def _members(wheel: Wheel, parent: Wheel, described: Manifest) -> Iterator[str]:
     audited = read_manifest(parent)
     trusted = parent.record if audited and audited.arch == described.arch else {}
+    compiled = {file.path for file in described.changed_files if file.origin == "compiled"}
     for name in sorted(wheel.record.keys() ^ set(wheel.names)):
         yield f"{name} is {'missing from RECORD' if name in wheel else 'in RECORD only'}"
     for name in wheel.names:
@@ -66,10 +69,13 @@ def _members(wheel: Wheel, parent: Wheel, described: Manifest) -> Iterator[str]:
         if trusted.get(name) == row and wheel.member(name).is_copy_of(parent.member(name)):
             continue
         actual, found = _read(wheel, name)
+        if name in compiled:
+            needs = manylinux.findings(wheel.read(name), _TORCH_AND_DRIVER)
+            yield from (f"{name} {finding}" for finding in needs)
         if actual != row:
             yield f"{name} does not match its RECORD row"
         if fatbin.is_library(name):
-            yield from _gpu_code(name, found, parent, described)
+            yield from _gpu_code(name, found, None if name in compiled else parent, described)
 
 
 def _read(wheel: Wheel, name: str) -> tuple[Row, list[fatbin.Container]]:
@@ -79,12 +85,12 @@ def _read(wheel: Wheel, name: str) -> tuple[Row, list[fatbin.Container]]:
 
 
 def _gpu_code(
-    name: str, found: list[fatbin.Container], parent: Wheel, described: Manifest
+    name: str, found: list[fatbin.Container], parent: Wheel | None, described: Manifest
 ) -> Iterator[str]:
     arch = described.arch
     if foreign := {str(i) for c in found for i in c.images if not i.runs_on(arch)}:
         yield f"{name} holds code that {arch} cannot run: {' '.join(sorted(foreign))}"
-    if name in parent:
+    if parent and name in parent:
         served = {c.offset for c in found if c.serving(arch)}
         for container in fatbin.containers(parent.read(name), name):
             if container.serving(arch) and container.offset not in served:

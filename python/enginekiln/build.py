@@ -9,24 +9,38 @@ from enginekiln.assembly import patch_wheel, prune_wheel
 from enginekiln.audit import audit
 from enginekiln.errors import InputError
 from enginekiln.fetch.store import exclusive
-from enginekiln.lane import Release
-from enginekiln.overlay import make_overlay
-from enginekiln.releases import derived_folder, open_release
+from enginekiln.engine import is_cmake_source
+from enginekiln.overlay import Overlay, make_overlay
+from enginekiln.releases import Spec, derived_folder, open_release
 from enginekiln.series import Patch
 from enginekiln.wheel import Wheel
 
 
-def build_wheel(release: Release, patches: list[Patch], arch: Arch, out: Path) -> Path:
+def build_wheel(spec: Spec, patches: list[Patch], arch: Arch, out: Path) -> Path:
+    release = spec.release
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is not a folder. Give -o the folder to write the wheel into.")
     with open_release(release) as tree:
         overlay = make_overlay(tree, patches)
+        if overlay.needs_compiler:
+            raise InputError(_bazel_instead(spec, overlay, arch))
         pruned = _pruned(tree.wheel, arch, derived_folder(release.wheel) / str(arch))
     with Wheel(pruned) as parent, atomic.scratch_beside(out / "wheel") as scratch:
-        built = patch_wheel(parent, overlay, scratch)
+        built = patch_wheel(parent, overlay, {}, scratch)
         with Wheel(built) as wheel:
             audit(wheel, parent, arch)
         return built.replace(out / built.name)
+
+
+def _bazel_instead(spec: Spec, overlay: Overlay, arch: Arch) -> str:
+    patch, path = next((p.name, f) for p in overlay.patches for f in p.files if is_cmake_source(f))
+    lane, wheel = spec.lane.name if spec.lane else "my_vllm", spec.release.wheel
+    pin = f"run `enginekiln pin {lane} {wheel.name}=={wheel.version}`, declare that lane, and "
+    return (
+        f"{patch} changes {path}, which is compiled into a binary, and only Bazel compiles. "
+        f"In a workspace, {'' if spec.lane else pin}with the series in patches/{lane}, run:\n"
+        f"  tools/bazel build //:{lane}_wheel_{arch}"
+    )
 
 
 def _pruned(upstream: Wheel, arch: Arch, cached: Path) -> Path:

@@ -31,6 +31,7 @@ class Engine(NamedTuple):
     native: tuple[str, ...] = ()
     # False where the wheel holds every source that a patch can use.
     uses_sdist: bool = False
+    compiles: bool = False  # Whether Bazel can build what its CMake files describe.
 
     def tree_path(self, path: str) -> str:
         """The one name of a file that patches may spell as in the repository or the wheel."""
@@ -65,6 +66,7 @@ ENGINES = {
             "vllm",
             native=(*_CMAKE, "rust/", "rust-toolchain.toml", "build_rust.sh"),
             uses_sdist=True,
+            compiles=True,
         ),
         Engine(
             "sglang",
@@ -85,6 +87,10 @@ ENGINES = {
         ),
     )
 }
+
+
+def is_cmake_source(path: str) -> bool:
+    return path.startswith(_CMAKE)
 
 
 def find_engine(name: str) -> Engine:

@@ -12,7 +12,8 @@ from enginekiln.errors import InputError
 _SECTIONS = (".nv_fatbin", "__nv_relfatbin")
 _MAGIC = 0xBA55ED50
 _CONTAINER = struct.Struct("<IHHQ")  # Magic, version, header size, body size.
-_IMAGE = struct.Struct("<HHIQ12xI8xQ")  # Kind, unused, header size, payload size, arch, flags.
+# Kind, unused, header size, payload size, minor and major version, architecture, flags.
+_IMAGE = struct.Struct("<HHIQ8xHHI8xQ")
 _PTX, _CUBIN = 1, 2
 _VARIANTS = ((0x100000, "a"), (0x200000, "f"))
 _NOT_ZERO = re.compile(rb"[^\0]")
@@ -26,6 +27,7 @@ class Image(NamedTuple):
     kind: int
     arch: Arch
     variant: str  # "a": this architecture only; "f": its family only.
+    version: tuple[int, int] = (0, 0)  # Of the PTX language, for PTX.
 
     @property
     def is_native(self) -> bool:
@@ -54,6 +56,17 @@ class Container(NamedTuple):
         """The driver takes a cubin if one fits, and otherwise compiles PTX."""
         runnable = [image for image in self.images if image.runs_on(gpu)]
         return [image for image in runnable if image.is_native] or runnable
+
+
+def serving_targets(targets: list[str], gpu: Arch) -> list[str]:
+    """Of nvcc's targets, such as sm_90a and compute_80, those that pruning would keep."""
+    images = []
+    for target in targets:
+        kind, _, number = target.rstrip("af").partition("_")
+        variant = target[-1] if target[-1].isalpha() else ""
+        arch = Arch.from_number(int(number))
+        images.append(Image(range(0), _CUBIN if kind == "sm" else _PTX, arch, variant))
+    return list(map(str, Container(0, range(0), tuple(images)).serving(gpu)))
 
 
 def is_library(name: str) -> bool:
@@ -92,12 +105,12 @@ def _next_nonzero(data: bytes | bytearray, at: int, stop: int) -> int | None:
 def _images(data: bytes | bytearray, body: range) -> Iterator[Image]:
     at = body.start
     while at < body.stop:
-        kind, _, header_size, payload_size, arch, flags = _IMAGE.unpack_from(data, at)
+        kind, _, header_size, payload_size, minor, major, arch, flags = _IMAGE.unpack_from(data, at)
         span = range(at, at + header_size + payload_size)
         if header_size < _IMAGE.size or span.stop > body.stop:
             raise ValueError(f"there is no whole image at offset {at:#x}")
         variant = next((letter for flag, letter in _VARIANTS if flags & flag), "")
-        yield Image(span, kind, Arch.from_number(arch), variant)
+        yield Image(span, kind, Arch.from_number(arch), variant, (major, minor))
         at = span.stop
 
 

@@ -1,19 +1,13 @@
 """Packs the YuE2 kernels and their runtime as a wheel, and audits its libraries."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from enginekiln import elf, fatbin
+from enginekiln import fatbin, manylinux
 from enginekiln.arch import Arch
 from enginekiln.errors import InputError
 from enginekiln.wheel import Recorded, Row, Wheel, WheelName, write_wheel
-
-# What manylinux_2_28 allows, and libtorch, which importing torch has loaded.
-_NEWEST_SYMBOLS = {"GLIBC": (2, 28), "GLIBCXX": (3, 4, 24), "CXXABI": (1, 3, 11), "GCC": (7, 0, 0)}
-_LIBRARIES = {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"}
-_LIBRARIES |= {"libstdc++.so.6", "libgcc_s.so.1", "ld-linux-x86-64.so.2", "libtorch.so"}
 
 _METADATA = """\
 Metadata-Version: 2.1
@@ -72,12 +66,4 @@ def _library_findings(data: bytearray, name: str, arch: Arch) -> Iterator[str]:
     targets = {str(image) for found in fatbin.containers(data, name) for image in found.images}
     if targets != {str(arch).replace("sm", "sm_")}:
         yield f"must hold native code for {arch} alone, not {sorted(targets)}"
-    needs = elf.dynamic_needs(data)
-    for library in sorted(set(needs.libraries) - _LIBRARIES):
-        yield f"needs {library}, which manylinux_2_28 lacks"
-    for search_path in needs.search_paths:
-        yield f"has the search path {search_path}"
-    for version in needs.symbol_versions:
-        match = re.fullmatch(r"([A-Z]+)_([\d.]+)", version)
-        if not match or tuple(map(int, match[2].split("."))) > _NEWEST_SYMBOLS.get(match[1], ()):
-            yield f"needs {version}, which manylinux_2_28 lacks"
+    yield from manylinux.findings(data, {"libtorch.so"})

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from enginekiln import guard
 from enginekiln.archive import Archive, Member, write_archive
-from enginekiln.engine import Role
+from enginekiln.engine import Role, is_cmake_source
 from enginekiln.errors import InputError
 from enginekiln.manifest import AppliedPatch, Upstream
 from enginekiln.patching import PatchedTree
@@ -16,8 +16,8 @@ from enginekiln.wheel import Recorded, Row
 
 _INDEX = ".overlay"
 _REFUSALS = {
-    Role.NATIVE: "is compiled into a binary. enginekiln cannot compile it yet, and upstream's "
-    "binary would be older than the patch. Remove that file's hunks, or build from source",
+    Role.NATIVE: "goes into {binary}, which enginekiln cannot compile. Upstream's would be older "
+    "than the patch, so remove that file's hunks",
     Role.PACKAGING: "only steers upstream's packaging, which is not run again, so the change "
     "would be lost. Remove that file's hunks",
     Role.UNKNOWN: "is not part of the package. Start paths at the repository's root, as in "
@@ -30,29 +30,37 @@ class Overlay(NamedTuple):
     sdist: Upstream | None
     patches: list[AppliedPatch]
     files: dict[str, Recorded | None]
+    needs_compiler: bool = False
 
     def write(self, path: Path) -> None:
         rows = {name: file and file.row for name, file in self.files.items()}
-        index = json.dumps([self.patch_set, self.sdist, self.patches, rows]).encode()
+        index = json.dumps([self.patch_set, self.sdist, self.patches, rows, self.needs_compiler]).encode()
         members = [file.member for file in self.files.values() if file]
         write_archive(path, [Member.compress(_INDEX, index), *members])
 
     @classmethod
     def read(cls, archive: Archive) -> "Overlay":
-        name, sdist, patches, rows = json.loads(archive.read(_INDEX))
+        name, sdist, patches, rows, needs_compiler = json.loads(archive.read(_INDEX))
         files = {n: row and Recorded(archive.member(n), Row(*row)) for n, row in rows.items()}
-        return cls(name, sdist and Upstream(*sdist), [AppliedPatch(*p) for p in patches], files)
+        return cls(name, sdist and Upstream(*sdist), [AppliedPatch(*p) for p in patches], files, needs_compiler)
+
+
+def compiled_paths(tree: PatchedTree, patch: Patch) -> list[str]:
+    """Those of a patch's files that reach the wheel through a compiler."""
+    compiles = tree.source.engine.compiles and tree.source.sdist
+    return list(filter(is_cmake_source, tree.localize(patch).paths)) if compiles else []
 
 
 def check_buildable(tree: PatchedTree, patch: Patch) -> None:
     """Refuse a patch whose effect would not reach the wheel."""
-    engine = tree.source.engine
+    engine, compiled = tree.source.engine, compiled_paths(tree, patch)
     roles = {path: engine.role(path) for path in tree.localize(patch).paths}
     for path, role in roles.items():
-        if role in _REFUSALS:
-            cause = _REFUSALS[role].format(package=engine.package)
+        if role in _REFUSALS and path not in compiled:
+            binary = f"{engine.name}'s " + ("Rust programs" if "rust" in path else "binaries")
+            cause = _REFUSALS[role].format(package=engine.package, binary=binary)
             raise InputError(f"{patch.source} changes {path}, which {cause}.")
-    if not any(_ships(tree.source, path) for path in roles):
+    if not compiled and not any(_ships(tree.source, path) for path in roles):
         raise InputError(
             f"{patch.source} changes only {patch.diff.paths[0]} and other files that no wheel "
             "holds. Remove it from the series."
@@ -84,4 +92,4 @@ def make_overlay(source: SourceTree, patches: list[Patch]) -> Overlay:
             else:
                 data = guard.with_import(file.data) if path == init else file.data
                 files[path] = Recorded.compress(path, data, file.executable)
-    return Overlay(patch_set(patches), source.sdist, applied, files)
+    return Overlay(patch_set(patches), source.sdist, applied, files, any(compiled_paths(tree, patch) for patch in patches))

@@ -24,7 +24,9 @@ def _gencode(target):
 def _compile(ctx, toolchain, context, source, targets):
     output = ctx.actions.declare_file("_objs/%s/%s.pic.o" % (ctx.label.name, source.short_path.replace("../", "")))
     arguments = ctx.actions.args()
-    arguments.add_all(["-c", source, "-o", output, "-std=c++17", "-O3", "-DNDEBUG"])
+    arguments.add_all(["-c", source, "-o", output, "-O3", "-DNDEBUG"])
+    if not [option for option in ctx.attr.copts if option.startswith("-std=")]:
+        arguments.add("-std=c++17")
     arguments.add_all(targets, map_each = _gencode)
     arguments.add("-ccbin", toolchain.compiler_executable)
     host = ["--sysroot=" + toolchain.sysroot, "-no-canonical-prefixes", "-fno-canonical-system-headers", "-fPIC"]
@@ -54,7 +56,7 @@ def _compile(ctx, toolchain, context, source, targets):
 
 def _cuda_library_impl(ctx):
     toolchain = ctx.toolchains[_CC_TOOLCHAIN].cc
-    deps = [dep[CcInfo] for dep in ctx.attr.deps + [ctx.attr._runtime]]
+    deps = [dep[CcInfo] for dep in ctx.attr.deps + [ctx.attr.runtime]]
     own = cc_common.create_compilation_context(
         headers = depset(ctx.files.hdrs + [src for src in ctx.files.srcs if src.extension != "cu"]),
         defines = depset(ctx.attr.defines),
@@ -86,11 +88,11 @@ cuda_library = rule(
         "gpu_code": attr.string_list(doc = "Such as `sm_90a` or `compute_80` (PTX), in place of the setting's."),
         "hdrs": attr.label_list(allow_files = True),
         "memory_gb": attr.int(default = 1, values = _MEMORY.keys(), doc = "What one compile may take."),
+        "runtime": attr.label(default = "@enginekiln_cuda//:runtime", providers = [CcInfo], doc = "The CUDA runtime to link."),
         "srcs": attr.label_list(allow_files = [".cu", ".cuh", ".h"]),
         "_arch": attr.label(default = "//rules:cuda_arch"),
         "_nvcc": attr.label(default = "@enginekiln_cuda//:nvcc", allow_single_file = True),
         "_nvcc_files": attr.label(default = "@enginekiln_cuda//:compiler"),
-        "_runtime": attr.label(default = "@enginekiln_cuda//:runtime"),
     },
     fragments = ["cpp"],
     provides = [CcInfo],

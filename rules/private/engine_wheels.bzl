@@ -6,13 +6,14 @@ load(":patched_wheel.bzl", "patched_wheel")
 load(":pruned_wheel.bzl", "pruned_wheel")
 load(":wheelhouse.bzl", "wheelhouse")
 
-def wheels_of(name, release, series, **kwargs):
+def wheels_of(name, release, series, extensions = None, **kwargs):
     """Declares `<name>_wheel_<arch>` for one distribution.
 
     Args:
       name: The targets' prefix.
       release: An engine_release.
       series: A patch_series.
+      extensions: With an architecture appended, the label of the compiled extensions.
       **kwargs: Common attributes.
     """
     patch_overlay(name = name + "_overlay", release = release, series = series, **kwargs)
@@ -22,6 +23,7 @@ def wheels_of(name, release, series, **kwargs):
         patched_wheel(
             name = "%s_wheel_%s" % (name, arch),
             arch = arch,
+            extensions = [extensions + arch] if extensions else [],
             overlay = name + "_overlay",
             pruned = pruned,
             **kwargs
@@ -34,7 +36,7 @@ def engine_wheels(name, **kwargs):
       name: A lane that WORKSPACE declares with `engine_lane`.
       **kwargs: Common attributes, such as `visibility` and `tags`.
     """
-    wheels_of(name, "@%s_release//:release" % name, "@%s_series//:series" % name, **kwargs)
+    wheels_of(name, "@%s_release//:release" % name, "@%s_series//:series" % name, "@%s_series//:extensions_" % name, **kwargs)
     for arch in ARCHITECTURES:
         wheelhouse(
             name = "%s_wheelhouse_%s" % (name, arch),

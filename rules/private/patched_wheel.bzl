@@ -1,16 +1,21 @@
 """A pruned wheel with a series' changes laid over it."""
 
 load(":architectures.bzl", "ARCHITECTURES")
-load(":providers.bzl", "ReleaseInfo", "SeriesInfo")
+load(":cuda_arch.bzl", "for_arch")
+load(":providers.bzl", "FlagInfo", "ReleaseInfo", "SeriesInfo")
 load(":run_action.bzl", "ACTION_ATTRS", "audit", "declare_wheel", "run_action")
 
 def _patched_wheel_impl(ctx):
     overlay = ctx.attr.overlay
-    wheel = declare_wheel(ctx, overlay[ReleaseInfo].wheel, overlay[SeriesInfo].patch_set)
+    extensions = ctx.files.extensions
+
+    # The same patches then give other bytes, so pip must see another version.
+    suffix = ".compiled" if extensions and ctx.attr._compiles_all[FlagInfo].value else ""
+    wheel = declare_wheel(ctx, overlay[ReleaseInfo].wheel, overlay[SeriesInfo].patch_set + suffix)
     run_action(
         ctx,
-        ["assemble", ctx.file.pruned, ctx.file.overlay, wheel.dirname],
-        inputs = [ctx.file.pruned, ctx.file.overlay],
+        ["assemble", ctx.file.pruned, ctx.file.overlay, suffix, wheel.dirname] + extensions,
+        inputs = [ctx.file.pruned, ctx.file.overlay] + extensions,
         outputs = [wheel],
         mnemonic = "AssembleWheel",
         progress_message = "Assembling " + wheel.basename,
@@ -21,7 +26,9 @@ patched_wheel = rule(
     implementation = _patched_wheel_impl,
     attrs = ACTION_ATTRS | {
         "arch": attr.string(values = ARCHITECTURES, mandatory = True),
+        "extensions": attr.label_list(cfg = for_arch, doc = "Compiled, to replace upstream's."),
         "overlay": attr.label(allow_single_file = True, providers = [ReleaseInfo, SeriesInfo], mandatory = True),
         "pruned": attr.label(allow_single_file = [".whl"], mandatory = True),
+        "_compiles_all": attr.label(default = "//rules:compile_extensions"),
     },
 )

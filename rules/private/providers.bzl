@@ -23,3 +23,5 @@ SeriesInfo = provider(
 )
 
 CudaArchInfo = provider(doc = "The GPU architecture being built.", fields = {"arch": "str, such as sm120"})
+
+FlagInfo = provider(doc = "A build setting.", fields = {"value": "bool"})

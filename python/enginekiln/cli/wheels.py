@@ -26,7 +26,7 @@ from enginekiln.wheel import Wheel
 def _build(arguments: Arguments) -> None:
     arch = parse_arch(arguments.arch)
     spec = resolve(arguments.spec, arguments.python)
-    print(build_wheel(spec.release, chosen_series(spec, arguments.patches), arch, arguments.out))
+    print(build_wheel(spec, chosen_series(spec, arguments.patches), arch, arguments.out))
 
 
 def _inspect(arguments: Arguments) -> None:

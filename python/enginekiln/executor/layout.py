@@ -1,6 +1,5 @@
 """What an executor keeps in its folder."""
 
-import urllib.parse
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,5 +35,4 @@ class Layout(NamedTuple):
 
     @property
     def database(self) -> str:
-        host = urllib.parse.quote(str(self.sockets))
-        return f"postgresql+psycopg://grid@/postgres?host={host}"
+        return f"postgresql+psycopg://grid@/postgres?host={self.sockets}"

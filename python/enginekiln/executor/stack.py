@@ -1,6 +1,7 @@
 """Starts and stops the executor in one folder."""
 
 import os
+import re
 import shutil
 import socket
 import tempfile
@@ -98,7 +99,8 @@ def _launch(
 ) -> None:
     for name in ("run", "logs", "redis", "worker"):
         (layout.folder / name).mkdir(exist_ok=True)
-    short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 50 else "/tmp"
+    usual = tempfile.gettempdir()
+    short = usual if re.fullmatch(r"[\w/.-]{1,50}", usual, re.ASCII) else "/tmp"
     (layout.run / "sockets").symlink_to(tempfile.mkdtemp(prefix="enginekiln-", dir=short))
     # Copies, so that a restarted process does not depend on the checkout.
     for source in programs.daemon_sources():

@@ -22,13 +22,13 @@ def _escaped(text: str) -> str:
     return text.replace("%", "%%").replace(" ;", " '';").replace(" #", " ''#")
 
 
-def _config(software: Software, programs: list[Program]) -> str:
-    # It reads the commands from a file and runs in the folder, so no other path is spelled here.
+def _config(software: Software, layout: Layout, programs: list[Program]) -> str:
+    # It runs in the folder, and the keepers read the commands from files, which need no escaping.
+    socket = layout.sockets / "supervisor"
     text = (
         "[supervisord]\nnodaemon=true\nsilent=true\npidfile=run/pid\nchildlogdir=logs\n"
         "logfile=logs/supervisor.log\nlogfile_maxbytes=5MB\nlogfile_backups=1\nminfds=4096\n"
-        "[unix_http_server]\nfile=run/sockets/supervisor\n"
-        "[supervisorctl]\nserverurl=unix://run/sockets/supervisor\n"
+        f"[unix_http_server]\nfile={socket}\n[supervisorctl]\nserverurl=unix://{socket}\n"
         "[rpcinterface:supervisor]\n"
         "supervisor.rpcinterface_factory=supervisor.rpcinterface:make_main_rpcinterface\n"
     )
@@ -47,7 +47,7 @@ def launch(software: Software, layout: Layout, programs: list[Program]) -> None:
     """Start the supervisor alone. `control` starts the programs."""
     for program in programs:
         (layout.run / f"{program.name}.json").write_text(json.dumps(program._asdict()))
-    (layout.run / "supervisor.conf").write_text(_config(software, programs))
+    (layout.run / "supervisor.conf").write_text(_config(software, layout, programs))
     with (layout.run / "alive").open("w") as alive, (layout.logs / "start.log").open("w") as log:
         # The lock lasts as long as the supervisor does, which a process number cannot promise.
         fcntl.flock(alive, fcntl.LOCK_SH)

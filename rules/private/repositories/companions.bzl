@@ -27,7 +27,7 @@ def _companions_repository_impl(ctx):
         return None
     text = ""
     for name in names:
-        text += series_target(ctx, name + "_series", "%s/%s" % (ctx.attr.patches, name))
+        text += series_target(ctx, name + "_series", "%s/%s" % (ctx.attr.patches, name))[0]
         text += "engine_release(name = %r, wheel = %r)\n" % (name, runtime[name]["file"])
         text += "wheels_of(%r, %r, %r)\n" % (name, name, name + "_series")
     for arch in ARCHITECTURES:

@@ -5,6 +5,8 @@ load(":download.bzl", "unpack_conda")
 _BUILD = """\
 package(default_visibility = ["//visibility:public"])
 
+exports_files([{program}])
+
 filegroup(name = "program", srcs = [{program}])
 
 filegroup(name = "files", srcs = [{program}] + glob(["lib/*.so.*"]))

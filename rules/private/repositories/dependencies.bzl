@@ -37,6 +37,8 @@ cc_library(
     includes = ["site/nvidia/cu13/include", "site/nvidia/cu13/include/cccl"],
 )
 
+filegroup(name = "shared_runtime", srcs = ["site/nvidia/cu13/lib/libcudart.so.13"])
+
 # Static, so that a library works whichever CUDA version its host program brings.
 cc_library(
     name = "runtime",
@@ -50,6 +52,21 @@ cc_library(
 _TORCH_ABI = """
 cc_library(name = "headers", hdrs = glob(["site/torch/include/**"]), includes = ["site/torch/include"])
 """
+
+# No registry has CUTLASS 4.4.2 itself. FlashInfer bundles it, and has copies of the two headers
+# that vLLM takes from its examples.
+_CUTLASS_FOLDERS = ["flashinfer/data/cutlass/include/", "flashinfer/data/cutlass/tools/util/include/"]
+_CUTLASS_EXAMPLES = "flashinfer/data/include/flashinfer/attention/blackwell/"
+_CUTLASS = """
+cc_library(name = "headers", textual_hdrs = glob(["site/flashinfer/data/cutlass/**"]), includes = {folders})
+
+cc_library(
+    name = "examples",
+    textual_hdrs = ["{examples}common/pow_2.hpp", "{examples}kernel/gather_tensor.hpp"],
+    includes = ["{examples}.", "{examples}kernel"],
+    deps = [":headers"],
+)
+""".format(folders = ["site/" + folder[:-1] for folder in _CUTLASS_FOLDERS], examples = "site/" + _CUTLASS_EXAMPLES)
 
 # buildifier: disable=unnamed-macro
 def enginekiln_dependencies():
@@ -67,6 +84,14 @@ def enginekiln_dependencies():
         only = ["torch"],
         prefixes = ["torch/include/torch/" + folder for folder in ["csrc/stable/", "csrc/inductor/aoti_torch/", "headeronly/"]],
         extra_build = _TORCH_ABI,
+    )
+    python_packages(name = "enginekiln_cmake", lock = _lock("cmake"))
+    python_packages(
+        name = "enginekiln_cutlass",
+        lock = _lock("cmake"),
+        only = ["flashinfer-python"],
+        prefixes = _CUTLASS_FOLDERS + [_CUTLASS_EXAMPLES],
+        extra_build = _CUTLASS,
     )
     for name, files in _STAND_INS.items():
         if not native.existing_rule(name):

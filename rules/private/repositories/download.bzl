@@ -101,20 +101,24 @@ def unpack_conda(ctx, lock):
     ctx.delete("info")
     return True
 
-def run_python(ctx, arguments, **kwargs):
+def run_python(ctx, arguments):
     """Runs the pinned Python.
 
     Args:
       ctx: The repository's context.
       arguments: Python's own.
-      **kwargs: For `ctx.execute`.
 
     Returns:
       What it printed.
     """
-    python = ctx.path(Label("@enginekiln_python//:bin/python3.12"))
-    environment = {"PYTHONHOME": "", "PYTHONPATH": str(python_root(ctx)), "PYTHONUTF8": "1"}
-    result = ctx.execute([python, "-sSBP"] + arguments, environment = environment, timeout = 3600, **kwargs)
+    result = try_python(ctx, arguments)
     if result.return_code:
         fail(result.stderr)
     return result.stdout.strip()
+
+def try_python(ctx, arguments, sites = [], variables = {}):
+    """Runs the pinned Python, with more import folders and variables, and returns the result."""
+    python = ctx.path(Label("@enginekiln_python//:bin/python3.12"))
+    path = ":".join([str(site) for site in [python_root(ctx)] + sites])
+    environment = {"PYTHONHOME": "", "PYTHONPATH": path, "PYTHONUTF8": "1"} | variables
+    return ctx.execute([python, "-sSBP"] + arguments, environment = environment, timeout = 3600)

@@ -1,8 +1,17 @@
 """A lane's patches, read before analysis because a wheel's file name depends on them."""
 
+load("//rules/private:architectures.bzl", "ARCHITECTURES")
 load(":download.bzl", "python_root", "run_python")
 
-_READER = ["actions", "diff", "diff_reader", "series", "text"]
+_READER = ["actions", "diff", "diff_reader", "engine", "series", "text"]
+
+def watched_patches(ctx, folder):
+    """The files of a folder of patches, which need not exist."""
+    ctx.watch(folder)
+    entries = folder.readdir(watch = "yes") if folder.is_dir else []
+
+    # Editors' swap files come and go, and are no reason to build again.
+    return [path for path in entries if not path.basename.startswith(".") and path.exists and not path.is_dir]
 
 def series_target(ctx, name, folder):
     """Copies a folder of patches into the repository.
@@ -13,21 +22,15 @@ def series_target(ctx, name, folder):
       folder: Relative to the main workspace. If there is none, there are no patches.
 
     Returns:
-      BUILD text for a patch_series.
+      BUILD text for a patch_series, and whether a patch changes native sources.
     """
     for module in _READER:
         ctx.watch(python_root(ctx).get_child("enginekiln", module + ".py"))
-    source = ctx.workspace_root.get_child(folder)
-    ctx.watch(source)
-    patch_set = "stock"
-    if source.is_dir:
-        for path in source.readdir(watch = "yes"):
-            # Editors' swap files come and go, and are no reason to build again.
-            if not path.basename.startswith(".") and path.exists and not path.is_dir:
-                ctx.file("%s.d/%s" % (name, path.basename), ctx.read(path, watch = "yes"), legacy_utf8 = False, executable = False)
-        if ctx.path(name + ".d").exists:
-            patch_set = run_python(ctx, ["-m", "enginekiln.actions", "name_series", name + ".d"])
-    return "patch_series(name = %r, srcs = glob([%r]), patch_set = %r, shown_as = %r)\n" % (name, name + ".d/*", patch_set, folder)
+    paths = watched_patches(ctx, ctx.workspace_root.get_child(folder))
+    for path in paths:
+        ctx.file("%s.d/%s" % (name, path.basename), ctx.read(path, watch = "yes"), legacy_utf8 = False, executable = False)
+    words = run_python(ctx, ["-m", "enginekiln.actions", "name_series", name + ".d"]).split(" ") if paths else ["stock"]
+    return "patch_series(name = %r, srcs = glob([%r]), patch_set = %r, shown_as = %r)\n" % (name, name + ".d/*", words[0], folder), "native" in words
 
 def build_file(ctx, rules, text):
     """Writes the repository's BUILD file, loading `rules`: a dict of file name to symbol."""
@@ -35,9 +38,19 @@ def build_file(ctx, rules, text):
     ctx.file("BUILD.bazel", "".join(loads) + 'package(default_visibility = ["//visibility:public"])\n' + text)
 
 def _series_repository_impl(ctx):
-    build_file(ctx, {"patch_series.bzl": "patch_series"}, series_target(ctx, "series", ctx.attr.patches))
+    text, is_native = series_target(ctx, "series", ctx.attr.patches)
+
+    # Only a build that compiles fetches the sources and the compilers.
+    for arch in ARCHITECTURES:
+        sources = "@%s_native_%s//:" % (ctx.attr.lane, arch)
+        choices = {
+            str(Label("//rules/private:compiles_all")): [sources + "possible"],
+            "//conditions:default": [sources + "stale"] if is_native else [],
+        }
+        text += "filegroup(name = %r, srcs = select(%r))\n" % ("extensions_" + arch, choices)
+    build_file(ctx, {"patch_series.bzl": "patch_series"}, text)
 
 series_repository = repository_rule(
     implementation = _series_repository_impl,
-    attrs = {"patches": attr.string(mandatory = True)},
+    attrs = {"lane": attr.string(mandatory = True), "patches": attr.string(mandatory = True)},
 )
