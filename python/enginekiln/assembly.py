@@ -54,7 +54,9 @@ def patch_wheel(pruned: Wheel, overlay: Overlay, compiled: Changes, folder: Path
     base = read_manifest(pruned)
     assert base
     changed = {file.path: file for file in base.changed_files}
-    for file in _describe(pruned, overlay.files, "patched") + _describe(pruned, compiled, "compiled"):
+    for file in _describe(pruned, overlay.files, "patched") + _describe(
+        pruned, compiled, "compiled"
+    ):
         original = changed.get(file.path, file).upstream_sha256
         changed[file.path] = file._replace(upstream_sha256=original)
     described = base._replace(

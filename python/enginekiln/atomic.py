@@ -2,8 +2,9 @@
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import signal
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 
@@ -31,3 +32,37 @@ def replacing(target: Path) -> Iterator[Path]:
 def write_bytes(target: Path, data: bytes) -> None:
     with replacing(target) as scratch:
         scratch.write_bytes(data)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold back Ctrl-C and its like until the block ends."""
+    held = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def write_all(files: Mapping[Path, bytes | None]) -> None:
+    """Write or, for None, remove every file. After a failure, all are as they were."""
+    with ExitStack() as scratches:
+        written = {}
+        for path, data in files.items():
+            if data is not None:
+                written[path] = scratches.enter_context(scratch_beside(path))
+                written[path].write_bytes(data)
+        with uninterrupted(), ExitStack() as undo:
+            for path in files:
+                if path.exists():
+                    old = scratches.enter_context(scratch_beside(path))
+                    shutil.copy2(path, old, follow_symlinks=False)
+                    undo.callback(old.replace, path)
+                else:
+                    undo.callback(path.unlink, missing_ok=True)
+                if path in written:
+                    written[path].replace(path)
+                else:
+                    path.unlink(missing_ok=True)
+            undo.pop_all()

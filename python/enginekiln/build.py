@@ -7,10 +7,10 @@ from enginekiln import atomic
 from enginekiln.arch import Arch
 from enginekiln.assembly import patch_wheel, prune_wheel
 from enginekiln.audit import audit
+from enginekiln.engine import is_cmake_source
 from enginekiln.errors import InputError
 from enginekiln.fetch.store import exclusive
-from enginekiln.engine import is_cmake_source
-from enginekiln.overlay import Overlay, make_overlay
+from enginekiln.overlay import make_overlay
 from enginekiln.releases import Spec, derived_folder, open_release
 from enginekiln.series import Patch
 from enginekiln.wheel import Wheel
@@ -23,7 +23,7 @@ def build_wheel(spec: Spec, patches: list[Patch], arch: Arch, out: Path) -> Path
     with open_release(release) as tree:
         overlay = make_overlay(tree, patches)
         if overlay.needs_compiler:
-            raise InputError(_bazel_instead(spec, overlay, arch))
+            raise InputError(_bazel_instead(spec, patches, arch))
         pruned = _pruned(tree.wheel, arch, derived_folder(release.wheel) / str(arch))
     with Wheel(pruned) as parent, atomic.scratch_beside(out / "wheel") as scratch:
         built = patch_wheel(parent, overlay, {}, scratch)
@@ -32,8 +32,8 @@ def build_wheel(spec: Spec, patches: list[Patch], arch: Arch, out: Path) -> Path
         return built.replace(out / built.name)
 
 
-def _bazel_instead(spec: Spec, overlay: Overlay, arch: Arch) -> str:
-    patch, path = next((p.name, f) for p in overlay.patches for f in p.files if is_cmake_source(f))
+def _bazel_instead(spec: Spec, patches: list[Patch], arch: Arch) -> str:
+    patch, path = next((p.source, f) for p in patches for f in p.diff.paths if is_cmake_source(f))
     lane, wheel = spec.lane.name if spec.lane else "my_vllm", spec.release.wheel
     pin = f"run `enginekiln pin {lane} {wheel.name}=={wheel.version}`, declare that lane, and "
     return (

@@ -31,6 +31,7 @@ class FileDiff(NamedTuple):
     hunks: tuple[Hunk, ...] = ()
     executable: bool | None = None  # None keeps the mode.
     copied: bool = False
+    alias: str | None = None  # A plain diff's other name for the file.
 
     @property
     def paths(self) -> list[str]:

@@ -51,7 +51,7 @@ class _Reader:
         if not files:
             raise InputError(
                 f"{self._source} is empty: it holds no unified diff that changes a file. "
-                "Remove it or, if it is a script, run it on a checkout and save `git diff`."
+                "Remove it or, if it is a script, turn it into a patch with `enginekiln import`."
             )
         header = [x for x in self._lines[:header_end] if not x.startswith(("diff -", "Index: "))]
         return Diff("".join(f"{line}\n" for line in header), tuple(files))
@@ -89,6 +89,7 @@ class _Reader:
             old, new = self._name(self._advance()), self._name(self._advance())
             if not is_git and old and new:
                 # A plain diff names one file twice, as in `x.py.orig` and `x.py`.
+                file = file._replace(alias=old)
                 old = new = old if new.startswith(f"{old}.") else new
             file = file._replace(old=old, new=new)
             if not self._line().startswith("@@"):
@@ -154,7 +155,7 @@ class _Reader:
                 raise self._error(
                     f"this hunk of {path} does not have the lines that its @@ line counts. "
                     "If the patch is cut off, get it again; if it was edited by hand, "
-                    "correct the counts",
+                    "`enginekiln import` corrects the counts",
                     start,
                 )
             if self._cuts_hunk():

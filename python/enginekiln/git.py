@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 from enginekiln.errors import InputError
+from enginekiln.text import decode
 
 # Bazel's actions name the pinned git here.
 PROGRAM_VARIABLE = "ENGINEKILN_GIT"
@@ -20,7 +21,12 @@ def run(folder: Path, *arguments: str, stdin: bytes = b"") -> subprocess.Complet
         "XDG_CONFIG_HOME": os.devnull,  # Holds the user's attributes and ignore files.
         "GIT_CEILING_DIRECTORIES": str(folder.resolve().parent),
         "LC_ALL": "C",
+        "GIT_COMMITTER_NAME": "enginekiln",
+        "GIT_COMMITTER_EMAIL": "",
     }
+    if program:  # Git starts itself for some steps.
+        folders = (os.path.dirname(os.path.abspath(program)), os.environ.get("PATH", os.defpath))
+        environment["PATH"] = os.pathsep.join(folders)
     try:
         return subprocess.run(
             [os.path.abspath(program) if program else "git", *arguments],
@@ -32,3 +38,28 @@ def run(folder: Path, *arguments: str, stdin: bytes = b"") -> subprocess.Complet
         )
     except FileNotFoundError:
         raise InputError("git applies the patches, and it is not on PATH. Install it.") from None
+
+
+def output(folder: Path, *arguments: str, stdin: bytes = b"") -> bytes:
+    result = run(folder, *arguments, stdin=stdin)
+    if result.returncode:
+        raise InputError(f"git failed in {folder}: {decode(result.stderr).strip()}")
+    return result.stdout
+
+
+def text(folder: Path, *arguments: str) -> str:
+    return decode(output(folder, *arguments)).strip()
+
+
+def create(folder: Path) -> None:
+    """A repository that keeps every byte as it is, whatever the user's settings."""
+    output(folder, "init", "--quiet", "--template=")
+    for key, value in {
+        "core.autocrlf": "false",
+        "gc.auto": "0",
+        "maintenance.auto": "false",
+    }.items():
+        output(folder, "config", key, value)
+    (folder / ".git/info").mkdir(exist_ok=True)
+    attributes = "* -text -filter -ident -working-tree-encoding !diff !merge\n*.py diff=python\n"
+    (folder / ".git/info/attributes").write_text(attributes)

@@ -23,7 +23,14 @@ def module_source(engine: Engine, arch: Arch) -> bytes:
     return Path(__file__).with_name("gpus.py").read_bytes() + call.encode()
 
 
-def with_import(init: bytes) -> bytes:
+def jit_isolation(patch_set: str, changes_kernels: bool) -> tuple[str, bytes, bytes]:
+    """For a patched FlashInfer: a module's path, its source, and the line that imports it."""
+    call = f"\n\nisolate({patch_set!r}, changes_kernels={changes_kernels})\n"
+    source = Path(__file__).with_name("jit_isolation.py").read_bytes() + call.encode()
+    return "flashinfer/_enginekiln_jit.py", source, b"from . import _enginekiln_jit"
+
+
+def with_import(init: bytes, line: bytes = IMPORT) -> bytes:
     """Import the guard first: after the docstring and `__future__`, before any extension."""
     module = ast.parse(init)
     preamble = int(ast.get_docstring(module) is not None)
@@ -36,4 +43,4 @@ def with_import(init: bytes) -> bytes:
     head = b"".join(lines[:at])
     if head and not head.endswith(b"\n"):
         head += b"\n"
-    return head + IMPORT + b"\n" + b"".join(lines[at:])
+    return head + line + b"\n" + b"".join(lines[at:])

@@ -1,11 +1,13 @@
 """A lane: one engine release, its exact runtime, and where its patches are."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln import document
-from enginekiln.errors import UsageError
+from enginekiln.engine import ENGINES, find_engine
+from enginekiln.errors import InputError, UsageError
 from enginekiln.folders import project_folder
 from enginekiln.pin import Pin
 
@@ -38,26 +40,28 @@ class Lane(NamedTuple):
     extras: dict[str, list[str]]  # Those of each runtime package that others ask for.
 
     @classmethod
+    def from_fields(cls, path: Path, fields: document.Fields) -> "Lane":
+        runtime = tuple(map(Pin.from_fields, fields["runtime"]))
+        pruned = tuple(fields["pruned"])
+        if unknown := set(pruned) - {pin.name for pin in runtime}:
+            raise ValueError(f"{min(unknown)} is in 'pruned' but not in 'runtime'")
+        release, extras = Release.from_fields(fields), dict(fields.get("extras", {}))
+        return cls(path, release, fields["python"], pruned, runtime, extras)
+
+    @classmethod
     def read(cls, path: Path) -> "Lane":
-        def build(fields: document.Fields) -> Lane:
-            runtime = tuple(map(Pin.from_fields, fields["runtime"]))
-            pruned = tuple(fields["pruned"])
-            if unknown := set(pruned) - {pin.name for pin in runtime}:
-                raise ValueError(f"{min(unknown)} is in 'pruned' but not in 'runtime'")
-            release, extras = Release.from_fields(fields), dict(fields.get("extras", {}))
-            return cls(path, release, fields["python"], pruned, runtime, extras)
+        return document.parse(path.read_bytes(), str(path), partial(cls.from_fields, path))
 
-        return document.parse(path.read_bytes(), str(path), build)
-
-    def render(self) -> bytes:
-        runtime = [pin.fields() for pin in self.runtime]
-        rest = {
+    def fields(self) -> dict[str, object]:
+        return self.release.fields() | {
             "python": self.python,
             "pruned": self.pruned,
             "extras": self.extras,
-            "runtime": runtime,
+            "runtime": [pin.fields() for pin in self.runtime],
         }
-        return document.render(self.release.fields() | rest)
+
+    def render(self) -> bytes:
+        return document.render(self.fields())
 
     @property
     def name(self) -> str:
@@ -70,6 +74,25 @@ class Lane(NamedTuple):
     @property
     def patches(self) -> Path:
         return self.root / "patches" / self.name
+
+    @property
+    def patched_companions(self) -> list[str]:
+        return list(companion_folders(self.patches))
+
+    def companion(self, name: str) -> tuple[Pin, Path]:
+        """Its pin, and the folder of its series."""
+        name = find_engine(name).name
+        for pin in self.runtime:
+            if pin.name == name:
+                return pin, companion_folders(self.patches).get(name, self.patches / name)
+        raise InputError(f"the runtime of {self.release} has no {name}. Remove its series.")
+
+
+def companion_folders(series: Path) -> dict[str, Path]:
+    """A series' subfolders that are named after an engine, by that engine's full name."""
+    folders = (path for path in sorted(series.glob("*")) if path.is_dir())
+    named = ((name, path) for path in folders for name in (path.name, f"{path.name}-python"))
+    return {name: path for name, path in named if name in ENGINES}
 
 
 def workspace_root() -> Path | None:

@@ -62,12 +62,12 @@ def hunk_mismatch(path: str, number: int, hunk: Hunk, lines: list[str]) -> Misma
         return Mismatch(path, "is there already: it is applied, or the patch is reversed", number)
     if found or not hunk.before:
         return Mismatch(path, "has too little context around it to be placed", number)
-    at = _nearest(lines, hunk)
+    at = nearest_start(lines, hunk)
     nearest = tuple(lines[at : at + len(hunk.before)])
     return Mismatch(path, "does not match the file", number, at + 1, nearest, tuple(hunk.before))
 
 
-def _nearest(lines: list[str], hunk: Hunk) -> int:
+def nearest_start(lines: list[str], hunk: Hunk) -> int:
     """The start that lines up most of the hunk's text, counting rare lines for more."""
     where: dict[str, list[int]] = {}
     for index, line in enumerate(lines):

@@ -11,7 +11,7 @@ from enginekiln.errors import InputError
 from enginekiln.manifest import AppliedPatch, Upstream
 from enginekiln.patching import PatchedTree
 from enginekiln.series import Patch, patch_set
-from enginekiln.source import SourceTree
+from enginekiln.source import File, SourceTree
 from enginekiln.wheel import Recorded, Row
 
 _INDEX = ".overlay"
@@ -21,7 +21,7 @@ _REFUSALS = {
     Role.PACKAGING: "only steers upstream's packaging, which is not run again, so the change "
     "would be lost. Remove that file's hunks",
     Role.UNKNOWN: "is not part of the package. Start paths at the repository's root, as in "
-    "a/{package}/__init__.py",
+    "a/{package}/__init__.py; `enginekiln import` does so for a diff",
 }
 
 
@@ -34,7 +34,9 @@ class Overlay(NamedTuple):
 
     def write(self, path: Path) -> None:
         rows = {name: file and file.row for name, file in self.files.items()}
-        index = json.dumps([self.patch_set, self.sdist, self.patches, rows, self.needs_compiler]).encode()
+        index = json.dumps(
+            [self.patch_set, self.sdist, self.patches, rows, self.needs_compiler]
+        ).encode()
         members = [file.member for file in self.files.values() if file]
         write_archive(path, [Member.compress(_INDEX, index), *members])
 
@@ -42,7 +44,13 @@ class Overlay(NamedTuple):
     def read(cls, archive: Archive) -> "Overlay":
         name, sdist, patches, rows, needs_compiler = json.loads(archive.read(_INDEX))
         files = {n: row and Recorded(archive.member(n), Row(*row)) for n, row in rows.items()}
-        return cls(name, sdist and Upstream(*sdist), [AppliedPatch(*p) for p in patches], files, needs_compiler)
+        return cls(
+            name,
+            sdist and Upstream(*sdist),
+            [AppliedPatch(*p) for p in patches],
+            files,
+            needs_compiler,
+        )
 
 
 def compiled_paths(tree: PatchedTree, patch: Patch) -> list[str]:
@@ -73,6 +81,13 @@ def _ships(source: SourceTree, path: str) -> bool:
     return path in source.wheel or source.get(path) is None
 
 
+def _steers_jit(path: str, file: File | None) -> bool:
+    is_python = path.endswith(".py") and not path.startswith(
+        ("flashinfer/jit/", "flashinfer/data/")
+    )
+    return not (is_python and file and b"gen_jit_spec" not in file.data)
+
+
 def make_overlay(source: SourceTree, patches: list[Patch]) -> Overlay:
     tree = PatchedTree(source)
     applied = []
@@ -84,12 +99,22 @@ def make_overlay(source: SourceTree, patches: list[Patch]) -> Overlay:
             raise InputError(f"{patch.source} deletes {init}, which the package needs. Keep it.")
         paths = tree.localize(patch).paths
         applied.append(AppliedPatch(patch.name, patch.diff.subject, patch.sha256, paths))
-    files: dict[str, Recorded | None] = {}
-    for path, file in sorted(tree.changes.items()):
-        if _ships(source, path) and file != source.get(path):
-            if file is None:
-                files[path] = None
-            else:
-                data = guard.with_import(file.data) if path == init else file.data
-                files[path] = Recorded.compress(path, data, file.executable)
-    return Overlay(patch_set(patches), source.sdist, applied, files, any(compiled_paths(tree, patch) for patch in patches))
+    changed = {
+        path: file
+        for path, file in sorted(tree.changes.items())
+        if _ships(source, path) and file != source.get(path)
+    }
+    if changed and source.engine.package == "flashinfer" and (first := tree.get(init)):
+        kernels = any(_steers_jit(path, file) for path, file in changed.items())
+        module, code, line = guard.jit_isolation(patch_set(patches), kernels)
+        changed |= {module: File(code), init: File(guard.with_import(first.data, line))}
+    if first := changed.get(init):
+        changed[init] = first._replace(data=guard.with_import(first.data))
+    files = {path: file and Recorded.compress(path, *file) for path, file in changed.items()}
+    return Overlay(
+        patch_set(patches),
+        source.sdist,
+        applied,
+        files,
+        any(compiled_paths(tree, patch) for patch in patches),
+    )

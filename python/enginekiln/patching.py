@@ -20,7 +20,7 @@ class PatchConflictError(InputError):
     def __init__(self, patch: Patch, tree: SourceTree, mismatch: Mismatch) -> None:
         super().__init__(
             f"{patch.source} does not apply to {tree}.\n{mismatch}\n"
-            "Redo the patch for this release, or drop it from the series if upstream has it."
+            "`enginekiln check` shows how every patch fits, and `upgrade` merges a lane's patches."
         )
         self.mismatch = mismatch
 

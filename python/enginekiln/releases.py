@@ -19,10 +19,10 @@ from enginekiln.fetch.pip_client import Link, pip_client
 from enginekiln.fetch.transport import TransferError
 from enginekiln.folders import cache_folder
 from enginekiln.lane import DEFAULT_PYTHON, Lane, Release, find_lane, lane_files
-from enginekiln.pin import Pin
+from enginekiln.pin import Pin, canonical_name
 from enginekiln.sdist import index_sdist
 from enginekiln.source import SourceTree, open_tree
-from enginekiln.wheel import WheelName
+from enginekiln.wheel import Wheel, WheelName
 
 _OLDEST_GLIBC, _NEWEST_GLIBC = 5, 39
 
@@ -30,14 +30,19 @@ _OLDEST_GLIBC, _NEWEST_GLIBC = 5, 39
 class Spec(NamedTuple):
     release: Release
     lane: Lane | None = None
+    patches: Path | None = None  # The lane's series for it.
 
 
 def resolve(spec: str, python: str = DEFAULT_PYTHON) -> Spec:
     if spec.endswith(".whl"):
         return Spec(Release(_pin_local_wheel(Path(spec))))
     if not re.search(r"[=<>~@]", spec):
-        lane = find_lane(spec)
-        return Spec(lane.release, lane)
+        name, _, companion = spec.partition("/")
+        lane = find_lane(name)
+        if companion:
+            pin, folder = lane.companion(companion)
+            return Spec(Release(pin), lane, folder)
+        return Spec(lane.release, lane, lane.patches)
     match = re.fullmatch(r"\s*([\w.-]+)\s*==\s*([^\s*,]+)\s*", spec)
     if not match:
         raise UsageError(f"{spec!r} is not one exact release. Write it like vllm==0.28.0")
@@ -64,6 +69,29 @@ def find_release(engine: Engine, version_text: str, python: str) -> Release:
     if all(link.sha256 for link in links):
         atomic.write_bytes(answer, document.render(release.fields()))
     return release
+
+
+def companion_release(spec: Spec, name: str, python: str) -> Release:
+    """The lane's pin, or else the one that the engine asks for."""
+    if spec.lane:
+        return Release(spec.lane.companion(name)[0])
+    with Wheel(named_file(spec.release.wheel)) as wheel:
+        needs = "\n".join(wheel.header_values("METADATA", "Requires-Dist"))
+    for needed, version in re.findall(r"^([\w.-]+)(?:\[.*\])? *== *([\w.]+)", needs, re.M):
+        if canonical_name(needed) == name:
+            return find_release(find_engine(name), version, python)
+    raise InputError(
+        f"{spec.release} pins no version of {name}. Check that series alone, against {name}==X."
+    )
+
+
+def cached_releases(engine: Engine) -> list[Release]:
+    """Those of the lanes, and those asked for before, whose wheel is on disk."""
+    known = [Lane.read(path).release for path in lane_files().values()]
+    for answer in sorted(cache_folder().glob("releases/[0-9a-f]*")):
+        known.append(document.parse(answer.read_bytes(), str(answer), Release.from_fields))
+    own = (release for release in dict.fromkeys(known) if release.wheel.name == engine.name)
+    return [release for release in own if store.stored_path(release.wheel.sha256).is_file()]
 
 
 def best_wheel(files: Iterable[str], python: str) -> str | None:

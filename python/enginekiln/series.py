@@ -67,7 +67,7 @@ def patch_names(folder: Path, shown: str) -> list[str]:
     text = decode_saved(read_patch_bytes(folder / "series", f"{shown}/series"))
     for number, line in enumerate(text.splitlines(), 1):
         where = f"{shown}/series:{number}"
-        if name := _entry(line, where):
+        if name := entry_of(line, where):
             if name in names:
                 raise InputError(f"{where}: {name} is listed twice. Remove one line.")
             if not (folder / name).is_file():
@@ -81,7 +81,7 @@ def patch_names(folder: Path, shown: str) -> list[str]:
     return names
 
 
-def _entry(line: str, where: str) -> str:
+def entry_of(line: str, where: str) -> str:
     version = re.fullmatch(r"\s*#\s*format:?\s*(\d+)\s*", line)
     if version and version[1] != str(FORMAT):
         raise InputError(

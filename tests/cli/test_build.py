@@ -107,7 +107,7 @@ BAD_PATCHES = {
         "reversed",
     ),
     "empty": ("", "", "is empty"),
-    "script": ("#!/bin/sh\nsed -i s/a/b/ x\n", "", "save `git diff`"),
+    "script": ("#!/bin/sh\nsed -i s/a/b/ x\n", "", "enginekiln import"),
     "syntax": (engine_diff("return 3\n", "return (3\n"), "vllm/engine.py", "invalid as Python"),
     "parent": (diff("../evil.py", None, "X = 1\n"), "../evil.py", "leaves the source tree"),
     "absolute": (
@@ -117,7 +117,8 @@ BAD_PATCHES = {
     ),
     "cut_off": (EDIT[: EDIT.index("+    return")], "vllm/engine.py", "cut off"),
     "surplus": (EDIT + "+UNCOUNTED = 1\n", "vllm/engine.py", "counts"),
-    "native": (diff("csrc/kernel.cu", "// a kernel\n", "// b\n"), "csrc/kernel.cu", "compiled"),
+    "native": (diff("csrc/kernel.cu", "// a kernel\n", "// b\n"), "csrc/kernel.cu", "tools/bazel build //:my_vllm_wheel_sm120"),
+    "rust": (diff("rust/a.rs", None, "// a\n"), "rust/a.rs", "cannot compile"),
     "packaging": (diff("setup.py", "SETUP = 1\n", "SETUP = 2\n"), "setup.py", "packaging"),
     "unshipped": (diff("tests/test_engine.py", "TEST = 1\n", "T = 2\n"), "tests/test", "no wheel"),
     "prefix": (diff("models/new.py", None, "X = 1\n"), "models/new.py", "not part of the package"),

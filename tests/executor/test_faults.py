@@ -82,7 +82,9 @@ def test_a_full_store_drops_the_oldest_results(start, client):
     assert runners_of(user.run(*remote(executor), "a")) == {"remote": 1}
     assert user.output("a") == b"a\n" + NUMBERS
     (user.root / "large").write_bytes(NUMBERS * 2)
-    (user.root / "BUILD.bazel").write_text('load(":rules.bzl", "step")\nstep(name = "f", srcs = ["large"], script = "cat $1")')
+    (user.root / "BUILD.bazel").write_text(
+        'load(":rules.bzl", "step")\nstep(name = "f", srcs = ["large"], script = "cat $1")'
+    )
     assert "with a larger --store" in user.run(*remote(executor), "f", succeeds=False)
 
 

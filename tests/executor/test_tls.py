@@ -29,7 +29,10 @@ def test_only_holders_of_a_certificate_get_in(start, client, cleanup, tmp_path):
     user = client(BUILD)
     build = ("build", ":answer", "--config=remote")
     trusting = f"--tls_certificate={tmp_path}/credentials/ca.crt"
-    for flags in ([f"--remote_executor={executor.url}"], [f"--remote_executor=grpcs://{executor.address}", trusting]):
+    for flags in (
+        [f"--remote_executor={executor.url}"],
+        [f"--remote_executor=grpcs://{executor.address}", trusting],
+    ):
         refusal = user.run(*build, "--remote_retries=0", *flags, succeeds=False)
         assert "Failed to query remote execution capabilities" in refusal
     assert executor.blobs() == []

@@ -48,7 +48,9 @@ class Executor:
 
     def run(self, *words, expect=0):
         command = [sys.executable, "-m", "enginekiln", "executor", *words, "--dir", self.folder]
-        result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+        result = subprocess.run(
+            list(map(str, command)), capture_output=True, text=True, check=False
+        )
         assert "Traceback" not in result.stderr, result.stderr
         assert expect in (None, result.returncode), result.stdout + result.stderr
         return result

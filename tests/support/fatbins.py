@@ -10,7 +10,7 @@ def image(target):
     payload = f"<{target}>".encode().ljust(32, b"!")
     header = bytearray(64)
     struct.pack_into("<HHIQ", header, 0, 2 if kind == "sm" else 1, 0x101, 64, len(payload))
-    struct.pack_into("<I", header, 28, int(number))
+    struct.pack_into("<HHI", header, 24, 0, 9, int(number))  # PTX 9.0, as CUDA 13.0 writes.
     struct.pack_into("<Q", header, 40, {"": 0, "a": 0x100000, "f": 0x200000}[variant] | 0x11)
     return bytes(header) + payload
 

@@ -2,6 +2,7 @@
 
 import difflib
 import io
+import json
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import tarfile
 import zipfile
 
 from support import fatbins
+from support.runfiles import runfile
 from wheel.wheelfile import WheelFile
 
 ENGINE = "".join(f"def step_{n}():\n    return {n}\n\n\n" for n in range(12)) + "LAST = True\n"
@@ -27,17 +29,26 @@ SDIST_ONLY = {
     "setup.py": "SETUP = 1\n",
     "tests/test_engine.py": "TEST = 1\n",
 }
+GIT_USER = {
+    **{
+        f"GIT_{role}_{key}": "model"
+        for role in ("AUTHOR", "COMMITTER")
+        for key in ("NAME", "EMAIL")
+    },
+    "GIT_EDITOR": "true",
+}
 
 
-def write_wheel(folder, files, name="vllm", version="9.0"):
+def write_wheel(folder, files, name="vllm", version="9.0", requires=()):
     path = folder / f"{name}-{version}-cp38-abi3-manylinux_2_28_x86_64.whl"
     info = f"{name}-{version}.dist-info"
+    needs = "".join(f"Requires-Dist: {need}\n" for need in requires)
     with WheelFile(path, "w") as wheel:
         for file, content in files.items():
             wheel.writestr(file, content)
         wheel.writestr(
             f"{info}/METADATA",
-            f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n\nVersion: text\n",
+            f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}\nVersion: text\n",
         )
         wheel.writestr(
             f"{info}/WHEEL",
@@ -46,14 +57,14 @@ def write_wheel(folder, files, name="vllm", version="9.0"):
     return path
 
 
-def publish(folder, version="9.0", changes=None):
+def publish(folder, version="9.0", changes=None, requires=()):
     package = PACKAGE | (changes or {})
     with tarfile.open(folder / f"vllm-{version}.tar.gz", "w:gz") as sdist:
         for name, text in (package | SDIST_ONLY).items():
             entry = tarfile.TarInfo(f"vllm-{version}/{name}")
             entry.size = len(text.encode())
             sdist.addfile(entry, io.BytesIO(text.encode()))
-    return write_wheel(folder, package | WHEEL_ONLY, version=version)
+    return write_wheel(folder, package | WHEEL_ONLY, version=version, requires=requires)
 
 
 def diff(path, before, after):
@@ -72,6 +83,13 @@ def members(wheel):
         return {name: archive.read(name) for name in archive.namelist()}
 
 
+def read_or_empty(path):
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
 class Project:
     """A user's folder, with its own cache and index."""
 
@@ -87,6 +105,8 @@ class Project:
             "PIP_FIND_LINKS": str(self.index),
             "PIP_NO_INDEX": "1",
         }
+        if "BWRAP" in os.environ:
+            self.environment["ENGINEKILN_BWRAP"] = str(runfile("BWRAP"))
 
     def write_series(self, **patches):
         for name, text in patches.items():
@@ -116,3 +136,41 @@ class Project:
         )
         assert not list(self.root.glob("out/*"))
         return result.stderr
+
+    def import_text(self, name, text, *options, spec="vllm==9.0", expect=0):
+        (self.root / name).write_bytes(text.encode())
+        return self.run("import", spec, name, "--patches", "patches", *options, expect=expect)
+
+    def changed_files(self):
+        """What the series changes in the built wheel."""
+        files = members(self.build())
+        manifest = json.loads(next(v for k, v in files.items() if k.endswith("enginekiln.json")))
+        paths = [file["path"] for file in manifest["changed_files"] if file["origin"] == "patched"]
+        return {path: files[path].decode() if path in files else None for path in paths}
+
+
+class Lane:
+    """A lane in the project's folder."""
+
+    def __init__(self, project, name="toy", version="9.0", **patches):
+        self.project, self.tree = project, project.root / "worktrees" / name
+        project.run("pin", name, f"vllm=={version}")
+        project.patches = self.patches = project.root / "patches" / name
+        self.patches.mkdir()
+        project.write_series(**patches)
+
+    def files(self):
+        paths = [*self.project.root.glob("third_party/**/*"), *self.patches.rglob("*")]
+        return {path: path.read_bytes() for path in paths if path.is_file()}
+
+    def built(self, spec="toy"):
+        wheel = self.project.run("build", spec, "--arch", "sm120", "-o", "out").stdout.strip()
+        return members(self.project.root / wheel)
+
+    def git(self, *words):
+        environment = self.project.environment | GIT_USER
+        return subprocess.check_output(["git", *words], cwd=self.tree, env=environment, text=True)
+
+    def replace(self, old, new):
+        path = self.tree / "vllm/engine.py"
+        path.write_text(path.read_text().replace(old, new))

@@ -2,8 +2,10 @@
 
 import argparse
 import os
+import signal
+import sys
 
-from enginekiln.cli import executor, wheels
+from enginekiln.cli import doctor, executor, patches, wheels
 from enginekiln.errors import exit_code_of
 
 
@@ -14,7 +16,12 @@ def main(argv: list[str] | None = None) -> int:
         prog="enginekiln", description="Builds patched LLM engine wheels, one per GPU architecture."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for group in (wheels, executor):
+    for group in (wheels, patches, doctor, executor):
         group.register(commands)
-    arguments = parser.parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    # What follows `--` is an imported script's.
+    end = words.index("--") if words[:1] == ["import"] and "--" in words else len(words)
+    arguments = parser.parse_args(words[:end], argparse.Namespace(rest=words[end + 1 :]))
+    # So that scratch files are removed, as after Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     return exit_code_of(lambda: arguments.run(arguments))

@@ -13,8 +13,9 @@ from enginekiln.errors import InputError, UsageError
 from enginekiln.executor import certificates, stack, status
 from enginekiln.executor.address import Address
 from enginekiln.executor.layout import Layout
-from enginekiln.executor.settings import NO_GPU, Settings, default_folder, parse_size
+from enginekiln.executor.settings import NO_GPU, Settings, default_folder
 from enginekiln.executor.software import install_software
+from enginekiln.size import parse_size
 
 
 def _layout(arguments: Arguments) -> Layout:
@@ -138,7 +139,9 @@ def register(commands: Commands) -> None:
         "--listen", dest="address", metavar="ADDRESS", help=f"default: {Settings().address}"
     )
     command.add_argument(
-        "--tls", action=argparse.BooleanOptionalAction, help="on loopback; elsewhere it is always on"
+        "--tls",
+        action=argparse.BooleanOptionalAction,
+        help="on loopback; elsewhere it is always on",
     )
     command.add_argument(
         "--name", dest="names", action="append", metavar="HOST", help="what clients call the server"

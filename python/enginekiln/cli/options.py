@@ -32,7 +32,10 @@ def _python_version(text: str) -> str:
 
 
 def add_spec(command: argparse.ArgumentParser) -> None:
-    command.add_argument("spec", help="a lane, a release such as vllm==0.28.0, or a wheel's path")
+    command.add_argument(
+        "spec",
+        help="a lane, a companion (vllm/flashinfer), a release (vllm==0.28.0), or a wheel",
+    )
     command.add_argument(
         "--python",
         type=_python_version,
@@ -51,4 +54,4 @@ def chosen_series(spec: Spec, folder: Path | None) -> list[Patch]:
                 "Turn a script or an overlay folder into a patch with `enginekiln import`."
             )
         return patches
-    return read_series(spec.lane.patches) if spec.lane and spec.lane.patches.exists() else []
+    return read_series(spec.patches) if spec.patches and spec.patches.exists() else []

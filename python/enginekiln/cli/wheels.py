@@ -15,9 +15,11 @@ from enginekiln.cli.options import (
     add_spec,
     chosen_series,
 )
+from enginekiln.document import FORMAT
 from enginekiln.errors import UsageError
 from enginekiln.inspection import inspect_wheel
 from enginekiln.lane import LANES, workspace_root
+from enginekiln.native.survey import survey
 from enginekiln.pinning import pin_lane
 from enginekiln.releases import resolve
 from enginekiln.wheel import Wheel
@@ -34,6 +36,15 @@ def _inspect(arguments: Arguments) -> None:
     with Wheel(arguments.wheel) as wheel:
         inspection = inspect_wheel(wheel, arch)
     print(json.dumps(inspection.fields(), indent=2) if arguments.json else inspection)
+
+
+def _extensions(arguments: Arguments) -> None:
+    spec = resolve(arguments.spec, arguments.python)
+    found = survey(spec.release, chosen_series(spec, arguments.patches))
+    if arguments.json:
+        print(json.dumps({"format": FORMAT, "extensions": [e._asdict() for e in found]}, indent=2))
+    else:
+        print("\n".join(map(str, found)) or f"No extension of {spec.release} can be compiled.")
 
 
 def _pin(arguments: Arguments) -> None:
@@ -55,6 +66,12 @@ def register(commands: Commands) -> None:
     command = add_command(commands, "inspect", _inspect, "show a wheel's patches and GPU code")
     command.add_argument("wheel", type=Path)
     command.add_argument("--arch", help=ARCH_HELP)
+    command.add_argument("--json", action="store_true")
+
+    text = "read a release's build files, and list the extensions that Bazel can compile"
+    command = add_command(commands, "extensions", _extensions, text)
+    add_spec(command)
+    command.add_argument("--patches", type=Path, metavar="DIR", help="default: the lane's")
     command.add_argument("--json", action="store_true")
 
     text = "write a lane: a release with its whole runtime locked"

@@ -87,7 +87,11 @@ def _download(mirror: str, apt: Path) -> list[Path]:
         "State::status": "status",
         "Cache": ".",
     }
-    command = ["apt-get", f"-c={apt}/apt.conf", *(f"-oDir::{k}={apt}/{v}" for k, v in places.items())]
+    command = [
+        "apt-get",
+        f"-c={apt}/apt.conf",
+        *(f"-oDir::{k}={apt}/{v}" for k, v in places.items()),
+    ]
     _run(*command, "update", "--error-on=any")
     _run(*command, "install", "--yes", "--download-only", "--no-install-recommends", "buildbox")
     return sorted(apt.glob("archives/*.deb"))

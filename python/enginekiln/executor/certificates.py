@@ -68,7 +68,10 @@ def certify_client(software: Software, tls: Path, server: Address, name: str, ou
         _sign(software, tls, scratch / "client", name, "extendedKeyUsage=clientAuth")
         shutil.copyfile(tls / "ca.crt", scratch / "ca.crt")
         flags = ("tls_certificate", "tls_client_certificate", "tls_client_key")
-        files = " ".join(f"--{flag}={WORKSPACE_FOLDER}/{file}" for flag, file in zip(flags, CLIENT_FILES, strict=True))
+        files = " ".join(
+            f"--{flag}={WORKSPACE_FOLDER}/{file}"
+            for flag, file in zip(flags, CLIENT_FILES, strict=True)
+        )
         (scratch / "bazelrc").write_text(
             f"build:remote --remote_executor=grpcs://{server} {files}\n"
             f"build:cache --remote_cache=grpcs://{server} {files}\n"
@@ -83,7 +86,9 @@ def require_reachable(server: Address, credentials: Path | None) -> None:
         with socket.create_connection(server, timeout=5) as plain:
             link = context.wrap_socket(plain, server_hostname=server.host) if context else plain
             with link:
-                link.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0]))
+                link.sendall(
+                    b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+                )
                 # An HTTP/2 server answers with a SETTINGS frame.
                 accepted = link.recv(9)[3:4] == b"\x04"
     except ssl.SSLCertVerificationError as error:

@@ -48,7 +48,10 @@ def store_programs(software: Software, layout: Layout) -> list[Program]:
     redis = [software.program("redis-server"), "--port", "0", "--dir", str(layout.folder / "redis")]
     redis += ["--unixsocket", f"{layout.sockets}/redis", "--appendonly", "yes", "--save", ""]
     redis += ["--maxmemory", _REDIS_MEMORY, "--maxmemory-policy", "allkeys-lru"]
-    return [Program("postgres", [*daemon(software, "unprivileged"), *postgres]), Program("redis", redis)]
+    return [
+        Program("postgres", [*daemon(software, "unprivileged"), *postgres]),
+        Program("redis", redis),
+    ]
 
 
 def server_program(software: Software, layout: Layout, settings: Settings) -> Program:
@@ -93,7 +96,11 @@ def worker_programs(buildbox: dict[str, str], layout: Layout, settings: Settings
         command = [
             buildbox["buildbox-worker"],
             *_connection(layout, settings, "bots"),
-            *("--bots-request-timeout=10", "--graceful-shutdown-timeout=1", f"--cas-remote={local}"),
+            *(
+                "--bots-request-timeout=10",
+                "--graceful-shutdown-timeout=1",
+                f"--cas-remote={local}",
+            ),
             f"--buildbox-run={buildbox['buildbox-run-hosttools']}",
             "--runner-arg=--staging-mode=copy-or-link",
             *(f"--concurrent-jobs={slot.jobs}", f"--platform=gpu={slot.gpu}"),

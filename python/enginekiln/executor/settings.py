@@ -1,12 +1,10 @@
 """What an executor was started with. It is kept, so that a bare `start` repeats it."""
 
 import os
-import re
 from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln import atomic, document
-from enginekiln.errors import UsageError
 from enginekiln.executor.address import DEFAULT_PORT, Address
 
 NO_GPU = "none"
@@ -56,10 +54,3 @@ class Settings(NamedTuple):
 def default_folder() -> Path:
     state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
     return Path(state) / "enginekiln/executor"
-
-
-def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,6})([MGT])I?B?", text.strip().upper())
-    if not match or not int(match[1]):
-        raise UsageError(f"{text!r} is not a size. Write it like 500M, 50G or 2T")
-    return int(match[1]) << {"M": 20, "G": 30, "T": 40}[match[2]]

@@ -96,6 +96,14 @@ def exclusive(path: Path) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def exclusive_folder(folder: Path) -> Iterator[None]:
+    """Keep other processes from changing a user's folder, and leave no lock file in it."""
+    name = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]
+    with exclusive(cache_folder() / "locks" / name):
+        yield
+
+
 def load_conda_libraries() -> None:
     """Make rattler (the channel's default address, unpacking) and a YAML parser importable."""
     pins = read_lock(project_folder() / "third_party/toolchains/bootstrap.json")

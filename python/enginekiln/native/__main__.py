@@ -34,7 +34,7 @@ def _stock_sources(sdist: Path) -> Sources:
 def _patched(stock: Sources, patches: list[Patch]) -> tuple[Sources, dict[str, str]] | None:
     """The sources, and the patch that changes each. None if a patch does not apply."""
     files: Files = {path: File(data) for path, data in stock.items()}
-    touched = {}
+    touched: dict[str, str] = {}
     for patch in patches:
         native = tuple(file for file in patch.diff.files if any(map(is_cmake_source, file.paths)))
         diff = patch.diff._replace(files=native)
@@ -53,7 +53,9 @@ def main(request: dict[str, str]) -> None:
         shipped = set(wheel.names)
     folder = Path(request["patches"])
     try:
-        applied = _patched(stock, read_series(folder, request["shown_as"]) if folder.is_dir() else [])
+        applied = _patched(
+            stock, read_series(folder, request["shown_as"]) if folder.is_dir() else []
+        )
     except InputError:
         applied = None
     text, stale, possible = "", [], []
@@ -64,7 +66,9 @@ def main(request: dict[str, str]) -> None:
         possible = [e.name for e in choice.extensions_of(sources, shipped, tools) if not e.obstacle]
         recipe = derive(sources, [arch], tools)
         files = choice.with_generated(sources, recipe)
-        text, used = build_file.targets(recipe, files, possible, arch, request["root"], request["sdk"])
+        text, used = build_file.targets(
+            recipe, files, possible, arch, request["root"], request["sdk"]
+        )
         for path in used:
             atomic.write_bytes(Path(path), files[path])
     for name, extensions in (("stale", stale), ("possible", possible)):

@@ -27,7 +27,9 @@ def _unit_target(
     if not unit.source.endswith(".cu"):
         # Bazel splits and expands a cc rule's options.
         options = [re.sub(r"([\"'\\ ])", r"\\\1", o).replace("$", "$$") for o in unit.options]
-        return _call("cc_library", **shared, textual_hdrs=headers, copts=["-O3", *options, *folders])
+        return _call(
+            "cc_library", **shared, textual_hdrs=headers, copts=["-O3", *options, *folders]
+        )
     return _call(
         "cuda_library",
         **shared,
@@ -43,7 +45,7 @@ def targets(
     recipe: Recipe, files: Sources, names: list[str], arch: Arch, root: str, sdk: str
 ) -> tuple[str, set[str]]:
     """BUILD text for the named extensions, and the files that it uses."""
-    scanner, text, used = Scanner(files), "", set()
+    scanner, text, used = Scanner(files), "", set[str]()
     for extension in names:
         parts, outside = [], set[str]()
         for unit in recipe.extensions[extension]:
@@ -56,5 +58,11 @@ def targets(
                 deps.append(f"@{CUTLASS[recipe.cutlass]}//:{'examples' if examples else 'headers'}")
             parts.append(f"{extension}/{unit.source.removeprefix('csrc/').replace('/', '.')}")
             text += _unit_target(parts[-1], unit, closure, arch, root, deps)
-        text += _call("engine_extension", name=extension, deps=parts, uses_torch=any(header.startswith("torch/") for header in outside), uses_driver="cuda.h" in outside)
+        text += _call(
+            "engine_extension",
+            name=extension,
+            deps=parts,
+            uses_torch=any(header.startswith("torch/") for header in outside),
+            uses_driver="cuda.h" in outside,
+        )
     return text, used

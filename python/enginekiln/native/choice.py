@@ -56,7 +56,9 @@ def extensions_of(sources: Sources, shipped: set[str], tools: Tools) -> list[Ext
 
 def _generators(scripts: set[str], generated: frozenset[str], sources: Sources) -> set[str]:
     """A script writes below its own folder. Those that it imports count too."""
-    writers = {s for s in scripts if any(g.startswith(posixpath.dirname(s) + "/") for g in generated)}
+    writers = {
+        s for s in scripts if any(g.startswith(posixpath.dirname(s) + "/") for g in generated)
+    }
     text = b"".join(sources[script] for script in writers)
     return writers | {s for s in scripts if f"from {posixpath.basename(s)[:-3]} ".encode() in text}
 
@@ -93,7 +95,9 @@ def stale(
             )
         chosen |= {extension.name for extension in users}
         if not users and path not in stock and path.endswith((".cu", ".cpp")):
-            raise InputError(f"{patch} adds {path}, which no extension lists. Add it to CMakeLists.txt.")
+            raise InputError(
+                f"{patch} adds {path}, which no extension lists. Add it to CMakeLists.txt."
+            )
     for patch in dict.fromkeys(touched.values()) if not chosen else ():
         raise InputError(
             f"{patch} changes native sources that go into none of this wheel's extensions, such as "

@@ -84,7 +84,9 @@ def _configure(sources: Sources, gencodes: str, tools: Tools, scratch: Path) -> 
         ],
         env={
             "PATH": os.environ.get("PATH", os.defpath),
-            "PYTHONPATH": ":".join(str(p.absolute()) for p in [scratch / "site", *tools.python_path]),
+            "PYTHONPATH": ":".join(
+                str(p.absolute()) for p in [scratch / "site", *tools.python_path]
+            ),
             **dict.fromkeys(("PYTHONDONTWRITEBYTECODE", "PYTHONNOUSERSITE", "PYTHONUTF8"), "1"),
             "PYTHONHASHSEED": "0",
         },
@@ -95,9 +97,9 @@ def _configure(sources: Sources, gencodes: str, tools: Tools, scratch: Path) -> 
     if not table.exists() or result.stderr.count(b"CMake Error") > 1:
         logs = [log.read_bytes()[-600:] for log in sorted(scratch.glob("build/*.log"))]
         said = decode(b"\n".join([result.stderr[-1500:].strip(), *logs])).strip()
+        said = said.replace("upstream.cmake", "CMakeLists.txt")
         raise InputError(
-            f"CMake cannot read the build files:\n{said.replace('upstream.cmake', 'CMakeLists.txt')}"
-            "\nCorrect the patch that changes them."
+            f"CMake cannot read the build files:\n{said}\nCorrect any patch that changes them."
         )
     written = {str(p.relative_to(root)): p for p in sorted(root.rglob("*")) if p.is_file()}
     generated = {

@@ -18,8 +18,9 @@ def _companions_repository_impl(ctx):
     patches = ctx.workspace_root.get_child(ctx.attr.patches)
     ctx.watch(patches)
     entries = patches.readdir(watch = "yes") if patches.is_dir else []
-    patched = [path.basename for path in entries if path.is_dir and not path.basename.startswith(".")]
-    names = sorted({name: None for name in lane.get("pruned", []) + patched})
+    folders = [path.basename for path in entries if path.is_dir and not path.basename.startswith(".")]
+    patched = {folder + "-python" if folder + "-python" in runtime else folder: folder for folder in folders}
+    names = sorted({name: None for name in lane.get("pruned", []) + patched.keys()})
     for name in names:
         if name not in runtime:
             return abandon(ctx, "%s/%s names no package of the lane's runtime. Rename or remove it." % (ctx.attr.patches, name))
@@ -27,7 +28,7 @@ def _companions_repository_impl(ctx):
         return None
     text = ""
     for name in names:
-        text += series_target(ctx, name + "_series", "%s/%s" % (ctx.attr.patches, name))[0]
+        text += series_target(ctx, name + "_series", "%s/%s" % (ctx.attr.patches, patched.get(name, name)))[0]
         text += "engine_release(name = %r, wheel = %r)\n" % (name, runtime[name]["file"])
         text += "wheels_of(%r, %r, %r)\n" % (name, name, name + "_series")
     for arch in ARCHITECTURES:

@@ -117,7 +117,17 @@ def run_python(ctx, arguments):
     return result.stdout.strip()
 
 def try_python(ctx, arguments, sites = [], variables = {}):
-    """Runs the pinned Python, with more import folders and variables, and returns the result."""
+    """Runs the pinned Python, which may fail.
+
+    Args:
+      ctx: The repository's context.
+      arguments: Python's own.
+      sites: More folders to import from.
+      variables: More environment variables.
+
+    Returns:
+      The result of `ctx.execute`.
+    """
     python = ctx.path(Label("@enginekiln_python//:bin/python3.12"))
     path = ":".join([str(site) for site in [python_root(ctx)] + sites])
     environment = {"PYTHONHOME": "", "PYTHONPATH": path, "PYTHONUTF8": "1"} | variables

@@ -64,6 +64,8 @@ def _scheduler(**settings: Any) -> Any:  # noqa: ANN401 - as BuildGrid's loaders
 
 if __name__ == "__main__":
     object_definitions["!sql-scheduler"] = _scheduler
-    object_definitions["!disk-storage"] = lambda path: BoundedStorage(path, int(os.environ["STORE_BYTES"]))
+    object_definitions["!disk-storage"] = lambda path: BoundedStorage(
+        path, int(os.environ["STORE_BYTES"])
+    )
     object_definitions["!redis-connection"] = SocketRedis
     cli()

@@ -1,0 +1,141 @@
+"""The commands that bring patches in, and keep them fitting."""
+
+import json
+import sys
+from pathlib import Path
+
+from enginekiln import upgrading
+from enginekiln.checking import Verdict, check_series
+from enginekiln.cli.options import Arguments, Commands, add_command, add_spec, chosen_series
+from enginekiln.document import FORMAT
+from enginekiln.editing import export_part, open_part
+from enginekiln.errors import InputError, UsageError
+from enginekiln.fetch.store import exclusive_folder
+from enginekiln.importing import sandbox, scripts
+from enginekiln.importing.workflow import import_patch
+from enginekiln.lane import Lane, companion_folders, workspace_root
+from enginekiln.native.survey import survey
+from enginekiln.parts import changing, part_of
+from enginekiln.releases import companion_release, open_release, resolve
+from enginekiln.series import read_series
+from enginekiln.size import parse_size
+
+_LANE_HELP = "a lane, or a companion's series in it, such as vllm/flashinfer"
+
+
+def _import(arguments: Arguments) -> None:
+    if not arguments.source.exists():
+        raise InputError(f"there is no {arguments.source}. Check the path.")
+    if malformed := [text for text in arguments.env if text.find("=") < 1]:
+        raise UsageError(f"write --env {malformed[0]} as NAME=VALUE")
+    if arguments.timeout < 1:
+        raise UsageError("--timeout takes a number of seconds above 0")
+    options = scripts.Options(
+        arguments.rest,
+        dict(text.split("=", 1) for text in arguments.env),
+        sandbox.Limits(arguments.timeout, parse_size(arguments.memory)),
+        not arguments.no_sandbox,
+    )
+    spec = resolve(arguments.spec, arguments.python)
+    own = spec.patches if spec.lane and spec.lane.root == workspace_root() else None
+    if not (folder := arguments.patches or own):
+        raise UsageError("give --patches the folder of the series to add to")
+    with open_release(spec.release) as release, exclusive_folder(folder):
+        print(import_patch(release, arguments.source, folder, options, arguments.force))
+
+
+def _check(arguments: Arguments) -> int:
+    spec = resolve(arguments.spec, arguments.python)
+    if not (folder := arguments.patches or spec.patches):
+        raise UsageError("give --patches the series to check, such as patches/vllm")
+    with open_release(spec.release) as release:
+        verdicts = check_series(release, chosen_series(spec, arguments.patches))
+    for name, inner in companion_folders(folder).items():
+        with open_release(companion_release(spec, name, arguments.python)) as release:
+            verdicts += check_series(release, read_series(inner), f"{inner.name}/")
+    if arguments.json:
+        patches = [verdict.fields() for verdict in verdicts]
+        print(
+            json.dumps(
+                {"format": FORMAT, "release": str(spec.release), "patches": patches}, indent=2
+            )
+        )
+    else:
+        print("\n".join(map(str, verdicts)) or f"{folder} has no patches.")
+    return int(any(verdict.status != "applies" for verdict in verdicts))
+
+
+def _edit(arguments: Arguments) -> None:
+    name, _, companion = arguments.lane.partition("/")
+    with changing(name) as lane:
+        part = part_of(lane, companion)
+        open_part(part)
+    print(
+        f"Commit one patch at a time there, then run `enginekiln export {part.name}`.",
+        file=sys.stderr,
+    )
+    print(part.tree.folder)
+
+
+def _export(arguments: Arguments) -> None:
+    name, _, companion = arguments.lane.partition("/")
+    with changing(name) as lane:
+        if pending := upgrading.pending_upgrade(lane):
+            _report(pending.lane, upgrading.finish(lane, pending, arguments.force))
+            return
+        writes = export_part(part_of(lane, companion), arguments.force)
+    lines = (f"{'removed' if data is None else 'wrote'} {path}" for path, data in writes.items())
+    print("\n".join(lines) or "The series is as the work tree has it.")
+
+
+def _upgrade(arguments: Arguments) -> None:
+    with changing(arguments.lane) as lane:
+        if pending := upgrading.begin(lane, arguments.version):
+            _report(pending.lane, upgrading.finish(lane, pending))
+        else:
+            print(f"{lane.name} is at {lane.release} already.")
+
+
+def _report(lane: Lane, verdicts: list[Verdict]) -> None:
+    print(*verdicts, f"{lane.name} is now at {lane.release}.", sep="\n")
+    try:
+        for extension in survey(
+            lane.release, read_series(lane.patches) if lane.patches.exists() else []
+        ):
+            print(extension)
+    except InputError as error:
+        print(f"warning: a build that compiles will stop: {error}", file=sys.stderr)
+
+
+def register(commands: Commands) -> None:
+    text = "turn a diff, a script or an overlay folder into the next patch of a series"
+    command = add_command(commands, "import", _import, text)
+    command.epilog = (
+        "A script's arguments follow `--`. In them and in --env, {package} stands for "
+        "the engine's folder, and {site} for site-packages."
+    )
+    add_spec(command)
+    command.add_argument("source", type=Path)
+    command.add_argument("--patches", type=Path, metavar="DIR", help="default: the lane's")
+    command.add_argument("--env", action="append", default=[], metavar="NAME=VALUE")
+    command.add_argument("--timeout", type=int, default=sandbox.Limits().seconds, metavar="SECONDS")
+    command.add_argument("--memory", default="4G", metavar="SIZE", help="for each of its processes")
+    command.add_argument("--no-sandbox", action="store_true", help="run the script unconfined")
+    command.add_argument("--force", action="store_true", help="take an overlay of another release")
+
+    command = add_command(commands, "check", _check, "report how each patch fits a release")
+    add_spec(command)
+    command.add_argument("--patches", type=Path, metavar="DIR", help="default: the lane's")
+    command.add_argument("--json", action="store_true")
+
+    command = add_command(commands, "edit", _edit, "open a series as a git work tree")
+    command.add_argument("lane", help=_LANE_HELP)
+
+    command = add_command(commands, "export", _export, "write a work tree back as the series")
+    command.add_argument("lane", help=_LANE_HELP)
+    command.add_argument("--force", action="store_true", help="even if the series has changed")
+
+    text = "move a lane, its lock and its patches to another release"
+    command = add_command(commands, "upgrade", _upgrade, text)
+    command.add_argument("lane")
+    command.add_argument("version")

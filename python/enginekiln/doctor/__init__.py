@@ -1,0 +1,1 @@
+"""Checks an installed environment before launch, without importing from it."""

@@ -1,0 +1,1 @@
+"""Turns a diff, a script or an overlay folder into the next patch of a series."""

@@ -1,0 +1,126 @@
+"""`doctor` on a real virtual environment, with a stand-in for the driver."""
+
+import json
+import shutil
+import subprocess
+import sys
+import venv
+
+import pytest
+from support import nvml, toy
+from support.runfiles import install
+
+
+class Server:
+    def __init__(self, project):
+        self.project = project
+        toy.publish(
+            project.index,
+            changes={"vllm/__init__.py": "raise SystemExit('imported')\n"},
+            requires=["torch==2.13.0"],
+        )
+        self.torch = self.publish_torch("2.13.0", "13.0")
+        toy.Lane(project, fix=toy.engine_diff("return 5", "return 55"))
+        self.wheel = (
+            project.root
+            / project.run("build", "toy", "--arch", "sm120", "-o", "out").stdout.strip()
+        )
+        venv.create(project.root / "venv", symlinks=True)
+        (self.site,) = project.root.glob("venv/lib/*/site-packages")
+        self.install(self.wheel)
+        self.install(self.torch)
+
+    def publish_torch(self, version, cuda):
+        files = {"torch/version.py": f"cuda: Optional[str] = {cuda!r}\n"}
+        return toy.write_wheel(self.project.index, files, name="torch", version=version)
+
+    def install(self, wheel):
+        for old in self.site.glob(wheel.name.split("-")[0] + "*"):
+            shutil.rmtree(old)
+        install(wheel, self.site)
+
+    def errors(self, *options, gpus=(120,), cuda=13000):
+        words = ["doctor", "--python", "venv", "--json", *options]
+        code = nvml.program(
+            list(gpus), f"from enginekiln.cli import main; raise SystemExit(main({words}))", cuda
+        )
+        result = subprocess.run(
+            [sys.executable, "-c", code],
+            cwd=self.project.root,
+            env=self.project.environment,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert not result.stderr
+        report = json.loads(result.stdout)
+        assert all(finding["fix"] for finding in report["findings"])
+        errors = [f["problem"] for f in report["findings"] if f["level"] == "error"]
+        assert (result.returncode, report["ok"]) == (int(bool(errors)), not errors)
+        return errors
+
+
+@pytest.fixture
+def server(project):
+    return Server(project)
+
+
+def test_a_sound_environment_passes_with_or_without_a_gpu(server):
+    assert server.errors("--lane", "toy") == []
+    assert server.errors(gpus=[]) == []
+    assert "No errors." in server.project.run("doctor", "--python", "venv/bin/python").stdout
+
+
+def test_an_engine_reinstalled_from_upstream(server):
+    server.install(server.project.upstream)
+    assert server.errors() == ["vllm 9.0 is upstream's wheel, with none of your patches"]
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "problem"),
+    [
+        ("vllm/engine.py", toy.ENGINE, "is as upstream has it again, without fix.patch"),
+        ("vllm/engine.py", "MINE = 1\n", "was edited after it was installed"),
+        ("vllm/vendored.py", "MINE = 1\n", "was edited after it was installed"),
+        ("vllm/vendored.py", None, "is missing"),
+    ],
+)
+def test_a_file_that_has_changed(server, path, text, problem):
+    (server.site / path).unlink()
+    if text:
+        (server.site / path).write_text(text)
+    assert server.errors() == [f"{path} {problem}"]
+
+
+def test_a_wrong_torch(server):
+    server.install(server.publish_torch("2.11.0", "13.0"))
+    assert server.errors() == ["torch 2.11.0 is installed, and the lock needs torch==2.13.0"]
+    server.install(server.publish_torch("2.13.0+cpu", None))
+    assert server.errors() == ["torch 2.13.0+cpu has no CUDA support"]
+
+
+def test_a_wrong_architecture(server):
+    assert server.errors(gpus=[90]) == ["vllm holds GPU code for sm120, and the Card 0 is sm90"]
+    assert len(server.errors("--arch", "8.6", gpus=[])) == 1
+    assert server.errors(gpus=[90, 120]) == []
+
+
+def test_a_driver_too_old_for_torch_or_for_the_ptx(server):
+    assert server.errors(cuda=12080)[-1] == "torch is built for CUDA 13.0, and the driver runs 12.8"
+    server.install(server.publish_torch("2.13.0", "12.8"))
+    assert server.errors(cuda=12080) == [
+        "on sm120 the driver must compile vllm's PTX 9.0, which is newer than its CUDA 12.8"
+    ]
+
+
+def test_a_stale_patch_set_a_lock_and_a_checkout_in_the_way(server):
+    (server.project.root / "patches/toy/fix.patch").write_text(
+        toy.engine_diff("return 5", "return 6")
+    )
+    assert server.errors() == []
+    assert "and the lane toy has" in server.errors("--lane", "toy")[0]
+    (server.project.root / "requirements.txt").write_text("numpy==2.0 --hash=sha256:0\n")
+    assert server.errors("--lock", ".") == ["numpy is not installed, and the lock needs numpy==2.0"]
+    shutil.copytree(server.site / "vllm", server.project.root / "checkout/vllm")
+    server.project.environment["PYTHONPATH"] += f":{server.project.root}/checkout"
+    assert "hides the installed vllm" in server.errors()[0]
