@@ -136,7 +136,11 @@ def exported(part: Part, release: Release) -> dict[str, bytes]:
                 continue
             title = commit.patch_name or commit.message.partition("\n")[0]
             # A commit that was exported before still has no line that names its file.
-            alike = (n for n, p in old.items() if n not in claimed and p.diff.subject == " ".join(title.split()))
+            alike = (
+                n
+                for n, p in old.items()
+                if n not in claimed and p.diff.subject == " ".join(title.split())
+            )
             previous = old.pop(commit.patch_name or next(alike, ""), None)
             name = (
                 previous.name

@@ -117,7 +117,11 @@ BAD_PATCHES = {
     ),
     "cut_off": (EDIT[: EDIT.index("+    return")], "vllm/engine.py", "cut off"),
     "surplus": (EDIT + "+UNCOUNTED = 1\n", "vllm/engine.py", "counts"),
-    "native": (diff("csrc/kernel.cu", "// a kernel\n", "// b\n"), "csrc/kernel.cu", "tools/bazel build //:my_vllm_wheel_sm120"),
+    "native": (
+        diff("csrc/kernel.cu", "// a kernel\n", "// b\n"),
+        "csrc/kernel.cu",
+        "tools/bazel build //:my_vllm_wheel_sm120",
+    ),
     "rust": (diff("rust/a.rs", None, "// a\n"), "rust/a.rs", "cannot compile"),
     "packaging": (diff("setup.py", "SETUP = 1\n", "SETUP = 2\n"), "setup.py", "packaging"),
     "unshipped": (diff("tests/test_engine.py", "TEST = 1\n", "T = 2\n"), "tests/test", "no wheel"),

@@ -90,7 +90,9 @@ def test_patchlib_is_supplied_and_earlier_patches_are_applied(project):
 def test_backups_and_bytecode_stay_out_and_a_partial_run_is_shown(project):
     code = f"import compileall, shutil\n{FINDERS['sysconfig']}\n"
     code += "for end in ('.orig', '.bak', '.pre-fix', '_saved.py'): shutil.copy(p, p + end)\n"
-    code += "shutil.copy(p, p.replace('engine.py', 'before.py')); compileall.compile_file(p, quiet=1)\n"
+    code += (
+        "shutil.copy(p, p.replace('engine.py', 'before.py')); compileall.compile_file(p, quiet=1)\n"
+    )
     result = project.import_text("fix.py", python(code + "print('second anchor not found')"))
     assert "warning: " in result.stderr
     assert "only in part: second anchor not found" in result.stderr
