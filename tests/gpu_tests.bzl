@@ -44,7 +44,7 @@ def gpu_tests(name, arch):
     parts = {
         "engine": (engine, {"VLLM_UPSTREAM": "@vllm_release//:release", "VLLM_WHEEL": "//:vllm_wheel_" + arch}),
         "patches": (patches, {"SGLANG_WHEEL": "//:sglang_wheel_" + arch}),
-        "yue2": (native.glob(["gpu/test_*.py"], exclude = engine + patches), {"YUE2_WHEEL": "//:yue2_kernels_wheel_" + arch}),
+        "yue2": (native.glob(["gpu/test_*.py"], exclude = engine + patches + ["gpu/test_compiled_ops.py"]), {"YUE2_WHEEL": "//:yue2_kernels_wheel_" + arch}),
     }
     for part, (srcs, files) in parts.items():
         pytest_test(
@@ -55,6 +55,16 @@ def gpu_tests(name, arch):
             deps = ["//benchmarks:yue2_support"],
             **shared
         )
+
+    # Not in the suite: it needs --compile_extensions, and hours unless the compiles are cached.
+    pytest_test(
+        name = name + "_compiled_test",
+        size = "large",
+        srcs = ["gpu/conftest.py", "gpu/test_compiled_ops.py"],
+        files = {"VLLM_UPSTREAM": "@vllm_0_22_release//:release", "VLLM_WHEEL": "//:vllm_0_22_wheel_" + arch},
+        deps = ["//benchmarks:extension_samples"],
+        **shared
+    )
     _arch_test(name = name + "_native_test", arch = arch, program = ":native_program", **shared)
     native.test_suite(
         name = name,

@@ -47,10 +47,12 @@ def prune(upstream: str, arch: str, folder: str) -> None:
         prune_wheel(wheel, parse_arch(arch), Path(folder))
 
 
-def pack_extension(library: str, name: str, out: str) -> None:
+def pack_extension(library: str, name: str, out: str, notice: str) -> None:
     from enginekiln.overlay import Overlay
     from enginekiln.wheel import Recorded
 
+    if notice:
+        print(f"warning: {notice}", file=sys.stderr)
     packed = Recorded.compress(name, Path(library).read_bytes(), executable=True)
     Overlay("", None, [], {name: packed}).write(Path(out))
 

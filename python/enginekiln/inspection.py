@@ -66,7 +66,8 @@ def inspect_wheel(wheel: Wheel, arch: Arch | None) -> Inspection:
     origins = {file.path: file.origin for file in described.changed_files} if described else {}
     libraries = []
     for name in filter(fatbin.is_library, wheel.names):
-        if found := fatbin.containers(wheel.read(name), name):
+        found = fatbin.containers(wheel.read(name), name)
+        if found or origins.get(name) == "compiled":
             ordered = sorted((i for c in found for i in c.images), key=lambda i: i[1:])
             images = dict(Counter(map(str, ordered)))
             served = count_served(found, arch) if arch else None

@@ -6,7 +6,7 @@ def _packed_extension_impl(ctx):
     packed = ctx.actions.declare_file(ctx.label.name + ".zip")
     run_action(
         ctx,
-        ["pack_extension", ctx.file.library, "vllm/" + ctx.file.library.basename, packed],
+        ["pack_extension", ctx.file.library, "vllm/" + ctx.file.library.basename, packed, ctx.attr.notice],
         inputs = [ctx.file.library],
         outputs = [packed],
         mnemonic = "PackExtension",
@@ -17,10 +17,13 @@ def _packed_extension_impl(ctx):
 
 _packed_extension = rule(
     implementation = _packed_extension_impl,
-    attrs = ACTION_ATTRS | {"library": attr.label(allow_single_file = True, mandatory = True)},
+    attrs = ACTION_ATTRS | {
+        "library": attr.label(allow_single_file = True, mandatory = True),
+        "notice": attr.string(),
+    },
 )
 
-def engine_extension(name, deps, uses_torch, uses_driver):
+def engine_extension(name, deps, uses_torch, uses_driver, notice):
     """Declares `<name>.abi3.so`, and `<name>` for a wheel.
 
     Args:
@@ -28,6 +31,7 @@ def engine_extension(name, deps, uses_torch, uses_driver):
       deps: A library for each of its sources.
       uses_torch: Whether it calls torch.
       uses_driver: Whether it calls CUDA's driver.
+      notice: What it lacks of upstream's binary, if anything.
     """
 
     # The stubs only name what the extension loads. The CUDA runtime is torch's, as upstream's is.
@@ -41,4 +45,4 @@ def engine_extension(name, deps, uses_torch, uses_driver):
         linkopts = ["-Wl,--push-state,--no-as-needed,$(location %s),--pop-state" % library for library in needed] +
                    ["-ldl", "-pthread", "-Wl,--strip-debug,--exclude-libs,libstdc++.a"],
     )
-    _packed_extension(name = name, library = name + ".abi3.so")
+    _packed_extension(name = name, library = name + ".abi3.so", notice = notice)

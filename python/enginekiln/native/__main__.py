@@ -5,55 +5,26 @@ Each action depends on the contents of its own files, so a new copy recompiles o
 
 import json
 import sys
-import tarfile
 from pathlib import Path
 
 from enginekiln import atomic
 from enginekiln.arch import parse_arch
 from enginekiln.archive import Archive
-from enginekiln.engine import is_cmake_source
 from enginekiln.errors import InputError, exit_code_of
 from enginekiln.native import build_file, choice
-from enginekiln.native.cmake import Sources, Tools, derive
-from enginekiln.patching import Files, git_apply
-from enginekiln.series import Patch, read_series
-from enginekiln.source import File
-
-
-def _stock_sources(sdist: Path) -> Sources:
-    sources = {}
-    with tarfile.open(sdist, "r|*") as tar:
-        for entry in tar:
-            path = entry.name.partition("/")[2]
-            wanted = entry.isfile() and is_cmake_source(path) and ".." not in path.split("/")
-            if wanted and (content := tar.extractfile(entry)):
-                sources[path] = content.read()
-    return sources
-
-
-def _patched(stock: Sources, patches: list[Patch]) -> tuple[Sources, dict[str, str]] | None:
-    """The sources, and the patch that changes each. None if a patch does not apply."""
-    files: Files = {path: File(data) for path, data in stock.items()}
-    touched: dict[str, str] = {}
-    for patch in patches:
-        native = tuple(file for file in patch.diff.files if any(map(is_cmake_source, file.paths)))
-        diff = patch.diff._replace(files=native)
-        result = git_apply(diff, {path: files.get(path) for path in diff.paths})
-        if isinstance(result, str):
-            return None
-        files |= result
-        touched |= dict.fromkeys(diff.paths, patch.source)
-    return {path: file.data for path, file in files.items() if file}, touched
+from enginekiln.native.cmake import Tools, derive
+from enginekiln.native.sources import patched, read_sdist
+from enginekiln.series import read_series
 
 
 def main(request: dict[str, str]) -> None:
     arch, tools = parse_arch(request["arch"]), Tools(Path(request["tools"]))
-    stock = _stock_sources(Path(request["sdist"]))
+    stock = read_sdist(Path(request["sdist"]))
     with Archive(Path(request["wheel"])) as wheel:
         shipped = set(wheel.names)
     folder = Path(request["patches"])
     try:
-        applied = _patched(
+        applied = patched(
             stock, read_series(folder, request["shown_as"]) if folder.is_dir() else []
         )
     except InputError:
@@ -63,11 +34,18 @@ def main(request: dict[str, str]) -> None:
     if applied:
         sources, touched = applied
         stale = choice.stale(touched, stock, sources, shipped, tools)
-        possible = [e.name for e in choice.extensions_of(sources, shipped, tools) if not e.obstacle]
+        compilable = [e for e in choice.extensions_of(sources, shipped, tools) if not e.obstacle]
+        possible = [extension.name for extension in compilable]
+        notices = {
+            extension.name: f"{extension.name} is compiled {part}: no registry has their sources."
+            for extension in compilable
+            for part in extension.lacks
+            if str(arch) in part.archs
+        }
         recipe = derive(sources, [arch], tools)
         files = choice.with_generated(sources, recipe)
         text, used = build_file.targets(
-            recipe, files, possible, arch, request["root"], request["sdk"]
+            recipe, files, possible, notices, arch, request["root"], request["sdk"]
         )
         for path in used:
             atomic.write_bytes(Path(path), files[path])

@@ -42,7 +42,13 @@ def _unit_target(
 
 
 def targets(
-    recipe: Recipe, files: Sources, names: list[str], arch: Arch, root: str, sdk: str
+    recipe: Recipe,
+    files: Sources,
+    names: list[str],
+    notices: dict[str, str],
+    arch: Arch,
+    root: str,
+    sdk: str,
 ) -> tuple[str, set[str]]:
     """BUILD text for the named extensions, and the files that it uses."""
     scanner, text, used = Scanner(files), "", set[str]()
@@ -64,5 +70,6 @@ def targets(
             deps=parts,
             uses_torch=any(header.startswith("torch/") for header in outside),
             uses_driver="cuda.h" in outside,
+            notice=notices.get(extension, ""),
         )
     return text, used

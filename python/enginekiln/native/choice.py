@@ -17,11 +17,22 @@ CUTLASS = {"v4.4.2": "enginekiln_cutlass"}
 _OTHER_DEVICES = ("csrc/cpu/", "csrc/rocm/", "cmake/cpu_extension.cmake", "cmake/hipify.py")
 
 
+class Part(NamedTuple):
+    """Another repository's sources, which upstream adds to an extension and no registry has."""
+
+    project: str
+    archs: list[str]
+
+    def __str__(self) -> str:
+        return f"without the ops of {self.project} on {', '.join(self.archs)}"
+
+
 class Extension(NamedTuple):
     name: str
     sources: int
     inputs: frozenset[str]
     obstacle: str | None  # Why it cannot be compiled.
+    lacks: list[Part]
 
 
 def with_generated(sources: Sources, recipe: Recipe) -> Sources:
@@ -50,8 +61,24 @@ def extensions_of(sources: Sources, shipped: set[str], tools: Tools) -> list[Ext
         elif patches_torch and any(h.startswith("torch/") for c in closures for h in c.outside):
             obstacle = "upstream's build patches torch's headers, which this one does not"
         if library_path(name) in shipped:
-            found.append(Extension(name, len(units), inputs, obstacle))
+            found.append(Extension(name, len(units), inputs, obstacle, _parts(name, sources)))
     return found
+
+
+def _project(path: str) -> str:
+    return posixpath.basename(path).removesuffix(".cmake")
+
+
+def _parts(extension: str, sources: Sources) -> list[Part]:
+    parts = []
+    for path in sorted(filter(lambda path: path.startswith(EXTERNAL), sources)):
+        text = decode(sources[path])
+        if re.search(rf"target_sources\(\s*{extension}\s", text):
+            lists = re.findall(r'cuda_archs_loose_intersection\(\w+ "([^"]*)"', text)
+            majors = set(map(int, re.findall(r"(\d+)\.", ";".join(lists))))
+            archs = [str(arch) for arch in ARCHITECTURES if not majors or arch.major in majors]
+            parts.append(Part(_project(path), archs))
+    return parts
 
 
 def _generators(scripts: set[str], generated: frozenset[str], sources: Sources) -> set[str]:
@@ -67,7 +94,7 @@ def _external_inputs(sources: Sources) -> dict[str, str]:
     """The files of this tree that go into other repositories' extensions, and into which."""
     scanner, users = Scanner(sources), {}
     for path in filter(lambda path: path.startswith(EXTERNAL), sources):
-        project = posixpath.basename(path).removesuffix(".cmake")
+        project = _project(path)
         users[path] = project
         for source in re.findall(r"(?<![\w/])csrc/[\w/.]+", decode(sources[path])):
             users |= dict.fromkeys(scanner.closure(source, ["csrc"]).files, project)

@@ -22,11 +22,14 @@ class Surveyed(NamedTuple):
     sources: int
     compiled: bool  # Because a patch touches it.
     obstacle: str | None
+    lacks: list[str]
 
     def __str__(self) -> str:
         state = "is compiled for the patches" if self.compiled else "can be compiled"
         return f"{self.name} " + (
-            f"cannot be compiled: {self.obstacle}" if self.obstacle else state
+            f"cannot be compiled: {self.obstacle}"
+            if self.obstacle
+            else ", ".join([state, *self.lacks])
         )
 
 
@@ -59,4 +62,7 @@ def survey(release: Release, patches: list[Patch]) -> list[Surveyed]:
         shipped = set(source.wheel.names)
     stale = choice.stale(touched, stock, patched, shipped, _tools())
     found = choice.extensions_of(patched, shipped, _tools())
-    return [Surveyed(e.name, e.sources, e.name in stale, e.obstacle) for e in found]
+    return [
+        Surveyed(e.name, e.sources, e.name in stale, e.obstacle, list(map(str, e.lacks)))
+        for e in found
+    ]

@@ -85,7 +85,7 @@ def enginekiln_dependencies():
         prefixes = ["torch/include/torch/" + folder for folder in ["csrc/stable/", "csrc/inductor/aoti_torch/", "headeronly/"]],
         extra_build = _TORCH_ABI,
     )
-    python_packages(name = "enginekiln_cmake", lock = _lock("cmake"))
+    python_packages(name = "enginekiln_cmake", lock = _lock("cmake"), extra_build = 'exports_files(["site/cmake/data/bin/cmake"])')
     python_packages(
         name = "enginekiln_cutlass",
         lock = _lock("cmake"),

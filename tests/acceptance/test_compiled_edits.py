@@ -1,0 +1,99 @@
+"""Edits of vLLM's CUDA, through real Bazel. Each cold build of `_moe_C` takes 45 CPU minutes."""
+
+import json
+import re
+import secrets
+import sys
+import time
+import zipfile
+
+import pytest
+from support.toy import diff
+
+from enginekiln import fatbin
+from enginekiln.arch import parse_arch
+
+WHEEL, LIBRARY = "//:vllm_0_22_wheel_sm90", "vllm/_moe_C.abi3.so"
+NATIVE = "@vllm_0_22_native_sm90//:"
+# The wheel's own configuration, so that both targets share their compiles.
+FLAGS = ("-c", "opt", "--cuda_arch=sm90")
+KERNEL, STORE = "csrc/moe/moe_align_sum_kernels.cu", "out[token_idx * d + idx] = x;"
+HEADER = "csrc/moe/dsv3_router_gemm_utils.h"
+
+
+@pytest.fixture
+def cached(clone):
+    checkout = clone("cached")
+    (checkout.root / "user.bazelrc").unlink()
+    return checkout
+
+
+@pytest.fixture
+def timed(capsys):
+    def run(what, work):
+        started = time.monotonic()
+        result = work()
+        with capsys.disabled():
+            print(f"\n{what}: {time.monotonic() - started:.0f} s", file=sys.stderr)
+        return result
+
+    return run
+
+
+def compiles(checkout):
+    """Builds the wheel, and returns the sources that Bazel found out of date."""
+    log = checkout.root / "explained"
+    checkout.run("tools/bazel", "build", *FLAGS, f"--explain={log}", WHEEL)
+    return sorted(re.findall(r"Executing action 'Compiling \S*?(csrc/[\w/.]+)", log.read_text()))
+
+
+def gpu_code(wheel):
+    library = zipfile.ZipFile(wheel).read(LIBRARY)
+    found = fatbin.containers(library, LIBRARY)
+    assert all(container.serving(parse_arch("sm90")) for container in found)
+    return [library[container.body.start : container.body.stop] for container in found]
+
+
+def test_an_edit_recompiles_only_its_dependents(cached, timed):
+    cached.run("tools/bazel", "build", *FLAGS, NATIVE + "_moe_C")
+    base = cached.run("tools/bazel", "info", "output_base").stdout.strip()
+    stock = {}
+    for path in (KERNEL, HEADER):
+        with open(f"{base}/external/vllm_0_22_native_sm90/{path}") as source:
+            stock[path] = source.read()
+    folder = cached.root / "patches/vllm_0_22"
+    with (folder / "series").open("a") as series:
+        series.write("mine.patch\n")
+
+    def edit(factor):
+        # No cache may know the result.
+        store = STORE.replace("= x;", f"= x * scalar_t({factor});  // {secrets.token_hex(8)}")
+        patch = diff(KERNEL, stock[KERNEL], stock[KERNEL].replace(STORE, store))
+        (folder / "mine.patch").write_text(patch)
+        return patch
+
+    edit(2)
+    assert compiles(cached) == [KERNEL]
+    first = cached.build(WHEEL, *FLAGS)
+    with zipfile.ZipFile(first) as wheel:
+        (manifest,) = (name for name in wheel.namelist() if name.endswith("enginekiln.json"))
+        files = json.loads(wheel.read(manifest))["changed_files"]
+    assert [file["path"] for file in files if file["origin"] == "compiled"] == [LIBRARY]
+    doubled = gpu_code(first)
+
+    patch = edit(3)
+    assert timed("a kernel edit", lambda: compiles(cached)) == [KERNEL]
+    tripled = gpu_code(cached.build(WHEEL, *FLAGS))
+    assert sum(old != new for old, new in zip(doubled, tripled, strict=True)) == 1
+
+    comment = f"// {secrets.token_hex(8)}\n"
+    (folder / "mine.patch").write_text(patch + diff(HEADER, stock[HEADER], comment + stock[HEADER]))
+    users = [f"csrc/moe/dsv3_router_gemm_{part}.cu" for part in ("bf16_out", "entry", "float_out")]
+    assert timed("a header edit", lambda: compiles(cached)) == users
+
+
+def test_an_uncached_checkout_compiles_the_same_bytes(cached, clone, timed):
+    target, uncached = NATIVE + "_moe_C.abi3.so", clone("somewhere else")
+    expected = cached.build(target, *FLAGS).read_bytes()
+    uncached.run("tools/bazel", "build", "--nobuild", *FLAGS, target)
+    assert timed("a cold _moe_C", lambda: uncached.build(target, *FLAGS)).read_bytes() == expected

@@ -1,0 +1,43 @@
+"""Every compiled extension against upstream's binary, without a GPU."""
+
+import json
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from support.compiled import compiled_wheel
+from support.runfiles import runfile
+
+EXTENSIONS = ["_C", "_C_stable_libtorch", "_moe_C", "cumem_allocator", "spinloop"]
+
+
+def registered(wheel, name, folder):
+    with zipfile.ZipFile(wheel) as archive:
+        library = Path(archive.extract(f"vllm/{name}.abi3.so", folder))
+    script = Path(__file__).with_name("registered.py")
+    command = [sys.executable, script, runfile("DRIVER"), library.parent, name]
+    return json.loads(subprocess.check_output(command).splitlines()[-1])
+
+
+@pytest.mark.parametrize("name", EXTENSIONS)
+def test_it_has_upstreams_ops_schemas_and_kernels(name, tmp_path):
+    upstream = registered(runfile("VLLM_UPSTREAM"), name, tmp_path / "upstream")
+    ours = registered(compiled_wheel(), name, tmp_path / "ours")
+    # No registry has QuTLASS, whose kernels are for Blackwell.
+    upstream = {op: entry for op, entry in upstream.items() if not op.startswith("_qutlass_C::")}
+    assert upstream
+    assert {op: entry[:1] for op, entry in ours.items()} == {
+        op: entry[:1] for op, entry in upstream.items()
+    }
+    print(len(ours), {op: (ours[op][1:], e[1:]) for op, e in upstream.items() if ours[op] != e})
+
+
+def test_inspect_says_where_each_binary_came_from():
+    command = [sys.executable, "-m", "enginekiln", "inspect", compiled_wheel(), "--json"]
+    report = json.loads(subprocess.check_output(command))
+    origins = {library["path"]: library["origin"] for library in report["libraries"]}
+    assert {origins.pop(f"vllm/{name}.abi3.so") for name in EXTENSIONS} == {"compiled"}
+    assert "pruned" in origins.values()
+    assert "compiled" not in origins.values()
