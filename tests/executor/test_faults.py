@@ -85,7 +85,9 @@ def test_a_full_store_drops_the_oldest_results(start, client):
     (user.root / "BUILD.bazel").write_text(
         'load(":rules.bzl", "step")\nstep(name = "f", srcs = ["large"], script = "cat $1")'
     )
-    assert "with a larger --store" in user.run(*remote(executor), "f", succeeds=False)
+    assert executor.status()["refused"] is None
+    assert "Error while uploading" in user.run(*remote(executor), "f", succeeds=False)
+    assert "13 MiB is too large for a store of 20 MiB" in executor.run("status").stdout
 
 
 def test_a_port_in_use_is_named_and_nothing_starts(tmp_path):
@@ -97,9 +99,9 @@ def test_a_port_in_use_is_named_and_nothing_starts(tmp_path):
     assert executor.processes() == {}
 
 
-def test_an_unreachable_server_is_named(client):
-    address = f"127.0.0.1:{free_port()}"
-    flags = ("--config=remote", f"--remote_executor=grpc://{address}")
-    refusal = client(BUILD).run("build", *flags, ":copy", succeeds=False)
-    assert "Connection refused" in refusal
-    assert address in refusal
+def test_an_unreachable_server_stops_the_build(client):
+    flags = ("--config=remote", f"--remote_executor=grpc://127.0.0.1:{free_port()}")
+    user = client(BUILD)
+    refusal = user.run("build", *flags, "--remote_retries=2", ":copy", succeeds=False)
+    assert "Failed to query remote execution capabilities: UNAVAILABLE" in refusal
+    assert not list(user.root.glob("bazel-bin/*.out"))

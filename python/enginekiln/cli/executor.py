@@ -93,6 +93,8 @@ def _status(arguments: Arguments) -> int:
             print(f"Worker {name}: gpu={worker['gpu']}, {worker['jobs']} at a time")
         if store := report.get("store"):
             print(f"Store: {store['bytes'] >> 20:,} of {store['limit'] >> 20:,} MiB")
+        if refused := report.get("refused"):
+            print(f"Last refused upload, at {refused}")
         print(f"Logs: {layout.logs}")
     return 0 if report["healthy"] else 1
 

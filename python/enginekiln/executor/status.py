@@ -1,5 +1,6 @@
 """What a running executor has: processes, workers and stored bytes."""
 
+import re
 from contextlib import suppress
 
 from enginekiln.errors import InputError
@@ -39,6 +40,15 @@ def _stored_bytes(layout: Layout) -> int:
     return total
 
 
+def _last_refusal(layout: Layout) -> str | None:
+    """Bazel reports a failed upload without the server's reason."""
+    with suppress(FileNotFoundError):
+        log = (layout.logs / "server.log").read_text(errors="replace")
+        for time, reason in re.findall(r"^(\S+ [\d:]+).*: (a file of .*)$", log, re.M)[-1:]:
+            return f"{time}: {reason}"
+    return None
+
+
 def describe(layout: Layout) -> dict[str, object]:
     settings = Settings.read(layout.folder)
     if not settings or not supervision.is_running(layout):
@@ -61,4 +71,5 @@ def describe(layout: Layout) -> dict[str, object]:
     return report | {
         "workers": workers(software, layout),
         "store": {"bytes": _stored_bytes(layout), "limit": settings.store_bytes},
+        "refused": _last_refusal(layout),
     }
