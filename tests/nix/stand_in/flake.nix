@@ -8,7 +8,8 @@
       build = name: script: attributes: derivation (attributes // {
         inherit name system;
         builder = "/bin/bash";
-        args = [ "-euc" script ];
+        # Without the exit, bash becomes the last command, and Nix kills it as it closes its output.
+        args = [ "-euc" "${script}\nexit 0" ];
         PATH = "/usr/bin:/bin";
       });
       writeShellScriptBin = name: text: build name ''
