@@ -45,7 +45,7 @@ def main(request: dict[str, str]) -> None:
         recipe = derive(sources, [arch], tools)
         files = choice.with_generated(sources, recipe)
         text, used = build_file.targets(
-            recipe, files, possible, notices, arch, request["root"], request["sdk"]
+            recipe, files, possible, notices, arch, request["root"], request["lane"]
         )
         for path in used:
             atomic.write_bytes(Path(path), files[path])

@@ -12,6 +12,8 @@ from enginekiln.native.recipe import Recipe, Unit
 # What nvcc makes of a file that the build gives no architecture.
 _DEFAULT_CODE = ["compute_75"]
 _GEMM_HEADERS = re.compile(r"cutlass/(gemm|epilogue)/")
+# Some of CUTLASS's helpers can fill a tensor at random.
+_CURAND_HEADERS = re.compile(r"curand|cutlass/util/(mixed_dtype_utils|reference/device/)")
 
 
 def _call(rule: str, **attributes: object) -> str:
@@ -48,7 +50,7 @@ def targets(
     notices: dict[str, str],
     arch: Arch,
     root: str,
-    sdk: str,
+    lane: str,
 ) -> tuple[str, set[str]]:
     """BUILD text for the named extensions, and the files that it uses."""
     scanner, text, used = Scanner(files), "", set[str]()
@@ -58,7 +60,9 @@ def targets(
             closure = scanner.closure(unit.source, unit.includes)
             used |= closure.files
             outside |= closure.outside
-            deps = [sdk]
+            deps = [f"@{lane}_torch//:headers"]
+            if any(map(_CURAND_HEADERS.match, closure.outside)):
+                deps.append(f"@{lane}_curand//:headers")
             if closure.needs_cutlass:
                 examples = any(folder.startswith("/cutlass/examples") for folder in unit.includes)
                 deps.append(f"@{CUTLASS[recipe.cutlass]}//:{'examples' if examples else 'headers'}")

@@ -17,6 +17,7 @@ cc_library(
     deps = ["@enginekiln_cuda//:headers", "@enginekiln_python//:cc_headers"],
 )
 """
+_CURAND = 'cc_library(name = "headers", textual_hdrs = glob(["site/**"]), includes = ["site/nvidia/cu13/include"])'
 
 def engine_lane(name):
     """Declares the lane in `third_party/lanes/<name>.json`, with the patches in `patches/<name>`.
@@ -34,6 +35,13 @@ def engine_lane(name):
         only = _WITH_HEADERS,
         prefixes = ["torch/include/", "nvidia/cu13/include/"],
         extra_build = _TORCH,
+    )
+    python_packages(
+        name = name + "_curand",
+        lock = "@%s_release//:lane.json" % name,
+        only = ["nvidia-curand"],
+        prefixes = ["nvidia/cu13/include/"],
+        extra_build = _CURAND,
     )
     for arch in ARCHITECTURES:
         native_repository(name = "%s_native_%s" % (name, arch), arch = arch, lane = name, patches = patches)

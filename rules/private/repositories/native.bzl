@@ -21,10 +21,10 @@ def _native_repository_impl(ctx):
         ctx.watch(path)
     request = {
         "arch": ctx.attr.arch,
+        "lane": ctx.attr.lane,
         "patches": str(patches),
         "root": "external/" + ctx.name,
         "sdist": str(release.get_child(lane["sdist"]["file"])),
-        "sdk": "@%s_torch//:headers" % ctx.attr.lane,
         "shown_as": ctx.attr.patches,
         "tools": str(tools),
         "wheel": str(release.get_child(lane["wheel"]["file"])),
