@@ -1,4 +1,4 @@
-"""Real checkouts, real Bazel and real installs. These need the network and half an hour."""
+"""Real checkouts, real Bazel and real installs. These need the network."""
 
 import os
 import shutil
