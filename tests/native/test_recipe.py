@@ -81,7 +81,7 @@ def test_a_build_file_makes_all_stale_and_can_add_a_source():
     ("lane", "path", "cause"),
     [
         ("OLD", "csrc/moe/new.cu", "no extension lists. Add it to CMakeLists.txt"),
-        ("OLD", "csrc/rocm/attention.cu", "go into none of this wheel's extensions"),
+        ("OLD", "csrc/rocm/attention.cu", "goes into none of the extensions"),
         ("OLD", "cmake/external_projects/flashmla.cmake", "into flashmla.*another repository"),
         ("NEW", "csrc/libtorch_stable/layernorm_kernels.cu", "_C_stable_libtorch.*CUTLASS v4.7.1"),
     ],
@@ -91,8 +91,15 @@ def test_what_cannot_reach_a_binary_is_refused(lane, path, cause):
         stale({path: b"\n"}, lane)
 
 
+def test_an_unused_file_is_refused_beside_a_used_one_unless_it_is_another_devices():
+    assert stale({MOE_KERNEL: b"\n", "csrc/rocm/attention.cu": b"\n"}) == ["_moe_C"]
+    with pytest.raises(InputError, match=r"custom_all_reduce_test\.cu, which goes into none"):
+        stale({MOE_KERNEL: b"\n", "csrc/custom_all_reduce_test.cu": b"\n"})
+
+
 def test_a_release_without_its_cutlass_still_compiles_the_rest():
-    assert stale({"csrc/cumem_allocator.cpp": b"\n"}, "NEW") == ["cumem_allocator"]
+    sources = [f"csrc/{name}.cpp" for name in ("cumem_allocator", "fs_io", "spinloop")]
+    assert stale(dict.fromkeys(sources, b"\n"), "NEW") == ["cumem_allocator", "fs_io_C", "spinloop"]
 
 
 def test_broken_build_files_are_reported_in_cmakes_words():

@@ -125,9 +125,17 @@ def stale(
             raise InputError(
                 f"{patch} adds {path}, which no extension lists. Add it to CMakeLists.txt."
             )
-    for patch in dict.fromkeys(touched.values()) if not chosen else ():
-        raise InputError(
-            f"{patch} changes native sources that go into none of this wheel's extensions, such as "
-            f"{next(iter(touched))}. Remove those hunks."
-        )
+        if not users and not path.startswith(_OTHER_DEVICES) and not path.endswith(".md"):
+            raise _unused(patch, path)
+    if touched and not chosen:
+        path, patch = next(iter(touched.items()))
+        raise _unused(patch, path)
     return sorted(chosen)
+
+
+def _unused(patch: str, path: str) -> InputError:
+    """An error, not a warning: the file may be in an extension that the derivation missed."""
+    return InputError(
+        f"{patch} changes {path}, which goes into none of the extensions that the build files "
+        "describe for CUDA. Remove that file's hunks."
+    )

@@ -95,7 +95,8 @@ def _configure(sources: Sources, gencodes: str, tools: Tools, scratch: Path) -> 
     )
     table = scratch / "build/targets.tsv"
     if not table.exists() or result.stderr.count(b"CMake Error") > 1:
-        logs = [log.read_bytes()[-600:] for log in sorted(scratch.glob("build/*.log"))]
+        named = (log for log in scratch.glob("build/*.log") if log.name.encode() in result.stderr)
+        logs = [log.read_bytes()[-600:] for log in sorted(named)]
         said = decode(b"\n".join([result.stderr[-1500:].strip(), *logs])).strip()
         said = said.replace("upstream.cmake", "CMakeLists.txt")
         raise InputError(
