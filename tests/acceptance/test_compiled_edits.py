@@ -1,4 +1,4 @@
-"""Edits of vLLM's CUDA, through real Bazel. Each cold build of `_moe_C` takes 45 CPU minutes."""
+"""Edits of vLLM's CUDA, through real Bazel. The first run compiles all of `_moe_C`."""
 
 import json
 import re
@@ -12,6 +12,8 @@ from support.toy import diff
 
 from enginekiln import fatbin
 from enginekiln.arch import parse_arch
+from enginekiln.native.sources import read_sdist
+from enginekiln.releases import named_file, resolve
 
 WHEEL, LIBRARY = "//:vllm_0_22_wheel_sm90", "vllm/_moe_C.abi3.so"
 NATIVE = "@vllm_0_22_native_sm90//:"
@@ -19,6 +21,12 @@ NATIVE = "@vllm_0_22_native_sm90//:"
 FLAGS = ("-c", "opt", "--cuda_arch=sm90")
 KERNEL, STORE = "csrc/moe/moe_align_sum_kernels.cu", "out[token_idx * d + idx] = x;"
 HEADER = "csrc/moe/dsv3_router_gemm_utils.h"
+
+
+@pytest.fixture(scope="module")
+def stock():
+    sources = read_sdist(named_file(resolve("vllm_0_22").release.sdist))
+    return {path: sources[path].decode() for path in (KERNEL, HEADER, "CMakeLists.txt")}
 
 
 @pytest.fixture
@@ -54,22 +62,22 @@ def gpu_code(wheel):
     return [library[container.body.start : container.body.stop] for container in found]
 
 
-def test_an_edit_recompiles_only_its_dependents(cached, timed):
+def write_patch(checkout, text):
+    folder = checkout.root / "patches/vllm_0_22"
+    if not (folder / "mine.patch").exists():
+        with (folder / "series").open("a") as series:
+            series.write("mine.patch\n")
+    (folder / "mine.patch").write_text(text)
+
+
+def test_an_edit_recompiles_only_its_dependents(cached, stock, timed):
     cached.run("tools/bazel", "build", *FLAGS, NATIVE + "_moe_C")
-    base = cached.run("tools/bazel", "info", "output_base").stdout.strip()
-    stock = {}
-    for path in (KERNEL, HEADER):
-        with open(f"{base}/external/vllm_0_22_native_sm90/{path}") as source:
-            stock[path] = source.read()
-    folder = cached.root / "patches/vllm_0_22"
-    with (folder / "series").open("a") as series:
-        series.write("mine.patch\n")
 
     def edit(factor):
         # No cache may know the result.
         store = STORE.replace("= x;", f"= x * scalar_t({factor});  // {secrets.token_hex(8)}")
         patch = diff(KERNEL, stock[KERNEL], stock[KERNEL].replace(STORE, store))
-        (folder / "mine.patch").write_text(patch)
+        write_patch(cached, patch)
         return patch
 
     edit(2)
@@ -87,13 +95,19 @@ def test_an_edit_recompiles_only_its_dependents(cached, timed):
     assert sum(old != new for old, new in zip(doubled, tripled, strict=True)) == 1
 
     comment = f"// {secrets.token_hex(8)}\n"
-    (folder / "mine.patch").write_text(patch + diff(HEADER, stock[HEADER], comment + stock[HEADER]))
+    write_patch(cached, patch + diff(HEADER, stock[HEADER], comment + stock[HEADER]))
     users = [f"csrc/moe/dsv3_router_gemm_{part}.cu" for part in ("bf16_out", "entry", "float_out")]
     assert timed("a header edit", lambda: compiles(cached)) == users
 
 
-def test_an_uncached_checkout_compiles_the_same_bytes(cached, clone, timed):
-    target, uncached = NATIVE + "_moe_C.abi3.so", clone("somewhere else")
-    expected = cached.build(target, *FLAGS).read_bytes()
-    uncached.run("tools/bazel", "build", "--nobuild", *FLAGS, target)
-    assert timed("a cold _moe_C", lambda: uncached.build(target, *FLAGS)).read_bytes() == expected
+def test_an_uncached_checkout_compiles_the_same_bytes(cached, clone, stock):
+    build_file = stock["CMakeLists.txt"]
+    # Marlin takes four fifths of the time.
+    without_marlin = build_file.replace("if (MARLIN_MOE_OTHER_ARCHS)", "if (FALSE)")
+    libraries = []
+    for checkout in (cached, clone("somewhere else")):
+        write_patch(checkout, diff("CMakeLists.txt", build_file, without_marlin))
+        libraries.append(checkout.build(NATIVE + "_moe_C.abi3.so", *FLAGS).read_bytes())
+    assert libraries[0] == libraries[1]
+    assert b"moe_sum_kernel" in libraries[0]
+    assert b"marlin_moe_wna16" not in libraries[0]
