@@ -11,10 +11,10 @@ def _1_gb(_os, _inputs):
 def _4_gb(_os, _inputs):
     return {"cpu": 1, "memory": 4096}
 
-def _10_gb(_os, _inputs):
-    return {"cpu": 1, "memory": 10240}
+def _12_gb(_os, _inputs):
+    return {"cpu": 1, "memory": 12288}
 
-_MEMORY = {1: _1_gb, 4: _4_gb, 10: _10_gb}
+_MEMORY = {1: _1_gb, 4: _4_gb, 12: _12_gb}
 
 def _gencode(target):
     if target.startswith("compute_"):

@@ -22,7 +22,7 @@ def registered(wheel, name, folder):
 
 
 @pytest.mark.parametrize("name", EXTENSIONS)
-def test_it_has_upstreams_ops_schemas_and_kernels(name, tmp_path):
+def test_it_has_upstreams_ops_and_schemas(name, tmp_path):
     upstream = registered(runfile("VLLM_UPSTREAM"), name, tmp_path / "upstream")
     ours = registered(compiled_wheel(), name, tmp_path / "ours")
     # No registry has QuTLASS, whose kernels are for Blackwell.
@@ -31,7 +31,8 @@ def test_it_has_upstreams_ops_schemas_and_kernels(name, tmp_path):
     assert {op: entry[:1] for op, entry in ours.items()} == {
         op: entry[:1] for op, entry in upstream.items()
     }
-    print(len(ours), {op: (ours[op][1:], e[1:]) for op, e in upstream.items() if ours[op] != e})
+    # Upstream's binary also implements ops for other architectures.
+    assert all(set(ours[op]) <= set(entry) for op, entry in upstream.items())
 
 
 def test_inspect_says_where_each_binary_came_from():

@@ -38,7 +38,7 @@ def _unit_target(
         hdrs=headers,
         copts=[*unit.options, *folders],
         gpu_code=serving_targets(unit.gpu_code, arch) or _DEFAULT_CODE,
-        memory_gb=10 if any(map(_GEMM_HEADERS.match, closure.outside)) else 4,
+        memory_gb=12 if any(map(_GEMM_HEADERS.match, closure.outside)) else 4,
         runtime="@enginekiln_cuda//:headers",
     )
 
