@@ -131,7 +131,7 @@ SAMPLES: dict[str, Callable[[], Sample]] = {
 def _measure(make: Callable[[], Sample]) -> dict[str, object]:
     torch.manual_seed(0)
     call, out = make()
-    before = None if out is None else out.float()
+    before = None if out is None else out.float().clone()
     returned = call()
     result = out if out is not None else returned[0] if isinstance(returned, tuple) else returned
     values = result.float()
