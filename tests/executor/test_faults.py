@@ -88,6 +88,8 @@ def test_a_full_store_drops_the_oldest_results(start, client):
     assert executor.status()["refused"] is None
     assert "Error while uploading" in user.run(*remote(executor), "f", succeeds=False)
     assert "13 MiB is too large for a store of 20 MiB" in executor.run("status").stdout
+    executor.run("stop")
+    assert start("--store", "40M").status()["refused"] is None
 
 
 def test_a_port_in_use_is_named_and_nothing_starts(tmp_path):

@@ -29,6 +29,11 @@ class Layout(NamedTuple):
         return self.folder / "run"
 
     @property
+    def last_refusal(self) -> Path:
+        """Bazel reports a failed upload without the server's reason, so the store notes it here."""
+        return self.run / "refused"
+
+    @property
     def sockets(self) -> Path:
         """A private temporary folder, as a socket's path may have only 107 bytes."""
         return (self.run / "sockets").readlink()

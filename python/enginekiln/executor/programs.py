@@ -56,7 +56,8 @@ def store_programs(software: Software, layout: Layout) -> list[Program]:
 
 def server_program(software: Software, layout: Layout, settings: Settings) -> Program:
     command = [*daemon(software, "grid"), "server", "start", str(layout.run / "grid.yml")]
-    return Program("server", command, {"STORE_BYTES": str(settings.store_bytes)})
+    store = {"STORE_BYTES": str(settings.store_bytes), "LAST_REFUSAL": str(layout.last_refusal)}
+    return Program("server", command, store)
 
 
 def slots(settings: Settings) -> list[Slot]:

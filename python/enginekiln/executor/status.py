@@ -1,6 +1,5 @@
 """What a running executor has: processes, workers and stored bytes."""
 
-import re
 from contextlib import suppress
 
 from enginekiln.errors import InputError
@@ -41,11 +40,8 @@ def _stored_bytes(layout: Layout) -> int:
 
 
 def _last_refusal(layout: Layout) -> str | None:
-    """Bazel reports a failed upload without the server's reason."""
     with suppress(FileNotFoundError):
-        log = (layout.logs / "server.log").read_text(errors="replace")
-        for time, reason in re.findall(r"^(\S+ [\d:]+).*: (a file of .*)$", log, re.M)[-1:]:
-            return f"{time}: {reason}"
+        return layout.last_refusal.read_text()
     return None
 
 

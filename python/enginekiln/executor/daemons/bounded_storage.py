@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -23,17 +24,20 @@ class BoundedStorage(DiskStorage):
     as long for each of the 40,000 files of a GPU test.
     """
 
-    def __init__(self, path: str, limit: int) -> None:
+    def __init__(self, path: str, limit: int, last_refusal: Path) -> None:
         super().__init__(path)
-        self._limit, self._lock = limit, threading.Lock()
+        self._limit, self._last_refusal, self._lock = limit, last_refusal, threading.Lock()
         self._used = limit  # So that the first write counts what is there.
 
     def _reserve(self, size: int) -> None:
         if size > self._limit // 2:
-            raise FailedPreconditionError(
+            reason = (
                 f"a file of {size >> 20} MiB is too large for a store of {self._limit >> 20} MiB. "
                 "Start the executor with a larger --store."
             )
+            with self._lock, suppress(OSError):  # The client gets the reason on a full disk too.
+                self._last_refusal.write_text(f"{time.strftime('%Y-%m-%d %H:%M:%S')}: {reason}")
+            raise FailedPreconditionError(reason)
         with self._lock:
             if self._used + size > self._limit:
                 self._used = self._trim(self._limit * 3 // 4 - size)

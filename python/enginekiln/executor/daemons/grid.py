@@ -2,6 +2,7 @@
 
 import os
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import redis
@@ -65,7 +66,7 @@ def _scheduler(**settings: Any) -> Any:  # noqa: ANN401 - as BuildGrid's loaders
 if __name__ == "__main__":
     object_definitions["!sql-scheduler"] = _scheduler
     object_definitions["!disk-storage"] = lambda path: BoundedStorage(
-        path, int(os.environ["STORE_BYTES"])
+        path, int(os.environ["STORE_BYTES"]), Path(os.environ["LAST_REFUSAL"])
     )
     object_definitions["!redis-connection"] = SocketRedis
     cli()
