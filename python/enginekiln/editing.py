@@ -12,7 +12,7 @@ from enginekiln.lane import Release
 from enginekiln.overlay import check_buildable
 from enginekiln.patching import Files, PatchConflictError, PatchedTree
 from enginekiln.releases import open_release
-from enginekiln.series import Patch, read_series
+from enginekiln.series import Patch, read_series_if_any
 from enginekiln.series_writer import Writes, new_name, rewrite, with_header
 from enginekiln.worktree import Commit, WorkTree, message_of
 
@@ -52,7 +52,7 @@ class Part(NamedTuple):
 
     @property
     def series(self) -> list[Patch]:
-        return read_series(self.patches) if self.patches.exists() else []
+        return read_series_if_any(self.patches)
 
     @property
     def digest(self) -> str:

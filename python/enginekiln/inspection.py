@@ -6,7 +6,6 @@ from typing import NamedTuple
 from enginekiln import fatbin
 from enginekiln.arch import Arch
 from enginekiln.assembly import read_manifest
-from enginekiln.document import FORMAT
 from enginekiln.manifest import Manifest
 from enginekiln.wheel import Wheel
 
@@ -29,7 +28,6 @@ class Inspection(NamedTuple):
 
     def fields(self) -> dict[str, object]:
         return {
-            "format": FORMAT,
             "name": self.name,
             "version": self.version,
             "arch": self.arch and str(self.arch),

@@ -52,6 +52,11 @@ def read_series(folder: Path, shown_as: str | None = None) -> list[Patch]:
     return patches
 
 
+def read_series_if_any(folder: Path, shown_as: str | None = None) -> list[Patch]:
+    """A lane has no folder until it has a patch."""
+    return read_series(folder, shown_as) if folder.exists() else []
+
+
 def patch_names(folder: Path, shown: str) -> list[str]:
     """The order of the `series` file or, without one, the order of the names."""
     if not folder.is_dir():

@@ -35,7 +35,8 @@ def tools():
 def stale(changes, lane="OLD"):
     stock, shipped = release(lane)
     patched = stock | {path: stock.get(path, b"") + text for path, text in changes.items()}
-    return choice.stale(dict.fromkeys(changes, "my.patch"), stock, patched, shipped, tools())
+    touched = dict.fromkeys(changes, "my.patch")
+    return choice.choose(touched, stock, patched, shipped, tools()).stale
 
 
 @pytest.mark.parametrize("extension", ["_C", "_C_stable_libtorch", "_moe_C"])

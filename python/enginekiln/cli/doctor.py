@@ -1,14 +1,12 @@
 """The `enginekiln doctor` command."""
 
-import json
 from pathlib import Path
 
 from enginekiln.arch import parse_arch
-from enginekiln.cli.options import Arguments, Commands, add_command
+from enginekiln.cli.options import Arguments, Commands, add_command, print_json
 from enginekiln.doctor.environment import find_environment
 from enginekiln.doctor.examination import examine
 from enginekiln.doctor.packages import read_requirements
-from enginekiln.document import FORMAT
 from enginekiln.lane import find_lane
 
 
@@ -21,13 +19,8 @@ def _doctor(arguments: Arguments) -> int:
     errors = sum(finding.level == "error" for finding in findings)
     engines = {engine.name: engine.version for engine in environment.engines}
     if arguments.json:
-        report = {
-            "format": FORMAT,
-            "ok": not errors,
-            "python": environment.python,
-            "engines": engines,
-        }
-        print(json.dumps(report | {"findings": [f._asdict() for f in findings]}, indent=2))
+        summary = {"ok": not errors, "python": environment.python, "engines": engines}
+        print_json(summary | {"findings": [finding._asdict() for finding in findings]})
     else:
         print(*(f"{name} {version}" for name, version in engines.items()), *findings, sep="\n")
         print(f"Errors: {errors}" if errors else "No errors.")

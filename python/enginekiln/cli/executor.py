@@ -1,14 +1,12 @@
 """The `enginekiln executor` commands."""
 
 import argparse
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from enginekiln.arch import parse_arch
-from enginekiln.cli.options import Arguments, Commands, add_command
-from enginekiln.document import FORMAT
+from enginekiln.cli.options import Arguments, Commands, add_command, print_json
 from enginekiln.errors import InputError, UsageError
 from enginekiln.executor import certificates, stack, status
 from enginekiln.executor.address import Address
@@ -83,7 +81,7 @@ def _status(arguments: Arguments) -> int:
     layout = _layout(arguments)
     report: dict[str, Any] = status.describe(layout)
     if getattr(arguments, "json", False):
-        print(json.dumps({"format": FORMAT} | report, indent=2))
+        print_json(report)
     elif not report["running"]:
         print(f"No executor runs in {layout.folder}. Start it with `enginekiln executor start`.")
     else:

@@ -1,16 +1,18 @@
-"""The arguments that several commands share."""
+"""The arguments that several commands share, and the output of their --json."""
 
 import argparse
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
 from enginekiln.arch import ARCHITECTURES
+from enginekiln.document import FORMAT
 from enginekiln.errors import InputError
 from enginekiln.lane import DEFAULT_PYTHON
 from enginekiln.releases import Spec
-from enginekiln.series import Patch, read_series
+from enginekiln.series import Patch, read_series, read_series_if_any
 
 Arguments = argparse.Namespace
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -23,6 +25,10 @@ def add_command(
     command = commands.add_parser(name, help=text, description=text)
     command.set_defaults(run=run)
     return command
+
+
+def print_json(fields: Mapping[str, object]) -> None:
+    print(json.dumps({"format": FORMAT, **fields}, indent=2))
 
 
 def _python_version(text: str) -> str:
@@ -54,4 +60,4 @@ def chosen_series(spec: Spec, folder: Path | None) -> list[Patch]:
                 "Turn a script or an overlay folder into a patch with `enginekiln import`."
             )
         return patches
-    return read_series(spec.patches) if spec.patches and spec.patches.exists() else []
+    return read_series_if_any(spec.patches) if spec.patches else []

@@ -1,13 +1,18 @@
 """The commands that bring patches in, and keep them fitting."""
 
-import json
 import sys
 from pathlib import Path
 
 from enginekiln import upgrading
 from enginekiln.checking import Verdict, check_series
-from enginekiln.cli.options import Arguments, Commands, add_command, add_spec, chosen_series
-from enginekiln.document import FORMAT
+from enginekiln.cli.options import (
+    Arguments,
+    Commands,
+    add_command,
+    add_spec,
+    chosen_series,
+    print_json,
+)
 from enginekiln.editing import export_part, open_part
 from enginekiln.errors import InputError, UsageError
 from enginekiln.fetch.store import exclusive_folder
@@ -17,7 +22,7 @@ from enginekiln.lane import Lane, companion_folders, workspace_root
 from enginekiln.native.survey import survey
 from enginekiln.parts import changing, part_of
 from enginekiln.releases import companion_release, open_release, resolve
-from enginekiln.series import read_series
+from enginekiln.series import read_series, read_series_if_any
 from enginekiln.size import parse_size
 
 _LANE_HELP = "a lane, or a companion's series in it, such as vllm/flashinfer"
@@ -54,12 +59,7 @@ def _check(arguments: Arguments) -> int:
         with open_release(companion_release(spec, name, arguments.python)) as release:
             verdicts += check_series(release, read_series(inner), f"{inner.name}/")
     if arguments.json:
-        patches = [verdict.fields() for verdict in verdicts]
-        print(
-            json.dumps(
-                {"format": FORMAT, "release": str(spec.release), "patches": patches}, indent=2
-            )
-        )
+        print_json({"release": str(spec.release), "patches": [v.fields() for v in verdicts]})
     else:
         print("\n".join(map(str, verdicts)) or f"{folder} has no patches.")
     return int(any(verdict.status != "applies" for verdict in verdicts))
@@ -99,9 +99,7 @@ def _upgrade(arguments: Arguments) -> None:
 def _report(lane: Lane, verdicts: list[Verdict]) -> None:
     print(*verdicts, f"{lane.name} is now at {lane.release}.", sep="\n")
     try:
-        for extension in survey(
-            lane.release, read_series(lane.patches) if lane.patches.exists() else []
-        ):
+        for extension in survey(lane.release, read_series_if_any(lane.patches)):
             print(extension)
     except InputError as error:
         print(f"warning: a build that compiles will stop: {error}", file=sys.stderr)

@@ -1,6 +1,5 @@
 """The commands that build and examine wheels."""
 
-import json
 import re
 from pathlib import Path
 
@@ -14,8 +13,8 @@ from enginekiln.cli.options import (
     add_command,
     add_spec,
     chosen_series,
+    print_json,
 )
-from enginekiln.document import FORMAT
 from enginekiln.errors import UsageError
 from enginekiln.inspection import inspect_wheel
 from enginekiln.lane import LANES, workspace_root
@@ -35,14 +34,17 @@ def _inspect(arguments: Arguments) -> None:
     arch = parse_arch(arguments.arch) if arguments.arch else None
     with Wheel(arguments.wheel) as wheel:
         inspection = inspect_wheel(wheel, arch)
-    print(json.dumps(inspection.fields(), indent=2) if arguments.json else inspection)
+    if arguments.json:
+        print_json(inspection.fields())
+    else:
+        print(inspection)
 
 
 def _extensions(arguments: Arguments) -> None:
     spec = resolve(arguments.spec, arguments.python)
     found = survey(spec.release, chosen_series(spec, arguments.patches))
     if arguments.json:
-        print(json.dumps({"format": FORMAT, "extensions": [e._asdict() for e in found]}, indent=2))
+        print_json({"extensions": [extension._asdict() for extension in found]})
     else:
         print("\n".join(map(str, found)) or f"No extension of {spec.release} can be compiled.")
 

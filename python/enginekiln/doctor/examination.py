@@ -9,7 +9,7 @@ from enginekiln.doctor.environment import Environment, Installed
 from enginekiln.doctor.finding import Finding
 from enginekiln.lane import Lane, lane_files
 from enginekiln.manifest import Manifest
-from enginekiln.series import patch_set, read_series
+from enginekiln.series import patch_set, read_series_if_any
 
 
 def examine(
@@ -73,7 +73,7 @@ def _wanted(lane: Lane, name: str) -> str | None:
         folder = lane.companion(name)[1]
     else:
         return None
-    return patch_set(read_series(folder) if folder.exists() else [])
+    return patch_set(read_series_if_any(folder))
 
 
 def _check_origin(

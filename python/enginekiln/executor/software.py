@@ -1,14 +1,13 @@
 """The pinned programs that an executor runs, on a Python of their own."""
 
 import subprocess
-import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln import atomic
 from enginekiln.errors import InputError
 from enginekiln.fetch.conda_prefix import unpack_lock
-from enginekiln.fetch.store import exclusive, fetch_all, folder_for
+from enginekiln.fetch.store import exclusive, fetch_all, folder_for, unzip
 from enginekiln.folders import project_folder
 from enginekiln.pin import read_lock
 
@@ -49,9 +48,7 @@ def install_software() -> Software:
     with exclusive(prefix):
         if not (site / "buildgrid").is_dir():
             with atomic.replacing(site) as scratch:
-                for path in fetch_all(pin for pin in pins if not pin.subdir):
-                    with zipfile.ZipFile(path) as wheel:
-                        wheel.extractall(scratch)
+                unzip(fetch_all(pin for pin in pins if not pin.subdir), scratch)
                 for placeholder in site.glob("*"):
                     placeholder.unlink()
     return Software(prefix)

@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import stat
 import sys
 import threading
 import zipfile
@@ -104,15 +105,28 @@ def exclusive_folder(folder: Path) -> Iterator[None]:
         yield
 
 
-def load_conda_libraries() -> None:
-    """Make rattler (the channel's default address, unpacking) and a YAML parser importable."""
-    pins = read_lock(project_folder() / "third_party/toolchains/bootstrap.json")
-    folder = folder_for("bootstrap", pins)
+def unzip(wheels: Iterable[Path], folder: Path) -> None:
+    for path in wheels:
+        with zipfile.ZipFile(path) as wheel:
+            for member in wheel.infolist():
+                written = wheel.extract(member, folder)
+                if member.external_attr >> 16 & stat.S_IXUSR:
+                    os.chmod(written, 0o755)
+
+
+def unpacked_wheels(lock_name: str) -> Path:
+    """A folder with the wheels of one of the toolchains' locks."""
+    pins = read_lock(project_folder() / f"third_party/toolchains/{lock_name}.json")
+    folder = folder_for(lock_name, pins)
     with exclusive(folder):
         if not folder.is_dir():
             with atomic.replacing(folder) as scratch:
-                for pin in pins:
-                    with zipfile.ZipFile(fetch(pin)) as wheel:
-                        wheel.extractall(scratch)
-    if os.fspath(folder) not in sys.path:
-        sys.path.insert(0, os.fspath(folder))
+                # In this thread, as it may hold the settings' lock.
+                unzip(map(fetch, pins), scratch)
+    return folder
+
+
+def load_conda_libraries() -> None:
+    """Make rattler (the channel's default address, unpacking) and a YAML parser importable."""
+    if (folder := os.fspath(unpacked_wheels("bootstrap"))) not in sys.path:
+        sys.path.insert(0, folder)

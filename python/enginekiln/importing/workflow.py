@@ -14,7 +14,7 @@ from enginekiln.importing.diffs import import_diff
 from enginekiln.importing.overlays import import_overlay
 from enginekiln.overlay import check_buildable
 from enginekiln.patching import PatchedTree
-from enginekiln.series import Patch, read_patch_bytes, read_series
+from enginekiln.series import Patch, read_patch_bytes, read_series_if_any
 from enginekiln.series_writer import new_name, rewrite, with_header
 from enginekiln.source import SourceTree
 from enginekiln.text import decode_saved
@@ -25,7 +25,7 @@ _SAYS_NOTHING = {"install", "run", "apply", "patch", "overlay", "files", "vllm",
 def import_patch(
     release: SourceTree, source: Path, folder: Path, options: scripts.Options, force: bool
 ) -> Path:
-    earlier = read_series(folder) if folder.exists() else []
+    earlier = read_series_if_any(folder)
     tree = PatchedTree(release)
     for patch in earlier:
         tree.apply(patch)

@@ -4,7 +4,7 @@ import re
 
 from enginekiln.arch import Arch
 from enginekiln.fatbin import serving_targets
-from enginekiln.native.choice import CUTLASS
+from enginekiln.native.choice import CUTLASS, Extension
 from enginekiln.native.cmake import Sources
 from enginekiln.native.includes import Closure, Scanner
 from enginekiln.native.recipe import Recipe, Unit
@@ -43,20 +43,22 @@ def _unit_target(
     )
 
 
+def _notice(extension: Extension, arch: Arch) -> str:
+    return " ".join(
+        f"{extension.name} is compiled {part}: no registry has their sources."
+        for part in extension.lacks
+        if str(arch) in part.archs
+    )
+
+
 def targets(
-    recipe: Recipe,
-    files: Sources,
-    names: list[str],
-    notices: dict[str, str],
-    arch: Arch,
-    root: str,
-    lane: str,
+    recipe: Recipe, files: Sources, extensions: list[Extension], arch: Arch, root: str, lane: str
 ) -> tuple[str, set[str]]:
-    """BUILD text for the named extensions, and the files that it uses."""
+    """BUILD text for the extensions, and the files that it uses."""
     scanner, text, used = Scanner(files), "", set[str]()
-    for extension in names:
+    for extension in extensions:
         parts, outside = [], set[str]()
-        for unit in recipe.extensions[extension]:
+        for unit in recipe.extensions[extension.name]:
             closure = scanner.closure(unit.source, unit.includes)
             used |= closure.files
             outside |= closure.outside
@@ -66,14 +68,14 @@ def targets(
             if closure.needs_cutlass:
                 examples = any(folder.startswith("/cutlass/examples") for folder in unit.includes)
                 deps.append(f"@{CUTLASS[recipe.cutlass]}//:{'examples' if examples else 'headers'}")
-            parts.append(f"{extension}/{unit.source.removeprefix('csrc/').replace('/', '.')}")
+            parts.append(f"{extension.name}/{unit.source.removeprefix('csrc/').replace('/', '.')}")
             text += _unit_target(parts[-1], unit, closure, arch, root, deps)
         text += _call(
             "engine_extension",
-            name=extension,
+            name=extension.name,
             deps=parts,
             uses_torch=any(header.startswith("torch/") for header in outside),
             uses_driver="cuda.h" in outside,
-            notice=notices.get(extension, ""),
+            notice=_notice(extension, arch),
         )
     return text, used

@@ -35,6 +35,11 @@ class Extension(NamedTuple):
     lacks: list[Part]
 
 
+class Choice(NamedTuple):
+    extensions: list[Extension]  # As the patches leave them.
+    stale: list[str]  # Those to compile.
+
+
 def with_generated(sources: Sources, recipe: Recipe) -> Sources:
     return {**sources, **{path: encode(text) for path, text in recipe.generated.items()}}
 
@@ -101,10 +106,10 @@ def _external_inputs(sources: Sources) -> dict[str, str]:
     return users
 
 
-def stale(
+def choose(
     touched: dict[str, str], stock: Sources, patched: Sources, shipped: set[str], tools: Tools
-) -> list[str]:
-    """The extensions to compile. `touched` gives the patch that changes each path."""
+) -> Choice:
+    """`touched` gives the patch that changes each path."""
     extensions = extensions_of(patched, shipped, tools)
     before = {e.name: e.inputs for e in extensions_of(stock, shipped, tools)}
     external = _external_inputs(stock) | _external_inputs(patched)
@@ -130,7 +135,7 @@ def stale(
     if touched and not chosen:
         path, patch = next(iter(touched.items()))
         raise _unused(patch, path)
-    return sorted(chosen)
+    return Choice(extensions, sorted(chosen))
 
 
 def _unused(patch: str, path: str) -> InputError:

@@ -1,18 +1,14 @@
 """What a release's build files say, for the command line."""
 
-import zipfile
 from typing import NamedTuple
 
-from enginekiln import atomic
 from enginekiln.engine import is_cmake_source
-from enginekiln.fetch.store import exclusive, fetch_all, folder_for
-from enginekiln.folders import project_folder
+from enginekiln.fetch.store import unpacked_wheels
 from enginekiln.lane import Release
 from enginekiln.native import choice
 from enginekiln.native.cmake import Tools
 from enginekiln.overlay import compiled_paths
 from enginekiln.patching import PatchedTree
-from enginekiln.pin import read_lock
 from enginekiln.releases import open_release
 from enginekiln.series import Patch
 
@@ -33,19 +29,6 @@ class Surveyed(NamedTuple):
         )
 
 
-def _tools() -> Tools:
-    pins = read_lock(project_folder() / "third_party/toolchains/cmake.json")
-    tools = Tools(folder_for("cmake", pins))
-    with exclusive(tools.site):
-        if not tools.site.is_dir():
-            with atomic.replacing(tools.site) as scratch:
-                for path in fetch_all(pins):
-                    with zipfile.ZipFile(path) as wheel:
-                        wheel.extractall(scratch)
-                Tools(scratch).cmake.chmod(0o755)
-    return tools
-
-
 def survey(release: Release, patches: list[Patch]) -> list[Surveyed]:
     with open_release(release) as source:
         if not (source.engine.compiles and source.get("CMakeLists.txt")):
@@ -60,9 +43,8 @@ def survey(release: Release, patches: list[Patch]) -> list[Surveyed]:
             for side in (source, tree)
         )
         shipped = set(source.wheel.names)
-    stale = choice.stale(touched, stock, patched, shipped, _tools())
-    found = choice.extensions_of(patched, shipped, _tools())
+    chosen = choice.choose(touched, stock, patched, shipped, Tools(unpacked_wheels("cmake")))
     return [
-        Surveyed(e.name, e.sources, e.name in stale, e.obstacle, list(map(str, e.lacks)))
-        for e in found
+        Surveyed(e.name, e.sources, e.name in chosen.stale, e.obstacle, list(map(str, e.lacks)))
+        for e in chosen.extensions
     ]
