@@ -100,6 +100,14 @@ def test_an_edit_recompiles_only_its_dependents(cached, stock, timed):
     assert timed("a header edit", lambda: compiles(cached)) == users
 
 
+def test_a_new_enginekiln_derives_the_targets_again(cached):
+    query = ("tools/bazel", "query", f"attr(gpu_code, sm_1234, {NATIVE}all)")
+    assert NATIVE not in cached.run(*query).stdout
+    with (cached.root / "python/enginekiln/fatbin.py").open("a") as module:
+        module.write('serving_targets = lambda *_: ["sm_1234"]\n')
+    assert f"{NATIVE}_moe_C/moe.moe_align_sum_kernels.cu" in cached.run(*query).stdout
+
+
 def test_an_uncached_checkout_compiles_the_same_bytes(cached, clone, stock):
     build_file = stock["CMakeLists.txt"]
     # Marlin takes four fifths of the time.

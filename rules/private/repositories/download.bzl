@@ -6,6 +6,20 @@ def python_root(ctx):
     """The folder that holds the enginekiln package."""
     return ctx.path(Label("//python:enginekiln/py.typed")).dirname.dirname
 
+def watch_python(ctx, packages = []):
+    """Runs the repository's rule again when enginekiln's own modules change.
+
+    Args:
+      ctx: The repository's context.
+      packages: The subpackages that the rule uses too.
+    """
+    root = python_root(ctx).get_child("enginekiln")
+    for folder in [root] + [root.get_child(name) for name in packages]:
+        # Not the listing: __pycache__ comes and goes, and a new module needs an edit to import it.
+        for path in folder.readdir(watch = "no"):
+            if path.basename.endswith((".py", ".cmake")):
+                ctx.watch(path)
+
 def abandon(ctx, message = None):
     """Fails the repository. `fail` would bury the cause under a Starlark traceback."""
     if message:

@@ -1,6 +1,6 @@
 """A lane's patched native sources, as cc targets for one architecture."""
 
-load(":download.bzl", "abandon", "python_root", "read_document", "try_python")
+load(":download.bzl", "abandon", "read_document", "try_python", "watch_python")
 load(":series.bzl", "build_file", "watched_patches")
 
 _RULES = {"cuda_library.bzl": "cuda_library", "engine_extension.bzl": "engine_extension"}
@@ -12,7 +12,7 @@ def _native_repository_impl(ctx):
     release = _folder_of(ctx, ctx.attr.lane + "_release")
     tools, compressor = [_folder_of(ctx, "enginekiln_" + name).get_child("site") for name in ["cmake", "compressor"]]
     git = ctx.path(Label("@enginekiln_git//:bin/git"))
-    ctx.watch_tree(python_root(ctx).get_child("enginekiln/native"))
+    watch_python(ctx, ["native"])
     lane = read_document(ctx, release.get_child("lane.json"))
     if not lane.get("sdist"):
         return ctx.file("BUILD.bazel", "[filegroup(name = n, visibility = ['//visibility:public']) for n in ['stale', 'possible']]")

@@ -1,9 +1,7 @@
 """A lane's patches, read before analysis because a wheel's file name depends on them."""
 
 load("//rules/private:architectures.bzl", "ARCHITECTURES")
-load(":download.bzl", "python_root", "run_python")
-
-_READER = ["actions", "diff", "diff_reader", "engine", "series", "text"]
+load(":download.bzl", "run_python", "watch_python")
 
 def watched_patches(ctx, folder):
     """The files of a folder of patches, which need not exist."""
@@ -24,8 +22,7 @@ def series_target(ctx, name, folder):
     Returns:
       BUILD text for a patch_series, and whether a patch changes native sources.
     """
-    for module in _READER:
-        ctx.watch(python_root(ctx).get_child("enginekiln", module + ".py"))
+    watch_python(ctx)
     paths = watched_patches(ctx, ctx.workspace_root.get_child(folder))
     for path in paths:
         ctx.file("%s.d/%s" % (name, path.basename), ctx.read(path, watch = "yes"), legacy_utf8 = False, executable = False)
