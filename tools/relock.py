@@ -19,7 +19,7 @@ from enginekiln.fetch.conda_client import conda_client
 from enginekiln.fetch.store import load_conda_libraries
 from enginekiln.lane import DEFAULT_PYTHON
 from enginekiln.pin import Pin
-from enginekiln.resolver import resolve_requirements
+from enginekiln.resolver import Policy, resolve_requirements
 
 _OLDEST_HOST = {"__glibc": "2.28", "__linux": "4.18", "__unix": "0"}
 
@@ -48,7 +48,8 @@ def relock(path: Path) -> None:
     ]
     for key in ("pypi", "pypi_alone"):
         if key in lock:
-            pins += resolve_requirements(lock[key], python, alone=key == "pypi_alone").pins
+            policy = Policy(alone=key == "pypi_alone")
+            pins += resolve_requirements(lock[key], python, policy).pins
     lock["packages"] = [pin.fields() for pin in sorted(pins, key=lambda pin: pin.name)]
     atomic.write_bytes(path, document.render(lock))
 

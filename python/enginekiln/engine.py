@@ -32,6 +32,7 @@ class Engine(NamedTuple):
     # False where the wheel holds every source that a patch can use.
     uses_sdist: bool = False
     compiles: bool = False  # Whether Bazel can build what its CMake files describe.
+    tested_locks: tuple[str, ...] = ()  # Where its sdist may list the versions that upstream tested.
 
     def tree_path(self, path: str) -> str:
         """The one name of a file that patches may spell as in the repository or the wheel."""
@@ -67,6 +68,7 @@ ENGINES = {
             native=(*_CMAKE, "rust/", "rust-toolchain.toml", "build_rust.sh"),
             uses_sdist=True,
             compiles=True,
+            tested_locks=("requirements/test/cuda.txt", "requirements/test.txt"),
         ),
         Engine(
             "sglang",

@@ -31,6 +31,15 @@ class Release(NamedTuple):
         return f"{self.wheel.name} {self.wheel.version}"
 
 
+class Replacement(NamedTuple):
+    """A requirement of the engine that the lane meets with another version."""
+
+    name: str
+    upstream_version: str
+    version: str
+    reason: str
+
+
 class Lane(NamedTuple):
     path: Path
     release: Release
@@ -38,6 +47,8 @@ class Lane(NamedTuple):
     pruned: tuple[str, ...]  # Runtime packages that are pruned like the engine.
     runtime: tuple[Pin, ...]
     extras: dict[str, list[str]]  # Those of each runtime package that others ask for.
+    replaced: tuple[Replacement, ...] = ()
+    modules: tuple[str, ...] = ()  # To prebuild, beyond those that the engine loads by default.
 
     @classmethod
     def from_fields(cls, path: Path, fields: document.Fields) -> "Lane":
@@ -46,7 +57,15 @@ class Lane(NamedTuple):
         if unknown := set(pruned) - {pin.name for pin in runtime}:
             raise ValueError(f"{min(unknown)} is in 'pruned' but not in 'runtime'")
         release, extras = Release.from_fields(fields), dict(fields.get("extras", {}))
-        return cls(path, release, fields["python"], pruned, runtime, extras)
+        replaced = tuple(Replacement(**item) for item in fields.get("replaced", []))
+        locked = {pin[:2] for pin in runtime}
+        if stray := [item for item in replaced if (item.name, item.version) not in locked]:
+            raise ValueError(f"'replaced' has a {stray[0].name} that 'runtime' lacks")
+        modules = fields.get("modules", [])
+        if not isinstance(modules, list) or not all(isinstance(name, str) for name in modules):
+            raise ValueError("'modules' is not a list of names")
+        python = fields["python"]
+        return cls(path, release, python, pruned, runtime, extras, replaced, tuple(modules))
 
     @classmethod
     def read(cls, path: Path) -> "Lane":
@@ -57,6 +76,8 @@ class Lane(NamedTuple):
             "python": self.python,
             "pruned": self.pruned,
             "extras": self.extras,
+            **({"replaced": [item._asdict() for item in self.replaced]} if self.replaced else {}),
+            **({"modules": self.modules} if self.modules else {}),
             "runtime": [pin.fields() for pin in self.runtime],
         }
 
@@ -79,12 +100,14 @@ class Lane(NamedTuple):
     def patched_companions(self) -> list[str]:
         return list(companion_folders(self.patches))
 
+    def pin_of(self, name: str) -> Pin | None:
+        return next((pin for pin in self.runtime if pin.name == name), None)
+
     def companion(self, name: str) -> tuple[Pin, Path]:
         """Its pin, and the folder of its series."""
         name = find_engine(name).name
-        for pin in self.runtime:
-            if pin.name == name:
-                return pin, companion_folders(self.patches).get(name, self.patches / name)
+        if pin := self.pin_of(name):
+            return pin, companion_folders(self.patches).get(name, self.patches / name)
         raise InputError(f"the runtime of {self.release} has no {name}. Remove its series.")
 
 

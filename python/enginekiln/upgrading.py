@@ -66,7 +66,8 @@ def begin(lane: Lane, version: str) -> Pending | None:
     print(f"Locking the runtime of {release}", file=sys.stderr)
     target = pin_lane(lane.path, release, lane.python)
     still_there = {pin.name for pin in target.runtime}.intersection(lane.pruned)
-    target = target._replace(pruned=tuple(sorted({*target.pruned, *still_there})))
+    pruned = tuple(sorted({*target.pruned, *still_there}))
+    target = target._replace(pruned=pruned, modules=lane.modules)
     moving, roots = _moving(lane, target), {}
     for old, new in moving:
         print(f"Merging {old.patches} into {new.release}", file=sys.stderr)
