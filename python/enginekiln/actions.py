@@ -39,12 +39,12 @@ def patch(folder: str, shown_as: str, out: str, wheel: str, sdist: str | None = 
         make_overlay(tree, patches).write(Path(out))
 
 
-def prune(upstream: str, arch: str, folder: str) -> None:
+def prune(upstream: str, arch: str, folder: str, *needs: str) -> None:
     from enginekiln.assembly import prune_wheel
     from enginekiln.wheel import Wheel
 
     with Wheel(Path(upstream)) as wheel:
-        prune_wheel(wheel, parse_arch(arch), Path(folder))
+        prune_wheel(wheel, parse_arch(arch), Path(folder), needs)
 
 
 def pack_extension(library: str, name: str, out: str, notice: str) -> None:
@@ -69,8 +69,7 @@ def assemble(pruned: str, overlay: str, suffix: str, folder: str, *extensions: s
         archives = (stack.enter_context(Archive(Path(path))) for path in (overlay, *extensions))
         changes, *libraries = map(Overlay.read, archives)
         compiled = {name: file for library in libraries for name, file in library.files.items()}
-        named = changes._replace(patch_set=changes.patch_set + suffix)
-        patch_wheel(wheel, named, compiled, Path(folder))
+        patch_wheel(wheel, changes, compiled, Path(folder), suffix)
 
 
 def audit(built: str, source: str, arch: str, out: str) -> None:

@@ -11,6 +11,7 @@ from enginekiln.manifest import Manifest
 from enginekiln.wheel import Row, Wheel
 
 _TORCH_AND_DRIVER = {"libtorch.so", "libcudart.so.13", "libcuda.so.1"}
+_TORCH_AND_DRIVER |= {"libcublas.so.13", "libcublasLt.so.13", "libnvrtc.so.13"}
 
 
 def audit(wheel: Wheel, parent: Wheel, arch: Arch) -> None:

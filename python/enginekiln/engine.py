@@ -32,7 +32,10 @@ class Engine(NamedTuple):
     # False where the wheel holds every source that a patch can use.
     uses_sdist: bool = False
     compiles: bool = False  # Whether Bazel can build what its CMake files describe.
-    tested_locks: tuple[str, ...] = ()  # Where its sdist may list the versions that upstream tested.
+    has_jit: bool = True  # Whether it compiles at run time.
+    tested_locks: tuple[
+        str, ...
+    ] = ()  # Where its sdist may list the versions that upstream tested.
 
     def tree_path(self, path: str) -> str:
         """The one name of a file that patches may spell as in the repository or the wheel."""
@@ -81,6 +84,7 @@ ENGINES = {
             "sgl_kernel",
             moved=(("sgl-kernel/python/sgl_kernel/", "sgl_kernel/"),),
             native=("sgl-kernel/", "include/", *_CMAKE),
+            has_jit=False,
         ),
         Engine(
             "flashinfer-python",

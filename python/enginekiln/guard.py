@@ -1,4 +1,4 @@
-"""Makes a wheel say, at import, that it is on the wrong GPU."""
+"""The code that a wheel runs at import: the GPU check, the toolkit, and its caches' keys."""
 
 import ast
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from enginekiln.arch import Arch
 from enginekiln.engine import Engine
 
-_MODULE = "_enginekiln_guard"
+_MODULE, _TOOLKIT, _JIT = "_enginekiln_guard", "_enginekiln_toolkit", "_enginekiln_jit"
 IMPORT = f"from . import {_MODULE}".encode()
 
 
@@ -18,19 +18,28 @@ def init_path(engine: Engine) -> str:
     return f"{engine.package}/__init__.py"
 
 
+def _copy(file: str, call: str) -> bytes:
+    return Path(__file__).with_name(file).read_bytes() + f"\n\n{call}\n".encode()
+
+
 def module_source(engine: Engine, arch: Arch) -> bytes:
-    call = f'\n\nrequire("{engine.name}", "{arch}")\n'
-    return Path(__file__).with_name("gpus.py").read_bytes() + call.encode()
+    others = f"\nfrom . import {_TOOLKIT}, {_JIT}" if engine.has_jit else ""
+    return _copy("gpus.py", f'require("{engine.name}", "{arch}"){others}')
 
 
-def jit_isolation(patch_set: str, changes_kernels: bool) -> tuple[str, bytes, bytes]:
-    """For a patched FlashInfer: a module's path, its source, and the line that imports it."""
-    call = f"\n\nisolate({patch_set!r}, changes_kernels={changes_kernels})\n"
-    source = Path(__file__).with_name("jit_isolation.py").read_bytes() + call.encode()
-    return "flashinfer/_enginekiln_jit.py", source, b"from . import _enginekiln_jit"
+def jit_modules(engine: Engine, patch_set: str, changes_kernels: bool = False) -> dict[str, bytes]:
+    """For a package that compiles at run time."""
+    if not engine.has_jit:
+        return {}
+    more = f", {changes_kernels=}" if engine.package == "flashinfer" else ""
+    isolate = f"isolate_{engine.package}({patch_set!r}{more})"
+    return {
+        f"{engine.package}/{_TOOLKIT}.py": _copy("toolkit.py", "offer()"),
+        f"{engine.package}/{_JIT}.py": _copy("jit_isolation.py", isolate),
+    }
 
 
-def with_import(init: bytes, line: bytes = IMPORT) -> bytes:
+def with_import(init: bytes) -> bytes:
     """Import the guard first: after the docstring and `__future__`, before any extension."""
     module = ast.parse(init)
     preamble = int(ast.get_docstring(module) is not None)
@@ -43,4 +52,4 @@ def with_import(init: bytes, line: bytes = IMPORT) -> bytes:
     head = b"".join(lines[:at])
     if head and not head.endswith(b"\n"):
         head += b"\n"
-    return head + line + b"\n" + b"".join(lines[at:])
+    return head + IMPORT + b"\n" + b"".join(lines[at:])

@@ -39,6 +39,9 @@ class Replacement(NamedTuple):
     version: str
     reason: str
 
+    def __str__(self) -> str:
+        return f"{self.name}=={self.version}"
+
 
 class Lane(NamedTuple):
     path: Path

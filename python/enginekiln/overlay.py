@@ -31,26 +31,20 @@ class Overlay(NamedTuple):
     patches: list[AppliedPatch]
     files: dict[str, Recorded | None]
     needs_compiler: bool = False
+    changes_kernels: bool = False  # Those that FlashInfer compiles at run time.
 
     def write(self, path: Path) -> None:
         rows = {name: file and file.row for name, file in self.files.items()}
-        index = json.dumps(
-            [self.patch_set, self.sdist, self.patches, rows, self.needs_compiler]
-        ).encode()
+        index = json.dumps([*self[:3], rows, *self[4:]]).encode()
         members = [file.member for file in self.files.values() if file]
         write_archive(path, [Member.compress(_INDEX, index), *members])
 
     @classmethod
     def read(cls, archive: Archive) -> "Overlay":
-        name, sdist, patches, rows, needs_compiler = json.loads(archive.read(_INDEX))
+        name, sdist, patches, rows, *flags = json.loads(archive.read(_INDEX))
         files = {n: row and Recorded(archive.member(n), Row(*row)) for n, row in rows.items()}
-        return cls(
-            name,
-            sdist and Upstream(*sdist),
-            [AppliedPatch(*p) for p in patches],
-            files,
-            needs_compiler,
-        )
+        applied = [AppliedPatch(*patch) for patch in patches]
+        return cls(name, sdist and Upstream(*sdist), applied, files, *flags)
 
 
 def compiled_paths(tree: PatchedTree, patch: Patch) -> list[str]:
@@ -104,10 +98,6 @@ def make_overlay(source: SourceTree, patches: list[Patch]) -> Overlay:
         for path, file in sorted(tree.changes.items())
         if _ships(source, path) and file != source.get(path)
     }
-    if changed and source.engine.package == "flashinfer" and (first := tree.get(init)):
-        kernels = any(_steers_jit(path, file) for path, file in changed.items())
-        module, code, line = guard.jit_isolation(patch_set(patches), kernels)
-        changed |= {module: File(code), init: File(guard.with_import(first.data, line))}
     if first := changed.get(init):
         changed[init] = first._replace(data=guard.with_import(first.data))
     files = {path: file and Recorded.compress(path, *file) for path, file in changed.items()}
@@ -117,4 +107,5 @@ def make_overlay(source: SourceTree, patches: list[Patch]) -> Overlay:
         applied,
         files,
         any(compiled_paths(tree, patch) for patch in patches),
+        source.engine.package == "flashinfer" and any(map(_steers_jit, changed, changed.values())),
     )

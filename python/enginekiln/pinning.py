@@ -72,7 +72,7 @@ class _Locking:
 
     def resolve(self, wanted: list[str], constraints: tuple[str, ...] = ()) -> Resolution:
         while True:
-            overrides = tuple(f"{item.name}=={item.version}" for item in self.replaced.values())
+            overrides = tuple(map(str, self.replaced.values()))
             policy = self.policy._replace(overrides=overrides, constraints=constraints)
             try:
                 return resolve_requirements(wanted, self.python, policy)

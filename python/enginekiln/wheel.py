@@ -108,7 +108,18 @@ def _split_headers(data: bytes | bytearray) -> tuple[str, str]:
     return headers.rstrip("\n") + "\n", body
 
 
-def _with_header(data: bytearray, key: str, values: list[str]) -> bytes:
+def _with_needs(metadata: bytes, needs: Iterable[str]) -> bytes:
+    """Move exact pins to the versions in `needs`, keeping their extras and markers."""
+    headers, body = _split_headers(metadata)
+    for need in needs:
+        name, _, version = need.partition("==")
+        spellings = "[-_.]+".join(map(re.escape, name.split("-")))
+        pattern = rf"^(Requires-Dist: *{spellings} *(?:\[.*?\])? *\(? *== *)[\w.!+]+"
+        headers = re.sub(pattern, rf"\g<1>{version}", headers, flags=re.M | re.I)
+    return encode(f"{headers}\n{body}")
+
+
+def _with_header(data: bytes | bytearray, key: str, values: list[str]) -> bytes:
     """Put `values` in the place of all of a key's lines."""
     headers, body = _split_headers(data)
     first, *rest = re.split(rf"^{key}:.*\n", headers, flags=re.M | re.I)
@@ -116,19 +127,23 @@ def _with_header(data: bytearray, key: str, values: list[str]) -> bytes:
     return encode(f"{first}{lines}{''.join(rest)}\n{body}")
 
 
-def rewrite(source: Wheel, changes: Mapping[str, Recorded | None], path: Path) -> None:
+def rewrite(
+    source: Wheel, changes: Mapping[str, Recorded | None], path: Path, needs: Iterable[str] = ()
+) -> None:
     """Copy `source` to `path`, replacing or (for None) dropping some members.
 
     `path` gives the new version and tags. `changes` uses the source's member names.
     """
     target, old_info = WheelName.parse(path.name), source.dist_info
     changes = dict(changes)
-    for file, key, values in (
-        ("METADATA", "Version", [target.version]),
-        ("WHEEL", "Tag", target.tags),
-    ):
-        name = f"{old_info}/{file}"
-        changes[name] = Recorded.compress(name, _with_header(source.read(name), key, values))
+    metadata, tags = f"{old_info}/METADATA", f"{old_info}/WHEEL"
+    for name, data in {
+        metadata: _with_needs(
+            _with_header(source.read(metadata), "Version", [target.version]), needs
+        ),
+        tags: _with_header(source.read(tags), "Tag", target.tags),
+    }.items():
+        changes[name] = Recorded.compress(name, data)
     # A signature of the old RECORD would be false.
     changes.update({f"{old_info}/RECORD{suffix}": None for suffix in ("", ".jws", ".p7s")})
     old_stem, new_stem = (d.removesuffix("dist-info") for d in (old_info, target.dist_info))

@@ -62,7 +62,7 @@ def _lane_of(engine: Installed) -> Lane | None:
 
 
 def _patches_of(built: Manifest) -> str:
-    return built.patch_set.removesuffix(".compiled")
+    return built.patch_set.partition(".")[0]
 
 
 def _wanted(lane: Lane, name: str) -> str | None:

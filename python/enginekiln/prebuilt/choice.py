@@ -1,0 +1,81 @@
+"""Which modules a lane gets for an architecture."""
+
+import hashlib
+from typing import NamedTuple
+
+from enginekiln.arch import Arch
+from enginekiln.errors import InputError
+from enginekiln.lane import Lane
+
+FLASHINFER, SGLANG = "flashinfer-python", "sglang"
+# Without these, a lane's FlashInfer is too old, or for another CUDA than our toolchain's.
+_TOOLS = (
+    "apache-tvm-ffi",
+    "filelock",
+    "jinja2",
+    "markupsafe",
+    "ninja",
+    "nvidia-curand",
+    "packaging",
+)
+_FOR_LISTED_MODULES = ("nvidia-cublas", "nvidia-cuda-nvrtc")
+_TOOLCHAIN_CUDA = "13."
+
+_HEAD_SIZES = (64, 128)
+_ATTENTION = (
+    *(f"batch_{phase}_bf16_{size}" for phase in ("prefill", "decode") for size in _HEAD_SIZES),
+    "cascade",
+)
+# On these, SGLang's default attention is FlashAttention 3 or TensorRT-LLM's, and not FlashInfer's.
+_SGLANG_OWN_ATTENTION = (9, 10)
+# KV heads times their size, for the common models and their tensor-parallel shares.
+_CACHE_ROWS = (64, 128, 192, 256, 320, 512, 1024, 2048, 4096)
+_SGLANG_KERNELS = (
+    "activation_bf16",
+    "clamp_position_i64",
+    "clamp_position_i32",
+    *(f"{kind}_bf16_{size}" for kind in ("rope", "qknorm") for size in _HEAD_SIZES),
+    *(f"kvcache_bf16_{row}" for row in _CACHE_ROWS),
+)
+
+
+class Modules(NamedTuple):
+    """Those of one package."""
+
+    default: tuple[str, ...]  # Left out of a release that does not have them.
+    listed: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return sorted({*self.default, *self.listed})
+
+    @property
+    def suffix(self) -> str:
+        """Ends a wheel's version, so that pip sees another list as another wheel."""
+        return ".m" + hashlib.sha256(repr(self.names).encode()).hexdigest()[:8]
+
+
+def chosen_modules(lane: Lane, arch: Arch) -> dict[str, Modules]:
+    """By package."""
+    runtime = lane.pin_of("nvidia-cuda-runtime")
+    has_tools = all(map(lane.pin_of, (FLASHINFER, *_TOOLS)))
+    if not (has_tools and runtime and runtime.version.startswith(_TOOLCHAIN_CUDA)):
+        if lane.modules:
+            raise InputError(
+                f"{lane.path} lists modules, which need a runtime with FlashInfer for CUDA 13. "
+                "Remove 'modules', or upgrade the lane."
+            )
+        return {}
+    if lane.release.wheel.name != SGLANG:
+        return {FLASHINFER: Modules(("sampling",), lane.modules)}
+    attention = () if arch.major in _SGLANG_OWN_ATTENTION else _ATTENTION
+    return {
+        FLASHINFER: Modules(("sampling", *attention), lane.modules),
+        SGLANG: Modules(_SGLANG_KERNELS),
+    }
+
+
+def tool_packages(lane: Lane) -> list[str]:
+    """The runtime's packages that generating and compiling the modules reads."""
+    names = (*_TOOLS, *(_FOR_LISTED_MODULES if lane.modules else ()))
+    return [name for name in names if lane.pin_of(name)]
