@@ -88,6 +88,44 @@ def wheelhouse(lane: str, folder: str, *wheels: str) -> None:
     write_wheelhouse(Lane.read(Path(lane)), list(map(Path, wheels)), Path(folder))
 
 
+def bundle(runtime: str, lane: str, folder: str, *wheels: str) -> None:
+    from enginekiln.lane import Lane
+    from enginekiln.wheelhouse import write_bundle
+
+    pinned = {path.name: path for path in Path(runtime).iterdir()}
+    write_bundle(Lane.read(Path(lane)), list(map(Path, wheels)), pinned, Path(folder))
+
+
+def describe_modules(
+    modules: str, arch: str, folder: str, upstream: str, overlay: str, *tools: str
+) -> None:
+    import json
+
+    from enginekiln.archive import Archive
+    from enginekiln.overlay import Overlay
+    from enginekiln.prebuilt.choice import Modules
+    from enginekiln.prebuilt.recipes import write_recipes
+    from enginekiln.wheel import Wheel
+
+    chosen, wheels = Modules(*json.loads(modules)), list(map(Path, tools))
+    with Wheel(Path(upstream)) as wheel, Archive(Path(overlay)) as changes:
+        write_recipes(wheel, Overlay.read(changes), wheels, chosen, parse_arch(arch), Path(folder))
+
+
+def pack_modules(index: str, arch: str, out: str) -> None:
+    from enginekiln.overlay import Overlay
+    from enginekiln.prebuilt import packing
+    from enginekiln.prebuilt.choice import file_stem
+    from enginekiln.prebuilt.recipes import read_index
+
+    recipes = read_index(Path(index))
+    libraries = {name: Path(index).with_name(f"{file_stem(name)}.so") for name in recipes}
+    if out.endswith(".whl"):
+        packing.write_sglang_wheel(recipes, libraries, parse_arch(arch), Path(out))
+    else:
+        Overlay("", None, [], packing.flashinfer_files(recipes, libraries)).write(Path(out))
+
+
 def pack_kernels(out: str, *members: str) -> None:
     """Each member is given as `name=path`."""
     from enginekiln.kernel_wheel import pack_kernel_wheel

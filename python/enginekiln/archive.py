@@ -80,6 +80,19 @@ class Member(NamedTuple):
         for done in range(0, total, size):
             yield os.pread(descriptor, min(size, total - done), offset + done)
 
+    def unpacked(self) -> bytearray:
+        packed = b"".join(self.chunks(1 << 30))
+        try:
+            if self.method == _STORED or not self.size:
+                data = bytearray(packed[: self.size])
+            else:
+                data = deflate.deflate_decompress(packed, self.size)
+        except deflate.DeflateError:
+            raise InputError(f"{self.name} does not unpack") from None
+        if len(data) != self.size or deflate.crc32(data) != self.crc:
+            raise InputError(f"{self.name} fails its checksum")
+        return data
+
     def is_copy_of(self, other: "Member") -> bool:
         if (self[:-1], self.packed_size) != (other[:-1], other.packed_size):
             return False
@@ -150,17 +163,10 @@ class Archive:
         if name not in self:
             raise self._damaged(f"it has no {name}")
         member = self.member(name)
-        packed = b"".join(member.chunks(1 << 30))
         try:
-            if member.method == _STORED or not member.size:
-                data = bytearray(packed[: member.size])
-            else:
-                data = deflate.deflate_decompress(packed, member.size)
-        except deflate.DeflateError:
-            raise self._damaged(f"{name} does not unpack") from None
-        if len(data) != member.size or deflate.crc32(data) != member.crc:
-            raise self._damaged(f"{name} fails its checksum")
-        return data
+            return member.unpacked()
+        except InputError as error:
+            raise self._damaged(error) from None
 
     def _damaged(self, cause: object) -> InputError:
         return InputError(f"{self.path} is damaged: {cause}. Download or build it again.")

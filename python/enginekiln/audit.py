@@ -70,13 +70,18 @@ def _members(wheel: Wheel, parent: Wheel, described: Manifest) -> Iterator[str]:
         if trusted.get(name) == row and wheel.member(name).is_copy_of(parent.member(name)):
             continue
         actual, found = _read(wheel, name)
-        if name in compiled:
-            needs = manylinux.findings(wheel.read(name), _TORCH_AND_DRIVER)
-            yield from (f"{name} {finding}" for finding in needs)
         if actual != row:
             yield f"{name} does not match its RECORD row"
-        if fatbin.is_library(name):
-            yield from _gpu_code(name, found, None if name in compiled else parent, described)
+        if name in compiled:
+            yield from compiled_findings(name, wheel.read(name), described.arch)
+        elif fatbin.is_library(name):
+            yield from _gpu_code(name, found, parent, described.arch)
+
+
+def compiled_findings(name: str, data: bytes | bytearray, arch: Arch) -> Iterator[str]:
+    """What is wrong with a library that we compiled."""
+    yield from (f"{name} {finding}" for finding in manylinux.findings(data, _TORCH_AND_DRIVER))
+    yield from _gpu_code(name, fatbin.containers(data, name), None, arch)
 
 
 def _read(wheel: Wheel, name: str) -> tuple[Row, list[fatbin.Container]]:
@@ -86,9 +91,8 @@ def _read(wheel: Wheel, name: str) -> tuple[Row, list[fatbin.Container]]:
 
 
 def _gpu_code(
-    name: str, found: list[fatbin.Container], parent: Wheel | None, described: Manifest
+    name: str, found: list[fatbin.Container], parent: Wheel | None, arch: Arch
 ) -> Iterator[str]:
-    arch = described.arch
     if foreign := {str(i) for c in found for i in c.images if not i.runs_on(arch)}:
         yield f"{name} holds code that {arch} cannot run: {' '.join(sorted(foreign))}"
     if parent and name in parent:

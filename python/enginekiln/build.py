@@ -5,28 +5,47 @@ from pathlib import Path
 
 from enginekiln import atomic
 from enginekiln.arch import Arch
-from enginekiln.assembly import patch_wheel, prune_wheel
+from enginekiln.assembly import Changes, patch_wheel, prune_wheel
 from enginekiln.audit import audit
 from enginekiln.engine import is_cmake_source
 from enginekiln.errors import InputError
 from enginekiln.fetch.store import exclusive
-from enginekiln.overlay import make_overlay
+from enginekiln.overlay import Overlay, make_overlay
 from enginekiln.releases import Spec, derived_folder, open_release
 from enginekiln.series import Patch
+from enginekiln.source import SourceTree
 from enginekiln.wheel import Wheel
 
 
 def build_wheel(spec: Spec, patches: list[Patch], arch: Arch, out: Path) -> Path:
-    release = spec.release
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is not a folder. Give -o the folder to write the wheel into.")
-    with open_release(release) as tree:
-        overlay = make_overlay(tree, patches)
-        if overlay.needs_compiler:
-            raise InputError(_bazel_instead(spec, patches, arch))
-        pruned = _pruned(tree.wheel, arch, derived_folder(release.wheel) / str(arch))
+    with open_release(spec.release) as tree:
+        return assemble_wheel(spec, tree, overlay_of(spec, tree, patches, arch), arch, out)
+
+
+def overlay_of(spec: Spec, tree: SourceTree, patches: list[Patch], arch: Arch) -> Overlay:
+    overlay = make_overlay(tree, patches)
+    if overlay.needs_compiler:
+        raise InputError(_bazel_instead(spec, patches, arch))
+    return overlay
+
+
+def assemble_wheel(
+    spec: Spec,
+    tree: SourceTree,
+    overlay: Overlay,
+    arch: Arch,
+    out: Path,
+    compiled: Changes | None = None,
+    suffix: str = "",
+) -> Path:
+    is_engine = spec.lane and spec.lane.release == spec.release
+    needs = list(map(str, spec.lane.replaced)) if spec.lane and is_engine else []
+    cached = derived_folder(spec.release.wheel) / " ".join([str(arch), *needs])
+    pruned = _pruned(tree.wheel, arch, needs, cached)
     with Wheel(pruned) as parent, atomic.scratch_beside(out / "wheel") as scratch:
-        built = patch_wheel(parent, overlay, {}, scratch)
+        built = patch_wheel(parent, overlay, compiled or {}, scratch, suffix)
         with Wheel(built) as wheel:
             audit(wheel, parent, arch)
         return built.replace(out / built.name)
@@ -43,14 +62,14 @@ def _bazel_instead(spec: Spec, patches: list[Patch], arch: Arch) -> str:
     )
 
 
-def _pruned(upstream: Wheel, arch: Arch, cached: Path) -> Path:
+def _pruned(upstream: Wheel, arch: Arch, needs: list[str], cached: Path) -> Path:
     """The slow step is kept, so that the next patch edit does not pay for it."""
     with exclusive(cached):
         if not cached.is_dir():
             print(f"Pruning {upstream.path.name} for {arch}", file=sys.stderr)
             with (
                 atomic.replacing(cached) as scratch,
-                Wheel(prune_wheel(upstream, arch, scratch)) as wheel,
+                Wheel(prune_wheel(upstream, arch, scratch, needs)) as wheel,
             ):
                 audit(wheel, upstream, arch)
     return next(cached.glob("*.whl"))

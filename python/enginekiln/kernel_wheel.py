@@ -7,7 +7,7 @@ from pathlib import Path
 from enginekiln import fatbin, manylinux
 from enginekiln.arch import Arch
 from enginekiln.errors import InputError
-from enginekiln.wheel import Recorded, Row, Wheel, WheelName, write_wheel
+from enginekiln.wheel import Row, Wheel, WheelName, write_new_wheel
 
 _METADATA = """\
 Metadata-Version: 2.1
@@ -19,7 +19,6 @@ Requires-Dist: torch>=2.10
 Provides-Extra: quantize
 Requires-Dist: orbitquant==0.15.0; extra == "quantize"
 """
-_WHEEL = "Wheel-Version: 1.0\nGenerator: enginekiln\nRoot-Is-Purelib: false\nTag: {tag}\n"
 # Older releases of Hugging Face's `kernels` import a subfolder with the package's name.
 _OLD_LAYOUT = """\
 from pathlib import Path
@@ -31,7 +30,6 @@ from .entries import *
 
 
 def pack_kernel_wheel(files: Mapping[str, Path], path: Path) -> None:
-    name = WheelName.parse(path.name)
     contents = {member: source.read_bytes() for member, source in files.items()}
     for folder in {member.rpartition("/")[0] for member in files if fatbin.is_library(member)}:
         metadata = {
@@ -44,10 +42,7 @@ def pack_kernel_wheel(files: Mapping[str, Path], path: Path) -> None:
         }
         contents[f"{folder}/metadata.json"] = json.dumps(metadata, indent=2).encode()
         contents[f"{folder}/yue2_qkv_fused/__init__.py"] = _OLD_LAYOUT.encode()
-    contents[f"{name.dist_info}/METADATA"] = _METADATA.format(version=name.version).encode()
-    contents[f"{name.dist_info}/WHEEL"] = _WHEEL.format(tag=name.tags[0]).encode()
-    order = sorted(contents, key=lambda member: (member.startswith(name.dist_info), member))
-    write_wheel(path, (Recorded.compress(member, contents[member]) for member in order))
+    write_new_wheel(path, contents, _METADATA.format(version=WheelName.parse(path.name).version))
 
 
 def audit_kernel_wheel(wheel: Wheel, arch: Arch) -> None:

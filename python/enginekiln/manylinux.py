@@ -10,7 +10,7 @@ _LIBRARIES = {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.
 _LIBRARIES |= {"libstdc++.so.6", "libgcc_s.so.1", "ld-linux-x86-64.so.2"}
 
 
-def findings(data: bytearray, provided: set[str]) -> Iterator[str]:
+def findings(data: bytes | bytearray, provided: set[str]) -> Iterator[str]:
     """`provided` are the libraries that torch or the driver brings."""
     needs = elf.dynamic_needs(data)
     for library in sorted(set(needs.libraries) - _LIBRARIES - provided):

@@ -1,5 +1,6 @@
 """A file pinned by its hash. Where to get it is the user's configuration, never ours."""
 
+import hashlib
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,14 @@ from enginekiln import document
 
 def canonical_name(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 class Pin(NamedTuple):

@@ -87,7 +87,7 @@ class _Locking:
             return found
 
     def with_one_toolkit(self, wanted: list[str], first: Resolution) -> Resolution:
-        """Add the compiler that goes with torch's CUDA runtime, and hold the rest to its version."""
+        """Add the compiler for torch's CUDA runtime, and hold the rest to its version."""
         versions = {pin.name: pin.version for pin in first.pins}
         if _CUDA_RUNTIME not in versions:
             return first

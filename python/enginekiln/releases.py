@@ -19,7 +19,7 @@ from enginekiln.fetch.pip_client import Link, pip_client
 from enginekiln.fetch.transport import TransferError
 from enginekiln.folders import cache_folder
 from enginekiln.lane import DEFAULT_PYTHON, Lane, Release, find_lane, lane_files
-from enginekiln.pin import Pin, canonical_name
+from enginekiln.pin import Pin, canonical_name, sha256_of
 from enginekiln.sdist import index_sdist
 from enginekiln.source import SourceTree, open_tree
 from enginekiln.wheel import Wheel, WheelName
@@ -145,7 +145,7 @@ def _pin_link(name: str, version: str, link: Link) -> Pin:
             pip_client().transport.download(link.url, scratch, link.file)
         except TransferError as error:
             raise InputError(f"cannot get {link.file}: {error}") from None
-        pin = Pin(name, version, link.file, store.sha256_of(scratch))
+        pin = Pin(name, version, link.file, sha256_of(scratch))
         with atomic.replacing(store.stored_path(pin.sha256)) as stored:
             scratch.replace(stored)
     return pin

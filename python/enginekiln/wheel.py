@@ -165,6 +165,17 @@ def rewrite(
     write_wheel(path, files())
 
 
+def write_new_wheel(path: Path, files: Mapping[str, bytes], metadata: str) -> None:
+    """One of our own, for a platform."""
+    name = WheelName.parse(path.name)
+    tags = (
+        f"Wheel-Version: 1.0\nGenerator: enginekiln\nRoot-Is-Purelib: false\nTag: {name.tags[0]}\n"
+    )
+    described = {f"{name.dist_info}/METADATA": metadata, f"{name.dist_info}/WHEEL": tags}
+    members = [*sorted(files.items()), *((n, text.encode()) for n, text in described.items())]
+    write_wheel(path, (Recorded.compress(*member) for member in members))
+
+
 def write_wheel(path: Path, files: Iterable[Recorded]) -> None:
     """Write the files, and their RECORD."""
 

@@ -17,12 +17,13 @@ def _engine_release_impl(ctx):
         )
     return [
         DefaultInfo(files = depset([ctx.file.wheel])),
-        ReleaseInfo(wheel = ctx.file.wheel, sdist = indexed),
+        ReleaseInfo(wheel = ctx.file.wheel, sdist = indexed, needs = ctx.attr.needs),
     ]
 
 engine_release = rule(
     implementation = _engine_release_impl,
     attrs = ACTION_ATTRS | {
+        "needs": attr.string_list(),
         "sdist": attr.label(allow_single_file = [".tar.gz"]),
         "wheel": attr.label(allow_single_file = [".whl"], mandatory = True),
     },

@@ -6,7 +6,7 @@ load(":patched_wheel.bzl", "patched_wheel")
 load(":pruned_wheel.bzl", "pruned_wheel")
 load(":wheelhouse.bzl", "wheelhouse")
 
-def wheels_of(name, release, series, extensions = None, **kwargs):
+def wheels_of(name, release, series, extensions = None, modules = None, **kwargs):
     """Declares `<name>_wheel_<arch>` for one distribution.
 
     Args:
@@ -14,6 +14,7 @@ def wheels_of(name, release, series, extensions = None, **kwargs):
       release: An engine_release.
       series: A patch_series.
       extensions: With an architecture appended, the label of the compiled extensions.
+      modules: Likewise, that of the prebuilt modules that the wheel holds.
       **kwargs: Common attributes.
     """
     patch_overlay(name = name + "_overlay", release = release, series = series, **kwargs)
@@ -24,13 +25,14 @@ def wheels_of(name, release, series, extensions = None, **kwargs):
             name = "%s_wheel_%s" % (name, arch),
             arch = arch,
             extensions = [extensions + arch] if extensions else [],
+            modules = modules and modules + arch,
             overlay = name + "_overlay",
             pruned = pruned,
             **kwargs
         )
 
 def engine_wheels(name, **kwargs):
-    """Declares `<name>_wheel_<arch>` and `<name>_wheelhouse_<arch>` for every architecture.
+    """Declares `<name>_wheel_<arch>`, `<name>_wheelhouse_<arch>` and `<name>_bundle_<arch>`.
 
     Args:
       name: A lane that WORKSPACE declares with `engine_lane`.
@@ -38,9 +40,11 @@ def engine_wheels(name, **kwargs):
     """
     wheels_of(name, "@%s_release//:release" % name, "@%s_series//:series" % name, "@%s_series//:extensions_" % name, **kwargs)
     for arch in ARCHITECTURES:
-        wheelhouse(
-            name = "%s_wheelhouse_%s" % (name, arch),
-            lane = "@%s_release//:lane.json" % name,
-            wheels = ["%s_wheel_%s" % (name, arch), "@%s_companions//:%s" % (name, arch)],
-            **kwargs
-        )
+        for kind, runtime in {"bundle": "@%s_wheels//:wheels" % name, "wheelhouse": None}.items():
+            wheelhouse(
+                name = "%s_%s_%s" % (name, kind, arch),
+                lane = "@%s_release//:lane.json" % name,
+                runtime = runtime,
+                wheels = ["%s_wheel_%s" % (name, arch), "@%s_companions//:%s" % (name, arch)],
+                **kwargs
+            )

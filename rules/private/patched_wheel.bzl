@@ -2,20 +2,21 @@
 
 load(":architectures.bzl", "ARCHITECTURES")
 load(":cuda_arch.bzl", "for_arch")
-load(":providers.bzl", "FlagInfo", "ReleaseInfo", "SeriesInfo")
+load(":providers.bzl", "FlagInfo", "ModulesInfo", "ReleaseInfo", "SeriesInfo")
 load(":run_action.bzl", "ACTION_ATTRS", "audit", "declare_wheel", "run_action")
 
 def _patched_wheel_impl(ctx):
     overlay = ctx.attr.overlay
-    extensions = ctx.files.extensions
+    compiled = ctx.files.extensions + ctx.files.modules
 
     # The same patches then give other bytes, so pip must see another version.
-    suffix = ".compiled" if extensions and ctx.attr._compiles_all[FlagInfo].value else ""
+    suffix = ".compiled" if ctx.files.extensions and ctx.attr._compiles_all[FlagInfo].value else ""
+    suffix += ctx.attr.modules[ModulesInfo].suffix if ctx.attr.modules else ""
     wheel = declare_wheel(ctx, overlay[ReleaseInfo].wheel, overlay[SeriesInfo].patch_set + suffix)
     run_action(
         ctx,
-        ["assemble", ctx.file.pruned, ctx.file.overlay, suffix, wheel.dirname] + extensions,
-        inputs = [ctx.file.pruned, ctx.file.overlay] + extensions,
+        ["assemble", ctx.file.pruned, ctx.file.overlay, suffix, wheel.dirname] + compiled,
+        inputs = [ctx.file.pruned, ctx.file.overlay] + compiled,
         outputs = [wheel],
         mnemonic = "AssembleWheel",
         progress_message = "Assembling " + wheel.basename,
@@ -27,6 +28,7 @@ patched_wheel = rule(
     attrs = ACTION_ATTRS | {
         "arch": attr.string(values = ARCHITECTURES, mandatory = True),
         "extensions": attr.label_list(cfg = for_arch, doc = "Compiled, to replace upstream's."),
+        "modules": attr.label(providers = [ModulesInfo]),
         "overlay": attr.label(allow_single_file = True, providers = [ReleaseInfo, SeriesInfo], mandatory = True),
         "pruned": attr.label(allow_single_file = [".whl"], mandatory = True),
         "_compiles_all": attr.label(default = "//rules:compile_extensions"),

@@ -10,7 +10,11 @@ PythonInfo = provider(
 
 ReleaseInfo = provider(
     doc = "An upstream release.",
-    fields = {"sdist": "File or None: the sdist, repacked as a zip", "wheel": "File"},
+    fields = {
+        "needs": "list of str: exact versions that replace pins in its metadata",
+        "sdist": "File or None: the sdist, repacked as a zip",
+        "wheel": "File",
+    },
 )
 
 SeriesInfo = provider(
@@ -25,3 +29,5 @@ SeriesInfo = provider(
 CudaArchInfo = provider(doc = "The GPU architecture being built.", fields = {"arch": "str, such as sm120"})
 
 FlagInfo = provider(doc = "A build setting.", fields = {"value": "bool"})
+
+ModulesInfo = provider(doc = "Prebuilt modules.", fields = {"suffix": "str: ends the version of a wheel that holds them"})

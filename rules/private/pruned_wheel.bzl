@@ -9,7 +9,7 @@ def _pruned_wheel_impl(ctx):
     wheel = declare_wheel(ctx, upstream, "stock")
     run_action(
         ctx,
-        ["prune", upstream, ctx.attr.arch, wheel.dirname],
+        ["prune", upstream, ctx.attr.arch, wheel.dirname] + ctx.attr.release[ReleaseInfo].needs,
         inputs = [upstream],
         outputs = [wheel],
         mnemonic = "PruneWheel",

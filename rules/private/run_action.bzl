@@ -34,11 +34,15 @@ def holds_a_library(_os, _inputs):
     """The resources of an action that unpacks a whole library; the largest has 1.1 GB."""
     return {"cpu": 1, "memory": 2000}
 
+def wheel_version(upstream, arch, patch_set):
+    """As enginekiln.manifest writes it."""
+    version = upstream.basename.split("-")[1]
+    return "%s%s%s.%s" % (version, "." if "+" in version else "+", arch, patch_set)
+
 def declare_wheel(ctx, upstream, patch_set):
-    """Declares a wheel named as enginekiln.manifest names it."""
-    distribution, version, tags = upstream.basename.split("-", 2)
-    local = "%s%s.%s" % ("." if "+" in version else "+", ctx.attr.arch, patch_set)
-    return ctx.actions.declare_file("%s/%s-%s%s-%s" % (ctx.label.name, distribution, version, local, tags))
+    distribution, _, tags = upstream.basename.split("-", 2)
+    version = wheel_version(upstream, ctx.attr.arch, patch_set)
+    return ctx.actions.declare_file("%s/%s-%s-%s" % (ctx.label.name, distribution, version, tags))
 
 def audit(ctx, wheel, parent, **kwargs):
     """Makes every build of `wheel` fail unless it passes its audit."""

@@ -1,16 +1,19 @@
-"""A folder with a lane's wheels and a hashed lock of its runtime."""
+"""A folder with a lane's wheels and a hashed lock. With the runtime's wheels too, it is a bundle."""
 
 load(":run_action.bzl", "ACTION_ATTRS", "run_action")
 
 def _wheelhouse_impl(ctx):
     folder = ctx.actions.declare_directory(ctx.label.name)
+    step = ["bundle", ctx.files.runtime[0].dirname] if ctx.files.runtime else ["wheelhouse"]
     run_action(
         ctx,
-        ["wheelhouse", ctx.file.lane, folder] + ctx.files.wheels,
-        inputs = [ctx.file.lane] + ctx.files.wheels,
+        step + [ctx.file.lane, folder] + ctx.files.wheels,
+        inputs = [ctx.file.lane] + ctx.files.wheels + ctx.files.runtime,
         outputs = [folder],
         mnemonic = "Wheelhouse",
         progress_message = "Filling %{label}",
+        # Its files are hard links. A sandbox, an executor or a cache would copy gigabytes.
+        execution_requirements = {"local": "", "no-cache": ""} if ctx.files.runtime else {},
     )
     return [DefaultInfo(files = depset([folder]))]
 
@@ -18,6 +21,7 @@ wheelhouse = rule(
     implementation = _wheelhouse_impl,
     attrs = ACTION_ATTRS | {
         "lane": attr.label(allow_single_file = [".json"], mandatory = True),
+        "runtime": attr.label(allow_files = True, doc = "The lane's pinned files, in one folder."),
         "wheels": attr.label_list(allow_files = True),
     },
 )

@@ -1,11 +1,13 @@
 """The commands that build and examine wheels."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from enginekiln import atomic
 from enginekiln.arch import parse_arch
 from enginekiln.build import build_wheel
+from enginekiln.bundling import build_bundle
 from enginekiln.cli.options import (
     ARCH_HELP,
     Arguments,
@@ -15,9 +17,9 @@ from enginekiln.cli.options import (
     chosen_series,
     print_json,
 )
-from enginekiln.errors import UsageError
+from enginekiln.errors import InputError, UsageError
 from enginekiln.inspection import inspect_wheel
-from enginekiln.lane import LANES, workspace_root
+from enginekiln.lane import LANES, Lane, workspace_root
 from enginekiln.native.survey import survey
 from enginekiln.pinning import pin_lane
 from enginekiln.releases import resolve
@@ -28,6 +30,14 @@ def _build(arguments: Arguments) -> None:
     arch = parse_arch(arguments.arch)
     spec = resolve(arguments.spec, arguments.python)
     print(build_wheel(spec, chosen_series(spec, arguments.patches), arch, arguments.out))
+
+
+def _bundle(arguments: Arguments) -> None:
+    arch = parse_arch(arguments.arch)
+    spec = resolve(arguments.spec, arguments.python)
+    patches, series = chosen_series(spec, arguments.patches), arguments.patches or spec.patches
+    build_bundle(spec, patches, series, arch, arguments.python, arguments.out)
+    print(arguments.out)
 
 
 def _inspect(arguments: Arguments) -> None:
@@ -54,16 +64,29 @@ def _pin(arguments: Arguments) -> None:
         raise UsageError("a lane's name holds lower-case letters, digits and underscores only")
     path = (workspace_root() or Path()) / LANES / f"{arguments.lane}.json"
     release = resolve(arguments.spec, arguments.python).release
-    atomic.write_bytes(path, pin_lane(path, release, arguments.python).render())
+    # What the user chose outlasts a new lock, but a damaged lane does not stand in its way.
+    modules: tuple[str, ...] = ()
+    with suppress(InputError, FileNotFoundError):
+        modules = Lane.read(path).modules
+    lane = pin_lane(path, release, arguments.python)._replace(modules=modules)
+    atomic.write_bytes(path, lane.render())
     print(path)
 
 
 def register(commands: Commands) -> None:
-    command = add_command(commands, "build", _build, "build a patched wheel for one architecture")
-    add_spec(command)
-    command.add_argument("--patches", type=Path, metavar="DIR", help="default: the lane's")
-    command.add_argument("--arch", required=True, help=ARCH_HELP)
-    command.add_argument("-o", "--out", type=Path, required=True, metavar="DIR")
+    for name, run, text in (
+        ("build", _build, "build a patched wheel for one architecture"),
+        (
+            "bundle",
+            _bundle,
+            "build a folder with that wheel and its whole runtime, to install offline",
+        ),
+    ):
+        command = add_command(commands, name, run, text)
+        add_spec(command)
+        command.add_argument("--patches", type=Path, metavar="DIR", help="default: the lane's")
+        command.add_argument("--arch", required=True, help=ARCH_HELP)
+        command.add_argument("-o", "--out", type=Path, required=True, metavar="DIR")
 
     command = add_command(commands, "inspect", _inspect, "show a wheel's patches and GPU code")
     command.add_argument("wheel", type=Path)

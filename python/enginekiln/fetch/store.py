@@ -18,18 +18,10 @@ from enginekiln.fetch.conda_client import conda_client
 from enginekiln.fetch.pip_client import pip_client
 from enginekiln.fetch.transport import TransferError, Transport, redact
 from enginekiln.folders import cache_folder, project_folder
-from enginekiln.pin import Pin, read_lock
+from enginekiln.pin import Pin, read_lock, sha256_of
 
 _PARALLEL_DOWNLOADS = 4
 _SETTINGS_LOCK = threading.RLock()
-
-
-def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
 
 
 def stored_path(sha256: str) -> Path:

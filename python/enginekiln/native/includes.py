@@ -2,9 +2,9 @@
 
 import posixpath
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from enginekiln.native.cmake import Sources
 from enginekiln.text import decode
 
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)[>"]', re.M)
@@ -20,7 +20,7 @@ class Closure(NamedTuple):
 
 
 class Scanner:
-    def __init__(self, sources: Sources) -> None:
+    def __init__(self, sources: Mapping[str, bytes]) -> None:
         self._sources = sources
         self._named: dict[str, list[str]] = {}
 

@@ -1,11 +1,16 @@
 """Which modules a lane gets for an architecture."""
 
 import hashlib
+import json
+import re
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
-from enginekiln.arch import Arch
-from enginekiln.errors import InputError
+from enginekiln.arch import ARCHITECTURES, Arch
+from enginekiln.errors import InputError, exit_code_of
 from enginekiln.lane import Lane
+from enginekiln.pin import Pin
 
 FLASHINFER, SGLANG = "flashinfer-python", "sglang"
 # Without these, a lane's FlashInfer is too old, or for another CUDA than our toolchain's.
@@ -19,7 +24,7 @@ _TOOLS = (
     "packaging",
 )
 _FOR_LISTED_MODULES = ("nvidia-cublas", "nvidia-cuda-nvrtc")
-_TOOLCHAIN_CUDA = "13."
+TOOLCHAIN_CUDA = "13.0"
 
 _HEAD_SIZES = (64, 128)
 _ATTENTION = (
@@ -59,7 +64,7 @@ def chosen_modules(lane: Lane, arch: Arch) -> dict[str, Modules]:
     """By package."""
     runtime = lane.pin_of("nvidia-cuda-runtime")
     has_tools = all(map(lane.pin_of, (FLASHINFER, *_TOOLS)))
-    if not (has_tools and runtime and runtime.version.startswith(_TOOLCHAIN_CUDA)):
+    if not (has_tools and runtime and runtime.version[:3] == TOOLCHAIN_CUDA[:3]):
         if lane.modules:
             raise InputError(
                 f"{lane.path} lists modules, which need a runtime with FlashInfer for CUDA 13. "
@@ -75,7 +80,33 @@ def chosen_modules(lane: Lane, arch: Arch) -> dict[str, Modules]:
     }
 
 
-def tool_packages(lane: Lane) -> list[str]:
+def tool_pins(lane: Lane) -> list[Pin]:
     """The runtime's packages that generating and compiling the modules reads."""
     names = (*_TOOLS, *(_FOR_LISTED_MODULES if lane.modules else ()))
-    return [name for name in names if lane.pin_of(name)]
+    return [pin for pin in lane.runtime if pin.name in names]
+
+
+def file_stem(name: str) -> str:
+    """For a module's files. A lane's text never becomes a path or a label."""
+    return (
+        re.sub(r"\W", "", name, flags=re.A)[:40]
+        + "."
+        + hashlib.sha256(name.encode()).hexdigest()[:6]
+    )
+
+
+def _print_for_bazel(lane: Lane) -> None:
+    """The tools' names, and the attributes of each package's rule for each architecture."""
+    rules: dict[str, dict[str, object]] = {}
+    for arch in ARCHITECTURES:
+        for package, modules in chosen_modules(lane, arch).items():
+            rules.setdefault(package, {})[str(arch)] = {
+                "modules": json.dumps(modules),
+                "stems": list(map(file_stem, modules.names)),
+                "suffix": modules.suffix,
+            }
+    print(json.dumps([[pin.name for pin in tool_pins(lane) if rules], rules]))
+
+
+if __name__ == "__main__":
+    sys.exit(exit_code_of(lambda: _print_for_bazel(Lane.read(Path(sys.argv[1])))))

@@ -1,14 +1,23 @@
-"""The runtime packages that a lane prunes or patches, built like its engine."""
+"""The runtime packages that a lane prunes, patches or prebuilds modules for."""
 
 load("//rules/private:architectures.bzl", "ARCHITECTURES")
-load(":download.bzl", "abandon", "download", "read_document")
+load(":download.bzl", "abandon", "download", "read_document", "try_python", "watch_python")
 load(":series.bzl", "build_file", "series_target")
 
 _RULES = {
     "engine_release.bzl": "engine_release",
     "engine_wheels.bzl": "wheels_of",
+    "patch_overlay.bzl": "patch_overlay",
     "patch_series.bzl": "patch_series",
+    "prebuilt_modules.bzl": "prebuilt_modules",
 }
+
+def _modules_targets(package, by_arch, tools):
+    text = ""
+    for arch, fields in by_arch.items():
+        fields = fields | {"arch": arch, "name": "%s_modules_%s" % (package, arch), "overlay": package + "_overlay", "tools": tools}
+        text += "prebuilt_modules(%s)\n" % ", ".join(["%s = %r" % field for field in fields.items()])
+    return text
 
 def _companions_repository_impl(ctx):
     lane = read_document(ctx, ctx.workspace_root.get_child(ctx.attr.lane))
@@ -20,22 +29,38 @@ def _companions_repository_impl(ctx):
     entries = patches.readdir(watch = "yes") if patches.is_dir else []
     folders = [path.basename for path in entries if path.is_dir and not path.basename.startswith(".")]
     patched = {folder + "-python" if folder + "-python" in runtime else folder: folder for folder in folders}
-    names = sorted({name: None for name in lane.get("pruned", []) + patched.keys()})
+    watch_python(ctx, ["prebuilt"])
+    answer = try_python(ctx, ["-m", "enginekiln.prebuilt.choice", ctx.workspace_root.get_child(ctx.attr.lane)])
+    if answer.return_code:
+        return abandon(ctx, answer.stderr.strip().removeprefix("error: "))
+    tools, modules = json.decode(answer.stdout)
+    names = sorted({name: None for name in lane.get("pruned", []) + patched.keys() + [n for n in modules if n in runtime]})
     for name in names:
         if name not in runtime:
             return abandon(ctx, "%s/%s names no package of the lane's runtime. Rename or remove it." % (ctx.attr.patches, name))
-    if not download(ctx, [runtime[name] for name in names], ctx.attr.lane):
+    if not download(ctx, [runtime[name] for name in names + tools], ctx.attr.lane):
         return None
     text = ""
     for name in names:
         text += series_target(ctx, name + "_series", "%s/%s" % (ctx.attr.patches, patched.get(name, name)))[0]
         text += "engine_release(name = %r, wheel = %r)\n" % (name, runtime[name]["file"])
-        text += "wheels_of(%r, %r, %r)\n" % (name, name, name + "_series")
+        text += "wheels_of(%r, %r, %r, modules = %r)\n" % (name, name, name + "_series", name + "_modules_" if name in modules else None)
+    outputs = [name + "_wheel_" for name in names]
+    for name, by_arch in modules.items():
+        text += _modules_targets(name, by_arch, [runtime[tool]["file"] for tool in tools])
+        if name not in runtime:  # The engine's own.
+            release, series = ["@%s_%s//:%s" % (ctx.attr.lane_name, part, part) for part in ["release", "series"]]
+            text += "patch_overlay(name = %r, release = %r, series = %r)\n" % (name + "_overlay", release, series)
+            outputs.append(name + "_modules_")
     for arch in ARCHITECTURES:
-        text += "filegroup(name = %r, srcs = %r)\n" % (arch, ["%s_wheel_%s" % (name, arch) for name in names])
+        text += "filegroup(name = %r, srcs = %r)\n" % (arch, [prefix + arch for prefix in outputs])
     return build_file(ctx, _RULES, text)
 
 companions_repository = repository_rule(
     implementation = _companions_repository_impl,
-    attrs = {"lane": attr.string(mandatory = True), "patches": attr.string(mandatory = True)},
+    attrs = {
+        "lane": attr.string(mandatory = True),
+        "lane_name": attr.string(mandatory = True),
+        "patches": attr.string(mandatory = True),
+    },
 )

@@ -30,6 +30,7 @@ _STAND_INS = {
 _CUDA = """
 filegroup(name = "nvcc", srcs = ["site/nvidia/cu13/bin/nvcc"])
 filegroup(name = "compiler", srcs = glob(["site/nvidia/cu13/bin/**", "site/nvidia/cu13/nvvm/bin/*", "site/nvidia/cu13/nvvm/libdevice/*"]))
+filegroup(name = "toolkit", srcs = [":compiler"] + glob(["site/nvidia/cu13/include/**"]))
 
 cc_library(
     name = "headers",

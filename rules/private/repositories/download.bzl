@@ -71,7 +71,9 @@ def download(ctx, pins, source, folder = "."):
         abandon(ctx)
         return False
     for pin, url in zip(missing, ctx.read("answer.txt").splitlines()):
-        ctx.download(url, "%s/%s" % (folder, pin["file"]), sha256 = pin["sha256"])
+        # Where the downloader's cache is Bazel's, this gives a hard link and not a copy.
+        if not _from_cache(ctx, pin, folder):
+            ctx.download(url, "%s/%s" % (folder, pin["file"]), sha256 = pin["sha256"])
     ctx.delete("request.json")
     ctx.delete("answer.txt")
     return True

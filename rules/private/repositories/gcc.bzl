@@ -1,9 +1,10 @@
 """The pinned GCC, binutils and glibc 2.28."""
 
-load(":download.bzl", "unpack_conda")
+load(":download.bzl", "run_python", "unpack_conda")
 load(":series.bzl", "build_file")
 
 _TRIPLE = "x86_64-conda-linux-gnu"
+_RELOCATE = "import pathlib, enginekiln.fetch.conda_prefix as c; c.relocate_gcc(pathlib.Path())"
 _BUILD = """
 filegroup(name = "compiler", srcs = glob([
     "bin/{triple}-gcc", "bin/{triple}-as", "{triple}/bin/as", "libexec/gcc/**/cc1*",
@@ -35,19 +36,10 @@ cc_toolchain(
 """
 
 def _gcc_repository_impl(ctx):
+    run_python(ctx, ["-c", ""])  # Fetches Python first, so that this rule restarts early.
     if not unpack_conda(ctx, ctx.attr.lock):
         return
-
-    # The specs add conda's absolute build prefix as an rpath.
-    for version in ctx.path("lib/gcc/" + _TRIPLE).readdir():
-        ctx.delete(version.get_child("specs"))
-
-    # These linker scripts name absolute paths, which `=` places inside the sysroot.
-    for name in ["libc.so", "libm.so"]:
-        path = "%s/sysroot/usr/lib64/%s" % (_TRIPLE, name)
-        text = ctx.read(path).replace(" /lib64/", " =/lib64/").replace(" /usr/lib64/", " =/usr/lib64/")
-        ctx.delete(path)
-        ctx.file(path, text, executable = False)
+    run_python(ctx, ["-c", _RELOCATE])
     build_file(ctx, {"gcc_config.bzl": "gcc_config"}, _BUILD.format(triple = _TRIPLE))
 
 gcc_repository = repository_rule(

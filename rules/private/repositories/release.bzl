@@ -12,11 +12,12 @@ def _release_repository_impl(ctx):
     if not download(ctx, [wheel] + ([sdist] if sdist else []), ctx.attr.lane):
         return
     ctx.file("lane.json", ctx.read(path, watch = "yes"), legacy_utf8 = False, executable = False)
+    needs = ["%s==%s" % (item.get("name"), item.get("version")) for item in lane.get("replaced", [])]
     build_file(ctx, {"engine_release.bzl": "engine_release"}, """
 exports_files(["lane.json"])
-engine_release(name = "release", wheel = %r, sdist = %r)
+engine_release(name = "release", wheel = %r, sdist = %r, needs = %r)
 filegroup(name = "sdist", srcs = glob(["*.tar.gz"]))
-""" % (wheel["file"], sdist["file"] if sdist else None))
+""" % (wheel["file"], sdist["file"] if sdist else None, needs))
 
 release_repository = repository_rule(
     implementation = _release_repository_impl,
