@@ -15,10 +15,12 @@ sys.path.insert(0, str(install(runfile("ENGINE_WHEEL"), _HOME / "site")))
 
 
 def pytest_collection_modifyitems(items):
-    needing = [item for item in items if item.get_closest_marker("needs_patch")]
+    """`needs_patch(raises=...)` also says how a test must fail."""
     if os.environ["ENGINE_STATE"] == "stock":
-        for item in needing:
-            item.add_marker(pytest.mark.xfail(strict=True, reason="the stock release"))
+        for item in items:
+            if mark := item.get_closest_marker("needs_patch"):
+                fails = pytest.mark.xfail(strict=True, reason="the stock release", **mark.kwargs)
+                item.add_marker(fails)
 
 
 @pytest.fixture
@@ -32,3 +34,20 @@ def vllm_config(monkeypatch):
     config.compilation_config.mode = 0
     with set_current_vllm_config(config):
         yield config
+
+
+@pytest.fixture
+def report_gpu(vllm_config, monkeypatch):
+    """Has vLLM choose its CPU code, and returns a function that sets the capability it sees."""
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability, PlatformEnum
+
+    platform = type(current_platform)
+    monkeypatch.setattr(platform, "_enum", PlatformEnum.CPU)
+    monkeypatch.setattr(platform, "device_type", "cpu")
+
+    def report(major, minor):
+        capability = DeviceCapability(major, minor)
+        monkeypatch.setattr(platform, "get_device_capability", lambda *_, **__: capability)
+
+    return report
