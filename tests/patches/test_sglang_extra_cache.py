@@ -1,20 +1,31 @@
 """SGLang's own Triton kernels do the split, interpreted."""
 
 import pytest
-from sglang.kernels.ops.attention import flash_mla_sm120
-from support.sglang_pages import check_both_caches
+from support.sglang_pages import UnsupportedPagesError, attend, cache, check_both_caches
 
 
-@pytest.mark.parametrize("tokens", [65, 1], ids=["prefill", "decode"])
-@pytest.mark.parametrize(
-    ("slots", "handed_slots"),
-    [
-        (2, 2),
-        (64, 64),
-        (96, 96),
-        pytest.param(128, 64, marks=pytest.mark.needs_patch),
-        pytest.param(256, 64, marks=pytest.mark.needs_patch),
-    ],
-)
-def test_both_caches_keep_their_tokens(monkeypatch, tokens, slots, handed_slots):
-    check_both_caches(flash_mla_sm120, monkeypatch, tokens, slots, handed_slots)
+@pytest.mark.needs_patch(raises=UnsupportedPagesError)
+@pytest.mark.parametrize("slots", [128, 256])
+def test_prefill_gets_large_pages_split(slots):
+    check_both_caches(65, slots, "prefill", copied=True)
+
+
+@pytest.mark.parametrize("slots", [2, 64])
+def test_prefill_reads_pages_that_it_supports_in_place(slots):
+    check_both_caches(65, slots, "prefill", copied=False)
+
+
+@pytest.mark.parametrize("tokens", [1, 64])
+@pytest.mark.parametrize("slots", [2, 64, 96, 128, 256])
+def test_decode_reads_any_pages_in_place(tokens, slots):
+    check_both_caches(tokens, slots, "decode", copied=False)
+
+
+def test_a_layer_without_an_extra_cache_gets_none():
+    assert attend(65, cache(1, 64), [0], None, None).extra is None
+
+
+@pytest.mark.parametrize(("slots", "width"), [(96, 584), (128, 528), (128, 288)])
+def test_pages_that_cannot_be_split_are_still_refused(slots, width):
+    with pytest.raises(UnsupportedPagesError):
+        attend(65, cache(1, 64), [0], cache(3, slots, width), [0])
