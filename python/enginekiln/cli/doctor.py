@@ -31,8 +31,6 @@ def register(commands: Commands) -> None:
     command = add_command(commands, "doctor", _doctor, "check an installed engine before launch")
     command.add_argument("--python", metavar="PATH", help="the interpreter or environment to check")
     command.add_argument("--lane", help="require this lane's release, patches and lock")
-    command.add_argument(
-        "--lock", type=Path, metavar="FILE", help="a wheelhouse's requirements.txt"
-    )
+    command.add_argument("--lock", type=Path, metavar="FILE", help="a bundle's requirements.txt")
     command.add_argument("--arch", help="the GPU to check for, in place of this machine's")
     command.add_argument("--json", action="store_true")

@@ -17,7 +17,7 @@ def examine(
 ) -> Iterator[Finding]:
     """`lane` and `lock` are what the user expects. Without them, the engine's release says."""
     if not environment.engines:
-        fix = "give --python the interpreter that serves, or install a wheelhouse"
+        fix = "give --python the interpreter that serves, or install a bundle"
         yield Finding("error", "engine", f"{environment.python} has no engine installed", fix)
         return
     main, strict = environment.engines[0], bool(lane or lock)
@@ -40,7 +40,7 @@ def examine(
         problem = (
             f"no lane has {main.name} {main.version}, so only its own requirements were checked"
         )
-        yield Finding("note", "packages", problem, "give --lock the wheelhouse's requirements.txt")
+        yield Finding("note", "packages", problem, "give --lock the bundle's requirements.txt")
     yield from packages.check_packages(environment, main, lock, strict)
     if driver:
         yield from hardware.check_driver(environment.torch_cuda, driver)
@@ -89,7 +89,7 @@ def _check_origin(
             f"and the lane {lane.name} has {wanted}"
         )
         fix = (
-            f"build and install //:{lane.name}_wheelhouse_{built.arch}, "
+            f"build and install //:{lane.name}_bundle_{built.arch}, "
             f"if that lane is the one you mean"
         )
         yield Finding("error" if expected else "note", "engine", problem, fix)

@@ -21,7 +21,7 @@ def read_requirements(path: Path) -> dict[str, str]:
     file = path / "requirements.txt" if path.is_dir() else path
     pins = re.findall(r"^([\w.-]+)(?:\[.*\])?==([\w.+!-]+)", decode_saved(file.read_bytes()), re.M)
     if not pins:
-        raise InputError(f"{file} pins no package. Give --lock a wheelhouse's requirements.txt.")
+        raise InputError(f"{file} pins no package. Give --lock a bundle's requirements.txt.")
     return {canonical_name(name): version for name, version in pins}
 
 
@@ -60,13 +60,13 @@ def check_packages(
         broken = name in required and not (found and _allows(required[name], found.version))
         if broken or strict or name in _CRITICAL:
             source = "the lock" if name in lock else engine.name
-            fix = f"pip install '{name}{wanted}', or install the wheelhouse's requirements.txt"
+            fix = f"pip install '{name}{wanted}', or install the bundle's requirements.txt"
             yield Finding("error", "packages", f"{state}, and {source} needs {name}{wanted}", fix)
         else:
             drifted.append(name)
     if drifted:
         problem = f"{len(drifted)} packages are not as locked: {', '.join(drifted[:12])}"
-        yield Finding("warning", "packages", problem, "install the wheelhouse's requirements.txt")
+        yield Finding("warning", "packages", problem, "install the bundle's requirements.txt")
     if (torch := environment.packages.get("torch")) and not environment.torch_cuda:
         version = lock.get("torch", torch.version).partition("+")[0]
         fix = f"pip install --force-reinstall torch=={version}, from an index with CUDA builds"
