@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,21 @@ from enginekiln.errors import InputError
 from enginekiln.manifest import Manifest
 from enginekiln.pin import canonical_name
 
-_ASK = "import json, sys; print(json.dumps([sys.path[1:], '%d.%d.%d' % sys.version_info[:3]]))"
+# The scheme is the one that Triton takes: Debian's default names a folder without headers.
+_ASK = """
+import json, sys, sysconfig
+version = "%d.%d.%d" % sys.version_info[:3]
+folders = sysconfig.get_path("scripts"), sysconfig.get_path("include", "posix_prefix")
+print(json.dumps([sys.path[1:], version, *folders]))
+"""
+
+
+def text_of(file: Path) -> str:
+    """Empty for a file that cannot be read."""
+    try:
+        return file.read_text(errors="replace")
+    except OSError:
+        return ""
 
 
 class Installed(NamedTuple):
@@ -24,6 +39,12 @@ class Installed(NamedTuple):
     version: str
     site: Path
     distribution: metadata.Distribution
+
+    @property
+    def folder(self) -> Path:
+        """That of its package."""
+        engine = ENGINES.get(self.name)
+        return self.site / (engine.package if engine else self.name.replace("-", "_"))
 
     @property
     def manifest(self) -> Manifest | None:
@@ -36,15 +57,19 @@ class Environment(NamedTuple):
     version: str
     path: list[str]
     packages: dict[str, Installed]
+    scripts: Path
+    include: Path  # Where Python.h belongs.
 
     @classmethod
-    def of(cls, python: str, path: list[str], version: str) -> "Environment":
+    def of(
+        cls, python: str, path: list[str], version: str, scripts: str, include: str
+    ) -> "Environment":
         packages: dict[str, Installed] = {}
         for found in metadata.distributions(path=path):
             if "Name" in found.metadata and "Version" in found.metadata:
                 name, site = canonical_name(found.name), Path(str(found.locate_file("")))
                 packages.setdefault(name, Installed(name, found.version, site, found))
-        return cls(python, version, path, packages)
+        return cls(python, version, path, packages, Path(scripts), Path(include))
 
     @property
     def engines(self) -> list[Installed]:
@@ -53,8 +78,7 @@ class Environment(NamedTuple):
     @property
     def torch_cuda(self) -> tuple[int, int] | None:
         torch = self.packages.get("torch")
-        file = torch and torch.site / "torch/version.py"
-        text = file.read_text(errors="replace") if file and file.exists() else ""
+        text = text_of(torch.folder / "version.py") if torch else ""
         match = re.search(r"^cuda\b.*= *['\"](\d+)\.(\d+)", text, re.M)
         return (int(match[1]), int(match[2])) if match else None
 
@@ -65,7 +89,9 @@ def find_environment(python: str | None) -> Environment:
         return _ask(os.path.join(python, "bin/python") if os.path.isdir(python) else python)
     # `python -m` puts the working folder first, which a launched engine does not have.
     path = [folder for folder in sys.path if folder != os.getcwd()]
-    own = Environment.of(sys.executable, path, "{}.{}.{}".format(*sys.version_info))
+    version = "{}.{}.{}".format(*sys.version_info)
+    scripts, include = sysconfig.get_path("scripts"), sysconfig.get_path("include", "posix_prefix")
+    own = Environment.of(sys.executable, path, version, scripts, include)
     other = shutil.which("python3")
     return own if own.engines or not other else _ask(other)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class Finding(NamedTuple):
     level: str  # "error", "warning" or "note".
-    check: str  # "engine", "files", "packages", "gpu" or "driver".
+    check: str  # The guide lists them. Scripts read them, so none is renamed.
     problem: str
     fix: str
 

@@ -6,7 +6,6 @@ from enginekiln import fatbin, gpus
 from enginekiln.arch import Arch
 from enginekiln.doctor.environment import Installed
 from enginekiln.doctor.finding import Finding
-from enginekiln.engine import ENGINES
 from enginekiln.manifest import Manifest
 
 Version = tuple[int, int]
@@ -49,7 +48,7 @@ def check_gpu_code(
     archs = sorted({Arch.from_number(int(card.arch[2:])) for card in cards if card not in foreign})
     served: dict[Arch, list[fatbin.Image]] = {arch: [] for arch in archs}
     has_code = False
-    for library in (engine.site / ENGINES[engine.name].package).rglob("*.so") if archs else ():
+    for library in engine.folder.rglob("*.so") if archs else ():
         for container in fatbin.containers(library.read_bytes(), str(library)):
             has_code = True
             for arch in archs:
