@@ -1,10 +1,19 @@
 """Runs every check that applies."""
 
+import os
 from collections.abc import Iterator
 
 from enginekiln import gpus
 from enginekiln.arch import Arch
-from enginekiln.doctor import files, hardware, packages
+from enginekiln.doctor import (
+    bytecode,
+    compilers,
+    files,
+    flashinfer_parts,
+    hardware,
+    packages,
+    torch_build,
+)
 from enginekiln.doctor.environment import Environment, Installed
 from enginekiln.doctor.finding import Finding
 from enginekiln.lane import Lane, lane_files
@@ -42,6 +51,15 @@ def examine(
         )
         yield Finding("note", "packages", problem, "give --lock the bundle's requirements.txt")
     yield from packages.check_packages(environment, main, lock, strict)
+    archs = sorted({Arch.from_number(int(card.arch[2:])) for card in cards})
+    # With no GPU in sight, the wheel still says which one it will serve on.
+    archs = archs or ([built.arch] if (built := main.manifest) else [])
+    yield from torch_build.check_cuda_major(environment, lock)
+    yield from torch_build.check_gpu_code(environment, archs)
+    yield from flashinfer_parts.check_parts(environment, os.environ)
+    yield from compilers.check_kernel_tools(environment, archs, os.environ)
+    yield from compilers.check_triton_tools(environment, os.environ)
+    yield from bytecode.check_bytecode(environment, os.environ)
     if driver:
         yield from hardware.check_driver(environment.torch_cuda, driver)
     elif arch:
