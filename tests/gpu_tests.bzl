@@ -1,6 +1,7 @@
 """The tests that need a GPU."""
 
 load("//rules/private:cuda_arch.bzl", "for_arch")
+load(":lanes.bzl", "PATCH_TESTS")
 load(":pytest_test.bzl", "pytest_test")
 
 _WITHOUT_GPU = (
@@ -40,11 +41,9 @@ def gpu_tests(name, arch):
         "tags": ["manual", "resources:gpu:1"],
     }
     engine = ["gpu/engine_ops.py", "gpu/test_pruned_extensions.py"]
-    patches = ["gpu/test_sglang_split.py"]
     parts = {
         "engine": (engine, {"VLLM_UPSTREAM": "@vllm_release//:release", "VLLM_WHEEL": "//:vllm_wheel_" + arch}),
-        "patches": (patches, {"SGLANG_WHEEL": "//:sglang_wheel_" + arch}),
-        "yue2": (native.glob(["gpu/test_*.py"], exclude = engine + patches + ["gpu/test_compiled_ops.py"]), {"YUE2_WHEEL": "//:yue2_kernels_wheel_" + arch}),
+        "yue2": (native.glob(["gpu/test_*.py"], exclude = engine + ["gpu/test_compiled_ops.py"]), {"YUE2_WHEEL": "//:yue2_kernels_wheel_" + arch}),
     }
     for part, (srcs, files) in parts.items():
         pytest_test(
@@ -53,6 +52,21 @@ def gpu_tests(name, arch):
             srcs = ["gpu/conftest.py"] + srcs,
             files = files,
             deps = ["//benchmarks:yue2_support"],
+            **shared
+        )
+    for lane in PATCH_TESTS:
+        pytest_test(
+            name = "%s_serving_%s_test" % (name, lane),
+            size = "enormous",
+            srcs = native.glob(["serving/*.py"], exclude = [] if lane == "sglang" else ["serving/*sglang*"]),
+            # Triton compiles its launcher against Python's headers.
+            data = ["@enginekiln_bubblewrap//:files", "@enginekiln_model//:files", "@enginekiln_python//:headers"],
+            files = {
+                "BUNDLE": "//:%s_bundle_%s" % (lane, arch),
+                "BWRAP": "@enginekiln_bubblewrap//:program",
+                "MODEL": "@enginekiln_model//:config.json",
+            },
+            deps = ["//benchmarks:engine_server", "//python:enginekiln"],
             **shared
         )
 
@@ -68,7 +82,7 @@ def gpu_tests(name, arch):
     _arch_test(name = name + "_native_test", arch = arch, program = ":native_program", **shared)
     native.test_suite(
         name = name,
-        tests = ["%s_%s_test" % (name, part) for part in ["native"] + parts.keys()],
+        tests = ["%s_%s_test" % (name, part) for part in ["native"] + parts.keys() + ["serving_" + lane for lane in PATCH_TESTS]],
         tags = ["manual"],
         visibility = ["//visibility:public"],
     )

@@ -38,7 +38,7 @@ def patch_tests(lane, srcs):
     """Runs behaviour tests on a lane's wheel, and checks that they fail on upstream's.
 
     Args:
-      lane: The lane's name.
+      lane: The lane whose runtime is `@engine_runtime`.
       srcs: The test files.
     """
     for name, wheel in {"patched": "//:%s_wheel_sm120", "stock": "@%s_release//:release"}.items():
@@ -47,7 +47,7 @@ def patch_tests(lane, srcs):
             srcs = ["patches/conftest.py"] + srcs,
             files = {"ENGINE_WHEEL": wheel % lane},
             env = {"ENGINE_STATE": name},
-            deps = ["@engine_runtime//:packages", "@enginekiln_engine_extras//:packages"],
+            deps = ["@engine_runtime//:packages"],
             size = "large",
             tags = ["cpu"],
         )

@@ -26,6 +26,7 @@ class Pin(NamedTuple):
     file: str
     sha256: str
     subdir: str | None = None  # Set for conda packages only.
+    model: str | None = None  # For a file of a Hugging Face model, whose commit is `version`.
 
     @classmethod
     def from_fields(cls, fields: document.Fields) -> "Pin":
@@ -35,6 +36,7 @@ class Pin(NamedTuple):
             fields["file"],
             fields["sha256"],
             fields.get("subdir"),
+            fields.get("model"),
         )
         if not re.fullmatch(r"[0-9a-f]{64}", pin.sha256):
             raise ValueError(f"the sha256 of {pin.file} is not 64 lower-case hex digits")

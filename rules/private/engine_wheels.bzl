@@ -40,7 +40,7 @@ def engine_wheels(name, **kwargs):
     """
     wheels_of(name, "@%s_release//:release" % name, "@%s_series//:series" % name, "@%s_series//:extensions_" % name, **kwargs)
     for arch in ARCHITECTURES:
-        for kind, runtime in {"bundle": "@%s_wheels//:wheels" % name, "wheelhouse": None}.items():
+        for kind, runtime in {"bundle": "@%s_wheels//:files" % name, "wheelhouse": None}.items():
             wheelhouse(
                 name = "%s_%s_%s" % (name, kind, arch),
                 lane = "@%s_release//:lane.json" % name,

@@ -48,7 +48,7 @@ def fetch(pin: Pin) -> Path:
         else:
             return path
     causes = "".join(f"\n  {cause}" for cause in failures or ["no configured index lists it"])
-    settings = "your .condarc" if pin.subdir else "`pip config list`"
+    settings = "your .condarc" if pin.subdir else "HF_ENDPOINT" if pin.model else "`pip config list`"
     raise InputError(f"cannot get {pin.file}:{causes}\nCheck the pin, the network and {settings}.")
 
 
@@ -69,6 +69,10 @@ def _sources(pin: Pin, failures: list[str]) -> Iterator[tuple[Transport, str]]:
     else:
         with _SETTINGS_LOCK:
             pip = pip_client()
+        if pin.model:
+            hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+            yield pip.transport, f"{hub}/{pin.model}/resolve/{pin.version}/{pin.file}"
+            return
         for link in pip.links(pin.name, failures):
             if link.file == pin.file:
                 yield pip.transport, link.url

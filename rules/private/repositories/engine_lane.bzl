@@ -3,7 +3,7 @@
 load("//rules/private:architectures.bzl", "ARCHITECTURES")
 load(":companions.bzl", "companions_repository")
 load(":native.bzl", "native_repository")
-load(":pinned_wheels.bzl", "pinned_wheels")
+load(":pinned_files.bzl", "pinned_files")
 load(":python_packages.bzl", "python_packages")
 load(":release.bzl", "release_repository")
 load(":series.bzl", "series_repository")
@@ -30,7 +30,7 @@ def engine_lane(name):
     release_repository(name = name + "_release", lane = lane)
     series_repository(name = name + "_series", lane = name, patches = patches)
     companions_repository(name = name + "_companions", lane = lane, lane_name = name, patches = patches)
-    pinned_wheels(name = name + "_wheels", lane = "@%s_release//:lane.json" % name)
+    pinned_files(name = name + "_wheels", lock = "@%s_release//:lane.json" % name)
     python_packages(
         name = name + "_torch",
         lock = "@%s_release//:lane.json" % name,

@@ -1,18 +1,8 @@
-"""The SGLang patch, with its Triton kernels compiled for the GPU."""
+"""The SGLang patch, with its Triton kernels compiled for the GPU. It runs on the installed bundle."""
 
 import pytest
 import torch
-from support.runfiles import install, runfile
 from support.sglang_pages import check_both_caches
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _patched_sglang(tmp_path_factory):
-    home = tmp_path_factory.mktemp("sglang")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HOME", str(home))
-        patch.syspath_prepend(install(runfile("SGLANG_WHEEL"), home / "site"))
-        yield
 
 
 @pytest.mark.parametrize(

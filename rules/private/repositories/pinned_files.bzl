@@ -1,0 +1,27 @@
+"""The files of a lock, or of a lane's runtime, as they are."""
+
+load(":download.bzl", "download", "read_document")
+
+_BUILD = """\
+package(default_visibility = ["//visibility:public"])
+
+exports_files({files})
+
+filegroup(name = "files", srcs = {files})
+"""
+
+def _pinned_files_impl(ctx):
+    fields = read_document(ctx, ctx.attr.lock)
+    if not fields:
+        return
+    pins = [pin for pin in fields.get("packages", fields.get("runtime")) if not ctx.attr.only or pin["name"] in ctx.attr.only]
+    if download(ctx, pins, ctx.attr.lock):
+        ctx.file("BUILD.bazel", _BUILD.format(files = [pin["file"] for pin in pins]))
+
+pinned_files = repository_rule(
+    implementation = _pinned_files_impl,
+    attrs = {
+        "lock": attr.label(mandatory = True),
+        "only": attr.string_list(doc = "The packages to take; by default, all."),
+    },
+)

@@ -1,0 +1,19 @@
+import os
+
+import pytest
+from support.installed import Installed
+
+from enginekiln import gpus
+
+
+def pytest_configure():
+    found = {gpu.arch: gpu.uuid for gpu in gpus.candidate_gpus()}
+    if os.environ["GPU_ARCH"] not in found:
+        raise pytest.UsageError(os.environ["WITHOUT_GPU"])
+    if len(found) > 1:
+        os.environ["CUDA_VISIBLE_DEVICES"] = found[os.environ["GPU_ARCH"]]
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    return Installed(tmp_path_factory.mktemp("serving"), bytecode=True)
