@@ -20,7 +20,10 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def uv(*words: str | Path) -> None:
-    subprocess.run([sys.executable, "-m", "uv", "--no-config", "--offline", "--no-cache", "-q", *words], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "uv", "--no-config", "--offline", "--no-cache", "-q", *words],
+        check=True,
+    )
 
 
 class Environment(NamedTuple):
@@ -120,7 +123,10 @@ class Server:
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
                 if os.getsid(int(process.name)) == self.process.pid:
-                    files |= {row.split(maxsplit=5)[-1] for row in (process / "maps").read_text().splitlines()}
+                    files |= {
+                        row.split(maxsplit=5)[-1]
+                        for row in (process / "maps").read_text().splitlines()
+                    }
         return files
 
 

@@ -40,7 +40,9 @@ def main() -> None:
     parser.add_argument("--logs", type=Path, metavar="DIR")
     arguments = parser.parse_args()
     if not shutil.which("nvcc", path=arguments.toolkit / "bin"):
-        sys.exit(f"error: upstream needs a toolkit, and {arguments.toolkit} is none. Give --toolkit.")
+        sys.exit(
+            f"error: upstream needs a toolkit, and {arguments.toolkit} is none. Give --toolkit."
+        )
     with tempfile.TemporaryDirectory() as scratch:
         environment = Environment.install(arguments.bundle, Path(scratch, "env"))
         ours = _cold_and_warm("ours", environment, arguments, Path(scratch, "a"))

@@ -1,6 +1,7 @@
 """A lane: one engine release, its exact runtime, and where its patches are."""
 
 import os
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -52,6 +53,7 @@ class Lane(NamedTuple):
     extras: dict[str, list[str]]  # Those of each runtime package that others ask for.
     replaced: tuple[Replacement, ...] = ()
     modules: tuple[str, ...] = ()  # To prebuild, beyond those that the engine loads by default.
+    constraints: Mapping[str, str] = {}  # What the user asks of this release's lock, and why.
 
     @classmethod
     def from_fields(cls, path: Path, fields: document.Fields) -> "Lane":
@@ -67,8 +69,8 @@ class Lane(NamedTuple):
         modules = fields.get("modules", [])
         if not isinstance(modules, list) or not all(isinstance(name, str) for name in modules):
             raise ValueError("'modules' is not a list of names")
-        python = fields["python"]
-        return cls(path, release, python, pruned, runtime, extras, replaced, tuple(modules))
+        chosen = tuple(modules), dict(fields.get("constraints", {}))
+        return cls(path, release, fields["python"], pruned, runtime, extras, replaced, *chosen)
 
     @classmethod
     def read(cls, path: Path) -> "Lane":
@@ -80,6 +82,7 @@ class Lane(NamedTuple):
             "pruned": self.pruned,
             "extras": self.extras,
             **({"replaced": [item._asdict() for item in self.replaced]} if self.replaced else {}),
+            **({"constraints": self.constraints} if self.constraints else {}),
             **({"modules": self.modules} if self.modules else {}),
             "runtime": [pin.fields() for pin in self.runtime],
         }

@@ -28,12 +28,18 @@ _TOOLKIT = (*_COMPILER, "nvidia-cuda-nvrtc", "nvidia-cuda-cupti", "nvidia-nvjitl
 _GRACE = timedelta(days=1)
 
 
-def pin_lane(path: Path, release: Release, python: str) -> Lane:
+def pin_lane(path: Path, release: Release, python: str, earlier: Lane | None = None) -> Lane:
+    """The modules of an `earlier` lane stay, and so do its constraints if the release does."""
     engine = release.wheel
+    constraints = earlier.constraints if earlier and earlier.release == release else {}
+    if earlier and earlier.constraints and not constraints:
+        _note(
+            f"the constraints for {earlier.release} are dropped: {', '.join(earlier.constraints)}"
+        )
     with open_release(release) as tree:
         listed = map(Requirement, tree.wheel.header_values("METADATA", "Requires-Dist"))
         needs = [need for need in listed if "extra" not in str(need.marker)]
-        policy = Policy(_tested_versions(tree), wheels_only=True)
+        policy = Policy(_tested_versions(tree), tuple(constraints), wheels_only=True)
     wanted = [f"{engine.name}=={engine.version}"]
     policy = policy._replace(before=_release_date(wanted, python))
     # uv allows a pre-release only where a direct requirement names one.
@@ -43,7 +49,8 @@ def pin_lane(path: Path, release: Release, python: str) -> Lane:
     runtime = tuple(pin for pin in pins if pin.name != engine.name)
     # FlashInfer compiles at run time, so it has nothing to prune.
     pruned = tuple(p.name for p in runtime if p.name in ENGINES and not p.file.endswith("-any.whl"))
-    return Lane(path, release, python, pruned, runtime, extras, tuple(locking.replaced.values()))
+    replaced, modules = tuple(locking.replaced.values()), earlier.modules if earlier else ()
+    return Lane(path, release, python, pruned, runtime, extras, replaced, modules, constraints)
 
 
 def _tested_versions(tree: SourceTree) -> tuple[str, ...]:
@@ -73,7 +80,8 @@ class _Locking:
     def resolve(self, wanted: list[str], constraints: tuple[str, ...] = ()) -> Resolution:
         while True:
             overrides = tuple(map(str, self.replaced.values()))
-            policy = self.policy._replace(overrides=overrides, constraints=constraints)
+            bounds = self.policy.constraints + constraints
+            policy = self.policy._replace(overrides=overrides, constraints=bounds)
             try:
                 return resolve_requirements(wanted, self.python, policy)
             except UnresolvableError as error:

@@ -64,10 +64,9 @@ def begin(lane: Lane, version: str) -> Pending | None:
                 f"{part.name}`, or move that folder away."
             )
     print(f"Locking the runtime of {release}", file=sys.stderr)
-    target = pin_lane(lane.path, release, lane.python)
+    target = pin_lane(lane.path, release, lane.python, lane)
     still_there = {pin.name for pin in target.runtime}.intersection(lane.pruned)
-    pruned = tuple(sorted({*target.pruned, *still_there}))
-    target = target._replace(pruned=pruned, modules=lane.modules)
+    target = target._replace(pruned=tuple(sorted({*target.pruned, *still_there})))
     moving, roots = _moving(lane, target), {}
     for old, new in moving:
         print(f"Merging {old.patches} into {new.release}", file=sys.stderr)

@@ -10,7 +10,27 @@ import pytest
 from support.runfiles import runfile
 
 # What a few models import, and upstream's own install lacks too.
-NOT_REQUIRED_UPSTREAM = {}
+NOT_REQUIRED_UPSTREAM = "No module named '(timm|terratorch|vllm)'"
+# Names that the engine defines only where it finds a GPU.
+ONLY_WITH_A_GPU = (
+    "cannot import name '(compile_flash_attn_varlen_func_from_specs|causal_conv1d_fn)'"
+)
+FAILING = {
+    "sglang": ["bailing_moe_linear", "bailing_moe_nextn", "falcon_mamba", "mamba"],
+    "vllm": [
+        "Dots3NoteForCausalLM",
+        "Dots3NoteMTPModel",
+        "KananaVForConditionalGeneration",
+        "Terratorch",
+    ],
+    "vllm_0_22": [
+        "HCXVisionForCausalLM",
+        "KananaVForConditionalGeneration",
+        "PrithviGeoSpatialMAE",
+        "Terratorch",
+    ],
+    "vllm_0_35": [],
+}
 NO_COMPILES = {
     "FLASHINFER_CUDA_ARCH_LIST": "9.0a",
     "FLASHINFER_DISABLE_JIT": "1",
@@ -27,8 +47,9 @@ def test_pip_finds_every_requirement_met(installed):
 def test_every_registered_model_imports(installed):
     count, failed = installed.probe("models", installed.environment.engine)
     assert count > 150
-    missing = {name: re.sub(r".*No module named '(\w+).*", r"\1", why) for name, why in failed.items()}
-    assert missing == NOT_REQUIRED_UPSTREAM.get(os.environ["LANE"], {})
+    assert sorted(failed) == FAILING[os.environ["LANE"]], failed
+    for cause in failed.values():
+        assert re.search(f"{NOT_REQUIRED_UPSTREAM}|{ONLY_WITH_A_GPU}", cause)
 
 
 def test_the_packages_load_their_prebuilt_modules(installed):
@@ -49,7 +70,7 @@ def test_the_engine_keeps_compiled_code_apart_by_patch_set(installed):
     engine = installed.environment.engine
     ask = {
         "vllm": "import vllm.envs as e; print(e.VLLM_CACHE_ROOT)",
-        "sglang": "import sglang; from torch._inductor.runtime.cache_dir_utils import *; print(cache_dir())",
+        "sglang": "import sglang, torch._inductor.codecache as c; print(c.cache_dir())",
     }
     (wheel,) = installed.bundle.glob(f"{engine}-*.whl")
     patch_set = wheel.name.split("-")[1].rpartition(".")[2]
@@ -60,4 +81,6 @@ def test_the_engine_keeps_compiled_code_apart_by_patch_set(installed):
 def test_the_patches_work_and_the_stock_release_does_not(installed, state):
     (ours,) = installed.bundle.glob(f"{installed.environment.engine}-*.whl")
     wheel = ours if state == "patched" else runfile("UPSTREAM")
-    installed.pytest(*os.environ["PATCH_TESTS"].split(), ENGINE_WHEEL=str(wheel), ENGINE_STATE=state)
+    installed.pytest(
+        *os.environ["PATCH_TESTS"].split(), ENGINE_WHEEL=str(wheel), ENGINE_STATE=state
+    )

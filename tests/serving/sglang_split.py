@@ -1,4 +1,4 @@
-"""The SGLang patch, with its Triton kernels compiled for the GPU. It runs on the installed bundle."""
+"""The SGLang patch in the installed bundle, with its Triton kernels compiled for the GPU."""
 
 import pytest
 import torch

@@ -16,12 +16,14 @@ REQUESTS = 16
 
 @pytest.fixture(scope="module")
 def compiles(installed):
-    """A file with a line for each run of the environment's nvcc or ninja, the only ones in sight."""
+    """A file that lists each run of the environment's nvcc and ninja, the only ones in sight."""
     log = installed.environment.folder / "compiles"
     site, scripts = installed.environment.site, installed.environment.folder / "bin"
     for program in (scripts / "ninja", site / "nvidia/cu13/bin/nvcc"):
         real = program.rename(program.with_suffix(".real"))
-        note = f'[ "$*" = --version ] || echo "{program.name} $* in $PWD" >> {shlex.quote(str(log))}'
+        note = (
+            f'[ "$*" = --version ] || echo "{program.name} $* in $PWD" >> {shlex.quote(str(log))}'
+        )
         program.write_text(f'#!/bin/sh\n{note}\nexec {shlex.quote(str(real))} "$@"\n')
         program.chmod(0o755)
     log.touch()
@@ -34,7 +36,9 @@ def test_the_server_answers_and_compiles_nothing(installed, compiles):
     # The engines put sockets there, and Bazel's folder has too long a path for one.
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as short,
-        serving(installed.environment, model, installed.variables | {"TMPDIR": short}, hidden) as server,
+        serving(
+            installed.environment, model, installed.variables | {"TMPDIR": short}, hidden
+        ) as server,
     ):
 
         def sample(_):

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 from engine_server import Environment, user_variables
-
 from support.runfiles import runfile
 
 _TESTS = Path(__file__).absolute().parent.parent

@@ -57,10 +57,10 @@ def write_wheel(folder, files, name="vllm", version="9.0", requires=()):
     return path
 
 
-def publish(folder, version="9.0", changes=None, requires=()):
+def publish(folder, version="9.0", changes=None, requires=(), sdist_only=None):
     package = PACKAGE | (changes or {})
     with tarfile.open(folder / f"vllm-{version}.tar.gz", "w:gz") as sdist:
-        for name, text in (package | SDIST_ONLY).items():
+        for name, text in (package | SDIST_ONLY | (sdist_only or {})).items():
             entry = tarfile.TarInfo(f"vllm-{version}/{name}")
             entry.size = len(text.encode())
             sdist.addfile(entry, io.BytesIO(text.encode()))

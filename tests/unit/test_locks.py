@@ -30,6 +30,8 @@ def test_a_lane_is_rewritten_unchanged(path):
         ({"wheel": {}}, "lacks the field 'name'"),
         ({"runtime": 3}, "malformed"),
         ({"pruned": ["absent"]}, "absent is in 'pruned'"),
+        ({"modules": "norm"}, "not a list of names"),
+        ({"replaced": [{"name": "torch"}]}, "malformed"),
     ],
 )
 def test_a_bad_lane_is_refused(tmp_path, change, message):
@@ -47,3 +49,19 @@ def test_bazel_and_the_package_pin_the_same_compressor():
 
 def test_the_gpu_check_knows_every_architecture():
     assert tuple(map(str, ARCHITECTURES)) == gpus._BUILT
+
+
+@pytest.mark.parametrize("path", lane_files().values(), ids=str)
+def test_a_lane_locks_wheels_alone_and_one_cuda_toolkit(path):
+    lane = Lane.read(path)
+    assert all(pin.file.endswith(".whl") for pin in lane.runtime)
+    parts = (
+        "cuda-runtime",
+        "cuda-nvcc",
+        "cuda-crt",
+        "cuda-cccl",
+        "nvvm",
+        "cuda-nvrtc",
+        "nvjitlink",
+    )
+    assert len({tuple(lane.pin_of(f"nvidia-{part}").version.split(".")[:2]) for part in parts}) == 1

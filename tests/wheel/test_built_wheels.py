@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -39,17 +40,27 @@ def test_vllm_differs_from_upstream_only_where_its_manifest_says():
     assert changed == {file["path"] for file in manifest["changed_files"]}
 
 
-def test_the_sglang_wheelhouse_locks_its_own_wheels_and_the_runtime():
-    folder = runfile("SGLANG_WHEELHOUSE")
-    lines = (folder / "requirements.txt").read_text().splitlines()
-    wheels = sorted(folder.glob("*.whl"))
-    assert [wheel.name.split("-")[0] for wheel in wheels] == ["sglang", "sglang_kernel"]
-    for wheel in wheels:
-        name, version = wheel.name.split("-")[:2]
-        assert f"{name.replace('_', '-')}=={version} --hash=sha256:{sha256(wheel)}" in lines
-    assert wheels[1].stat().st_size < 40e6
-    pinned = {line.partition("==")[0] for line in lines if " --hash=sha256:" in line}
-    assert {"torch", "triton", "flashinfer-python"} <= pinned
+def test_sglang_kernel_keeps_a_tenth_of_its_size():
+    assert runfile("SGLANG_KERNEL_WHEEL").stat().st_size < 40e6
+
+
+def test_the_bundle_holds_just_what_its_requirements_pin():
+    folder = runfile("VLLM_BUNDLE")
+    pinned = set(re.findall(r"--hash=sha256:(\w+)", (folder / "requirements.txt").read_text()))
+    assert pinned == set(map(sha256, folder.glob("*.whl")))
+    assert {"torch", "triton", "nvidia_cuda_nvcc"} <= {
+        p.name.split("-")[0] for p in folder.iterdir()
+    }
+
+
+def test_the_wheelhouse_has_the_built_wheels_and_the_same_pins():
+    folder = runfile("VLLM_WHEELHOUSE")
+    flashinfer, vllm = sorted(folder.glob("*.whl"))
+    assert sha256(vllm) == sha256(runfile("VLLM_WHEEL"))
+    validate_record(flashinfer)
+    assert "flashinfer/data/aot/sampling/sampling.so" in zipfile.ZipFile(flashinfer).namelist()
+    offline = (runfile("VLLM_BUNDLE") / "requirements.txt").read_text()
+    assert (folder / "requirements.txt").read_text() == offline.replace("--no-index\n", "")
 
 
 def test_the_installed_package_builds_the_same_bytes(tmp_path):

@@ -65,11 +65,10 @@ def _pin(arguments: Arguments) -> None:
     path = (workspace_root() or Path()) / LANES / f"{arguments.lane}.json"
     release = resolve(arguments.spec, arguments.python).release
     # What the user chose outlasts a new lock, but a damaged lane does not stand in its way.
-    modules: tuple[str, ...] = ()
+    earlier = None
     with suppress(InputError, FileNotFoundError):
-        modules = Lane.read(path).modules
-    lane = pin_lane(path, release, arguments.python)._replace(modules=modules)
-    atomic.write_bytes(path, lane.render())
+        earlier = Lane.read(path)
+    atomic.write_bytes(path, pin_lane(path, release, arguments.python, earlier).render())
     print(path)
 
 

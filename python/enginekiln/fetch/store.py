@@ -48,7 +48,9 @@ def fetch(pin: Pin) -> Path:
         else:
             return path
     causes = "".join(f"\n  {cause}" for cause in failures or ["no configured index lists it"])
-    settings = "your .condarc" if pin.subdir else "HF_ENDPOINT" if pin.model else "`pip config list`"
+    settings = (
+        "your .condarc" if pin.subdir else "HF_ENDPOINT" if pin.model else "`pip config list`"
+    )
     raise InputError(f"cannot get {pin.file}:{causes}\nCheck the pin, the network and {settings}.")
 
 

@@ -12,10 +12,10 @@ _RULES = {
     "prebuilt_modules.bzl": "prebuilt_modules",
 }
 
-def _modules_targets(package, by_arch, tools):
+def _modules_targets(package, by_arch):
     text = ""
     for arch, fields in by_arch.items():
-        fields = fields | {"arch": arch, "name": "%s_modules_%s" % (package, arch), "overlay": package + "_overlay", "tools": tools}
+        fields = fields | {"arch": arch, "name": "%s_modules_%s" % (package, arch), "overlay": package + "_overlay", "tools": [":tools"]}
         text += "prebuilt_modules(%s)\n" % ", ".join(["%s = %r" % field for field in fields.items()])
     return text
 
@@ -40,14 +40,14 @@ def _companions_repository_impl(ctx):
             return abandon(ctx, "%s/%s names no package of the lane's runtime. Rename or remove it." % (ctx.attr.patches, name))
     if not download(ctx, [runtime[name] for name in names + tools], ctx.attr.lane):
         return None
-    text = ""
+    text = "filegroup(name = 'tools', srcs = %r)\n" % [runtime[tool]["file"] for tool in tools]
     for name in names:
         text += series_target(ctx, name + "_series", "%s/%s" % (ctx.attr.patches, patched.get(name, name)))[0]
         text += "engine_release(name = %r, wheel = %r)\n" % (name, runtime[name]["file"])
         text += "wheels_of(%r, %r, %r, modules = %r)\n" % (name, name, name + "_series", name + "_modules_" if name in modules else None)
     outputs = [name + "_wheel_" for name in names]
     for name, by_arch in modules.items():
-        text += _modules_targets(name, by_arch, [runtime[tool]["file"] for tool in tools])
+        text += _modules_targets(name, by_arch)
         if name not in runtime:  # The engine's own.
             release, series = ["@%s_%s//:%s" % (ctx.attr.lane_name, part, part) for part in ["release", "series"]]
             text += "patch_overlay(name = %r, release = %r, series = %r)\n" % (name + "_overlay", release, series)

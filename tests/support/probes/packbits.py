@@ -7,4 +7,6 @@ import sys
 importlib.import_module(sys.argv[1])
 flashinfer, numpy, torch = map(importlib.import_module, ("flashinfer", "numpy", "torch"))
 bits = torch.rand(1000, generator=torch.Generator().manual_seed(0)) < 0.5
-print(json.dumps([flashinfer.packbits(bits.cuda()).tolist(), numpy.packbits(bits.numpy()).tolist()]))
+print(
+    json.dumps([flashinfer.packbits(bits.cuda()).tolist(), numpy.packbits(bits.numpy()).tolist()])
+)
