@@ -64,11 +64,12 @@ def user_variables(home: Path) -> dict[str, str]:
 
 
 def without_toolkit(bwrap: Path) -> list[str | Path]:
-    """The start of a command that sees this machine, but for its CUDA toolkits."""
+    """The start of a command that sees this machine, but for its CUDA toolkits and ninja."""
     kept = (path for path in Path("/usr/local").iterdir() if not path.name.startswith("cuda"))
     binds = [word for path in kept if path.exists() for word in ("--bind", str(path), str(path))]
-    nvcc = ["--ro-bind", os.devnull, "/usr/bin/nvcc"] if Path("/usr/bin/nvcc").exists() else []
-    return [bwrap, "--dev-bind", "/", "/", "--tmpfs", "/usr/local", *binds, *nvcc]
+    programs = filter(os.path.exists, ("/usr/bin/nvcc", "/usr/bin/ninja"))
+    binds += [word for program in programs for word in ("--ro-bind", os.devnull, program)]
+    return [bwrap, "--dev-bind", "/", "/", "--tmpfs", "/usr/local", *binds]
 
 
 class Server:

@@ -21,9 +21,8 @@ def compiles(installed):
     site, scripts = installed.environment.site, installed.environment.folder / "bin"
     for program in (scripts / "ninja", site / "nvidia/cu13/bin/nvcc"):
         real = program.rename(program.with_suffix(".real"))
-        note = (
-            f'[ "$*" = --version ] || echo "{program.name} $* in $PWD" >> {shlex.quote(str(log))}'
-        )
+        write = f'echo "{program.name} $* in $PWD" >> {shlex.quote(str(log))}'
+        note = f'case "$*" in --version | -V | --list-gpu-arch) ;; *) {write} ;; esac'
         program.write_text(f'#!/bin/sh\n{note}\nexec {shlex.quote(str(real))} "$@"\n')
         program.chmod(0o755)
     log.touch()
