@@ -33,7 +33,17 @@ class Environment(NamedTuple):
     def install(cls, bundle: Path, folder: Path, bytecode: bool = True) -> "Environment":
         uv("venv", "--python", sys.executable, folder)
         options = ["--require-hashes", *["--compile-bytecode"] * bytecode]
-        uv("pip", "install", "--python", folder, *options, "-r", bundle / "requirements.txt")
+        uv(
+            "pip",
+            "install",
+            "--python",
+            folder,
+            *options,
+            "--directory",
+            bundle,
+            "-r",
+            "requirements.txt",
+        )
         return cls(folder)
 
     @property

@@ -44,8 +44,9 @@ def main() -> None:
             f"error: upstream needs a toolkit, and {arguments.toolkit} is none. Give --toolkit."
         )
     with tempfile.TemporaryDirectory() as scratch:
-        environment = Environment.install(arguments.bundle, Path(scratch, "env"))
+        environment = Environment.install(arguments.bundle.absolute(), Path(scratch, "env"))
         ours = _cold_and_warm("ours", environment, arguments, Path(scratch, "a"))
+        uv("pip", "uninstall", "--python", environment.folder, "vllm-prebuilt")
         options = ("--no-deps", "--no-index", "--compile-bytecode", "--python", environment.folder)
         uv("pip", "install", *options, *arguments.upstream)
         theirs = _cold_and_warm("upstream", environment, arguments, Path(scratch, "b"))

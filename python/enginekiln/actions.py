@@ -126,6 +126,12 @@ def pack_modules(index: str, arch: str, out: str) -> None:
         Overlay("", None, [], packing.flashinfer_files(recipes, libraries)).write(Path(out))
 
 
+def pack_model_infos(index: str, out: str) -> None:
+    from enginekiln.prebuilt.packing import write_vllm_wheel
+
+    write_vllm_wheel(Path(index), Path(out))
+
+
 def pack_kernels(out: str, *members: str) -> None:
     """Each member is given as `name=path`."""
     from enginekiln.kernel_wheel import pack_kernel_wheel

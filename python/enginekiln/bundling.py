@@ -12,8 +12,8 @@ from enginekiln.folders import cache_folder
 from enginekiln.lane import Lane, Release, companion_folders, lane_files
 from enginekiln.pinning import pin_lane
 from enginekiln.prebuilt import packing
-from enginekiln.prebuilt.choice import FLASHINFER, Modules, chosen_modules
-from enginekiln.prebuilt.local import built_modules
+from enginekiln.prebuilt.choice import FLASHINFER, Modules, chosen_modules, model_infos_wheel
+from enginekiln.prebuilt.local import built_modules, model_infos
 from enginekiln.releases import Spec, derived_folder, open_release
 from enginekiln.series import Patch, read_series
 from enginekiln.wheel import WheelName
@@ -41,6 +41,9 @@ def build_bundle(
         ]
         pins = [pin for pin in lane.runtime if pin.name not in parts]
         runtime = {pin.file: path for pin, path in zip(pins, fetch_all(pins), strict=True)}
+        if infos := model_infos_wheel(lane):
+            packing.write_vllm_wheel(model_infos(lane), scratch / infos)
+            wheels.append(scratch / infos)
         with exclusive_folder(out):
             write_bundle(lane, wheels, runtime, out)
 

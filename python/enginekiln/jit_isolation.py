@@ -9,6 +9,7 @@ import re
 import sys
 from pathlib import Path
 
+_SITE = Path(__file__).parent.parent
 _STOCK = "stock"
 _MARK = "enginekiln-patched"
 _FLASHINFER_BASE = "FLASHINFER_WORKSPACE_BASE"
@@ -33,7 +34,10 @@ def isolate_flashinfer(patch_set: str, changes_kernels: bool) -> None:
 
 def isolate_vllm(patch_set: str) -> None:
     usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vllm")
-    _key_on(patch_set, "VLLM_CACHE_ROOT", usual)
+    base = _key_on(patch_set, "VLLM_CACHE_ROOT", usual)
+    if importlib.util.find_spec("vllm_prebuilt"):
+        root = Path(os.environ.get("VLLM_CACHE_ROOT") or base).expanduser()
+        importlib.import_module("vllm_prebuilt").install(root, _SITE)
 
 
 def isolate_sglang(patch_set: str) -> None:
@@ -47,7 +51,7 @@ def isolate_sglang(patch_set: str) -> None:
 def _key_on(patch_set: str, variable: str, usual: str) -> str:
     """Move an engine's caches into a folder for these patches, and return where they were."""
     # torch.compile traces the companions' code too, so their patches count.
-    neighbours = " ".join(os.listdir(Path(__file__).parent.parent))
+    neighbours = " ".join(os.listdir(_SITE))
     found = re.findall(r"[+.]sm\d+\.(p[0-9a-f]{10})\b[\w.]*\.dist-info", neighbours)
     key = "-".join(sorted({patch_set, *found} - {_STOCK}))
 

@@ -166,7 +166,7 @@ def rewrite(
 
 
 def write_new_wheel(path: Path, files: Mapping[str, bytes], metadata: str) -> None:
-    """One of our own, for a platform."""
+    """One of our own."""
     name = WheelName.parse(path.name)
     tags = (
         f"Wheel-Version: 1.0\nGenerator: enginekiln\nRoot-Is-Purelib: false\nTag: {name.tags[0]}\n"

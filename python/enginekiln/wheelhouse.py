@@ -67,7 +67,7 @@ def _fill(lane: Lane, wheels: list[Path], runtime: Mapping[str, Path] | None, fo
     lines = [
         f"# {lane.release} {_HEADING} {lane.python} on Linux x86_64.",
         "# Install with: pip install -r requirements.txt",
-        "# With uv, add --compile-bytecode, or the first start takes much longer.",
+        "# Or, in this folder: uv pip install --compile-bytecode -r requirements.txt",
         *([] if runtime is None else ["--no-index"]),
         "--find-links .",
     ]

@@ -45,6 +45,7 @@ def engine_wheels(name, **kwargs):
                 name = "%s_%s_%s" % (name, kind, arch),
                 lane = "@%s_release//:lane.json" % name,
                 runtime = runtime,
-                wheels = ["%s_wheel_%s" % (name, arch), "@%s_companions//:%s" % (name, arch)],
+                wheels = ["%s_wheel_%s" % (name, arch), "@%s_companions//:%s" % (name, arch)] +
+                         (["@%s_companions//:bundled" % name] if runtime else []),
                 **kwargs
             )

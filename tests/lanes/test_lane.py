@@ -57,13 +57,33 @@ def test_the_packages_load_their_prebuilt_modules(installed):
     loaded = installed.probe("modules", engine, runfile("DRIVER"), **NO_COMPILES)
     kernels = ["activation_bf16.so", "kvcache_bf16_1024.so", "rope_bf16_128.so"]
     assert loaded == [*kernels * (engine == "sglang"), "sampling.so"]
-    if engine == "sglang":
-        source = installed.environment.site / "sglang/kernels/jit/csrc/elementwise/kvcache.cuh"
-        kept = source.rename(source.with_suffix(".kept"))
-        source.write_text(kept.read_text() + "// edited\n")
-        after = installed.probe("modules", engine, runfile("DRIVER"), **NO_COMPILES)
-        kept.replace(source)
-        assert set(loaded) - set(after) == {"kvcache_bf16_1024.so"}
+
+
+def check_sglangs_kernels(installed):
+    source = installed.environment.site / "sglang/kernels/jit/csrc/elementwise/kvcache.cuh"
+    kept = source.rename(source.with_suffix(".kept"))
+    source.write_text(kept.read_text() + "// edited\n")
+    loaded = installed.probe("modules", "sglang", runfile("DRIVER"), **NO_COMPILES)
+    kept.replace(source)
+    assert loaded == ["activation_bf16.so", "rope_bf16_128.so", "sampling.so"]
+
+
+def check_vllms_model_infos(installed):
+    folder = installed.environment.site / "vllm/model_executor/models"
+    llama, fresh = installed.probe("model_info", "LlamaForCausalLM", VLLM_CACHE_ROOT="~/first")
+    assert llama == fresh
+    # Mistral's class derives from Llama's, and vLLM's own check sees only Mistral's file.
+    kept = (folder / "llama.py").rename(folder / "llama.kept")
+    (folder / "llama.py").write_text(kept.read_text() + "LlamaForCausalLM.has_noops = True\n")
+    seeded, fresh = installed.probe("model_info", "MistralForCausalLM", VLLM_CACHE_ROOT="~/second")
+    kept.replace(folder / "llama.py")
+    assert (seeded, fresh["has_noops"]) == (None, True)
+
+
+def test_nothing_prebuilt_masks_a_changed_source(installed):
+    {"sglang": check_sglangs_kernels, "vllm": check_vllms_model_infos}[
+        installed.environment.engine
+    ](installed)
 
 
 def test_the_engine_keeps_compiled_code_apart_by_patch_set(installed):

@@ -1,2 +1,2 @@
 def test_the_split_runs_on_the_gpu(installed):
-    installed.pytest("serving/sglang_split.py", "--noconftest")
+    installed.pytest("serving/sglang_split.py", options=["--noconftest"])

@@ -34,11 +34,11 @@ class Installed:
         printed = self.run("-P", _TESTS / f"support/probes/{name}.py", *words, **options)
         return json.loads(printed.splitlines()[-1])
 
-    def pytest(self, *files, **variables):
+    def pytest(self, *files, options=(), **variables):
         """The test tools come after the runtime, so that none hides a locked package."""
         tools = [str(_TESTS), str(Path(pytest.__file__).parent.parent)]
         start = f"import sys; sys.path += {tools}; import pytest; sys.exit(pytest.main())"
         found = {k: v for k, v in os.environ.items() if k.startswith(("RUNFILES_", "TEST_TMPDIR"))}
-        options = ["-q", f"--config-file={_TESTS.parent / 'pyproject.toml'}"]
+        options = [*options, "-q", f"--config-file={_TESTS.parent / 'pyproject.toml'}"]
         paths = [_TESTS / file for file in files]
         print(self.run("-c", start, *options, *paths, **found, **variables)[-400:])

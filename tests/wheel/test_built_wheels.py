@@ -60,7 +60,8 @@ def test_the_wheelhouse_has_the_built_wheels_and_the_same_pins():
     validate_record(flashinfer)
     assert "flashinfer/data/aot/sampling/sampling.so" in zipfile.ZipFile(flashinfer).namelist()
     offline = (runfile("VLLM_BUNDLE") / "requirements.txt").read_text()
-    assert (folder / "requirements.txt").read_text() == offline.replace("--no-index\n", "")
+    online = re.sub(r"(?m)^(--no-index|vllm-prebuilt==.*)\n", "", offline)
+    assert (folder / "requirements.txt").read_text() == online
 
 
 def test_the_installed_package_builds_the_same_bytes(tmp_path):

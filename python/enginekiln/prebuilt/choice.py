@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from enginekiln.arch import ARCHITECTURES, Arch
 from enginekiln.errors import InputError, exit_code_of
-from enginekiln.lane import Lane
+from enginekiln.lane import DEFAULT_PYTHON, Lane
 from enginekiln.pin import Pin
 
 FLASHINFER, SGLANG = "flashinfer-python", "sglang"
@@ -60,11 +60,15 @@ class Modules(NamedTuple):
         return ".m" + hashlib.sha256(repr(self.names).encode()).hexdigest()[:8]
 
 
-def chosen_modules(lane: Lane, arch: Arch) -> dict[str, Modules]:
-    """By package."""
+def _suits_our_toolchain(lane: Lane) -> bool:
     runtime = lane.pin_of("nvidia-cuda-runtime")
     has_tools = all(map(lane.pin_of, (FLASHINFER, *_TOOLS)))
-    if not (has_tools and runtime and runtime.version[:3] == TOOLCHAIN_CUDA[:3]):
+    return bool(has_tools and runtime and runtime.version[:3] == TOOLCHAIN_CUDA[:3])
+
+
+def chosen_modules(lane: Lane, arch: Arch) -> dict[str, Modules]:
+    """By package."""
+    if not _suits_our_toolchain(lane):
         if lane.modules:
             raise InputError(
                 f"{lane.path} lists modules, which need a runtime with FlashInfer for CUDA 13. "
@@ -78,6 +82,15 @@ def chosen_modules(lane: Lane, arch: Arch) -> dict[str, Modules]:
         FLASHINFER: Modules(("sampling", *attention), lane.modules),
         SGLANG: Modules(_SGLANG_KERNELS),
     }
+
+
+def model_infos_wheel(lane: Lane) -> str | None:
+    """The name of the wheel with vLLM's answers about its models, if the bundles have one."""
+    engine = lane.release.wheel
+    # Asking takes the runtime, on the pinned Python.
+    if engine.name != "vllm" or lane.python != DEFAULT_PYTHON or not _suits_our_toolchain(lane):
+        return None
+    return f"vllm_prebuilt-{engine.version}-py3-none-any.whl"
 
 
 def tool_pins(lane: Lane) -> list[Pin]:
@@ -96,7 +109,7 @@ def file_stem(name: str) -> str:
 
 
 def _print_for_bazel(lane: Lane) -> None:
-    """The tools' names, and the attributes of each package's rule for each architecture."""
+    """The tools' names, each package's rule for each architecture, and the bundles' own wheel."""
     rules: dict[str, dict[str, object]] = {}
     for arch in ARCHITECTURES:
         for package, modules in chosen_modules(lane, arch).items():
@@ -105,7 +118,9 @@ def _print_for_bazel(lane: Lane) -> None:
                 "stems": list(map(file_stem, modules.names)),
                 "suffix": modules.suffix,
             }
-    print(json.dumps([[pin.name for pin in tool_pins(lane) if rules], rules]))
+    print(
+        json.dumps([[pin.name for pin in tool_pins(lane) if rules], rules, model_infos_wheel(lane)])
+    )
 
 
 if __name__ == "__main__":

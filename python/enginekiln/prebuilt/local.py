@@ -1,7 +1,12 @@
 """Builds the modules without Bazel, through the same steps and to the same bytes."""
 
 import hashlib
+import os
+import subprocess
 import sys
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from enginekiln import atomic
@@ -14,39 +19,83 @@ from enginekiln.lane import Lane
 from enginekiln.overlay import Overlay
 from enginekiln.pin import read_lock, sha256_of
 from enginekiln.prebuilt import compiler
-from enginekiln.prebuilt.choice import Modules, file_stem, tool_pins
+from enginekiln.prebuilt.choice import SGLANG, Modules, file_stem, tool_pins
 from enginekiln.prebuilt.recipes import HEADERS, INDEX, Recipe, read_index, write_recipes
 from enginekiln.releases import named_file
+from enginekiln.text import decode
 from enginekiln.wheel import Wheel
+
+
+def _lock(name: str) -> Path:
+    return project_folder() / f"third_party/toolchains/{name}.json"
+
+
+def _kept(inputs: Iterable[str], suffix: str, doing: str, make: Callable[[Path], None]) -> Path:
+    """A file that is made once for these inputs' hashes."""
+    key = hashlib.sha256("".join(inputs).encode()).hexdigest()[:32]
+    path = cache_folder() / "prebuilt" / f"{key}{suffix}"
+    with exclusive(path):
+        if not path.exists():
+            print(doing, file=sys.stderr)
+            with atomic.replacing(path) as scratch:
+                make(scratch)
+    return path
 
 
 def built_modules(
     lane: Lane, package: Wheel, overlay: Overlay, modules: Modules, arch: Arch
 ) -> tuple[dict[str, Recipe], dict[str, Path]]:
-    """Each module's recipe and library. A library is kept for as long as its inputs are."""
-    locks = [project_folder() / f"third_party/toolchains/{name}.json" for name in ("cuda", "gcc")]
-    with atomic.scratch_beside(cache_folder() / "modules/recipes") as folder:
+    """Each module's recipe and library."""
+    with atomic.scratch_beside(cache_folder() / "prebuilt/recipes") as folder:
         tools = list(map(named_file, tool_pins(lane)))
         write_recipes(package, overlay, tools, modules, arch, folder)
-        shared = "".join(map(sha256_of, (*locks, Path(compiler.__file__), folder / HEADERS)))
-        libraries = {}
-        for name in modules.names:
+        shared = [_lock("cuda"), _lock("gcc"), Path(compiler.__file__), folder / HEADERS]
+        hashes = list(map(sha256_of, shared))
+
+        def library(name: str) -> Path:
             recipe = folder / f"{file_stem(name)}.zip"
-            key = hashlib.sha256(f"{shared}{sha256_of(recipe)}".encode()).hexdigest()[:32]
-            libraries[name] = library = cache_folder() / "modules" / f"{key}.so"
-            with exclusive(library):
-                if not library.exists():
-                    print(f"Compiling {name} for {arch}", file=sys.stderr)
-                    _compile(recipe, folder / HEADERS, locks[1], library)
+            make = partial(_compile, recipe, folder / HEADERS)
+            return _kept([*hashes, sha256_of(recipe)], ".so", f"Compiling {name} for {arch}", make)
+
+        # Each of SGLang's modules has one source.
+        width = 1 if package.name.distribution == SGLANG else compiler.PARALLEL_COMPILES
+        pool = ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // width, 1))
+        try:
+            libraries = dict(zip(modules.names, pool.map(library, modules.names), strict=True))
+        finally:
+            pool.shutdown(cancel_futures=True)
         return read_index(folder / INDEX), libraries
 
 
-def _compile(recipe: Path, headers: Path, gcc_lock: Path, library: Path) -> None:
+def _compile(recipe: Path, headers: Path, out: Path) -> None:
     cuda = unpacked_wheels("cuda") / "nvidia/cu13"
-    gcc = folder_for("gcc", read_lock(gcc_lock))
-    unpack_lock(gcc_lock, gcc, relocate_gcc)
+    gcc = folder_for("gcc", read_lock(_lock("gcc")))
+    unpack_lock(_lock("gcc"), gcc, relocate_gcc)
     try:
-        with atomic.replacing(library) as scratch:
-            compiler.compile_module(recipe, headers, cuda, gcc, scratch)
+        compiler.compile_module(recipe, headers, cuda, gcc, out)
     except compiler.CompileError as error:
         raise InputError(str(error)) from None
+
+
+def model_infos(lane: Lane) -> Path:
+    """They depend on the release and its lock, and on no patch."""
+    script = Path(__file__).with_name("model_infos.py")
+    pins = [lane.release.wheel, *lane.runtime]
+
+    def ask(out: Path) -> None:
+        python = folder_for("python", read_lock(_lock("python")))
+        unpack_lock(_lock("python"), python)
+        command = [
+            python / "bin/python3.12",
+            "-ISB",
+            "-Wignore",
+            script,
+            out,
+            *map(named_file, pins),
+        ]
+        done = subprocess.run(command, capture_output=True, check=False)
+        if done.returncode:
+            raise InputError(decode(done.stderr).rpartition("error: ")[2].strip())
+
+    inputs = [sha256_of(script), *(pin.sha256 for pin in pins)]
+    return _kept(inputs, ".json", f"Inspecting the models of {lane.release}", ask)

@@ -1,4 +1,4 @@
-"""Puts compiled modules where their package looks for them."""
+"""Puts what was built beforehand where its package looks for it."""
 
 import json
 from collections.abc import Mapping
@@ -7,15 +7,14 @@ from pathlib import Path
 from enginekiln.arch import Arch
 from enginekiln.audit import compiled_findings
 from enginekiln.errors import InputError
-from enginekiln.prebuilt import sglang_lookup
 from enginekiln.prebuilt.recipes import LOOKUP, Recipe
 from enginekiln.wheel import Recorded, WheelName, write_new_wheel
 
 _METADATA = """\
 Metadata-Version: 2.1
-Name: sglang_prebuilt
-Version: {version}
-Summary: The kernels that SGLang would compile at start-up
+Name: {0.distribution}
+Version: {0.version}
+Summary: What the engine would work out at start-up
 """
 
 
@@ -47,6 +46,15 @@ def write_sglang_wheel(
         recipe.key: {"library": Path(recipe.library).name, "sources": recipe.sources}
         for recipe in built.values()
     }
-    files["sglang_prebuilt/__init__.py"] = LOOKUP.read_bytes()
-    files[f"sglang_prebuilt/{sglang_lookup.INDEX}"] = json.dumps(index).encode()
-    write_new_wheel(path, files, _METADATA.format(version=WheelName.parse(path.name).version))
+    _write(path, LOOKUP, json.dumps(index).encode(), files)
+
+
+def write_vllm_wheel(index: Path, path: Path) -> None:
+    _write(path, Path(__file__).with_name("vllm_seed.py"), index.read_bytes(), {})
+
+
+def _write(path: Path, init: Path, index: bytes, files: dict[str, bytes]) -> None:
+    name = WheelName.parse(path.name)
+    own = {"__init__.py": init.read_bytes(), "index.json": index}
+    files = files | {f"{name.distribution}/{file}": data for file, data in own.items()}
+    write_new_wheel(path, files, _METADATA.format(name))

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 LOADER = "sglang.kernels.jit.utils.compile.loader"
-INDEX = "index.json"
 
 
 def key_of(spec: Any, site: Path) -> str:  # noqa: ANN401 - SGLang's BuildSpec
@@ -27,7 +26,7 @@ def key_of(spec: Any, site: Path) -> str:  # noqa: ANN401 - SGLang's BuildSpec
 
 def _library_for(spec: object, site: Path) -> Path | None:
     here = Path(__file__).parent
-    entry = json.loads((here / INDEX).read_bytes()).get(key_of(spec, site))
+    entry = json.loads((here / "index.json").read_bytes()).get(key_of(spec, site))
     if entry and all(
         (site / name).is_file() and hashlib.sha256((site / name).read_bytes()).hexdigest() == digest
         for name, digest in entry["sources"].items()

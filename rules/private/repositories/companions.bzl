@@ -7,6 +7,7 @@ load(":series.bzl", "build_file", "series_target")
 _RULES = {
     "engine_release.bzl": "engine_release",
     "engine_wheels.bzl": "wheels_of",
+    "model_infos.bzl": "model_infos",
     "patch_overlay.bzl": "patch_overlay",
     "patch_series.bzl": "patch_series",
     "prebuilt_modules.bzl": "prebuilt_modules",
@@ -33,7 +34,7 @@ def _companions_repository_impl(ctx):
     answer = try_python(ctx, ["-m", "enginekiln.prebuilt.choice", ctx.workspace_root.get_child(ctx.attr.lane)])
     if answer.return_code:
         return abandon(ctx, answer.stderr.strip().removeprefix("error: "))
-    tools, modules = json.decode(answer.stdout)
+    tools, modules, infos = json.decode(answer.stdout)
     names = sorted({name: None for name in lane.get("pruned", []) + patched.keys() + [n for n in modules if n in runtime]})
     for name in names:
         if name not in runtime:
@@ -45,11 +46,15 @@ def _companions_repository_impl(ctx):
         text += series_target(ctx, name + "_series", "%s/%s" % (ctx.attr.patches, patched.get(name, name)))[0]
         text += "engine_release(name = %r, wheel = %r)\n" % (name, runtime[name]["file"])
         text += "wheels_of(%r, %r, %r, modules = %r)\n" % (name, name, name + "_series", name + "_modules_" if name in modules else None)
+    release, series = ["@%s_%s//:%s" % (ctx.attr.lane_name, part, part) for part in ["release", "series"]]
+    if infos:
+        text += "model_infos(name = 'bundled', release = %r, runtime = '@%s_wheels//:files', wheel = %r)\n" % (release, ctx.attr.lane_name, infos)
+    else:
+        text += "filegroup(name = 'bundled')\n"
     outputs = [name + "_wheel_" for name in names]
     for name, by_arch in modules.items():
         text += _modules_targets(name, by_arch)
         if name not in runtime:  # The engine's own.
-            release, series = ["@%s_%s//:%s" % (ctx.attr.lane_name, part, part) for part in ["release", "series"]]
             text += "patch_overlay(name = %r, release = %r, series = %r)\n" % (name + "_overlay", release, series)
             outputs.append(name + "_modules_")
     for arch in ARCHITECTURES:
