@@ -21,7 +21,7 @@ from enginekiln.series import read_series
 
 _TARGET = "//:vllm_wheel_sm120"
 # sm90 keeps the most code, and sglang-kernel has the largest library.
-_LARGEST = ("//:vllm_wheelhouse_sm90", "//:sglang_wheelhouse_sm90")
+_LARGEST = ("//:vllm_wheel_sm90", "@sglang_companions//:sglang-kernel_wheel_sm90")
 _EDITS, _BASELINES = 9, 3
 
 

@@ -2,11 +2,12 @@
 
 import re
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
@@ -39,7 +40,7 @@ def pin_lane(path: Path, release: Release, python: str, earlier: Lane | None = N
     with open_release(release) as tree:
         listed = map(Requirement, tree.wheel.header_values("METADATA", "Requires-Dist"))
         needs = [need for need in listed if "extra" not in str(need.marker)]
-        policy = Policy(_tested_versions(tree), tuple(constraints), wheels_only=True)
+        policy = Policy(_tested_versions(tree), _checked(constraints, path), wheels_only=True)
     wanted = [f"{engine.name}=={engine.version}"]
     policy = policy._replace(before=_release_date(wanted, python))
     # uv allows a pre-release only where a direct requirement names one.
@@ -51,6 +52,15 @@ def pin_lane(path: Path, release: Release, python: str, earlier: Lane | None = N
     pruned = tuple(p.name for p in runtime if p.name in ENGINES and not p.file.endswith("-any.whl"))
     replaced, modules = tuple(locking.replaced.values()), earlier.modules if earlier else ()
     return Lane(path, release, python, pruned, runtime, extras, replaced, modules, constraints)
+
+
+def _checked(constraints: Iterable[str], path: Path) -> tuple[str, ...]:
+    try:
+        return tuple(str(Requirement(text)) for text in constraints)
+    except InvalidRequirement as error:
+        raise InputError(
+            f"{path} has a bad constraint. Write it like numpy<2.3:\n{error}"
+        ) from None
 
 
 def _tested_versions(tree: SourceTree) -> tuple[str, ...]:

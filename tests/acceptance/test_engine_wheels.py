@@ -21,6 +21,15 @@ def test_checkouts_and_installed_clis_give_the_same_bytes(clone, tmp_path):
         assert filecmp.cmp(home / "out" / expected.name, expected, shallow=False)
 
 
+@pytest.mark.parametrize("lane", ["vllm_0_22", "sglang"])
+def test_bazel_and_the_cli_give_the_same_bundle(clone, lane):
+    checkout = clone()
+    expected = checkout.build(f"//:{lane}_bundle_sm90")
+    command = ("-m", "enginekiln", "bundle", lane, "--arch", "sm90", "-o", "out")
+    checkout.run(sys.executable, *command, PYTHONPATH=":".join(sys.path))
+    checkout.run("diff", "--recursive", expected, "out")
+
+
 @pytest.mark.parametrize(
     ("lane", "tool"), [("vllm", "pip"), ("vllm_0_22", "uv"), ("vllm_0_35", "uv")]
 )

@@ -95,3 +95,6 @@ def test_a_new_lock_keeps_and_obeys_what_the_user_chose(project):
     versions, lane, _ = pin(project)
     assert versions == {"held": "1.0"}
     assert chosen.items() <= lane.items()
+    bad = lane | {"constraints": {"--index-url=elsewhere": "an option"}}
+    (project.root / "third_party/lanes/toy.json").write_text(json.dumps(bad))
+    assert "bad constraint" in project.run("pin", "toy", "vllm==9.0", expect=1).stderr

@@ -51,7 +51,7 @@ class StandIn(types.ModuleType):
 
     __path__: list[str] = []  # noqa: RUF012 - as a package's
 
-    def __getattr__(self, name: str) -> "StandIn":
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__") and name != "__version__":
             raise AttributeError(name)
         return stand_in(f"{self.__name__}.{name}")

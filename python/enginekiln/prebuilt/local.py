@@ -1,11 +1,12 @@
 """Builds the modules without Bazel, through the same steps and to the same bytes."""
 
 import hashlib
+import multiprocessing
 import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -30,6 +31,15 @@ def _lock(name: str) -> Path:
     return project_folder() / f"third_party/toolchains/{name}.json"
 
 
+def _conda_tool(name: str, finish: Callable[[Path], None] | None = None) -> Path:
+    prefix = folder_for(name, read_lock(_lock(name)))
+    if not prefix.is_dir():
+        # In a child, as rattler's threads sometimes crash a normal exit.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+            child.submit(unpack_lock, _lock(name), prefix, finish).result()
+    return prefix
+
+
 def _kept(inputs: Iterable[str], suffix: str, doing: str, make: Callable[[Path], None]) -> Path:
     """A file that is made once for these inputs' hashes."""
     key = hashlib.sha256("".join(inputs).encode()).hexdigest()[:32]
@@ -51,10 +61,11 @@ def built_modules(
         write_recipes(package, overlay, tools, modules, arch, folder)
         shared = [_lock("cuda"), _lock("gcc"), Path(compiler.__file__), folder / HEADERS]
         hashes = list(map(sha256_of, shared))
+        toolchain = unpacked_wheels("cuda") / "nvidia/cu13", _conda_tool("gcc", relocate_gcc)
 
         def library(name: str) -> Path:
             recipe = folder / f"{file_stem(name)}.zip"
-            make = partial(_compile, recipe, folder / HEADERS)
+            make = partial(_compile, recipe, folder / HEADERS, *toolchain)
             return _kept([*hashes, sha256_of(recipe)], ".so", f"Compiling {name} for {arch}", make)
 
         # Each of SGLang's modules has one source.
@@ -67,10 +78,7 @@ def built_modules(
         return read_index(folder / INDEX), libraries
 
 
-def _compile(recipe: Path, headers: Path, out: Path) -> None:
-    cuda = unpacked_wheels("cuda") / "nvidia/cu13"
-    gcc = folder_for("gcc", read_lock(_lock("gcc")))
-    unpack_lock(_lock("gcc"), gcc, relocate_gcc)
+def _compile(recipe: Path, headers: Path, cuda: Path, gcc: Path, out: Path) -> None:
     try:
         compiler.compile_module(recipe, headers, cuda, gcc, out)
     except compiler.CompileError as error:
@@ -83,16 +91,9 @@ def model_infos(lane: Lane) -> Path:
     pins = [lane.release.wheel, *lane.runtime]
 
     def ask(out: Path) -> None:
-        python = folder_for("python", read_lock(_lock("python")))
-        unpack_lock(_lock("python"), python)
-        command = [
-            python / "bin/python3.12",
-            "-ISB",
-            "-Wignore",
-            script,
-            out,
-            *map(named_file, pins),
-        ]
+        python = _conda_tool("python") / "bin/python3.12"
+        command: list[str | Path] = [python, "-ISB", "-Wignore", script, out]
+        command += map(named_file, pins)
         done = subprocess.run(command, capture_output=True, check=False)
         if done.returncode:
             raise InputError(decode(done.stderr).rpartition("error: ")[2].strip())

@@ -86,7 +86,7 @@ def _unpack(wheels: list[Wheel], overlay: Overlay, site: Path) -> Iterator[Membe
 def _ask(package: str, names: list[str], arch: Arch, root: Path) -> dict[str, dict[str, str]]:
     guest = Path(__file__).with_name("guest.py").absolute()
     capability = f"{arch.major}{arch.minor}"
-    command = [
+    command: list[str | Path] = [
         Path(sys.executable).absolute(),
         "-sSBP",
         guest,
@@ -152,7 +152,13 @@ def _steps(
     name: str, build_file: Path, tree: _Tree
 ) -> tuple[list[tuple[str, list[str]]], list[str]]:
     """Each source with its flags, and the libraries to link."""
-    command = [tree.root / "site/ninja.program", "-C", build_file.parent, "-t", "compdb"]
+    command: list[str | Path] = [
+        tree.root / "site/ninja.program",
+        "-C",
+        build_file.parent,
+        "-t",
+        "compdb",
+    ]
     units, libraries = [], []
     for step in json.loads(subprocess.run(command, capture_output=True, check=True).stdout):
         program, *words = shlex.split(tree.relative(step["command"]))
