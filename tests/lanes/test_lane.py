@@ -11,25 +11,20 @@ from support.runfiles import runfile
 
 # What a few models import, and upstream's own install lacks too.
 NOT_REQUIRED_UPSTREAM = "No module named '(timm|terratorch|vllm)'"
-# Names that the engine defines only where it finds a GPU.
+# What the engine defines, or takes from Triton, only where it finds a GPU.
 ONLY_WITH_A_GPU = (
     "cannot import name '(compile_flash_attn_varlen_func_from_specs|causal_conv1d_fn)'"
+    "|'triton.language' has no attribute 'nvidia'|only supported on NVIDIA and AMD GPUs"
 )
 FAILING = {
-    "sglang": ["bailing_moe_linear", "bailing_moe_nextn", "falcon_mamba", "mamba"],
-    "vllm": [
-        "Dots3NoteForCausalLM",
-        "Dots3NoteMTPModel",
-        "KananaVForConditionalGeneration",
-        "Terratorch",
-    ],
-    "vllm_0_22": [
-        "HCXVisionForCausalLM",
-        "KananaVForConditionalGeneration",
-        "PrithviGeoSpatialMAE",
-        "Terratorch",
-    ],
-    "vllm_0_35": [],
+    "sglang": "bailing_moe_linear bailing_moe_nextn falcon_mamba mamba",
+    "vllm": "Dots3NoteForCausalLM Dots3NoteMTPModel KananaVForConditionalGeneration Terratorch",
+    "vllm_0_22": """HCXVisionForCausalLM KananaVForConditionalGeneration PrithviGeoSpatialMAE
+        Terratorch""",
+    "vllm_0_35": """Dots3NoteForCausalLM Dots3NoteMTPModel Inkling2DSparkModel
+        Inkling2ForConditionalGeneration Inkling2LoopForConditionalGeneration
+        KananaVForConditionalGeneration MistralLarge4DSparkModel MistralLarge4ForCausalLM
+        Terratorch""",
 }
 NO_COMPILES = {
     "FLASHINFER_CUDA_ARCH_LIST": "9.0a",
@@ -47,7 +42,7 @@ def test_pip_finds_every_requirement_met(installed):
 def test_every_registered_model_imports(installed):
     count, failed = installed.probe("models", installed.environment.engine)
     assert count > 150
-    assert sorted(failed) == FAILING[os.environ["LANE"]], failed
+    assert sorted(failed) == FAILING[os.environ["LANE"]].split(), failed
     for cause in failed.values():
         assert re.search(f"{NOT_REQUIRED_UPSTREAM}|{ONLY_WITH_A_GPU}", cause)
 

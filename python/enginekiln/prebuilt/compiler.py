@@ -74,13 +74,12 @@ def compile_module(recipe: Path, headers: Path, cuda: Path, gcc: Path, out: Path
                     "Mend the patch that changes these files, or take the module off the lane."
                 )
 
-        objects = [f"{index}.o" for index in range(len(plan["units"]))]
+        units = {f"{index}.o": unit for index, unit in enumerate(plan["units"])}
+        commands = [
+            _compile_command(source, flags, name) for name, (source, flags) in units.items()
+        ]
         with ThreadPoolExecutor(min(PARALLEL_COMPILES, len(os.sched_getaffinity(0)))) as pool:
-            list(
-                pool.map(
-                    lambda unit, name: run(_compile_command(*unit, name)), plan["units"], objects
-                )
-            )
+            list(pool.map(run, commands))
         link = [_GCC, *_HOST, "-shared", "-Wl,--strip-all,--gc-sections,-z,relro"]
         # Empty libraries only name what the module loads.
         needed = [SONAMES[name] for name in plan["libraries"]]
@@ -88,26 +87,9 @@ def compile_module(recipe: Path, headers: Path, cuda: Path, gcc: Path, out: Path
             run([*link, "-nostdlib", "-xc", os.devnull, f"-Wl,-soname,{soname}", "-o", soname])
         # As in manylinux: symbols come from the oldest supported libstdc++, and what it lacks
         # is linked in statically.
-        standard = [
-            "gcc/lib/libstdc++.so.6",
-            "-l:libstdc++.a",
-            "-Wl,--exclude-libs,libstdc++.a",
-            "-lm",
-        ]
-        run(
-            [
-                *link,
-                *objects,
-                "-Wl,--no-as-needed",
-                *needed,
-                "-Wl,--as-needed",
-                *standard,
-                "-pthread",
-                "-ldl",
-                "-o",
-                "module.so",
-            ]
-        )
+        standard = ["gcc/lib/libstdc++.so.6", "-l:libstdc++.a", "-Wl,--exclude-libs,libstdc++.a"]
+        link += [*units, "-Wl,--no-as-needed", *needed, "-Wl,--as-needed", *standard]
+        run([*link, "-lm", "-pthread", "-ldl", "-o", "module.so"])
         out.write_bytes(Path(scratch, "module.so").read_bytes())
 
 

@@ -9,6 +9,7 @@ import ctypes
 import hashlib
 import importlib
 import json
+import logging
 import os
 import re
 import site
@@ -28,7 +29,8 @@ _NOT_IMPORTED = re.compile(r".*(\.(a|h|hpp|cuh?|cubin|inl)|/)")
 
 
 def _unpack(wheels: list[str], folder: Path) -> None:
-    owners = {}  # Where wheels share a file, the last one wins, however the threads run.
+    # Where wheels share a file, the last one wins, however the threads run.
+    owners: dict[str, str] = {}
     for wheel in wheels:
         with zipfile.ZipFile(wheel) as archive:
             owners |= {n: wheel for n in archive.namelist() if not _NOT_IMPORTED.fullmatch(n)}
@@ -57,7 +59,7 @@ class _WithoutDriver(ctypes.CDLL):
 def _answers(folder: Path) -> dict[str, object]:
     registry = importlib.import_module(_MODELS + "registry")
     vars(registry)["_run_in_subprocess"] = lambda function: function()
-    answers = {}
+    answers: dict[str, object] = {}
     for model in registry.ModelRegistry.models.values():
         # The others choose their class by the GPU's maker. Old releases keep no answers.
         if not model.module_name.startswith(_MODELS) or not hasattr(model, "_get_cache_dir"):
@@ -86,7 +88,8 @@ def main(out: str, *wheels: str) -> None:
         _unpack(sorted(wheels, key=os.path.basename), folder)
         os.environ.clear()
         os.environ |= {"HOME": scratch, "TMPDIR": scratch, "USER": "user", "PATH": "/nonexistent"}
-        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "VLLM_LOGGING_LEVEL": "CRITICAL"}
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        logging.disable()
         vars(ctypes)["CDLL"] = _WithoutDriver
         site.addsitedir(str(folder))
         Path(out).write_text(json.dumps(_answers(folder), sort_keys=True))
