@@ -15,9 +15,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from enginekiln.lane import find_lane
-from enginekiln.releases import named_file
-from enginekiln.series import read_series
+from enginekiln.lanes.lane import find_lane
+from enginekiln.lanes.releases import named_file
+from enginekiln.patches.series import read_series
 
 _TARGET = "//:vllm_wheel_sm120"
 # sm90 keeps the most code, and sglang-kernel has the largest library.

@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -8,3 +9,10 @@ settings.load_profile("seeded")
 if scratch := os.environ.get("TEST_TMPDIR"):
     os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = scratch
     os.environ["PYTEST_DEBUG_TEMPROOT"] = scratch
+
+
+@pytest.fixture
+def project(tmp_path):
+    from support.toy import Project
+
+    return Project(tmp_path)

@@ -34,6 +34,29 @@ def pytest_binary(name, srcs, deps = [], data = [], **kwargs):
     """For tests that run Bazel themselves or use the network, through `bazel run`."""
     _pytest(python_binary, name, srcs, deps, data, **kwargs)
 
+# buildifier: disable=unnamed-macro
+def package_tests(exclude):
+    """Declares `<layer>_test` for each folder of `package`, and a target for each command's file.
+
+    Args:
+      exclude: The files that have targets of their own.
+    """
+    groups = {}
+    for path in native.glob(["package/*/test_*.py"], exclude = exclude):
+        _, layer, file = path.split("/")
+        name = "commands_" + file.removeprefix("test_").removesuffix(".py") if layer == "commands" else layer
+        groups.setdefault(name, []).append(path)
+    for name, srcs in groups.items():
+        pytest_test(
+            name = name + "_test",
+            size = "large",
+            srcs = srcs,
+            data = ["@enginekiln_bubblewrap//:files"],
+            files = {"BWRAP": "@enginekiln_bubblewrap//:program"},
+            tags = ["cpu"],
+            deps = ["//python:enginekiln", "@enginekiln_bootstrap//:packages"],
+        )
+
 def patch_tests(lane, srcs):
     """Runs behaviour tests on a lane's wheel, and checks that they fail on upstream's.
 

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import rattler
 
-from enginekiln import atomic, document
-from enginekiln.errors import exit_code_of
+from enginekiln.base import atomic, document
+from enginekiln.base.errors import exit_code_of
 from enginekiln.fetch.conda_client import conda_client
-from enginekiln.fetch.store import load_conda_libraries
-from enginekiln.lane import DEFAULT_PYTHON
-from enginekiln.pin import Pin
-from enginekiln.resolver import Policy, resolve_requirements
+from enginekiln.fetch.pin import Pin
+from enginekiln.fetch.toolchains import load_conda_libraries
+from enginekiln.lanes.lane import DEFAULT_PYTHON
+from enginekiln.lanes.resolver import Policy, resolve_requirements
 
 _OLDEST_HOST = {"__glibc": "2.28", "__linux": "4.18", "__unix": "0"}
 

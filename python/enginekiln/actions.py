@@ -5,14 +5,14 @@
 import sys
 from pathlib import Path
 
-from enginekiln.arch import parse_arch
-from enginekiln.errors import InputError, exit_code_of
+from enginekiln.base.errors import InputError, exit_code_of
+from enginekiln.gpu.arch import parse_arch
 
 
 def name_series(folder: str) -> None:
     """Print what Bazel must know before any action runs: the patch set, and if it may compile."""
-    from enginekiln.engine import is_cmake_source
-    from enginekiln.series import patch_set, read_series
+    from enginekiln.engines.engine import is_cmake_source
+    from enginekiln.patches.series import patch_set, read_series
 
     try:
         patches = read_series(Path(folder))
@@ -24,15 +24,15 @@ def name_series(folder: str) -> None:
 
 
 def index(sdist: str, out: str) -> None:
-    from enginekiln.sdist import index_sdist
+    from enginekiln.engines.sdist import index_sdist
 
     index_sdist(Path(sdist), Path(out))
 
 
 def patch(folder: str, shown_as: str, out: str, wheel: str, sdist: str | None = None) -> None:
-    from enginekiln.overlay import make_overlay
-    from enginekiln.series import read_series
-    from enginekiln.source import open_tree
+    from enginekiln.build.overlay import make_overlay
+    from enginekiln.engines.source import open_tree
+    from enginekiln.patches.series import read_series
 
     patches = read_series(Path(folder), shown_as) if folder else []
     with open_tree(Path(wheel), Path(sdist) if sdist else None) as tree:
@@ -40,16 +40,16 @@ def patch(folder: str, shown_as: str, out: str, wheel: str, sdist: str | None = 
 
 
 def prune(upstream: str, arch: str, folder: str, *needs: str) -> None:
-    from enginekiln.assembly import prune_wheel
-    from enginekiln.wheel import Wheel
+    from enginekiln.build.assembly import prune_wheel
+    from enginekiln.wheels.wheel import Wheel
 
     with Wheel(Path(upstream)) as wheel:
         prune_wheel(wheel, parse_arch(arch), Path(folder), needs)
 
 
 def pack_extension(library: str, name: str, out: str, notice: str) -> None:
-    from enginekiln.overlay import Overlay
-    from enginekiln.wheel import Recorded
+    from enginekiln.build.overlay import Overlay
+    from enginekiln.wheels.wheel import Recorded
 
     if notice:
         print(f"warning: {notice}", file=sys.stderr)
@@ -60,10 +60,10 @@ def pack_extension(library: str, name: str, out: str, notice: str) -> None:
 def assemble(pruned: str, overlay: str, suffix: str, folder: str, *extensions: str) -> None:
     from contextlib import ExitStack
 
-    from enginekiln.archive import Archive
-    from enginekiln.assembly import patch_wheel
-    from enginekiln.overlay import Overlay
-    from enginekiln.wheel import Wheel
+    from enginekiln.build.assembly import patch_wheel
+    from enginekiln.build.overlay import Overlay
+    from enginekiln.wheels.archive import Archive
+    from enginekiln.wheels.wheel import Wheel
 
     with Wheel(Path(pruned)) as wheel, ExitStack() as stack:
         archives = (stack.enter_context(Archive(Path(path))) for path in (overlay, *extensions))
@@ -73,8 +73,8 @@ def assemble(pruned: str, overlay: str, suffix: str, folder: str, *extensions: s
 
 
 def audit(built: str, source: str, arch: str, out: str) -> None:
-    from enginekiln.audit import audit as run_audit
-    from enginekiln.wheel import Wheel
+    from enginekiln.build.audit import audit as run_audit
+    from enginekiln.wheels.wheel import Wheel
 
     with Wheel(Path(built)) as wheel, Wheel(Path(source)) as parent:
         run_audit(wheel, parent, parse_arch(arch))
@@ -82,15 +82,15 @@ def audit(built: str, source: str, arch: str, out: str) -> None:
 
 
 def wheelhouse(lane: str, folder: str, *wheels: str) -> None:
-    from enginekiln.lane import Lane
-    from enginekiln.wheelhouse import write_wheelhouse
+    from enginekiln.build.wheelhouse import write_wheelhouse
+    from enginekiln.lanes.lane import Lane
 
     write_wheelhouse(Lane.read(Path(lane)), list(map(Path, wheels)), Path(folder))
 
 
 def bundle(runtime: str, lane: str, folder: str, *wheels: str) -> None:
-    from enginekiln.lane import Lane
-    from enginekiln.wheelhouse import write_bundle
+    from enginekiln.build.wheelhouse import write_bundle
+    from enginekiln.lanes.lane import Lane
 
     pinned = {path.name: path for path in Path(runtime).iterdir()}
     write_bundle(Lane.read(Path(lane)), list(map(Path, wheels)), pinned, Path(folder))
@@ -101,11 +101,11 @@ def describe_modules(
 ) -> None:
     import json
 
-    from enginekiln.archive import Archive
-    from enginekiln.overlay import Overlay
-    from enginekiln.prebuilt.choice import Modules
-    from enginekiln.prebuilt.recipes import write_recipes
-    from enginekiln.wheel import Wheel
+    from enginekiln.build.overlay import Overlay
+    from enginekiln.build.prebuilt.choice import Modules
+    from enginekiln.build.prebuilt.recipes import write_recipes
+    from enginekiln.wheels.archive import Archive
+    from enginekiln.wheels.wheel import Wheel
 
     chosen, wheels = Modules(*json.loads(modules)), list(map(Path, tools))
     with Wheel(Path(upstream)) as wheel, Archive(Path(overlay)) as changes:
@@ -113,10 +113,10 @@ def describe_modules(
 
 
 def pack_modules(index: str, arch: str, out: str) -> None:
-    from enginekiln.overlay import Overlay
-    from enginekiln.prebuilt import packing
-    from enginekiln.prebuilt.choice import file_stem
-    from enginekiln.prebuilt.recipes import read_index
+    from enginekiln.build.overlay import Overlay
+    from enginekiln.build.prebuilt import packing
+    from enginekiln.build.prebuilt.choice import file_stem
+    from enginekiln.build.prebuilt.recipes import read_index
 
     recipes = read_index(Path(index))
     libraries = {name: Path(index).with_name(f"{file_stem(name)}.so") for name in recipes}
@@ -127,22 +127,22 @@ def pack_modules(index: str, arch: str, out: str) -> None:
 
 
 def pack_model_infos(index: str, out: str) -> None:
-    from enginekiln.prebuilt.packing import write_vllm_wheel
+    from enginekiln.build.prebuilt.packing import write_vllm_wheel
 
     write_vllm_wheel(Path(index), Path(out))
 
 
 def pack_kernels(out: str, *members: str) -> None:
     """Each member is given as `name=path`."""
-    from enginekiln.kernel_wheel import pack_kernel_wheel
+    from enginekiln.build.kernel_wheel import pack_kernel_wheel
 
     pairs = (member.partition("=") for member in members)
     pack_kernel_wheel({name: Path(path) for name, _, path in pairs}, Path(out))
 
 
 def audit_kernels(built: str, arch: str, out: str) -> None:
-    from enginekiln.kernel_wheel import audit_kernel_wheel
-    from enginekiln.wheel import Wheel
+    from enginekiln.build.kernel_wheel import audit_kernel_wheel
+    from enginekiln.wheels.wheel import Wheel
 
     with Wheel(Path(built)) as wheel:
         audit_kernel_wheel(wheel, parse_arch(arch))

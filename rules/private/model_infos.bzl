@@ -9,9 +9,9 @@ def _model_infos_impl(ctx):
     wheels = [upstream] + [file for file in ctx.files.runtime if file.extension == "whl"]
     ctx.actions.run(
         executable = ctx.file._python,
-        arguments = [ctx.actions.args().add_all(["-sSBP", "-Wignore", ctx.file._script, index] + wheels)],
+        arguments = [ctx.actions.args().add_all(["-sSBP", "-Wignore", ctx.file._script, ctx.file._unpacking, index] + wheels)],
         inputs = wheels,
-        tools = ctx.files._python_files + ctx.files._script,
+        tools = ctx.files._python_files + ctx.files._script + ctx.files._unpacking,
         outputs = [index],
         mnemonic = "InspectModels",
         progress_message = "Inspecting the models of " + upstream.basename,
@@ -36,6 +36,7 @@ model_infos = rule(
         "release": attr.label(providers = [ReleaseInfo], mandatory = True),
         "runtime": attr.label(allow_files = True, mandatory = True),
         "wheel": attr.string(mandatory = True, doc = "Its file's name."),
-        "_script": attr.label(default = "//python:enginekiln/prebuilt/model_infos.py", allow_single_file = True),
+        "_script": attr.label(default = "//python:enginekiln/engines/embedded/model_infos.py", allow_single_file = True),
+        "_unpacking": attr.label(default = "//python:enginekiln/fetch/unpacking.py", allow_single_file = True),
     },
 )

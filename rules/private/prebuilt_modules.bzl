@@ -8,7 +8,7 @@ def _one_source(_os, _inputs):
     return {"cpu": 1, "memory": 2048}
 
 def _many_sources(_os, _inputs):
-    """As PARALLEL_COMPILES in enginekiln.prebuilt.compiler."""
+    """As PARALLEL_COMPILES in enginekiln.build.prebuilt.compiler."""
     return {"cpu": 4, "memory": 8192}
 
 def _compile(ctx, recipe, headers, stem, resource_set):
@@ -69,12 +69,12 @@ prebuilt_modules = rule(
     doc = "For FlashInfer, files for its wheel. For SGLang, a wheel of their own.",
     attrs = ACTION_ATTRS | {
         "arch": attr.string(values = ARCHITECTURES, mandatory = True),
-        "modules": attr.string(mandatory = True, doc = "As enginekiln.prebuilt.choice prints them."),
+        "modules": attr.string(mandatory = True, doc = "As enginekiln.build.prebuilt.choice prints them."),
         "overlay": attr.label(allow_single_file = True, providers = [ReleaseInfo, SeriesInfo], mandatory = True),
         "stems": attr.string_list(mandatory = True),
         "suffix": attr.string(mandatory = True),
         "tools": attr.label_list(allow_files = [".whl"]),
-        "_compiler": attr.label(default = "//python:enginekiln/prebuilt/compiler.py", allow_single_file = True),
+        "_compiler": attr.label(default = "//python:enginekiln/build/prebuilt/compiler.py", allow_single_file = True),
         "_cuda": attr.label(default = "@enginekiln_cuda//:toolkit"),
         "_gcc": attr.label(default = "@enginekiln_gcc//:all"),
         "_nvcc": attr.label(default = "@enginekiln_cuda//:nvcc", allow_single_file = True),

@@ -35,7 +35,7 @@ def holds_a_library(_os, _inputs):
     return {"cpu": 1, "memory": 2000}
 
 def wheel_version(upstream, arch, patch_set):
-    """As enginekiln.manifest writes it."""
+    """As enginekiln.wheels.manifest writes it."""
     version = upstream.basename.split("-")[1]
     return "%s%s%s.%s" % (version, "." if "+" in version else "+", arch, patch_set)
 

@@ -10,10 +10,10 @@ import zipfile
 import pytest
 from support.toy import diff
 
-from enginekiln import fatbin
-from enginekiln.arch import parse_arch
-from enginekiln.native.sources import read_sdist
-from enginekiln.releases import named_file, resolve
+from enginekiln.build.native.sources import read_sdist
+from enginekiln.gpu import fatbin
+from enginekiln.gpu.arch import parse_arch
+from enginekiln.lanes.releases import named_file, resolve
 
 WHEEL, LIBRARY = "//:vllm_0_22_wheel_sm90", "vllm/_moe_C.abi3.so"
 NATIVE = "@vllm_0_22_native_sm90//:"

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from enginekiln.fetch.pin import read_lock
 from enginekiln.fetch.store import fetch
-from enginekiln.pin import read_lock
 
 TARGET = "//:vllm_wheel_sm120"
 

@@ -9,8 +9,8 @@ import zipfile
 import pytest
 from support.toy import GIT_USER, diff, members
 
-from enginekiln.lane import Lane
-from enginekiln.releases import named_file, resolve
+from enginekiln.lanes.lane import Lane
+from enginekiln.lanes.releases import named_file, resolve
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import zipfile
 
 from support.runfiles import runfile
 
-from enginekiln import fatbin, manylinux
+from enginekiln.gpu import fatbin, manylinux
 
 KERNEL = re.compile(rb"_ZN4vllm3moe14moe_sum_kernel\w+")
 WAITS = """

@@ -4,11 +4,11 @@ import subprocess
 import pytest
 from support.runfiles import runfile, validate_record
 
-from enginekiln import elf
-from enginekiln.arch import parse_arch
-from enginekiln.errors import InputError
-from enginekiln.kernel_wheel import audit_kernel_wheel, pack_kernel_wheel
-from enginekiln.wheel import Wheel
+from enginekiln.base.errors import InputError
+from enginekiln.build.kernel_wheel import audit_kernel_wheel, pack_kernel_wheel
+from enginekiln.gpu import elf
+from enginekiln.gpu.arch import parse_arch
+from enginekiln.wheels.wheel import Wheel
 
 
 def compiles(variable):

@@ -3,7 +3,7 @@ import os
 import pytest
 from support.installed import Installed
 
-from enginekiln import gpus
+from enginekiln.gpu import gpus
 
 
 def pytest_configure():

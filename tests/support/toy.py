@@ -104,6 +104,9 @@ class Project:
             "PIP_CONFIG_FILE": os.devnull,
             "PIP_FIND_LINKS": str(self.index),
             "PIP_NO_INDEX": "1",
+            # Otherwise each command compiles pip anew.
+            "PYTHONDONTWRITEBYTECODE": "",
+            "PYTHONPYCACHEPREFIX": os.environ.get("PYTHONPYCACHEPREFIX", str(root.parent / "pyc")),
         }
         if "BWRAP" in os.environ:
             self.environment["ENGINEKILN_BWRAP"] = str(runfile("BWRAP"))

@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 
+from enginekiln.base.errors import exit_code_of
 from enginekiln.cli import doctor, executor, patches, wheels
-from enginekiln.errors import exit_code_of
 
 
 def main(argv: list[str] | None = None) -> int:

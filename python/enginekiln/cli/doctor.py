@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from enginekiln.arch import parse_arch
 from enginekiln.cli.options import Arguments, Commands, add_command, print_json
-from enginekiln.doctor.environment import find_environment
-from enginekiln.doctor.examination import examine
-from enginekiln.doctor.packages import read_requirements
-from enginekiln.lane import find_lane
+from enginekiln.commands.doctor.environment import find_environment
+from enginekiln.commands.doctor.examination import examine
+from enginekiln.commands.doctor.packages import read_requirements
+from enginekiln.gpu.arch import parse_arch
+from enginekiln.lanes.lane import find_lane
 
 
 def _doctor(arguments: Arguments) -> int:

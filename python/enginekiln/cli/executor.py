@@ -5,15 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from enginekiln.arch import parse_arch
+from enginekiln.base.errors import InputError, UsageError
+from enginekiln.base.size import parse_size
 from enginekiln.cli.options import Arguments, Commands, add_command, print_json
-from enginekiln.errors import InputError, UsageError
-from enginekiln.executor import certificates, stack, status
-from enginekiln.executor.address import Address
-from enginekiln.executor.layout import Layout
-from enginekiln.executor.settings import NO_GPU, Settings, default_folder
-from enginekiln.executor.software import install_software
-from enginekiln.size import parse_size
+from enginekiln.commands.executor import certificates, stack, status
+from enginekiln.commands.executor.address import Address
+from enginekiln.commands.executor.layout import Layout
+from enginekiln.commands.executor.settings import NO_GPU, Settings, default_folder
+from enginekiln.commands.executor.software import install_software
+from enginekiln.gpu.arch import parse_arch
 
 
 def _layout(arguments: Arguments) -> Layout:

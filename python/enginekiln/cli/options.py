@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
-from enginekiln.arch import ARCHITECTURES
-from enginekiln.document import FORMAT
-from enginekiln.errors import InputError
-from enginekiln.lane import DEFAULT_PYTHON
-from enginekiln.releases import Spec
-from enginekiln.series import Patch, read_series, read_series_if_any
+from enginekiln.base.document import FORMAT
+from enginekiln.base.errors import InputError
+from enginekiln.gpu.arch import ARCHITECTURES
+from enginekiln.lanes.lane import DEFAULT_PYTHON
+from enginekiln.lanes.releases import Spec
+from enginekiln.patches.series import Patch, read_series, read_series_if_any
 
 Arguments = argparse.Namespace
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"

@@ -3,8 +3,10 @@
 import sys
 from pathlib import Path
 
-from enginekiln import upgrading
-from enginekiln.checking import Verdict, check_series
+from enginekiln.base.errors import InputError, UsageError
+from enginekiln.base.locking import exclusive_folder
+from enginekiln.base.size import parse_size
+from enginekiln.build.native.survey import survey
 from enginekiln.cli.options import (
     Arguments,
     Commands,
@@ -13,17 +15,15 @@ from enginekiln.cli.options import (
     chosen_series,
     print_json,
 )
-from enginekiln.editing import export_part, open_part
-from enginekiln.errors import InputError, UsageError
-from enginekiln.fetch.store import exclusive_folder
-from enginekiln.importing import sandbox, scripts
-from enginekiln.importing.workflow import import_patch
-from enginekiln.lane import Lane, companion_folders, workspace_root
-from enginekiln.native.survey import survey
-from enginekiln.parts import changing, part_of
-from enginekiln.releases import companion_release, open_release, resolve
-from enginekiln.series import read_series, read_series_if_any
-from enginekiln.size import parse_size
+from enginekiln.commands import upgrading
+from enginekiln.commands.checking import Verdict, check_series
+from enginekiln.commands.editing import export_part, open_part
+from enginekiln.commands.importing import sandbox, scripts
+from enginekiln.commands.importing.workflow import import_patch
+from enginekiln.commands.parts import changing, part_of
+from enginekiln.lanes.lane import Lane, companion_folders, workspace_root
+from enginekiln.lanes.releases import companion_release, open_release, resolve
+from enginekiln.patches.series import read_series, read_series_if_any
 
 _LANE_HELP = "a lane, or a companion's series in it, such as vllm/flashinfer"
 

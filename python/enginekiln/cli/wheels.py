@@ -4,10 +4,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from enginekiln import atomic
-from enginekiln.arch import parse_arch
-from enginekiln.build import build_wheel
-from enginekiln.bundling import build_bundle
+from enginekiln.base import atomic
+from enginekiln.base.errors import InputError, UsageError
+from enginekiln.build.native.survey import survey
 from enginekiln.cli.options import (
     ARCH_HELP,
     Arguments,
@@ -17,13 +16,14 @@ from enginekiln.cli.options import (
     chosen_series,
     print_json,
 )
-from enginekiln.errors import InputError, UsageError
-from enginekiln.inspection import inspect_wheel
-from enginekiln.lane import LANES, Lane, workspace_root
-from enginekiln.native.survey import survey
-from enginekiln.pinning import pin_lane
-from enginekiln.releases import resolve
-from enginekiln.wheel import Wheel
+from enginekiln.commands.build import build_wheel
+from enginekiln.commands.bundling import build_bundle
+from enginekiln.commands.inspection import inspect_wheel
+from enginekiln.gpu.arch import parse_arch
+from enginekiln.lanes.lane import LANES, Lane, workspace_root
+from enginekiln.lanes.pinning import pin_lane
+from enginekiln.lanes.releases import resolve
+from enginekiln.wheels.wheel import Wheel
 
 
 def _build(arguments: Arguments) -> None:

@@ -4,10 +4,10 @@ import os
 import sys
 from pathlib import Path
 
-from enginekiln import document
-from enginekiln.errors import exit_code_of
+from enginekiln.base import document
+from enginekiln.base.errors import exit_code_of
+from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.store import fetch_all
-from enginekiln.pin import Pin
 
 
 def main(request: Path, answer: Path, source: str) -> None:

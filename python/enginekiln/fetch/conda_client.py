@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from enginekiln.errors import InputError
+from enginekiln.base.errors import InputError
 from enginekiln.fetch.transport import Transport
 
 CHANNEL = "conda-forge"

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import urllib.parse
 import urllib.request
 from collections.abc import Iterator
@@ -12,9 +13,9 @@ from html.parser import HTMLParser
 from pathlib import Path
 from typing import NamedTuple
 
-from enginekiln.errors import InputError
+from enginekiln.base.errors import InputError
+from enginekiln.fetch.pin import canonical_name
 from enginekiln.fetch.transport import NotFoundError, TransferError, Transport
-from enginekiln.pin import canonical_name
 
 # Only pip's own parser merges its files, variables and defaults as pip does. A Python without
 # pip usually still has the wheel that it seeds virtual environments from.
@@ -25,6 +26,7 @@ sys.path += glob.glob("/usr/share/python-wheels/pip-*.whl")
 from pip._internal.commands import create_command
 print(json.dumps(vars(create_command("download").parse_args([])[0]), default=str))
 """
+_ASKING = threading.Lock()
 
 
 class Link(NamedTuple):
@@ -83,8 +85,13 @@ def _as_url(place: str) -> str:
     return place if is_url else Path(place).expanduser().resolve().as_uri()
 
 
-@functools.cache
 def pip_client() -> PipClient:
+    with _ASKING:  # Parallel downloads ask once.
+        return _ask_pip()
+
+
+@functools.cache
+def _ask_pip() -> PipClient:
     result = subprocess.run(
         [sys.executable, "-c", _ASK_PIP], capture_output=True, text=True, check=False
     )

@@ -5,7 +5,6 @@ import http.client
 import netrc
 import os
 import ssl
-import sys
 import time
 import urllib.error
 import urllib.parse
@@ -14,8 +13,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from enginekiln.base import reporting
+
 T = TypeVar("T")
-_PROGRESS_SECONDS = 3
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 _PASSING_STATUSES = (408, 425, 429)
 
@@ -61,12 +61,10 @@ class Transport(NamedTuple):
             resumed = getattr(response, "status", None) == http.client.PARTIAL_CONTENT
             with path.open("ab" if resumed else "wb") as out:
                 total = out.tell() + int(response.headers.get("Content-Length", 0))
-                shown = time.monotonic()
-                while chunk := response.read(1 << 20):
-                    out.write(chunk)
-                    if time.monotonic() - shown > _PROGRESS_SECONDS:
-                        shown = time.monotonic()
-                        _say(f"  {name}: {out.tell() / 1e6:.0f} of {total / 1e6:.0f} MB")
+                with reporting.display.progress(name, total, "bytes") as advance:
+                    advance(out.tell())
+                    while chunk := response.read(1 << 20):
+                        advance(out.write(chunk))
                 if out.tell() < total:
                     raise ConnectionError(f"cut off after {out.tell():,} of {total:,} bytes")
 
@@ -79,7 +77,7 @@ class Transport(NamedTuple):
                 cause = _passing_cause(error, redact(url))
             if attempt >= self.retries:
                 raise TransferError(f"{redact(url)}: {cause} (tries: {attempt + 1})")
-            _say(f"  {redact(url)}: {cause}; trying again")
+            reporting.say(f"  {redact(url)}: {cause}; trying again")
             time.sleep(min(0.25 * 2**attempt, 8))
             attempt += 1
 
@@ -148,8 +146,3 @@ def _login(parts: urllib.parse.SplitResult) -> str | None:
     except (OSError, netrc.NetrcParseError):
         return None
     return f"{entry[0]}:{entry[2]}" if entry else None
-
-
-def _say(line: str) -> None:
-    sys.stderr.write(line + "\n")
-    sys.stderr.flush()

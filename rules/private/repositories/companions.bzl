@@ -30,8 +30,8 @@ def _companions_repository_impl(ctx):
     entries = patches.readdir(watch = "yes") if patches.is_dir else []
     folders = [path.basename for path in entries if path.is_dir and not path.basename.startswith(".")]
     patched = {folder + "-python" if folder + "-python" in runtime else folder: folder for folder in folders}
-    watch_python(ctx, ["prebuilt"])
-    answer = try_python(ctx, ["-m", "enginekiln.prebuilt.choice", ctx.workspace_root.get_child(ctx.attr.lane)])
+    watch_python(ctx)
+    answer = try_python(ctx, ["-m", "enginekiln.build.prebuilt.choice", ctx.workspace_root.get_child(ctx.attr.lane)])
     if answer.return_code:
         return abandon(ctx, answer.stderr.strip().removeprefix("error: "))
     tools, modules, infos = json.decode(answer.stdout)

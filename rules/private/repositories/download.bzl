@@ -1,24 +1,27 @@
 """Downloads by hash alone. The user's pip and conda settings say from where."""
 
 _FORMAT = 1
+_DEEPEST_PACKAGE = 3
+_NOT_IMPORTED = ["__pycache__", "cli", "commands"]
 
 def python_root(ctx):
     """The folder that holds the enginekiln package."""
     return ctx.path(Label("//python:enginekiln/py.typed")).dirname.dirname
 
-def watch_python(ctx, packages = []):
-    """Runs the repository's rule again when enginekiln's own modules change.
+def watch_python(ctx):
+    """Runs the repository's rule again when a module that it may import changes.
 
     Args:
       ctx: The repository's context.
-      packages: The subpackages that the rule uses too.
     """
-    root = python_root(ctx).get_child("enginekiln")
-    for folder in [root] + [root.get_child(name) for name in packages]:
+    waiting = [python_root(ctx).get_child("enginekiln")]
+    for _ in range(_DEEPEST_PACKAGE):
         # Not the listing: __pycache__ comes and goes, and a new module needs an edit to import it.
-        for path in folder.readdir(watch = "no"):
+        paths = [path for folder in waiting for path in folder.readdir(watch = "no")]
+        for path in paths:
             if path.basename.endswith((".py", ".cmake")):
                 ctx.watch(path)
+        waiting = [path for path in paths if path.basename not in _NOT_IMPORTED and path.is_dir]
 
 def abandon(ctx, message = None):
     """Fails the repository. `fail` would bury the cause under a Starlark traceback."""

@@ -4,7 +4,7 @@ load(":download.bzl", "run_python", "unpack_conda")
 load(":series.bzl", "build_file")
 
 _TRIPLE = "x86_64-conda-linux-gnu"
-_RELOCATE = "import pathlib, enginekiln.fetch.conda_prefix as c; c.relocate_gcc(pathlib.Path())"
+_RELOCATE = "import pathlib, enginekiln.fetch.toolchains as c; c.relocate_gcc(pathlib.Path())"
 _BUILD = """
 filegroup(name = "compiler", srcs = glob([
     "bin/{triple}-gcc", "bin/{triple}-as", "{triple}/bin/as", "libexec/gcc/**/cc1*",

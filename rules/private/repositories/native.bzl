@@ -12,7 +12,7 @@ def _native_repository_impl(ctx):
     release = _folder_of(ctx, ctx.attr.lane + "_release")
     tools, compressor = [_folder_of(ctx, "enginekiln_" + name).get_child("site") for name in ["cmake", "compressor"]]
     git = ctx.path(Label("@enginekiln_git//:bin/git"))
-    watch_python(ctx, ["native"])
+    watch_python(ctx)
     lane = read_document(ctx, release.get_child("lane.json"))
     if not lane.get("sdist"):
         return ctx.file("BUILD.bazel", "[filegroup(name = n, visibility = ['//visibility:public']) for n in ['stale', 'possible']]")
@@ -30,7 +30,7 @@ def _native_repository_impl(ctx):
         "wheel": str(release.get_child(lane["wheel"]["file"])),
     }
     ctx.report_progress("Reading upstream's build files")
-    result = try_python(ctx, ["-m", "enginekiln.native", json.encode(request)], [compressor], {"ENGINEKILN_GIT": str(git)})
+    result = try_python(ctx, ["-m", "enginekiln.build.native", json.encode(request)], [compressor], {"ENGINEKILN_GIT": str(git)})
     if result.return_code:
         return abandon(ctx, result.stderr.strip().removeprefix("error: "))
     return build_file(ctx, _RULES, ctx.read("targets.txt"))

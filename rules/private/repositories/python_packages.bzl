@@ -15,7 +15,7 @@ python_library(
 """
 
 def _python_packages_impl(ctx):
-    script = ctx.path(Label(":unpack_wheels.py"))
+    script = ctx.path(Label("//python:enginekiln/fetch/unpacking.py"))
     run_python(ctx, ["-c", ""])  # Fetches Python first, so that this rule restarts early.
     fields = read_document(ctx, ctx.attr.lock)
     if not fields:

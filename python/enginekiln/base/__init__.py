@@ -1,0 +1,1 @@
+"""Errors, files and processes. It uses the standard library alone, as `fetch` needs it."""

@@ -1,0 +1,42 @@
+"""The versioned JSON documents that users keep: lanes, locks and manifests."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from enginekiln.base.errors import InputError
+from enginekiln.base.text import decode_saved
+
+FORMAT = 1
+
+T = TypeVar("T")
+Fields = Mapping[str, Any]
+
+
+def parse(data: bytes, source: str, build: Callable[[Fields], T]) -> T:
+    """Check the document's version, then let `build` read its fields."""
+    try:
+        fields = json.loads(decode_saved(data, source))
+        if fields["format"] != FORMAT:
+            raise InputError(
+                f"{source} has format {fields['format']!r}, and this enginekiln reads "
+                f"format {FORMAT}. Upgrade enginekiln."
+            )
+        return build(fields)
+    except KeyError as error:
+        raise InputError(f"{source} lacks the field {error}. Add it.") from None
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{source} is malformed: {error}. Correct or restore it.") from None
+
+
+def render(fields: Fields) -> bytes:
+    """Write one list item a line, so that a diff shows one pin or file a line."""
+
+    def value_text(value: object) -> str:
+        if isinstance(value, list) and value:
+            return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
+        return json.dumps(value)
+
+    items = {"format": FORMAT, **fields}.items()
+    body = ",\n".join(f"  {json.dumps(key)}: {value_text(value)}" for key, value in items)
+    return ("{\n" + body + "\n}\n").encode()

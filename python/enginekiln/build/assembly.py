@@ -1,0 +1,106 @@
+"""The two steps from upstream's wheel to ours: the slow one ignores the patches."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from enginekiln.base.errors import InputError
+from enginekiln.build.overlay import Overlay
+from enginekiln.engines import guard
+from enginekiln.engines.engine import find_engine
+from enginekiln.gpu import fatbin
+from enginekiln.gpu.arch import Arch
+from enginekiln.patches.series import UNPATCHED
+from enginekiln.wheels import manifest
+from enginekiln.wheels.manifest import ChangedFile, Manifest, Upstream
+from enginekiln.wheels.wheel import Recorded, Wheel, rewrite
+
+Changes = Mapping[str, Recorded | None]
+
+
+def read_manifest(wheel: Wheel) -> Manifest | None:
+    name = f"{wheel.dist_info}/{manifest.FILE}"
+    return Manifest.parse(wheel.read(name), f"{wheel.path}: {name}") if name in wheel else None
+
+
+def prune_wheel(upstream: Wheel, arch: Arch, folder: Path, needs: Iterable[str] = ()) -> Path:
+    """Write the unpatched wheel for one architecture. `needs` replace pins of its own."""
+    if read_manifest(upstream):
+        raise InputError(f"{upstream.path} was built by enginekiln. Start from upstream's wheel.")
+    engine = find_engine(upstream.name.distribution)
+    libraries = filter(fatbin.is_library, upstream.names)
+    pruned = {name: file for name in libraries if (file := _pruned(upstream, name, arch))}
+    init = guard.init_path(engine)
+    guards = _compressed(
+        {
+            init: guard.with_import(bytes(upstream.read(init))),
+            guard.module_path(engine): guard.module_source(engine, arch),
+            **guard.jit_modules(engine, UNPATCHED),
+        }
+    )
+    with upstream.path.open("rb") as data:
+        origin = Upstream(upstream.path.name, hashlib.file_digest(data, "sha256").hexdigest())
+    changed = _describe(upstream, pruned, "pruned") + _describe(upstream, guards, "guard")
+    described = Manifest(engine.name, upstream.name.version, arch, UNPATCHED, [origin], [], changed)
+    return _write(upstream, pruned | guards, described, folder, needs)
+
+
+def _compressed(files: Mapping[str, bytes]) -> dict[str, Recorded]:
+    return {name: Recorded.compress(name, data) for name, data in files.items()}
+
+
+def _pruned(upstream: Wheel, name: str, arch: Arch) -> Recorded | None:
+    data = upstream.read(name)
+    if not fatbin.prune(data, arch, f"{name} in {upstream.path.name}"):
+        return None
+    return Recorded.compress(name, data, upstream.is_executable(name))
+
+
+def patch_wheel(
+    pruned: Wheel, overlay: Overlay, compiled: Changes, folder: Path, suffix: str = ""
+) -> Path:
+    """Lay a series' changes, and any compiled libraries, over the result of `prune_wheel`.
+
+    `suffix` ends the version, where the same patches can give other bytes.
+    """
+    if overlay.needs_compiler and not compiled:
+        raise InputError("the series changes native sources, and no extension was compiled.")
+    base = read_manifest(pruned)
+    assert base
+    changed = {file.path: file for file in base.changed_files}
+    engine = find_engine(base.name)
+    guards = _compressed(guard.jit_modules(engine, overlay.patch_set, overlay.changes_kernels))
+    layers = {"patched": overlay.files, "compiled": compiled, "guard": guards}
+    for origin, files in layers.items():
+        for file in _describe(pruned, files, origin):
+            original = changed.get(file.path, file).upstream_sha256
+            changed[file.path] = file._replace(upstream_sha256=original)
+    described = base._replace(
+        patch_set=overlay.patch_set + suffix,
+        upstream=base.upstream + ([overlay.sdist] if overlay.sdist else []),
+        patches=overlay.patches,
+        changed_files=list(changed.values()),
+    )
+    return _write(pruned, {**overlay.files, **compiled, **guards}, described, folder)
+
+
+def _describe(source: Wheel, changes: Changes, origin: str) -> list[ChangedFile]:
+    return [
+        ChangedFile(
+            name,
+            origin,
+            file.row.sha256 if file else None,
+            source.row(name).sha256 if name in source else None,
+        )
+        for name, file in changes.items()
+    ]
+
+
+def _write(
+    source: Wheel, changes: Changes, described: Manifest, folder: Path, needs: Iterable[str] = ()
+) -> Path:
+    described = described._replace(changed_files=sorted(described.changed_files))
+    name = f"{source.dist_info}/{manifest.FILE}"
+    path = folder / str(source.name._replace(version=described.version))
+    rewrite(source, {**changes, name: Recorded.compress(name, described.render())}, path, needs)
+    return path

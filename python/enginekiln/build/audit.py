@@ -1,0 +1,117 @@
+"""Checks a built wheel against everything that we promise of it."""
+
+from collections.abc import Iterator
+
+from enginekiln.base.errors import InputError
+from enginekiln.build.assembly import read_manifest
+from enginekiln.engines import guard
+from enginekiln.engines.engine import find_engine
+from enginekiln.gpu import fatbin, manylinux
+from enginekiln.gpu.arch import Arch
+from enginekiln.wheels.manifest import Manifest
+from enginekiln.wheels.wheel import Row, Wheel
+
+_TORCH_AND_DRIVER = {"libtorch.so", "libcudart.so.13", "libcuda.so.1"}
+_TORCH_AND_DRIVER |= {"libcublas.so.13", "libcublasLt.so.13", "libnvrtc.so.13"}
+
+
+def audit(wheel: Wheel, parent: Wheel, arch: Arch) -> None:
+    """Audit a wheel against the one it was made from.
+
+    A parent with a manifest has passed its own audit, so members copied from it are compared
+    in compressed form. That keeps a patch edit from unpacking a gigabyte.
+    """
+    described = read_manifest(wheel)
+    if described is None:
+        findings = ["it has no manifest"]
+    else:
+        findings = [
+            *_naming(wheel, described, arch),
+            *_guard(wheel, described),
+            *_members(wheel, parent, described),
+            *_accounting(wheel, parent, described),
+        ]
+    if findings:
+        listed = "".join(f"\n  {finding}" for finding in findings[:20])
+        raise InputError(f"{wheel.path.name} fails its audit, so do not install it:{listed}")
+
+
+def _naming(wheel: Wheel, described: Manifest, arch: Arch) -> Iterator[str]:
+    name = wheel.name
+    for what, found, expected in (
+        ("the manifest's architecture", str(described.arch), str(arch)),
+        ("the file name's version", name.version, described.version),
+        ("the dist-info folder", wheel.dist_info, name.dist_info),
+        ("METADATA's version", wheel.header_values("METADATA", "Version"), [name.version]),
+        ("WHEEL's tag list", sorted(wheel.header_values("WHEEL", "Tag")), name.tags),
+    ):
+        if found != expected:
+            yield f"{what} is {found}, not {expected}"
+
+
+def _guard(wheel: Wheel, described: Manifest) -> Iterator[str]:
+    engine = find_engine(described.name)
+    init, module = guard.init_path(engine), guard.module_path(engine)
+    if init not in wheel or guard.IMPORT not in wheel.read(init).splitlines():
+        yield f"{init} does not import the GPU check"
+    if module not in wheel or wheel.read(module) != guard.module_source(engine, described.arch):
+        yield f"{module} is not the GPU check for {described.arch}"
+
+
+def _members(wheel: Wheel, parent: Wheel, described: Manifest) -> Iterator[str]:
+    audited = read_manifest(parent)
+    trusted = parent.record if audited and audited.arch == described.arch else {}
+    compiled = {file.path for file in described.changed_files if file.origin == "compiled"}
+    for name in sorted(wheel.record.keys() ^ set(wheel.names)):
+        yield f"{name} is {'missing from RECORD' if name in wheel else 'in RECORD only'}"
+    for name in wheel.names:
+        row = wheel.record.get(name)
+        if row is None or name == f"{wheel.dist_info}/RECORD":
+            continue
+        if trusted.get(name) == row and wheel.member(name).is_copy_of(parent.member(name)):
+            continue
+        actual, found = _read(wheel, name)
+        if actual != row:
+            yield f"{name} does not match its RECORD row"
+        if name in compiled:
+            yield from compiled_findings(name, wheel.read(name), described.arch)
+        elif fatbin.is_library(name):
+            yield from _gpu_code(name, found, parent, described.arch)
+
+
+def compiled_findings(name: str, data: bytes | bytearray, arch: Arch) -> Iterator[str]:
+    """What is wrong with a library that we compiled."""
+    yield from (f"{name} {finding}" for finding in manylinux.findings(data, _TORCH_AND_DRIVER))
+    yield from _gpu_code(name, fatbin.containers(data, name), None, arch)
+
+
+def _read(wheel: Wheel, name: str) -> tuple[Row, list[fatbin.Container]]:
+    """Drops the data on return, so that two large libraries are never held at once."""
+    data = wheel.read(name)
+    return Row.of(data), fatbin.containers(data, name) if fatbin.is_library(name) else []
+
+
+def _gpu_code(
+    name: str, found: list[fatbin.Container], parent: Wheel | None, arch: Arch
+) -> Iterator[str]:
+    if foreign := {str(i) for c in found for i in c.images if not i.runs_on(arch)}:
+        yield f"{name} holds code that {arch} cannot run: {' '.join(sorted(foreign))}"
+    if parent and name in parent:
+        served = {c.offset for c in found if c.serving(arch)}
+        for container in fatbin.containers(parent.read(name), name):
+            if container.serving(arch) and container.offset not in served:
+                yield f"{name} lost the last image for {arch} at offset {container.offset:#x}"
+
+
+def _accounting(wheel: Wheel, parent: Wheel, described: Manifest) -> Iterator[str]:
+    """The manifest lists exactly what changed."""
+    listed = {file.path: file.sha256 for file in described.changed_files}
+    for name, sha256 in listed.items():
+        if (wheel.row(name).sha256 if name in wheel else None) != sha256:
+            yield f"{name} does not match the manifest"
+    renamed = tuple(w.dist_info.removesuffix("dist-info") for w in (wheel, parent))
+    for name in sorted({*wheel.names, *parent.names} - listed.keys()):
+        if not name.startswith(renamed):
+            kept = name in wheel and name in parent and wheel.row(name) == parent.row(name)
+            if not kept:
+                yield f"{name} changed, and the manifest does not list it"

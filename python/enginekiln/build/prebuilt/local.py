@@ -1,0 +1,90 @@
+"""Builds the modules without Bazel, through the same steps and to the same bytes."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from enginekiln.base import atomic
+from enginekiln.base.errors import InputError
+from enginekiln.base.folders import cache_folder, lock_path
+from enginekiln.base.locking import exclusive
+from enginekiln.base.text import decode
+from enginekiln.build.overlay import Overlay
+from enginekiln.build.prebuilt import compiler
+from enginekiln.build.prebuilt.choice import SGLANG, Modules, file_stem, tool_pins
+from enginekiln.build.prebuilt.recipes import HEADERS, INDEX, Recipe, read_index, write_recipes
+from enginekiln.engines import embedded
+from enginekiln.fetch import unpacking
+from enginekiln.fetch.pin import sha256_of
+from enginekiln.fetch.toolchains import installed, relocate_gcc
+from enginekiln.gpu.arch import Arch
+from enginekiln.lanes.lane import Lane
+from enginekiln.lanes.releases import named_file
+from enginekiln.wheels.wheel import Wheel
+
+
+def _kept(inputs: Iterable[str], suffix: str, doing: str, make: Callable[[Path], None]) -> Path:
+    """A file that is made once for these inputs' hashes."""
+    key = hashlib.sha256("".join(inputs).encode()).hexdigest()[:32]
+    path = cache_folder() / "prebuilt" / f"{key}{suffix}"
+    with exclusive(path):
+        if not path.exists():
+            print(doing, file=sys.stderr)
+            with atomic.replacing(path) as scratch:
+                make(scratch)
+    return path
+
+
+def built_modules(
+    lane: Lane, package: Wheel, overlay: Overlay, modules: Modules, arch: Arch
+) -> tuple[dict[str, Recipe], dict[str, Path]]:
+    """Each module's recipe and library."""
+    with atomic.scratch_beside(cache_folder() / "prebuilt/recipes") as folder:
+        tools = list(map(named_file, tool_pins(lane)))
+        write_recipes(package, overlay, tools, modules, arch, folder)
+        shared = [lock_path("cuda"), lock_path("gcc"), Path(compiler.__file__), folder / HEADERS]
+        hashes = list(map(sha256_of, shared))
+        toolchain = installed("cuda") / "nvidia/cu13", installed("gcc", finish=relocate_gcc)
+
+        def library(name: str) -> Path:
+            recipe = folder / f"{file_stem(name)}.zip"
+            make = partial(_compile, recipe, folder / HEADERS, *toolchain)
+            return _kept([*hashes, sha256_of(recipe)], ".so", f"Compiling {name} for {arch}", make)
+
+        # Each of SGLang's modules has one source.
+        width = 1 if package.name.distribution == SGLANG else compiler.PARALLEL_COMPILES
+        pool = ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // width, 1))
+        try:
+            libraries = dict(zip(modules.names, pool.map(library, modules.names), strict=True))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return read_index(folder / INDEX), libraries
+
+
+def _compile(recipe: Path, headers: Path, cuda: Path, gcc: Path, out: Path) -> None:
+    try:
+        compiler.compile_module(recipe, headers, cuda, gcc, out)
+    except compiler.CompileError as error:
+        raise InputError(str(error)) from None
+
+
+def model_infos(lane: Lane) -> Path:
+    """They depend on the release and its lock, and on no patch."""
+    script = embedded.path("model_infos")
+    pins = [lane.release.wheel, *lane.runtime]
+
+    def ask(out: Path) -> None:
+        python = installed("python") / "bin/python3.12"
+        command: list[str | Path] = [python, "-ISB", "-Wignore", script, unpacking.__file__, out]
+        command += map(named_file, pins)
+        done = subprocess.run(command, capture_output=True, check=False)
+        if done.returncode:
+            raise InputError(decode(done.stderr).rpartition("error: ")[2].strip())
+
+    inputs = [sha256_of(script), *(pin.sha256 for pin in pins)]
+    return _kept(inputs, ".json", f"Inspecting the models of {lane.release}", ask)

@@ -1,0 +1,92 @@
+"""A folder from which stock pip or uv installs a lane in one command."""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from enginekiln.base import atomic
+from enginekiln.base.errors import InputError
+from enginekiln.base.text import decode
+from enginekiln.fetch.pin import Pin, canonical_name, sha256_of
+from enginekiln.lanes.lane import Lane
+from enginekiln.wheels.wheel import WheelName
+
+_REQUIREMENTS = "requirements.txt"
+_HEADING = "and its whole runtime, for CPython"
+
+
+def write_wheelhouse(lane: Lane, wheels: list[Path], folder: Path) -> None:
+    """The built wheels. The rest of the runtime comes from the user's index."""
+    _fill(lane, wheels, None, folder)
+
+
+def write_bundle(lane: Lane, wheels: list[Path], runtime: Mapping[str, Path], folder: Path) -> None:
+    """The built wheels, and the rest of `runtime`: the lane's pinned files by their names."""
+    require_wheels(lane)
+    _fill(lane, wheels, runtime, folder)
+
+
+def require_wheels(lane: Lane) -> None:
+    for pin in lane.runtime:
+        if not pin.file.endswith(".whl"):
+            raise InputError(
+                f"{lane.path} locks {pin.file}, which is no wheel, and so does not install "
+                f"offline. Lock it anew with `enginekiln pin {lane.name} {lane.name}`."
+            )
+
+
+def earlier_wheels(folder: Path) -> list[Path]:
+    """Those of the bundle that is in a folder. Refuses a folder with other requirements."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give -o the folder to write the bundle into.")
+    if not (folder / _REQUIREMENTS).exists():
+        return []
+    text = decode((folder / _REQUIREMENTS).read_bytes())
+    if _HEADING not in text.partition("\n")[0]:
+        raise InputError(f"{folder} has a {_REQUIREMENTS} of yours. Give -o another folder.")
+    listed = set(re.findall(r"^([\w.-]+)==(\S+)", text, re.M))
+    named = ((path, path.name.split("-")) for path in folder.glob("*-*.whl"))
+    return [
+        path for path, (name, version, *_) in named if (canonical_name(name), version) in listed
+    ]
+
+
+def _fill(lane: Lane, wheels: list[Path], runtime: Mapping[str, Path] | None, folder: Path) -> None:
+    earlier = earlier_wheels(folder)
+    pins = {pin.name: pin for pin in lane.runtime}
+    for wheel in wheels:
+        distribution, version, _ = WheelName.parse(wheel.name)
+        name = canonical_name(distribution)
+        pins[name] = Pin(name, version, wheel.name, sha256_of(wheel))
+    files = {**(runtime or {}), **{wheel.name: wheel for wheel in wheels}}
+    files = {pin.file: files[pin.file] for pin in pins.values() if pin.file in files}
+    for name, source in files.items():
+        _share(source, folder / name)
+    lines = [
+        f"# {lane.release} {_HEADING} {lane.python} on Linux x86_64.",
+        "# Install with: pip install -r requirements.txt",
+        "# Or, in this folder: uv pip install --compile-bytecode -r requirements.txt",
+        *([] if runtime is None else ["--no-index"]),
+        "--find-links .",
+    ]
+    for name, pin in sorted(pins.items()):
+        # pip 23.2 takes a package with extras for another one, which needs its own hash.
+        extras = [f"{name}[{','.join(lane.extras[name])}]"] if name in lane.extras else []
+        lines += [f"{form}=={pin.version} --hash=sha256:{pin.sha256}" for form in (name, *extras)]
+    # Only now does the folder stand for the new wheels, so the old ones are safe to remove.
+    atomic.write_bytes(folder / _REQUIREMENTS, "\n".join([*lines, ""]).encode())
+    for path in earlier:
+        if path.name not in files:
+            path.unlink()
+
+
+def _share(source: Path, target: Path) -> None:
+    if target.exists() and target.samefile(source):
+        return
+    with atomic.replacing(target) as scratch:
+        try:
+            os.link(source.resolve(), scratch)
+        except OSError:  # Another file system.
+            shutil.copyfile(source, scratch)

@@ -1,0 +1,182 @@
+"""Moves a series into a work tree and back, and loses no work on either side."""
+
+import hashlib
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from enginekiln.base import atomic, document
+from enginekiln.base.errors import InputError
+from enginekiln.build.overlay import check_buildable
+from enginekiln.commands.worktree import Commit, WorkTree, message_of
+from enginekiln.lanes.lane import Release
+from enginekiln.lanes.releases import open_release
+from enginekiln.patches.diff_reader import read_diff
+from enginekiln.patches.patching import Files, PatchConflictError, PatchedTree
+from enginekiln.patches.series import Patch, read_series_if_any
+from enginekiln.patches.series_writer import Writes, new_name, rewrite, with_header
+
+
+class Sync(NamedTuple):
+    """When the series and the work tree last agreed."""
+
+    series: str  # A digest of the release and the folder.
+    root: str
+    head: str
+
+
+class Part(NamedTuple):
+    """The series of a lane's engine, or of one of its companions."""
+
+    name: str
+    release: Release
+    patches: Path
+    tree: WorkTree
+
+    @property
+    def _sync_file(self) -> Path:
+        return self.tree.folder / ".git/enginekiln.json"
+
+    @property
+    def sync(self) -> Sync | None:
+        path = self._sync_file
+        if not path.exists():
+            return None
+        return document.parse(
+            path.read_bytes(), str(path), lambda f: Sync(*map(f.__getitem__, Sync._fields))
+        )
+
+    def mark_in_sync(self) -> None:
+        sync = Sync(self.digest, self.tree.root, self.tree.head)
+        atomic.write_bytes(self._sync_file, document.render(sync._asdict()))
+
+    @property
+    def series(self) -> list[Patch]:
+        return read_series_if_any(self.patches)
+
+    @property
+    def digest(self) -> str:
+        files = [(patch.name, (self.patches / patch.name).read_bytes()) for patch in self.series]
+        return hashlib.sha256(repr((self.release.wheel.sha256, files)).encode()).hexdigest()
+
+    @property
+    def has_unsaved_work(self) -> bool:
+        sync, tree = self.sync, self.tree
+        return bool(sync and (tree.is_rebasing or tree.head != sync.head or tree.uncommitted()))
+
+
+def open_part(part: Part) -> None:
+    if (sync := part.sync) and sync.series == part.digest:
+        return
+    if part.has_unsaved_work:
+        raise InputError(
+            f"{part.patches} has changed, and {part.tree.folder} holds work that is not exported. "
+            f"Keep the work tree's with `enginekiln export {part.name} --force`, or move that "
+            "folder away to start from the series."
+        )
+    with open_release(part.release) as source:
+        patches = part.series
+        if not part.tree.exists:
+            part.tree.create()
+        part.tree.check_out(part.tree.record(source, patches)[1])
+    part.mark_in_sync()
+
+
+def export_part(part: Part, force: bool) -> Writes:
+    sync = require_exportable(part, force)
+    if part.tree.root != sync.root:
+        raise InputError(
+            f"the commits in {part.tree.folder} do not start from {part.release}. "
+            f"Rebase them onto {sync.root[:12]}."
+        )
+    writes = rewrite(part.patches, exported(part, part.release))
+    atomic.write_all(writes)
+    part.mark_in_sync()
+    return writes
+
+
+def require_exportable(part: Part, force: bool) -> Sync:
+    folder = part.tree.folder
+    if not (sync := part.sync):
+        raise InputError(f"there is no work tree in {folder}. Run `enginekiln edit {part.name}`.")
+    if part.tree.is_rebasing:
+        patch, files = part.tree.conflict()
+        raise InputError(
+            f"{patch} is in conflict in {folder}:"
+            + "".join(f"\n  {file}" for file in files)
+            + "\nResolve it there, then run `git add` and `git rebase --continue`; `git rebase "
+            f"--skip` drops the patch. Then run `enginekiln export {part.name.partition('/')[0]}`."
+            "\nThe lane is as it was until then. `git rebase --abort` gives up."
+        )
+    if changed := part.tree.uncommitted():
+        raise InputError(
+            f"{folder} has changes that are in no commit, such as {changed[0]}. "
+            "Commit them (git add --force for an ignored path), or undo them."
+        )
+    if sync.series != part.digest and not force:
+        raise InputError(
+            f"{part.patches} or its lane has changed since {folder} was opened, and exporting "
+            "would undo that. Add --force to do so, or move the work tree away and run `edit`."
+        )
+    return sync
+
+
+def exported(part: Part, release: Release) -> dict[str, bytes]:
+    """The work tree's commits as patch files. A file that already does its commit's work stays."""
+    old = {patch.name: patch for patch in part.series}
+    present = {path.name for path in part.patches.glob("*")}
+    files: dict[str, bytes] = {}
+    with open_release(release) as source:
+        tree = PatchedTree(source)
+        commits = part.tree.commits()
+        claimed = {commit.patch_name for commit in commits}
+        for commit in commits:
+            if not (edits := part.tree.edits(commit)):
+                print(f"note: {commit.id[:12]} changes nothing, and is left out", file=sys.stderr)
+                continue
+            title = commit.patch_name or commit.message.partition("\n")[0]
+            # A commit that was exported before still has no line that names its file.
+            alike = (
+                n
+                for n, p in old.items()
+                if n not in claimed and p.diff.subject == " ".join(title.split())
+            )
+            previous = old.pop(commit.patch_name or next(alike, ""), None)
+            name = (
+                previous.name
+                if previous
+                else new_name(title.removesuffix(".patch"), {*present, *files})
+            )
+            label = f"commit {commit.id[:12]} ({name})"
+            patch = Patch(name, label, read_diff(edits, label))
+            result = tree.result_of(patch)
+            check_buildable(tree, patch)
+            keeps_header = previous and _same_words(message_of(previous.diff), commit)
+            if previous and keeps_header and _effect(tree, previous) == _changed(tree, result):
+                files[name] = (part.patches / name).read_bytes()
+            else:
+                header = previous.diff.header if previous and keeps_header else commit.message
+                files[name] = with_header(header, edits)
+            tree.commit(patch, result)
+    return files
+
+
+def _same_words(header: str, commit: Commit) -> bool:
+    """Git drops comment lines and spare white space from a message that passes an editor."""
+
+    def words(text: str) -> list[str]:
+        kept = (line for line in text.splitlines() if not line.startswith(("#", "Patch:")))
+        return " ".join(kept).split()
+
+    return words(header) == words(commit.message)
+
+
+def _changed(tree: PatchedTree, files: Files) -> Files:
+    return {path: file for path, file in files.items() if file != tree.get(path)}
+
+
+def _effect(tree: PatchedTree, patch: Patch) -> Files | None:
+    try:
+        return _changed(tree, tree.result_of(patch))
+    except PatchConflictError:
+        return None

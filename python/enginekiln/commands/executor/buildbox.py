@@ -1,0 +1,107 @@
+"""Finds buildbox, or unpacks it from Debian sid.
+
+Sid drops a version when it gets the next, so no hash can be pinned. apt checks each package
+against the archive's signed index instead, in folders of our own and without root.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from enginekiln.base import atomic
+from enginekiln.base.errors import InputError
+from enginekiln.base.folders import cache_folder
+from enginekiln.base.locking import exclusive
+
+PROGRAMS = ("buildbox-worker", "buildbox-casd", "buildbox-run-hosttools")
+MIRROR_VARIABLE = "ENGINEKILN_DEBIAN_MIRROR"
+_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+_INSTEAD = f"Or put {', '.join(PROGRAMS)} on PATH."
+# Sid's programs need sid's C library, so they start through its loader.
+_LAUNCHER = """#!/bin/sh
+root=${0%/*}/../usr
+libraries=$root/lib/x86_64-linux-gnu
+exec "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries" "$root/bin/${0##*/}" "$@"
+"""
+
+
+def find_buildbox() -> dict[str, str]:
+    installed = {name: path for name in PROGRAMS if (path := shutil.which(name))}
+    if len(installed) == len(PROGRAMS):
+        return {name: os.path.abspath(path) for name, path in installed.items()}
+    folder = (cache_folder() / "tools/buildbox").absolute()
+    with exclusive(folder):
+        if not folder.is_dir():
+            _unpack(folder)
+    return {name: str(folder / "launchers" / name) for name in PROGRAMS}
+
+
+def _unpack(folder: Path) -> None:
+    if not (shutil.which("apt-get") and _KEYRING.exists()):
+        raise InputError(
+            "buildbox comes from Debian, which needs apt-get and the package "
+            f"debian-archive-keyring. Install them. {_INSTEAD}"
+        )
+    mirror = os.environ.get(MIRROR_VARIABLE) or _configured_mirror()
+    print(f"Setting up buildbox in {folder}", file=sys.stderr)
+    with atomic.scratch_beside(folder) as apt, atomic.replacing(folder) as scratch:
+        for package in _download(mirror, apt):
+            _run("dpkg-deb", "-x", package, scratch)
+        (scratch / "launchers").mkdir()
+        for name in PROGRAMS:
+            (scratch / "launchers" / name).write_text(_LAUNCHER)
+            (scratch / "launchers" / name).chmod(0o755)
+
+
+def _configured_mirror() -> str:
+    columns = "$(LABEL)|$(REPO_URI)"
+    for line in _run("apt-get", "indextargets", "--format", columns).splitlines():
+        label, _, address = line.partition("|")
+        if label == "Debian":
+            return address
+    raise InputError(
+        "buildbox comes from Debian, and apt knows no Debian mirror. Run `apt-get update`, or "
+        f"set {MIRROR_VARIABLE} to a mirror's address. {_INSTEAD}"
+    )
+
+
+def _download(mirror: str, apt: Path) -> list[Path]:
+    for name in ("lists/partial", "archives/partial", "nothing"):
+        (apt / name).mkdir(parents=True)
+    (apt / "status").touch()
+    (apt / "sources.list").write_text(f"deb [arch=amd64 signed-by={_KEYRING}] {mirror} sid main\n")
+    # The system's proxy settings stay; its hooks and its pins are for its own packages.
+    (apt / "apt.conf").write_text(
+        "#clear APT::Update;\n#clear APT::Default-Release;\n"
+        'APT::Sandbox::User "";\nDebug::NoLocking "1";\nAcquire::Languages "none";\n'
+        'APT::Get::AllowUnauthenticated "0";\nAcquire::AllowInsecureRepositories "0";\n'
+    )
+    places = {
+        "Etc::SourceList": "sources.list",
+        "Etc::SourceParts": "nothing",
+        "Etc::Preferences": "status",
+        "Etc::PreferencesParts": "nothing",
+        "State::Lists": "lists",
+        "State::status": "status",
+        "Cache": ".",
+    }
+    command = [
+        "apt-get",
+        f"-c={apt}/apt.conf",
+        *(f"-oDir::{k}={apt}/{v}" for k, v in places.items()),
+    ]
+    _run(*command, "update", "--error-on=any")
+    _run(*command, "install", "--yes", "--download-only", "--no-install-recommends", "buildbox")
+    return sorted(apt.glob("archives/*.deb"))
+
+
+def _run(*command: str | Path) -> str:
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise InputError(
+            f"cannot get buildbox from Debian:\n{result.stderr.strip()}\n"
+            f"Check the network, {MIRROR_VARIABLE} and the keyring's age. {_INSTEAD}"
+        )
+    return result.stdout

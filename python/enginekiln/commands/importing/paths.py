@@ -1,0 +1,67 @@
+"""Finds the file of the source tree that a foreign path means."""
+
+import posixpath
+from collections import Counter
+
+from enginekiln.engines.engine import Role
+from enginekiln.patches.patching import PatchedTree
+
+
+class Locator:
+    def __init__(self, tree: PatchedTree) -> None:
+        self._engine = tree.source.engine
+        present = {*tree.source.paths, *tree.changes}
+        self._paths = {p for p in present if tree.changes.get(p, True) and ".dist-info/" not in p}
+        self._folders = {posixpath.dirname(path) for path in self._paths}
+        # How the other paths of the same source began, and what that stood for.
+        self._prefixes: Counter[tuple[str, str]] = Counter()
+
+    def _tails(self, path: str) -> list[str]:
+        """Longest first. What lies in another installed package has none."""
+        parts = path.strip("/").split("/")
+        installed = [at for at, part in enumerate(parts) if part.endswith("-packages")]
+        starts = [installed[-1] + 1] if installed else range(len(parts))
+        # Tests and docs mirror the package's folders, and so would pass for them.
+        if self._engine.role(path) is Role.UNSHIPPED:
+            starts = [0]
+        return [self._engine.tree_path("/".join(parts[start:])) for start in starts]
+
+    def candidates(self, path: str) -> list[str]:
+        """The files that exist, best first."""
+        package, tails = self._engine.package + "/", self._tails(path)
+        inside = package + path.strip("/")
+        exact = [tail for tail in tails if tail in self._paths and ("/" in tail or tail == path)]
+        if exact or (inside in self._paths and "/" in path):
+            return exact[:1] + ([inside] if inside in self._paths else [])
+        if package in f"/{path}" or self.is_elsewhere(path):
+            return []
+        shipped = [known for known in self._paths if known.startswith(package)]
+        for tail in tails:
+            if found := sorted(known for known in shipped if known.endswith(f"/{tail}")):
+                return found
+        return []
+
+    def is_elsewhere(self, path: str) -> bool:
+        """In the repository, but not in the package."""
+        role = self._engine.role(self._engine.tree_path(path))
+        return role in (Role.UNSHIPPED, Role.PACKAGING, Role.NATIVE)
+
+    def learn(self, path: str, found: str) -> None:
+        given, known = path.split("/"), found.split("/")
+        while given and known and given[-1] == known[-1]:
+            given.pop()
+            known.pop()
+        self._prefixes["".join(f"{p}/" for p in given), "".join(f"{p}/" for p in known)] += 1
+
+    def place(self, path: str) -> str | None:
+        """Where a new file belongs."""
+        package = self._engine.package
+        if self.is_elsewhere(path):
+            return self._engine.tree_path(path)
+        for (given, known), _ in self._prefixes.most_common():
+            if path.startswith(given) and (given or known):
+                return known + path.removeprefix(given)
+        inside = [tail for tail in self._tails(path) if tail.startswith(f"{package}/")]
+        options = [*inside, f"{package}/{path}"] if "/" in path else []
+        known_folder = [option for option in options if posixpath.dirname(option) in self._folders]
+        return next(iter(known_folder or inside[-1:]), None)

@@ -1,0 +1,110 @@
+"""Runs a command with bubblewrap: no network, no home, and one folder to write to."""
+
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from enginekiln.base.errors import InputError
+from enginekiln.fetch.toolchains import installed
+
+PROGRAM_VARIABLE = "ENGINEKILN_BWRAP"
+_ISOLATION = ("--unshare-all", "--unshare-user", "--die-with-parent", "--new-session")
+_LARGEST_FILE = 256 << 20
+_SHOWN_OUTPUT = 20_000
+
+
+class Limits(NamedTuple):
+    seconds: int = 60
+    memory: int = 4 << 30  # For each process.
+
+
+class Outcome(NamedTuple):
+    code: int | None  # None if it ran out of time.
+    output: str
+
+
+def _bubblewrap() -> str:
+    """The system's first: some distributions allow namespaces to that one alone."""
+    if program := os.environ.get(PROGRAM_VARIABLE) or shutil.which("bwrap"):
+        return os.path.abspath(program)
+    return str(installed("bubblewrap") / "bin/bwrap")
+
+
+def python_home() -> Path:
+    return Path(getattr(sys, "_base_executable", sys.executable)).resolve().parent.parent
+
+
+def _system() -> list[str]:
+    """The host's programs and libraries. /usr itself stays free for the engine's fixed paths."""
+    options = ["--dev", "/dev", "--tmpfs", "/tmp"]
+    for name in ("bin", "sbin", "lib", "lib64", "libexec", "share"):
+        for path in (Path("/usr", name), Path("/", name)):
+            if path.is_symlink():
+                options += ["--symlink", os.readlink(path), str(path)]
+            elif path.is_dir():
+                options += ["--ro-bind", str(path), str(path)]
+    for name in ("/etc/alternatives", "/etc/ld.so.cache"):
+        options += ["--ro-bind-try", name, name]
+    return options
+
+
+def confinement() -> list[str]:
+    """The start of a command line. Mounts follow it."""
+    command = [_bubblewrap(), *_ISOLATION, "--cap-drop", "ALL", *_system()]
+    complaint = ""
+    # Containers often forbid a new /proc, and few scripts miss it.
+    for extra in (["--proc", "/proc"], []):
+        try:
+            trial = [*command, *extra, "/bin/sh", "-c", ":"]
+            result = subprocess.run(trial, capture_output=True, text=True, check=False)
+        except OSError as error:
+            complaint = str(error)
+        else:
+            if not result.returncode:
+                return command + extra
+            complaint = result.stderr.strip()
+    raise InputError(
+        f"this machine cannot confine a script: {complaint}\nInstall bubblewrap, or allow user "
+        "namespaces. If you trust the script, add --no-sandbox."
+    )
+
+
+def run(command: list[str], folder: Path, variables: Mapping[str, str], limits: Limits) -> Outcome:
+    def restrict() -> None:
+        for kind, value in (
+            (resource.RLIMIT_AS, limits.memory),
+            (resource.RLIMIT_FSIZE, _LARGEST_FILE),
+            (resource.RLIMIT_CORE, 0),
+        ):
+            with suppress(ValueError):  # It is lower already.
+                resource.setrlimit(kind, (value, value))
+
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            command,
+            cwd=folder,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+            preexec_fn=restrict,  # noqa: PLW1509 - no other thread runs
+        )
+        try:
+            code = process.wait(limits.seconds)
+        except subprocess.TimeoutExpired:
+            code = None
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        log.seek(max(log.seek(0, os.SEEK_END) - _SHOWN_OUTPUT, 0))
+        return Outcome(code, log.read().decode(errors="replace").strip())

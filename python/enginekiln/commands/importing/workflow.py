@@ -1,0 +1,92 @@
+"""From a source of any kind to one more patch in a folder."""
+
+import hashlib
+import re
+from pathlib import Path
+
+from enginekiln.base import atomic
+from enginekiln.base.errors import InputError, UsageError
+from enginekiln.base.text import decode_saved
+from enginekiln.build.overlay import check_buildable
+from enginekiln.commands.importing import scripts
+from enginekiln.commands.importing.change import Change
+from enginekiln.commands.importing.diffs import import_diff
+from enginekiln.commands.importing.overlays import import_overlay
+from enginekiln.engines.source import SourceTree
+from enginekiln.patches.diff_reader import read_diff
+from enginekiln.patches.differ import diff_files
+from enginekiln.patches.patching import PatchedTree
+from enginekiln.patches.series import Patch, read_patch_bytes, read_series_if_any
+from enginekiln.patches.series_writer import new_name, rewrite, with_header
+
+_SAYS_NOTHING = {"install", "run", "apply", "patch", "overlay", "files", "vllm", "sglang"}
+
+
+def import_patch(
+    release: SourceTree, source: Path, folder: Path, options: scripts.Options, force: bool
+) -> Path:
+    earlier = read_series_if_any(folder)
+    tree = PatchedTree(release)
+    for patch in earlier:
+        tree.apply(patch)
+    change = _change(tree, source, options, force)
+    after = {path: file for path, file in change.files.items() if file != tree.get(path)}
+    if not after:
+        raise InputError(f"{source} changes nothing in the wheel of {release} with this series.")
+    edits = diff_files(release.engine, {path: tree.get(path) for path in after}, after)
+    title = _title(source)
+    name = new_name(title, {path.name for path in folder.glob("*")})
+    data = with_header(_header(change, title, source, release), edits)
+    patch = Patch(name, str(source), read_diff(data, str(source)))
+    check_buildable(tree, patch)
+    tree.apply(patch)
+    if lost := [path for path, file in after.items() if tree.get(path) != file]:
+        raise InputError(
+            f"a diff cannot hold what {source} does to {lost[0]}. Leave that file out."
+        )
+    files = {patch.name: (folder / patch.name).read_bytes() for patch in earlier}
+    atomic.write_all(rewrite(folder, files | {name: data}))
+    return folder / name
+
+
+def _change(tree: PatchedTree, source: Path, options: scripts.Options, force: bool) -> Change:
+    data = b"" if source.is_dir() else read_patch_bytes(source, str(source))
+    text = decode_saved(data, source)
+    if source.is_dir() or _is_diff(source, text):
+        if options.arguments or options.variables:
+            raise UsageError(f"{source} is no script, so it takes no arguments or variables")
+        return (
+            import_overlay(tree, source, force)
+            if source.is_dir()
+            else import_diff(tree, data, str(source))
+        )
+    if "\0" in text or not text.strip():
+        raise InputError(f"{source} is empty or binary. Give a diff, a script or a folder.")
+    return scripts.import_script(tree, source.resolve(), options)
+
+
+def _is_diff(source: Path, text: str) -> bool:
+    """By its content first: some scripts are named .patch, and some hold a diff."""
+    if text.lstrip().startswith("#!") or source.suffix in (".py", ".sh"):
+        return False
+    start = re.search(r"(?:^|[\r\n])(diff --git |--- .*[\r\n]+\+\+\+ )", text)
+    if start:
+        return not re.search(r"<<-? *['\"]?\w+['\"]?.*\s*$", text[: start.start()])
+    is_script = re.search(r"^(set -\w|python3? |sed -i|import \w|from \w+ import)", text, re.M)
+    return source.suffix in (".patch", ".diff", ".eml", ".mbox") and not is_script
+
+
+def _title(source: Path) -> str:
+    path = source.resolve()
+    stem = path.name if path.is_dir() else path.stem
+    return path.parent.name if stem.lower() in _SAYS_NOTHING else re.sub(r"^patch[_-]", "", stem)
+
+
+def _header(change: Change, title: str, source: Path, release: SourceTree) -> str:
+    words = change.header.strip() or re.sub(r"[_-]+", " ", title).strip().capitalize()
+    digest = (
+        ""
+        if source.is_dir()
+        else f" (sha256 {hashlib.sha256(source.read_bytes()).hexdigest()[:16]})"
+    )
+    return f"{words}\n\nImported from {source.resolve().name}{digest}, on {release}."

@@ -1,0 +1,107 @@
+"""Moves a lane to another release. Nothing of it changes until every series has been merged."""
+
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from enginekiln.base import atomic, document
+from enginekiln.base.errors import InputError
+from enginekiln.commands.checking import Verdict
+from enginekiln.commands.editing import Part, exported, open_part, require_exportable
+from enginekiln.commands.parts import part_of, patched_parts
+from enginekiln.engines.engine import find_engine
+from enginekiln.lanes.lane import Lane
+from enginekiln.lanes.pinning import pin_lane
+from enginekiln.lanes.releases import find_release, open_release
+from enginekiln.patches.series_writer import Writes, rewrite
+
+
+class Pending(NamedTuple):
+    """An upgrade that has begun."""
+
+    lane: Lane
+    roots: dict[str, str]  # The new release's commit, for each part that moves.
+
+
+def _pending_file(lane: Lane) -> Path:
+    return lane.root / "worktrees" / f"{lane.name}.upgrade.json"
+
+
+def _moving(lane: Lane, target: Lane) -> list[tuple[Part, Part]]:
+    parts = patched_parts(lane)
+    pairs = [(part, part_of(target, part.name.partition("/")[2])) for part in parts]
+    return [(old, new) for old, new in pairs if old.release != new.release]
+
+
+def pending_upgrade(lane: Lane) -> Pending | None:
+    """None too if the user has given it up, by aborting a rebase or removing a work tree."""
+    path = _pending_file(lane)
+    if not path.exists():
+        return None
+
+    def build(fields: document.Fields) -> Pending:
+        return Pending(Lane.from_fields(lane.path, fields["lane"]), fields["roots"])
+
+    pending = document.parse(path.read_bytes(), str(path), build)
+    trees = {name: part_of(lane, name.partition("/")[2]).tree for name in pending.roots}
+    if all(tree.exists and tree.root == pending.roots[name] for name, tree in trees.items()):
+        return pending
+    return None
+
+
+def begin(lane: Lane, version: str) -> Pending | None:
+    """None if the lane is there already."""
+    engine = lane.release.wheel.name
+    release = find_release(find_engine(engine), version.removeprefix(f"{engine}=="), lane.python)
+    if (pending := pending_upgrade(lane)) and pending.lane.release == release:
+        return pending
+    if release == lane.release:
+        return None
+    for part in patched_parts(lane):
+        if part.has_unsaved_work:
+            raise InputError(
+                f"{part.tree.folder} holds work that is not exported. Run `enginekiln export "
+                f"{part.name}`, or move that folder away."
+            )
+    print(f"Locking the runtime of {release}", file=sys.stderr)
+    target = pin_lane(lane.path, release, lane.python, lane)
+    still_there = {pin.name for pin in target.runtime}.intersection(lane.pruned)
+    target = target._replace(pruned=tuple(sorted({*target.pruned, *still_there})))
+    moving, roots = _moving(lane, target), {}
+    for old, new in moving:
+        print(f"Merging {old.patches} into {new.release}", file=sys.stderr)
+        open_part(old)
+        with open_release(new.release) as source:
+            roots[old.name] = old.tree.record(source, [])[0]
+    # Once the files start to change, the note that explains them must be there.
+    with atomic.uninterrupted():
+        fields = {"lane": target.fields(), "roots": roots}
+        atomic.write_bytes(_pending_file(lane), document.render(fields))
+        for old, _ in moving:
+            old.tree.rebase(old.tree.root, roots[old.name])
+    return Pending(target, roots)
+
+
+def finish(lane: Lane, pending: Pending, force: bool = False) -> list[Verdict]:
+    moving = _moving(lane, pending.lane)
+    writes: Writes = {}
+    verdicts = []
+    for old, new in moving:
+        require_exportable(old, force)
+        if old.name not in pending.roots:
+            raise InputError(
+                f"{old.patches} is newer than this upgrade. Remove {_pending_file(lane)}, "
+                "and start again."
+            )
+        files = exported(old, new.release)
+        changes = rewrite(old.patches, files)
+        prefix = old.name.partition("/")[2] + "/" if "/" in old.name else ""
+        for name in dict.fromkeys([*(patch.name for patch in old.series), *files]):
+            changed = "merged" if old.patches / name in changes else "applies"
+            verdicts.append(Verdict(prefix + name, changed if name in files else "upstreamed"))
+        writes |= changes
+    with atomic.uninterrupted():
+        atomic.write_all(writes | {lane.path: pending.lane.render(), _pending_file(lane): None})
+        for _, new in moving:
+            new.mark_in_sync()
+    return verdicts

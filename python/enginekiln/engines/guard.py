@@ -1,0 +1,57 @@
+"""The code that a wheel runs at import: the GPU check, the toolkit, and its caches' keys."""
+
+import ast
+from pathlib import Path
+
+from enginekiln.engines import embedded
+from enginekiln.engines.engine import Engine
+from enginekiln.gpu import gpus
+from enginekiln.gpu.arch import Arch
+
+_MODULE, _TOOLKIT, _JIT = "_enginekiln_guard", "_enginekiln_toolkit", "_enginekiln_jit"
+IMPORT = f"from . import {_MODULE}".encode()
+
+
+def module_path(engine: Engine) -> str:
+    return f"{engine.package}/{_MODULE}.py"
+
+
+def init_path(engine: Engine) -> str:
+    return f"{engine.package}/__init__.py"
+
+
+def _copy(file: Path, call: str) -> bytes:
+    return file.read_bytes() + f"\n\n{call}\n".encode()
+
+
+def module_source(engine: Engine, arch: Arch) -> bytes:
+    others = f"\nfrom . import {_TOOLKIT}, {_JIT}" if engine.has_jit else ""
+    return _copy(Path(gpus.__file__), f'require("{engine.name}", "{arch}"){others}')
+
+
+def jit_modules(engine: Engine, patch_set: str, changes_kernels: bool = False) -> dict[str, bytes]:
+    """For a package that compiles at run time."""
+    if not engine.has_jit:
+        return {}
+    more = f", {changes_kernels=}" if engine.package == "flashinfer" else ""
+    isolate = f"isolate_{engine.package}({patch_set!r}{more})"
+    return {
+        f"{engine.package}/{_TOOLKIT}.py": _copy(embedded.path("toolkit"), "offer()"),
+        f"{engine.package}/{_JIT}.py": _copy(embedded.path("jit_isolation"), isolate),
+    }
+
+
+def with_import(init: bytes) -> bytes:
+    """Import the guard first: after the docstring and `__future__`, before any extension."""
+    module = ast.parse(init)
+    preamble = int(ast.get_docstring(module) is not None)
+    preamble += sum(isinstance(s, ast.ImportFrom) and s.module == "__future__" for s in module.body)
+    lines = init.removeprefix(b"\xef\xbb\xbf").splitlines(keepends=True)
+    if preamble:
+        at = module.body[preamble - 1].end_lineno or 0
+    else:
+        at = next((i for i, line in enumerate(lines) if not line.startswith(b"#")), len(lines))
+    head = b"".join(lines[:at])
+    if head and not head.endswith(b"\n"):
+        head += b"\n"
+    return head + IMPORT + b"\n" + b"".join(lines[at:])

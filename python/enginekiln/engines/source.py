@@ -1,0 +1,51 @@
+"""The source tree of a release, which patches apply to."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from enginekiln.engines.engine import Engine, find_engine
+from enginekiln.wheels.archive import Archive
+from enginekiln.wheels.manifest import Upstream
+from enginekiln.wheels.wheel import Wheel
+
+SDIST_PIN = ".sdist"
+
+
+class File(NamedTuple):
+    data: bytes
+    executable: bool = False
+
+
+class SourceTree:
+    """The wheel's package, and beside it what only the sdist has."""
+
+    def __init__(self, wheel: Wheel, sdist: Archive | None) -> None:
+        self.wheel, self._sdist = wheel, sdist
+        self.engine: Engine = find_engine(wheel.name.distribution)
+
+    def __str__(self) -> str:
+        return f"{self.engine.name} {self.wheel.name.version}"
+
+    @property
+    def sdist(self) -> Upstream | None:
+        return Upstream(*self._sdist.read(SDIST_PIN).decode().split()) if self._sdist else None
+
+    @property
+    def paths(self) -> list[str]:
+        names = {*self.wheel.names, *(self._sdist.names if self._sdist else ())}
+        return sorted(names - {SDIST_PIN})
+
+    def get(self, path: str) -> File | None:
+        for archive in (self.wheel, self._sdist):
+            if archive and path in archive:
+                return File(bytes(archive.read(path)), archive.is_executable(path))
+        return None
+
+
+@contextmanager
+def open_tree(wheel: Path, indexed_sdist: Path | None) -> Iterator[SourceTree]:
+    with ExitStack() as stack:
+        sdist = stack.enter_context(Archive(indexed_sdist)) if indexed_sdist else None
+        yield SourceTree(stack.enter_context(Wheel(wheel)), sdist)

@@ -1,0 +1,132 @@
+"""The GPU code inside shared libraries: which images serve a GPU, and pruning the rest."""
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from enginekiln.base.errors import InputError
+from enginekiln.gpu import elf
+from enginekiln.gpu.arch import Arch
+
+_SECTIONS = (".nv_fatbin", "__nv_relfatbin")
+_MAGIC = 0xBA55ED50
+_CONTAINER = struct.Struct("<IHHQ")  # Magic, version, header size, body size.
+# Kind, unused, header size, payload size, minor and major version, architecture, flags.
+_IMAGE = struct.Struct("<HHIQ8xHHI8xQ")
+_PTX, _CUBIN = 1, 2
+_VARIANTS = ((0x100000, "a"), (0x200000, "f"))
+_NOT_ZERO = re.compile(rb"[^\0]")
+_ZEROS = bytes(1 << 20)
+
+
+class Image(NamedTuple):
+    """One source file's kernels, compiled for one target."""
+
+    span: range
+    kind: int
+    arch: Arch
+    variant: str  # "a": this architecture only; "f": its family only.
+    version: tuple[int, int] = (0, 0)  # Of the PTX language, for PTX.
+
+    @property
+    def is_native(self) -> bool:
+        return self.kind == _CUBIN
+
+    def runs_on(self, gpu: Arch) -> bool:
+        if self.variant == "a":
+            return gpu == self.arch
+        if self.is_native or self.variant == "f":
+            return gpu.major == self.arch.major and gpu >= self.arch
+        return gpu >= self.arch
+
+    def __str__(self) -> str:
+        prefix = {_CUBIN: "sm", _PTX: "compute"}.get(self.kind, "ir")
+        return f"{prefix}_{self.arch.major}{self.arch.minor}{self.variant}"
+
+
+class Container(NamedTuple):
+    """The images among which the driver chooses for one source file."""
+
+    offset: int
+    body: range
+    images: tuple[Image, ...]
+
+    def serving(self, gpu: Arch) -> list[Image]:
+        """The driver takes a cubin if one fits, and otherwise compiles PTX."""
+        runnable = [image for image in self.images if image.runs_on(gpu)]
+        return [image for image in runnable if image.is_native] or runnable
+
+
+def serving_targets(targets: list[str], gpu: Arch) -> list[str]:
+    """Of nvcc's targets, such as sm_90a and compute_80, those that pruning would keep."""
+    images = []
+    for target in targets:
+        kind, _, number = target.rstrip("af").partition("_")
+        variant = target[-1] if target[-1].isalpha() else ""
+        arch = Arch.from_number(int(number))
+        images.append(Image(range(0), _CUBIN if kind == "sm" else _PTX, arch, variant))
+    return list(map(str, Container(0, range(0), tuple(images)).serving(gpu)))
+
+
+def is_library(name: str) -> bool:
+    return name.endswith(".so") or ".so." in name
+
+
+def containers(data: bytes | bytearray, source: str) -> list[Container]:
+    if not data.startswith(elf.MAGIC):
+        return []
+    try:
+        found = elf.sections(data)
+        return [c for name in _SECTIONS if name in found for c in _walk(data, found[name])]
+    except (ValueError, struct.error) as error:
+        raise InputError(f"cannot read the GPU code of {source}: {error}.") from None
+
+
+def _walk(data: bytes | bytearray, section: range) -> Iterator[Container]:
+    at = section.start
+    # Zeros between containers are alignment, or what pruning left.
+    while start := _next_nonzero(data, at, section.stop):
+        magic, _, header_size, body_size = _CONTAINER.unpack_from(data, start)
+        at = start + header_size + body_size
+        if magic != _MAGIC or header_size < _CONTAINER.size or at > section.stop:
+            raise ValueError(f"there is no whole container at offset {start:#x}")
+        body = range(start + header_size, at)
+        yield Container(start, body, tuple(_images(data, body)))
+
+
+def _next_nonzero(data: bytes | bytearray, at: int, stop: int) -> int | None:
+    while data.startswith(_ZEROS, at, stop):
+        at += len(_ZEROS)
+    match = _NOT_ZERO.search(data, at, stop)
+    return match.start() if match else None
+
+
+def _images(data: bytes | bytearray, body: range) -> Iterator[Image]:
+    at = body.start
+    while at < body.stop:
+        kind, _, header_size, payload_size, minor, major, arch, flags = _IMAGE.unpack_from(data, at)
+        span = range(at, at + header_size + payload_size)
+        if header_size < _IMAGE.size or span.stop > body.stop:
+            raise ValueError(f"there is no whole image at offset {at:#x}")
+        variant = next((letter for flag, letter in _VARIANTS if flags & flag), "")
+        yield Image(span, kind, Arch.from_number(arch), variant, (major, minor))
+        at = span.stop
+
+
+def prune(data: bytearray, gpu: Arch, source: str) -> bool:
+    """Keep the images that serve `gpu`, and say whether anything was dropped.
+
+    Host code points at the containers, so each stays at its offset. Its kept images move
+    to the front, and the rest becomes zeros. The driver accepts an empty container.
+    """
+    dropped = False
+    for container in containers(data, source):
+        kept = container.serving(gpu)
+        if len(kept) == len(container.images):
+            continue
+        dropped = True
+        body = b"".join(data[image.span.start : image.span.stop] for image in kept)
+        struct.pack_into("<Q", data, container.offset + 8, len(body))
+        data[container.body.start : container.body.stop] = body.ljust(len(container.body), b"\0")
+    return dropped

@@ -1,0 +1,1 @@
+"""Lanes, targets and locks."""

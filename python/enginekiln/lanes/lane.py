@@ -1,0 +1,147 @@
+"""A lane: one engine release, its exact runtime, and where its patches are."""
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from enginekiln.base import document
+from enginekiln.base.errors import InputError, UsageError
+from enginekiln.base.folders import project_folder
+from enginekiln.engines.engine import ENGINES, find_engine
+from enginekiln.fetch.pin import Pin
+
+LANES = Path("third_party/lanes")
+DEFAULT_PYTHON = "3.12"
+
+
+class Release(NamedTuple):
+    wheel: Pin
+    sdist: Pin | None = None
+
+    @classmethod
+    def from_fields(cls, fields: document.Fields) -> "Release":
+        sdist = fields.get("sdist")
+        return cls(Pin.from_fields(fields["wheel"]), Pin.from_fields(sdist) if sdist else None)
+
+    def fields(self) -> dict[str, object]:
+        return {"wheel": self.wheel.fields(), "sdist": self.sdist and self.sdist.fields()}
+
+    def __str__(self) -> str:
+        return f"{self.wheel.name} {self.wheel.version}"
+
+
+class Replacement(NamedTuple):
+    """A requirement of the engine that the lane meets with another version."""
+
+    name: str
+    upstream_version: str
+    version: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name}=={self.version}"
+
+
+class Lane(NamedTuple):
+    path: Path
+    release: Release
+    python: str
+    pruned: tuple[str, ...]  # Runtime packages that are pruned like the engine.
+    runtime: tuple[Pin, ...]
+    extras: dict[str, list[str]]  # Those of each runtime package that others ask for.
+    replaced: tuple[Replacement, ...] = ()
+    modules: tuple[str, ...] = ()  # To prebuild, beyond those that the engine loads by default.
+    constraints: Mapping[str, str] = {}  # What the user asks of this release's lock, and why.
+
+    @classmethod
+    def from_fields(cls, path: Path, fields: document.Fields) -> "Lane":
+        runtime = tuple(map(Pin.from_fields, fields["runtime"]))
+        pruned = tuple(fields["pruned"])
+        if unknown := set(pruned) - {pin.name for pin in runtime}:
+            raise ValueError(f"{min(unknown)} is in 'pruned' but not in 'runtime'")
+        release, extras = Release.from_fields(fields), dict(fields.get("extras", {}))
+        replaced = tuple(Replacement(**item) for item in fields.get("replaced", []))
+        locked = {pin[:2] for pin in runtime}
+        if stray := [item for item in replaced if (item.name, item.version) not in locked]:
+            raise ValueError(f"'replaced' has a {stray[0].name} that 'runtime' lacks")
+        modules = fields.get("modules", [])
+        if not isinstance(modules, list) or not all(isinstance(name, str) for name in modules):
+            raise ValueError("'modules' is not a list of names")
+        chosen = tuple(modules), dict(fields.get("constraints", {}))
+        return cls(path, release, fields["python"], pruned, runtime, extras, replaced, *chosen)
+
+    @classmethod
+    def read(cls, path: Path) -> "Lane":
+        return document.parse(path.read_bytes(), str(path), partial(cls.from_fields, path))
+
+    def fields(self) -> dict[str, object]:
+        return self.release.fields() | {
+            "python": self.python,
+            "pruned": self.pruned,
+            "extras": self.extras,
+            **({"replaced": [item._asdict() for item in self.replaced]} if self.replaced else {}),
+            **({"constraints": self.constraints} if self.constraints else {}),
+            **({"modules": self.modules} if self.modules else {}),
+            "runtime": [pin.fields() for pin in self.runtime],
+        }
+
+    def render(self) -> bytes:
+        return document.render(self.fields())
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+    @property
+    def root(self) -> Path:
+        return self.path.parents[len(LANES.parts)]
+
+    @property
+    def patches(self) -> Path:
+        return self.root / "patches" / self.name
+
+    @property
+    def patched_companions(self) -> list[str]:
+        return list(companion_folders(self.patches))
+
+    def pin_of(self, name: str) -> Pin | None:
+        return next((pin for pin in self.runtime if pin.name == name), None)
+
+    def companion(self, name: str) -> tuple[Pin, Path]:
+        """Its pin, and the folder of its series."""
+        name = find_engine(name).name
+        if pin := self.pin_of(name):
+            return pin, companion_folders(self.patches).get(name, self.patches / name)
+        raise InputError(f"the runtime of {self.release} has no {name}. Remove its series.")
+
+
+def companion_folders(series: Path) -> dict[str, Path]:
+    """A series' subfolders that are named after an engine, by that engine's full name."""
+    folders = (path for path in sorted(series.glob("*")) if path.is_dir())
+    named = ((name, path) for path in folders for name in (path.name, f"{path.name}-python"))
+    return {name: path for name, path in named if name in ENGINES}
+
+
+def workspace_root() -> Path | None:
+    """The nearest folder, from the working one upwards, that defines lanes."""
+    here = Path.cwd()
+    found = next((d for d in (here, *here.parents) if (d / LANES).is_dir()), None)
+    return found and Path(os.path.relpath(found))
+
+
+def lane_files() -> dict[str, Path]:
+    """The built-in lanes, overridden by the workspace's."""
+    roots = filter(None, (project_folder(), workspace_root()))
+    return {path.stem: path for root in roots for path in sorted((root / LANES).glob("*.json"))}
+
+
+def find_lane(name: str) -> Lane:
+    files = lane_files()
+    if name not in files:
+        raise UsageError(
+            f"unknown lane {name!r}. Choose one of: {' '.join(files)}, "
+            "or name a release, such as vllm==0.28.0"
+        )
+    return Lane.read(files[name])

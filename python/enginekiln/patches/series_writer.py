@@ -1,0 +1,56 @@
+"""Changes a folder of patches, keeping what people wrote in its `series`."""
+
+import re
+import unicodedata
+from collections.abc import Collection
+from pathlib import Path
+
+from enginekiln.base.text import decode_saved, encode
+from enginekiln.patches.series import entry_of, patch_names
+
+Writes = dict[Path, bytes | None]
+
+
+def new_name(title: str, taken: Collection[str]) -> str:
+    plain = unicodedata.normalize("NFKD", title).encode("ascii", "ignore").decode().lower()
+    stem = re.sub(r"[^a-z0-9]+", "-", plain)[:60].strip("-") or "change"
+    names = (f"{stem}{f'-{n}' if n > 1 else ''}.patch" for n in range(1, len(taken) + 2))
+    return next(name for name in names if name not in taken)
+
+
+def with_header(header: str, edits: bytes) -> bytes:
+    """A line that reads as the start of a diff is indented."""
+    text = re.sub(r"^(?=--- |diff -|@@|Index: |Binary files |GIT binary)", " ", header, flags=re.M)
+    return encode(text.rstrip() + "\n\n" if text.strip() else "") + edits
+
+
+def rewrite(folder: Path, patches: dict[str, bytes]) -> Writes:
+    """What makes the folder hold exactly these patches, in this order."""
+    old = patch_names(folder, str(folder)) if folder.exists() else []
+    writes: Writes = {folder / name: None for name in old if name not in patches}
+    for name, data in patches.items():
+        if name not in old or (folder / name).read_bytes() != data:
+            writes[folder / name] = data
+    if list(patches) != old:
+        series = folder / "series"
+        text = decode_saved(series.read_bytes(), series) if series.exists() else ""
+        writes[series] = encode(_reordered(text, list(patches)))
+    return writes
+
+
+def _reordered(text: str, names: list[str]) -> str:
+    """Comments above an entry move with it. Those at the top and at the end stay."""
+    blocks: dict[str, list[str]] = {}
+    top: list[str] = []
+    loose: list[str] = []
+    for line in text.splitlines():
+        if name := entry_of(line, "series"):
+            if not blocks:
+                top, loose = loose, []
+            blocks[name], loose = [*loose, line], []
+        else:
+            loose.append(line)
+    if not blocks:
+        top, loose = loose, []
+    lines = top + [line for name in names for line in blocks.get(name, [name])] + loose
+    return "".join(line + ("\r\n" if "\r\n" in text else "\n") for line in lines)

@@ -1,7 +1,0 @@
-import pytest
-from support.toy import Project
-
-
-@pytest.fixture
-def project(tmp_path):
-    return Project(tmp_path)
