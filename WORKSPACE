@@ -1,17 +1,15 @@
 workspace(name = "enginekiln")
 
-load("//rules:repositories.bzl", "engine_lane", "enginekiln_dependencies")
+load("//rules:repositories.bzl", "enginekiln_dependencies", "without_github")
 
 enginekiln_dependencies()
 
-engine_lane(name = "vllm")
+load("@enginekiln_lanes//:lanes.bzl", "engine_lanes")
 
-engine_lane(name = "vllm_0_22")
-
-engine_lane(name = "vllm_0_35")
-
-engine_lane(name = "sglang")
+engine_lanes()
 
 load("//third_party:development.bzl", "development_dependencies")
 
 development_dependencies()
+
+without_github()

@@ -9,6 +9,7 @@ from pathlib import Path
 _BUILT_IN = ("binary", "library", "common", "info", "toolchain", "test")
 # `rules/private` is private to this repository, not to its folder.
 _WARNINGS = "--warnings=-bzl-visibility," + ",".join(f"-native-cc-{name}" for name in _BUILT_IN)
+_LAYERS = "from importlinter.cli import lint_imports_command as run; run()"
 
 
 def _files(*patterns: str) -> list[str]:
@@ -31,6 +32,8 @@ def main() -> int:
         ([ruff, "format", *([] if fix else ["--check"])], python),
         ([ruff, "check", *(["--fix"] if fix else [])], python),
         ([*mypy], [name for name in python if not name.startswith("tests/")]),
+        # It finds the packages on the path.
+        (["env", f"PYTHONPATH=python:tools:{site}", sys.executable, "-c", _LAYERS], ["--no-cache"]),
         # Fixing is silent about what it cannot fix, so the check always follows.
         ([buildifier, _WARNINGS, "--lint=fix"], starlark if fix else []),
         ([buildifier, _WARNINGS, "--mode=check", "--lint=warn"], starlark),

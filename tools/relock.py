@@ -18,8 +18,8 @@ from enginekiln.base.errors import exit_code_of
 from enginekiln.fetch.conda_client import conda_client
 from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.toolchains import load_conda_libraries
-from enginekiln.lanes.lane import DEFAULT_PYTHON
 from enginekiln.lanes.resolver import Policy, resolve_requirements
+from enginekiln.lanes.target import DEFAULT_PYTHON, Target
 
 _OLDEST_HOST = {"__glibc": "2.28", "__linux": "4.18", "__unix": "0"}
 
@@ -42,14 +42,14 @@ def _solve_conda(specs: list[str]) -> list[Pin]:
 
 def relock(path: Path) -> None:
     lock = document.parse(path.read_bytes(), str(path), dict)
-    python = lock.get("python", DEFAULT_PYTHON)
+    target = Target(python=lock.get("python", DEFAULT_PYTHON))
     pins = [
         pin for key in ("conda", "conda_alone") if key in lock for pin in _solve_conda(lock[key])
     ]
     for key in ("pypi", "pypi_alone"):
         if key in lock:
             policy = Policy(alone=key == "pypi_alone")
-            pins += resolve_requirements(lock[key], python, policy).pins
+            pins += resolve_requirements(lock[key], target, policy).pins
     lock["packages"] = [pin.fields() for pin in sorted(pins, key=lambda pin: pin.name)]
     atomic.write_bytes(path, document.render(lock))
 

@@ -2,11 +2,12 @@
 
 # ruff: noqa: PLC0415
 
+import os
 import sys
 from pathlib import Path
 
 from enginekiln.base.errors import InputError, exit_code_of
-from enginekiln.gpu.arch import parse_arch
+from enginekiln.lanes.target import Target
 
 
 def name_series(folder: str) -> None:
@@ -29,22 +30,28 @@ def index(sdist: str, out: str) -> None:
     index_sdist(Path(sdist), Path(out))
 
 
-def patch(folder: str, shown_as: str, out: str, wheel: str, sdist: str | None = None) -> None:
+def plan(folder: str, shown_as: str, target: str, cmake: str, out: str, *base: str) -> None:
+    """`base` is the wheel and any sdist. `cmake` is given for a series that may compile."""
+    import tempfile
+
     from enginekiln.build.overlay import make_overlay
+    from enginekiln.build.plan import make_plan
     from enginekiln.engines.source import open_tree
     from enginekiln.patches.series import read_series
 
     patches = read_series(Path(folder), shown_as) if folder else []
-    with open_tree(Path(wheel), Path(sdist) if sdist else None) as tree:
-        make_overlay(tree, patches).write(Path(out))
+    with open_tree(*map(Path, base)) as tree, tempfile.TemporaryDirectory() as cache:
+        os.environ["ENGINEKILN_CACHE"] = cache
+        planned = make_plan(tree, patches, Target.parse(target), lambda: Path(cmake))
+        make_overlay(planned).write(Path(out))
 
 
-def prune(upstream: str, arch: str, folder: str, *needs: str) -> None:
+def prune(upstream: str, target: str, folder: str, *needs: str) -> None:
     from enginekiln.build.assembly import prune_wheel
     from enginekiln.wheels.wheel import Wheel
 
     with Wheel(Path(upstream)) as wheel:
-        prune_wheel(wheel, parse_arch(arch), Path(folder), needs)
+        prune_wheel(wheel, Target.parse(target).arch, Path(folder), needs)
 
 
 def pack_extension(library: str, name: str, out: str, notice: str) -> None:
@@ -72,12 +79,12 @@ def assemble(pruned: str, overlay: str, suffix: str, folder: str, *extensions: s
         patch_wheel(wheel, changes, compiled, Path(folder), suffix)
 
 
-def audit(built: str, source: str, arch: str, out: str) -> None:
+def audit(built: str, source: str, target: str, out: str) -> None:
     from enginekiln.build.audit import audit as run_audit
     from enginekiln.wheels.wheel import Wheel
 
     with Wheel(Path(built)) as wheel, Wheel(Path(source)) as parent:
-        run_audit(wheel, parent, parse_arch(arch))
+        run_audit(wheel, parent, Target.parse(target))
     Path(out).touch()
 
 
@@ -97,7 +104,7 @@ def bundle(runtime: str, lane: str, folder: str, *wheels: str) -> None:
 
 
 def describe_modules(
-    modules: str, arch: str, folder: str, upstream: str, overlay: str, *tools: str
+    modules: str, target: str, folder: str, upstream: str, overlay: str, *tools: str
 ) -> None:
     import json
 
@@ -109,10 +116,12 @@ def describe_modules(
 
     chosen, wheels = Modules(*json.loads(modules)), list(map(Path, tools))
     with Wheel(Path(upstream)) as wheel, Archive(Path(overlay)) as changes:
-        write_recipes(wheel, Overlay.read(changes), wheels, chosen, parse_arch(arch), Path(folder))
+        write_recipes(
+            wheel, Overlay.read(changes), wheels, chosen, Target.parse(target), Path(folder)
+        )
 
 
-def pack_modules(index: str, arch: str, out: str) -> None:
+def pack_modules(package: str, index: str, target: str, out: str) -> None:
     from enginekiln.build.overlay import Overlay
     from enginekiln.build.prebuilt import packing
     from enginekiln.build.prebuilt.choice import file_stem
@@ -121,15 +130,15 @@ def pack_modules(index: str, arch: str, out: str) -> None:
     recipes = read_index(Path(index))
     libraries = {name: Path(index).with_name(f"{file_stem(name)}.so") for name in recipes}
     if out.endswith(".whl"):
-        packing.write_sglang_wheel(recipes, libraries, parse_arch(arch), Path(out))
+        packing.write_own_wheel(package, recipes, libraries, Target.parse(target), Path(out))
     else:
-        Overlay("", None, [], packing.flashinfer_files(recipes, libraries)).write(Path(out))
+        Overlay("", None, [], packing.package_files(recipes, libraries)).write(Path(out))
 
 
-def pack_model_infos(index: str, out: str) -> None:
-    from enginekiln.build.prebuilt.packing import write_vllm_wheel
+def pack_seed(installer: str, index: str, out: str) -> None:
+    from enginekiln.build.prebuilt.packing import write_seed_wheel
 
-    write_vllm_wheel(Path(index), Path(out))
+    write_seed_wheel(installer, Path(index), Path(out))
 
 
 def pack_kernels(out: str, *members: str) -> None:
@@ -140,12 +149,12 @@ def pack_kernels(out: str, *members: str) -> None:
     pack_kernel_wheel({name: Path(path) for name, _, path in pairs}, Path(out))
 
 
-def audit_kernels(built: str, arch: str, out: str) -> None:
+def audit_kernels(built: str, target: str, out: str) -> None:
     from enginekiln.build.kernel_wheel import audit_kernel_wheel
     from enginekiln.wheels.wheel import Wheel
 
     with Wheel(Path(built)) as wheel:
-        audit_kernel_wheel(wheel, parse_arch(arch))
+        audit_kernel_wheel(wheel, Target.parse(target))
     Path(out).touch()
 
 

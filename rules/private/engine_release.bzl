@@ -17,13 +17,14 @@ def _engine_release_impl(ctx):
         )
     return [
         DefaultInfo(files = depset([ctx.file.wheel])),
-        ReleaseInfo(wheel = ctx.file.wheel, sdist = indexed, needs = ctx.attr.needs),
+        ReleaseInfo(wheel = ctx.file.wheel, sdist = indexed, needs = ctx.attr.needs, runtime = ctx.attr.runtime),
     ]
 
 engine_release = rule(
     implementation = _engine_release_impl,
     attrs = ACTION_ATTRS | {
         "needs": attr.string_list(),
+        "runtime": attr.string_dict(mandatory = True),
         "sdist": attr.label(allow_single_file = [".tar.gz"]),
         "wheel": attr.label(allow_single_file = [".whl"], mandatory = True),
     },

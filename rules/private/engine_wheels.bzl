@@ -1,9 +1,9 @@
 """The targets of one lane."""
 
 load(":architectures.bzl", "ARCHITECTURES")
-load(":patch_overlay.bzl", "patch_overlay")
 load(":patched_wheel.bzl", "patched_wheel")
 load(":pruned_wheel.bzl", "pruned_wheel")
+load(":wheel_plan.bzl", "wheel_plan")
 load(":wheelhouse.bzl", "wheelhouse")
 
 def wheels_of(name, release, series, extensions = None, modules = None, **kwargs):
@@ -17,16 +17,16 @@ def wheels_of(name, release, series, extensions = None, modules = None, **kwargs
       modules: Likewise, that of the prebuilt modules that the wheel holds.
       **kwargs: Common attributes.
     """
-    patch_overlay(name = name + "_overlay", release = release, series = series, **kwargs)
+    wheel_plan(name = name + "_overlay", release = release, series = series, **kwargs)
     for arch in ARCHITECTURES:
         pruned = "%s_pruned_%s" % (name, arch)
-        pruned_wheel(name = pruned, arch = arch, release = release, **kwargs)
+        pruned_wheel(name = pruned, arch = arch, plan = name + "_overlay", **kwargs)
         patched_wheel(
             name = "%s_wheel_%s" % (name, arch),
             arch = arch,
             extensions = [extensions + arch] if extensions else [],
             modules = modules and modules + arch,
-            overlay = name + "_overlay",
+            plan = name + "_overlay",
             pruned = pruned,
             **kwargs
         )
@@ -35,7 +35,7 @@ def engine_wheels(name, **kwargs):
     """Declares `<name>_wheel_<arch>`, `<name>_wheelhouse_<arch>` and `<name>_bundle_<arch>`.
 
     Args:
-      name: A lane that WORKSPACE declares with `engine_lane`.
+      name: A lane that WORKSPACE declares, with `engine_lanes` or `engine_lane`.
       **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     wheels_of(name, "@%s_release//:release" % name, "@%s_series//:series" % name, "@%s_series//:extensions_" % name, **kwargs)

@@ -2,10 +2,13 @@
 
 load(":architectures.bzl", "ARCHITECTURES")
 load(":cuda_arch.bzl", "for_arch")
-load(":run_action.bzl", "ACTION_ATTRS", "run_action")
+load(":run_action.bzl", "ACTION_ATTRS", "run_action", "target_text")
+
+# The wheel serves any Python, and links the CUDA runtime statically.
+_TARGET = struct(cpu = "x86_64", python = "", cuda = "")
 
 def _kernel_wheel_impl(ctx):
-    name = "yue2_kernels-%s+%s-py3-none-manylinux_2_28_x86_64.whl" % (ctx.attr.version, ctx.attr.arch)
+    name = "yue2_kernels-%s+%s-py3-none-manylinux_2_28_%s.whl" % (ctx.attr.version, ctx.attr.arch, _TARGET.cpu)
     wheel = ctx.actions.declare_file("%s/%s" % (ctx.label.name, name))
     members = ["%s=%s" % (src.owner.name, src.path) for src in ctx.files.srcs]
     for library in ctx.files.libraries:
@@ -22,7 +25,7 @@ def _kernel_wheel_impl(ctx):
     passed = ctx.actions.declare_file(ctx.label.name + ".audited")
     run_action(
         ctx,
-        ["audit_kernels", wheel, ctx.attr.arch, passed],
+        ["audit_kernels", wheel, target_text(_TARGET, ctx.attr.arch), passed],
         inputs = [wheel],
         outputs = [passed],
         mnemonic = "AuditWheel",

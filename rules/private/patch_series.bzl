@@ -5,12 +5,13 @@ load(":providers.bzl", "SeriesInfo")
 def _patch_series_impl(ctx):
     return [
         DefaultInfo(files = depset(ctx.files.srcs)),
-        SeriesInfo(files = ctx.files.srcs, patch_set = ctx.attr.patch_set, shown_as = ctx.attr.shown_as),
+        SeriesInfo(cmake = ctx.files.cmake, files = ctx.files.srcs, patch_set = ctx.attr.patch_set, shown_as = ctx.attr.shown_as),
     ]
 
 patch_series = rule(
     implementation = _patch_series_impl,
     attrs = {
+        "cmake": attr.label(),
         "patch_set": attr.string(mandatory = True),
         "shown_as": attr.string(mandatory = True),
         "srcs": attr.label_list(allow_files = True),

@@ -1,8 +1,8 @@
 """The modules that a package would compile at start-up, one action each."""
 
 load(":architectures.bzl", "ARCHITECTURES")
-load(":providers.bzl", "ModulesInfo", "ReleaseInfo", "SeriesInfo")
-load(":run_action.bzl", "ACTION_ATTRS", "run_action", "wheel_version")
+load(":providers.bzl", "ModulesInfo", "PlanInfo")
+load(":run_action.bzl", "ACTION_ATTRS", "run_action", "target_text", "wheel_version")
 
 def _one_source(_os, _inputs):
     return {"cpu": 1, "memory": 2048}
@@ -34,29 +34,29 @@ def _compile(ctx, recipe, headers, stem, resource_set):
     return library
 
 def _prebuilt_modules_impl(ctx):
-    upstream = ctx.attr.overlay[ReleaseInfo].wheel
-    is_sglang = upstream.basename.startswith("sglang-")
+    plan = ctx.attr.plan[PlanInfo]
+    upstream, target = plan.upstream, target_text(plan.target, ctx.attr.arch)
     index, headers = [ctx.actions.declare_file("%s/%s" % (ctx.label.name, name)) for name in ["index.json", "headers.zip"]]
     recipes = [ctx.actions.declare_file("%s/%s.zip" % (ctx.label.name, stem)) for stem in ctx.attr.stems]
 
     # An edit repeats this step, and the compiles only of those recipes that it changes.
-    sources = [upstream, ctx.file.overlay] + ctx.files.tools
+    sources = [upstream, plan.overlay] + ctx.files.tools
     run_action(
         ctx,
-        ["describe_modules", ctx.attr.modules, ctx.attr.arch, index.dirname] + sources,
+        ["describe_modules", ctx.attr.modules, target, index.dirname] + sources,
         inputs = sources,
         outputs = [index, headers] + recipes,
         mnemonic = "DescribeModules",
         progress_message = "Reading how %s compiles its modules" % upstream.basename,
     )
-    resource_set = _one_source if is_sglang else _many_sources
+    resource_set = _many_sources if ctx.attr.many_sources else _one_source
     libraries = [_compile(ctx, recipe, headers, stem, resource_set) for recipe, stem in zip(recipes, ctx.attr.stems)]
-    version = wheel_version(upstream, ctx.attr.arch, ctx.attr.overlay[SeriesInfo].patch_set)
-    name = "sglang_prebuilt-%s-py3-none-manylinux_2_28_x86_64.whl" % version if is_sglang else "modules.zip"
+    version = wheel_version(upstream, ctx.attr.arch, plan.patch_set)
+    name = ctx.attr.own_wheel.format(version = version) or "modules.zip"
     packed = ctx.actions.declare_file("%s/%s" % (ctx.label.name, name))
     run_action(
         ctx,
-        ["pack_modules", index, ctx.attr.arch, packed],
+        ["pack_modules", upstream.basename.partition("-")[0], index, target, packed],
         inputs = [index] + libraries,
         outputs = [packed],
         mnemonic = "PackModules",
@@ -66,11 +66,13 @@ def _prebuilt_modules_impl(ctx):
 
 prebuilt_modules = rule(
     implementation = _prebuilt_modules_impl,
-    doc = "For FlashInfer, files for its wheel. For SGLang, a wheel of their own.",
+    doc = "Files for the package's wheel or, with `own_wheel`, a wheel of their own.",
     attrs = ACTION_ATTRS | {
         "arch": attr.string(values = ARCHITECTURES, mandatory = True),
         "modules": attr.string(mandatory = True, doc = "As enginekiln.build.prebuilt.choice prints them."),
-        "overlay": attr.label(allow_single_file = True, providers = [ReleaseInfo, SeriesInfo], mandatory = True),
+        "many_sources": attr.bool(),
+        "own_wheel": attr.string(doc = "Its name, with `{version}` in it."),
+        "plan": attr.label(providers = [PlanInfo], mandatory = True),
         "stems": attr.string_list(mandatory = True),
         "suffix": attr.string(mandatory = True),
         "tools": attr.label_list(allow_files = [".whl"]),

@@ -12,6 +12,7 @@ ReleaseInfo = provider(
     doc = "An upstream release.",
     fields = {
         "needs": "list of str: exact versions that replace pins in its metadata",
+        "runtime": "dict of str: the `cpu`, `python` and `cuda` of its lane",
         "sdist": "File or None: the sdist, repacked as a zip",
         "wheel": "File",
     },
@@ -20,9 +21,21 @@ ReleaseInfo = provider(
 SeriesInfo = provider(
     doc = "A folder of patches.",
     fields = {
+        "cmake": "list of File: what reads upstream's build files, if a patch may reach them",
         "files": "list of File",
         "patch_set": "str: the series' part of a wheel's version",
         "shown_as": "str: the folder as the user knows it",
+    },
+)
+
+PlanInfo = provider(
+    doc = "The target, and what a series does to a release. Every later step reads this.",
+    fields = {
+        "needs": "list of str: as in ReleaseInfo",
+        "overlay": "File: the plan's changes",
+        "patch_set": "str: as in SeriesInfo",
+        "target": "struct(cpu, python, cuda, archs), as enginekiln.lanes.target",
+        "upstream": "File: the release's wheel",
     },
 )
 

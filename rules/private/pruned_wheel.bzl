@@ -1,15 +1,17 @@
 """Upstream's wheel with one architecture's GPU code, and no patches."""
 
 load(":architectures.bzl", "ARCHITECTURES")
-load(":providers.bzl", "ReleaseInfo")
-load(":run_action.bzl", "ACTION_ATTRS", "audit", "declare_wheel", "holds_a_library", "run_action")
+load(":providers.bzl", "PlanInfo")
+load(":run_action.bzl", "ACTION_ATTRS", "audit", "declare_wheel", "holds_a_library", "run_action", "target_text")
 
 def _pruned_wheel_impl(ctx):
-    upstream = ctx.attr.release[ReleaseInfo].wheel
+    # Its actions take nothing of the series, so no edit repeats them.
+    plan = ctx.attr.plan[PlanInfo]
+    upstream, target = plan.upstream, target_text(plan.target, ctx.attr.arch)
     wheel = declare_wheel(ctx, upstream, "stock")
     run_action(
         ctx,
-        ["prune", upstream, ctx.attr.arch, wheel.dirname] + ctx.attr.release[ReleaseInfo].needs,
+        ["prune", upstream, target, wheel.dirname] + plan.needs,
         inputs = [upstream],
         outputs = [wheel],
         mnemonic = "PruneWheel",
@@ -18,13 +20,13 @@ def _pruned_wheel_impl(ctx):
     )
     return [
         DefaultInfo(files = depset([wheel])),
-        audit(ctx, wheel, upstream, resource_set = holds_a_library),
+        audit(ctx, wheel, upstream, target, resource_set = holds_a_library),
     ]
 
 pruned_wheel = rule(
     implementation = _pruned_wheel_impl,
     attrs = ACTION_ATTRS | {
         "arch": attr.string(values = ARCHITECTURES, mandatory = True),
-        "release": attr.label(providers = [ReleaseInfo], mandatory = True),
+        "plan": attr.label(providers = [PlanInfo], mandatory = True),
     },
 )

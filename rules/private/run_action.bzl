@@ -34,6 +34,10 @@ def holds_a_library(_os, _inputs):
     """The resources of an action that unpacks a whole library; the largest has 1.1 GB."""
     return {"cpu": 1, "memory": 2000}
 
+def target_text(target, arch = None):
+    """As Target.parse reads it: for one architecture, or else for all of the target's."""
+    return "/".join([target.cpu, target.python, target.cuda, arch or ",".join(target.archs)])
+
 def wheel_version(upstream, arch, patch_set):
     """As enginekiln.wheels.manifest writes it."""
     version = upstream.basename.split("-")[1]
@@ -44,12 +48,12 @@ def declare_wheel(ctx, upstream, patch_set):
     version = wheel_version(upstream, ctx.attr.arch, patch_set)
     return ctx.actions.declare_file("%s/%s-%s-%s" % (ctx.label.name, distribution, version, tags))
 
-def audit(ctx, wheel, parent, **kwargs):
+def audit(ctx, wheel, parent, target, **kwargs):
     """Makes every build of `wheel` fail unless it passes its audit."""
     passed = ctx.actions.declare_file(ctx.label.name + ".audited")
     run_action(
         ctx,
-        ["audit", wheel, parent, ctx.attr.arch, passed],
+        ["audit", wheel, parent, target, passed],
         inputs = [wheel, parent],
         outputs = [passed],
         mnemonic = "AuditWheel",

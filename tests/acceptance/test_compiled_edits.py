@@ -10,10 +10,12 @@ import zipfile
 import pytest
 from support.toy import diff
 
-from enginekiln.build.native.sources import read_sdist
+from enginekiln.build.native.choice import native_sources
 from enginekiln.gpu import fatbin
 from enginekiln.gpu.arch import parse_arch
-from enginekiln.lanes.releases import named_file, resolve
+from enginekiln.lanes.lane import find_lane
+from enginekiln.lanes.releases import open_release
+from enginekiln.patches.patching import PatchedTree
 
 WHEEL, LIBRARY = "//:vllm_0_22_wheel_sm90", "vllm/_moe_C.abi3.so"
 NATIVE = "@vllm_0_22_native_sm90//:"
@@ -25,7 +27,8 @@ HEADER = "csrc/moe/dsv3_router_gemm_utils.h"
 
 @pytest.fixture(scope="module")
 def stock():
-    sources = read_sdist(named_file(resolve("vllm_0_22").release.sdist))
+    with open_release(find_lane("vllm_0_22").release) as base:
+        sources = native_sources(PatchedTree(base))
     return {path: sources[path].decode() for path in (KERNEL, HEADER, "CMakeLists.txt")}
 
 

@@ -11,6 +11,7 @@ from support.toy import GIT_USER, diff, members
 
 from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.releases import named_file, resolve
+from enginekiln.lanes.target import Target
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def checkout(clone):
 
 
 def python_files(version):
-    with zipfile.ZipFile(named_file(resolve(f"vllm=={version}").release.wheel)) as wheel:
+    with zipfile.ZipFile(named_file(resolve(f"vllm=={version}", Target()).release.wheel)) as wheel:
         names = (name for name in wheel.namelist() if name.endswith(".py"))
         return {name: wheel.read(name).decode() for name in names if name.startswith("vllm/v1/")}
 
@@ -72,7 +73,7 @@ def test_an_upgrade_shows_every_status(checkout):
     )
 
     assert (folder / "series").read_text().split() == ["clean.patch", "near.patch"]
-    assert Lane.read(lanes / "copy.json").release.wheel.version == "0.31.0"
+    assert Lane.read(lanes / "copy.json", Target()).release.wheel.version == "0.31.0"
     built = checkout.python("enginekiln", "build", "copy", "--arch", "sm120", "-o", "out").stdout
     files = members(checkout.root / built.strip())
     assert files[same].decode() == new[same] + "MINE = 1\n"
@@ -107,5 +108,5 @@ def test_doctor_finds_each_fault_of_a_real_install(checkout):
     install(named_file(torch))
     assert torch.version in errors("packages")
 
-    install(named_file(resolve("vllm==0.30.0").release.wheel))
+    install(named_file(resolve("vllm==0.30.0", Target()).release.wheel))
     assert "upstream" in errors("engine")

@@ -7,7 +7,9 @@ import zipfile
 
 from support.runfiles import runfile
 
-from enginekiln.gpu import fatbin, manylinux
+from enginekiln.build.audit import foreign_needs
+from enginekiln.gpu import fatbin
+from enginekiln.lanes.target import Target
 
 KERNEL = re.compile(rb"_ZN4vllm3moe14moe_sum_kernel\w+")
 WAITS = """
@@ -34,7 +36,7 @@ def test_a_cuda_file_has_upstreams_kernels_for_one_architecture():
 def test_a_whole_extension_loads_and_works(tmp_path):
     with zipfile.ZipFile(runfile("SPINLOOP")) as packed:
         library = bytearray(packed.read("vllm/spinloop.abi3.so"))
-    assert list(manylinux.findings(library, set())) == []
+    assert list(foreign_needs(library, Target(), set())) == []
     (tmp_path / "spinloop.abi3.so").write_bytes(library)
     command = [sys.executable, "-c", f"import sys; sys.path.insert(0, {str(tmp_path)!r}){WAITS}"]
     assert subprocess.check_output(command, text=True).split() == ["True", "3", "False"]

@@ -8,6 +8,7 @@ from enginekiln.base.errors import InputError
 from enginekiln.build.kernel_wheel import audit_kernel_wheel, pack_kernel_wheel
 from enginekiln.gpu import elf
 from enginekiln.gpu.arch import parse_arch
+from enginekiln.lanes.target import Target
 from enginekiln.wheels.wheel import Wheel
 
 
@@ -50,9 +51,9 @@ def test_an_ordinary_cc_binary_links_it_and_runs():
 def test_the_kernel_wheel_passes_its_audit_for_its_architecture_only():
     validate_record(runfile("YUE2_WHEEL"))
     with Wheel(runfile("YUE2_WHEEL")) as wheel:
-        audit_kernel_wheel(wheel, parse_arch("sm120"))
+        audit_kernel_wheel(wheel, Target().on(parse_arch("sm120")))
         with pytest.raises(InputError, match="native code for sm90 alone"):
-            audit_kernel_wheel(wheel, parse_arch("sm90"))
+            audit_kernel_wheel(wheel, Target().on(parse_arch("sm90")))
 
 
 @pytest.mark.parametrize(
@@ -66,4 +67,4 @@ def test_the_audit_holds_libraries_to_manylinux(tmp_path, old, new):
     path = tmp_path / "yue2_kernels-1-py3-none-any.whl"
     pack_kernel_wheel({"a/b.so": tmp_path / "library"}, path)
     with Wheel(path) as wheel, pytest.raises(InputError, match=f"needs {new.decode()}"):
-        audit_kernel_wheel(wheel, parse_arch("sm120"))
+        audit_kernel_wheel(wheel, Target().on(parse_arch("sm120")))

@@ -23,7 +23,7 @@ def container(targets):
 def library(*containers):
     code = b"".join(map(container, containers))
     names = b"\0.nv_fatbin\0.shstrtab\0"
-    header = bytearray(b"\x7fELF\x02\x01".ljust(64, b"\0"))
+    header = bytearray(b"\x7fELF\x02\x01\x01".ljust(64, b"\0"))
     struct.pack_into("<Q", header, 0x28, 64 + len(code) + len(names))
     struct.pack_into("<3H", header, 0x3A, 64, 3, 2)
     rows = [(0, 0, 0, 0), (1, 1, 64, len(code)), (12, 3, 64 + len(code), len(names))]

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from enginekiln.base.errors import InputError
 from enginekiln.build.overlay import Overlay
-from enginekiln.engines import guard
-from enginekiln.engines.engine import find_engine
+from enginekiln.engines import find_engine, guard
 from enginekiln.gpu import fatbin
 from enginekiln.gpu.arch import Arch
 from enginekiln.patches.series import UNPATCHED
@@ -29,7 +28,9 @@ def prune_wheel(upstream: Wheel, arch: Arch, folder: Path, needs: Iterable[str] 
         raise InputError(f"{upstream.path} was built by enginekiln. Start from upstream's wheel.")
     engine = find_engine(upstream.name.distribution)
     libraries = filter(fatbin.is_library, upstream.names)
-    pruned = {name: file for name in libraries if (file := _pruned(upstream, name, arch))}
+    code: list[fatbin.Container] = []
+    pruned = {name: file for name in libraries if (file := _pruned(upstream, name, arch, code))}
+    _require_code(upstream, code, arch)
     init = guard.init_path(engine)
     guards = _compressed(
         {
@@ -49,9 +50,29 @@ def _compressed(files: Mapping[str, bytes]) -> dict[str, Recorded]:
     return {name: Recorded.compress(name, data) for name, data in files.items()}
 
 
-def _pruned(upstream: Wheel, name: str, arch: Arch) -> Recorded | None:
-    data = upstream.read(name)
-    if not fatbin.prune(data, arch, f"{name} in {upstream.path.name}"):
+def _require_code(upstream: Wheel, code: list[fatbin.Container], arch: Arch) -> None:
+    """The kernels that every model runs are those compiled for the most architectures.
+
+    Any other may be for one GPU alone, or reach all through PTX while those do not.
+    """
+    spreads = [{image.arch for image in container.images} for container in code]
+    widest = max(map(len, spreads), default=0)
+    general = [c for c, spread in zip(code, spreads, strict=True) if len(spread) == widest]
+    if widest and not any(container.serving(arch) for container in general):
+        held = sorted({image for container in general for image in map(str, container.images)})
+        raise InputError(
+            f"{upstream.path.name} has no GPU code for {arch} in its general kernels, only for "
+            f"{' '.join(held)}. Choose one of those, or a release that supports {arch}."
+        )
+
+
+def _pruned(
+    upstream: Wheel, name: str, arch: Arch, code: list[fatbin.Container]
+) -> Recorded | None:
+    """`code` gains the library's containers, as they were."""
+    data, source = upstream.read(name), f"{name} in {upstream.path.name}"
+    code += fatbin.containers(data, source)
+    if not fatbin.prune(data, arch, source):
         return None
     return Recorded.compress(name, data, upstream.is_executable(name))
 
@@ -80,6 +101,7 @@ def patch_wheel(
         upstream=base.upstream + ([overlay.sdist] if overlay.sdist else []),
         patches=overlay.patches,
         changed_files=list(changed.values()),
+        requirements=overlay.requirements or None,
     )
     return _write(pruned, {**overlay.files, **compiled, **guards}, described, folder)
 
@@ -102,5 +124,6 @@ def _write(
     described = described._replace(changed_files=sorted(described.changed_files))
     name = f"{source.dist_info}/{manifest.FILE}"
     path = folder / str(source.name._replace(version=described.version))
-    rewrite(source, {**changes, name: Recorded.compress(name, described.render())}, path, needs)
+    files = {**changes, name: Recorded.compress(name, described.render())}
+    rewrite(source, files, path, needs, described.requirements)
     return path

@@ -4,18 +4,17 @@ from collections.abc import Iterator
 
 from enginekiln.base.errors import InputError
 from enginekiln.build.assembly import read_manifest
-from enginekiln.engines import guard
-from enginekiln.engines.engine import find_engine
+from enginekiln.engines import find_engine, guard
 from enginekiln.gpu import fatbin, manylinux
 from enginekiln.gpu.arch import Arch
+from enginekiln.lanes.target import Target
 from enginekiln.wheels.manifest import Manifest
 from enginekiln.wheels.wheel import Row, Wheel
 
-_TORCH_AND_DRIVER = {"libtorch.so", "libcudart.so.13", "libcuda.so.1"}
-_TORCH_AND_DRIVER |= {"libcublas.so.13", "libcublasLt.so.13", "libnvrtc.so.13"}
+_CUDA_LIBRARIES = ("cudart", "cublas", "cublasLt", "nvrtc")
 
 
-def audit(wheel: Wheel, parent: Wheel, arch: Arch) -> None:
+def audit(wheel: Wheel, parent: Wheel, target: Target) -> None:
     """Audit a wheel against the one it was made from.
 
     A parent with a manifest has passed its own audit, so members copied from it are compared
@@ -26,9 +25,9 @@ def audit(wheel: Wheel, parent: Wheel, arch: Arch) -> None:
         findings = ["it has no manifest"]
     else:
         findings = [
-            *_naming(wheel, described, arch),
+            *_naming(wheel, described, target.arch),
             *_guard(wheel, described),
-            *_members(wheel, parent, described),
+            *_members(wheel, parent, described, target),
             *_accounting(wheel, parent, described),
         ]
     if findings:
@@ -58,7 +57,7 @@ def _guard(wheel: Wheel, described: Manifest) -> Iterator[str]:
         yield f"{module} is not the GPU check for {described.arch}"
 
 
-def _members(wheel: Wheel, parent: Wheel, described: Manifest) -> Iterator[str]:
+def _members(wheel: Wheel, parent: Wheel, described: Manifest, target: Target) -> Iterator[str]:
     audited = read_manifest(parent)
     trusted = parent.record if audited and audited.arch == described.arch else {}
     compiled = {file.path for file in described.changed_files if file.origin == "compiled"}
@@ -74,15 +73,25 @@ def _members(wheel: Wheel, parent: Wheel, described: Manifest) -> Iterator[str]:
         if actual != row:
             yield f"{name} does not match its RECORD row"
         if name in compiled:
-            yield from compiled_findings(name, wheel.read(name), described.arch)
+            yield from compiled_findings(name, wheel.read(name), target)
         elif fatbin.is_library(name):
             yield from _gpu_code(name, found, parent, described.arch)
 
 
-def compiled_findings(name: str, data: bytes | bytearray, arch: Arch) -> Iterator[str]:
+def compiled_findings(name: str, data: bytes | bytearray, target: Target) -> Iterator[str]:
     """What is wrong with a library that we compiled."""
-    yield from (f"{name} {finding}" for finding in manylinux.findings(data, _TORCH_AND_DRIVER))
-    yield from _gpu_code(name, fatbin.containers(data, name), None, arch)
+    assert target.toolchain
+    major = target.toolchain.cuda.partition(".")[0]
+    cuda = {"libcuda.so.1", *(f"lib{library}.so.{major}" for library in _CUDA_LIBRARIES)}
+    yield from (f"{name} {finding}" for finding in foreign_needs(data, target, cuda))
+    yield from _gpu_code(name, fatbin.containers(data, name), None, target.arch)
+
+
+def foreign_needs(data: bytes | bytearray, target: Target, provided: set[str]) -> Iterator[str]:
+    """Beyond manylinux, torch and the `provided` libraries."""
+    assert target.toolchain
+    provided = {"libtorch.so", target.toolchain.loader, *provided}
+    return manylinux.findings(data, target.toolchain.manylinux, target.cpu, provided)
 
 
 def _read(wheel: Wheel, name: str) -> tuple[Row, list[fatbin.Container]]:

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from enginekiln.base.errors import InputError
-from enginekiln.gpu import fatbin, manylinux
-from enginekiln.gpu.arch import Arch
+from enginekiln.build.audit import foreign_needs
+from enginekiln.gpu import fatbin
+from enginekiln.lanes.target import Target
 from enginekiln.wheels.wheel import Row, Wheel, WheelName, write_new_wheel
 
 _METADATA = """\
@@ -45,20 +46,21 @@ def pack_kernel_wheel(files: Mapping[str, Path], path: Path) -> None:
     write_new_wheel(path, contents, _METADATA.format(version=WheelName.parse(path.name).version))
 
 
-def audit_kernel_wheel(wheel: Wheel, arch: Arch) -> None:
+def audit_kernel_wheel(wheel: Wheel, target: Target) -> None:
     findings = []
     for name in wheel.names:
         data = wheel.read(name)
         if not name.endswith("/RECORD") and wheel.record.get(name) != Row.of(data):
             findings.append(f"{name} does not match RECORD")
         if fatbin.is_library(name):
-            findings += [f"{name} {finding}" for finding in _library_findings(data, name, arch)]
+            findings += [f"{name} {finding}" for finding in _library_findings(data, name, target)]
     if findings:
         raise InputError(f"{wheel.path.name} fails its audit:\n  " + "\n  ".join(findings))
 
 
-def _library_findings(data: bytearray, name: str, arch: Arch) -> Iterator[str]:
+def _library_findings(data: bytearray, name: str, target: Target) -> Iterator[str]:
+    arch = target.arch
     targets = {str(image) for found in fatbin.containers(data, name) for image in found.images}
     if targets != {str(arch).replace("sm", "sm_")}:
         yield f"must hold native code for {arch} alone, not {sorted(targets)}"
-    yield from manylinux.findings(data, {"libtorch.so"})
+    yield from foreign_needs(data, target, set())

@@ -9,12 +9,13 @@ from pathlib import Path
 from enginekiln.base import atomic
 from enginekiln.base.errors import InputError
 from enginekiln.base.text import decode
+from enginekiln.build.assembly import read_manifest
 from enginekiln.fetch.pin import Pin, canonical_name, sha256_of
 from enginekiln.lanes.lane import Lane
-from enginekiln.wheels.wheel import WheelName
+from enginekiln.wheels.wheel import Wheel, WheelName
 
 _REQUIREMENTS = "requirements.txt"
-_HEADING = "and its whole runtime, for CPython"
+_HEADING = "and its whole runtime, for"
 
 
 def write_wheelhouse(lane: Lane, wheels: list[Path], folder: Path) -> None:
@@ -59,13 +60,14 @@ def _fill(lane: Lane, wheels: list[Path], runtime: Mapping[str, Path] | None, fo
     for wheel in wheels:
         distribution, version, _ = WheelName.parse(wheel.name)
         name = canonical_name(distribution)
+        _require_needs(wheel, lane)
         pins[name] = Pin(name, version, wheel.name, sha256_of(wheel))
     files = {**(runtime or {}), **{wheel.name: wheel for wheel in wheels}}
     files = {pin.file: files[pin.file] for pin in pins.values() if pin.file in files}
     for name, source in files.items():
         _share(source, folder / name)
     lines = [
-        f"# {lane.release} {_HEADING} {lane.python} on Linux x86_64.",
+        f"# {lane.release} {_HEADING} {lane.target}.",
         "# Install with: pip install -r requirements.txt",
         "# Or, in this folder: uv pip install --compile-bytecode -r requirements.txt",
         *([] if runtime is None else ["--no-index"]),
@@ -80,6 +82,15 @@ def _fill(lane: Lane, wheels: list[Path], runtime: Mapping[str, Path] | None, fo
     for path in earlier:
         if path.name not in files:
             path.unlink()
+
+
+def _require_needs(path: Path, lane: Lane) -> None:
+    with Wheel(path) as wheel:
+        described = read_manifest(wheel)
+    if described and described.requirements:
+        from enginekiln.build.requirements import require_locked  # noqa: PLC0415 - seldom needed
+
+        require_locked(described.requirements, lane)
 
 
 def _share(source: Path, target: Path) -> None:

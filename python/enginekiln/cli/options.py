@@ -2,16 +2,18 @@
 
 import argparse
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
 from enginekiln.base.document import FORMAT
-from enginekiln.base.errors import InputError
+from enginekiln.base.errors import InputError, UsageError
 from enginekiln.gpu.arch import ARCHITECTURES
-from enginekiln.lanes.lane import DEFAULT_PYTHON
-from enginekiln.lanes.releases import Spec
+from enginekiln.lanes.platforms import PLATFORMS
+from enginekiln.lanes.releases import Spec, resolve
+from enginekiln.lanes.target import DEFAULT_CPU, DEFAULT_PYTHON, Target
 from enginekiln.patches.series import Patch, read_series, read_series_if_any
 
 Arguments = argparse.Namespace
@@ -48,6 +50,24 @@ def add_spec(command: argparse.ArgumentParser) -> None:
         default=DEFAULT_PYTHON,
         help="the CPython version to pick a release's wheel for (default: %(default)s)",
     )
+    command.add_argument(
+        "--cpu",
+        choices=list(PLATFORMS),
+        help="the CPU to pick a release's wheel for (default: this machine's)",
+    )
+
+
+def chosen_spec(arguments: Arguments) -> Spec:
+    host = os.uname().machine
+    cpu = arguments.cpu or (host if host in PLATFORMS else DEFAULT_CPU)
+    spec = resolve(arguments.spec, Target(cpu, arguments.python))
+    if spec.lane and arguments.cpu not in (None, spec.lane.cpu):
+        wheel = spec.lane.release.wheel
+        raise UsageError(
+            f"the lane {spec.lane.name} is locked for {spec.lane.cpu}. Make one for {cpu} with "
+            f"`enginekiln pin NAME {wheel.name}=={wheel.version} --cpu {cpu}`."
+        )
+    return spec
 
 
 def chosen_series(spec: Spec, folder: Path | None) -> list[Patch]:

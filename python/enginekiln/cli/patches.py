@@ -6,23 +6,23 @@ from pathlib import Path
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.locking import exclusive_folder
 from enginekiln.base.size import parse_size
-from enginekiln.build.native.survey import survey
 from enginekiln.cli.options import (
     Arguments,
     Commands,
     add_command,
     add_spec,
     chosen_series,
+    chosen_spec,
     print_json,
 )
 from enginekiln.commands import upgrading
-from enginekiln.commands.checking import Verdict, check_series
+from enginekiln.commands.checking import Verdict, check_series, survey
 from enginekiln.commands.editing import export_part, open_part
 from enginekiln.commands.importing import sandbox, scripts
 from enginekiln.commands.importing.workflow import import_patch
 from enginekiln.commands.parts import changing, part_of
 from enginekiln.lanes.lane import Lane, companion_folders, workspace_root
-from enginekiln.lanes.releases import companion_release, open_release, resolve
+from enginekiln.lanes.releases import Spec, companion_release, open_release
 from enginekiln.patches.series import read_series, read_series_if_any
 
 _LANE_HELP = "a lane, or a companion's series in it, such as vllm/flashinfer"
@@ -41,23 +41,24 @@ def _import(arguments: Arguments) -> None:
         sandbox.Limits(arguments.timeout, parse_size(arguments.memory)),
         not arguments.no_sandbox,
     )
-    spec = resolve(arguments.spec, arguments.python)
+    spec = chosen_spec(arguments)
     own = spec.patches if spec.lane and spec.lane.root == workspace_root() else None
     if not (folder := arguments.patches or own):
         raise UsageError("give --patches the folder of the series to add to")
     with open_release(spec.release) as release, exclusive_folder(folder):
-        print(import_patch(release, arguments.source, folder, options, arguments.force))
+        print(
+            import_patch(release, spec.target, arguments.source, folder, options, arguments.force)
+        )
 
 
 def _check(arguments: Arguments) -> int:
-    spec = resolve(arguments.spec, arguments.python)
+    spec = chosen_spec(arguments)
     if not (folder := arguments.patches or spec.patches):
         raise UsageError("give --patches the series to check, such as patches/vllm")
-    with open_release(spec.release) as release:
-        verdicts = check_series(release, chosen_series(spec, arguments.patches))
+    verdicts = check_series(spec, chosen_series(spec, arguments.patches))
     for name, inner in companion_folders(folder).items():
-        with open_release(companion_release(spec, name, arguments.python)) as release:
-            verdicts += check_series(release, read_series(inner), f"{inner.name}/")
+        companion = spec._replace(release=companion_release(spec, name))
+        verdicts += check_series(companion, read_series(inner), f"{inner.name}/")
     if arguments.json:
         print_json({"release": str(spec.release), "patches": [v.fields() for v in verdicts]})
     else:
@@ -99,7 +100,7 @@ def _upgrade(arguments: Arguments) -> None:
 def _report(lane: Lane, verdicts: list[Verdict]) -> None:
     print(*verdicts, f"{lane.name} is now at {lane.release}.", sep="\n")
     try:
-        for extension in survey(lane.release, read_series_if_any(lane.patches)):
+        for extension in survey(Spec(lane.release, lane.target), read_series_if_any(lane.patches)):
             print(extension)
     except InputError as error:
         print(f"warning: a build that compiles will stop: {error}", file=sys.stderr)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from enginekiln.base import atomic
 from enginekiln.base.errors import InputError, UsageError
-from enginekiln.build.native.survey import survey
 from enginekiln.cli.options import (
     ARCH_HELP,
     Arguments,
@@ -14,29 +13,31 @@ from enginekiln.cli.options import (
     add_command,
     add_spec,
     chosen_series,
+    chosen_spec,
     print_json,
 )
 from enginekiln.commands.build import build_wheel
 from enginekiln.commands.bundling import build_bundle
+from enginekiln.commands.checking import patched_requirements, survey
 from enginekiln.commands.inspection import inspect_wheel
 from enginekiln.gpu.arch import parse_arch
 from enginekiln.lanes.lane import LANES, Lane, workspace_root
 from enginekiln.lanes.pinning import pin_lane
-from enginekiln.lanes.releases import resolve
+from enginekiln.patches.series import read_series_if_any
 from enginekiln.wheels.wheel import Wheel
 
 
 def _build(arguments: Arguments) -> None:
     arch = parse_arch(arguments.arch)
-    spec = resolve(arguments.spec, arguments.python)
+    spec = chosen_spec(arguments)
     print(build_wheel(spec, chosen_series(spec, arguments.patches), arch, arguments.out))
 
 
 def _bundle(arguments: Arguments) -> None:
     arch = parse_arch(arguments.arch)
-    spec = resolve(arguments.spec, arguments.python)
+    spec = chosen_spec(arguments)
     patches, series = chosen_series(spec, arguments.patches), arguments.patches or spec.patches
-    build_bundle(spec, patches, series, arch, arguments.python, arguments.out)
+    build_bundle(spec, patches, series, arch, arguments.out)
     print(arguments.out)
 
 
@@ -51,8 +52,8 @@ def _inspect(arguments: Arguments) -> None:
 
 
 def _extensions(arguments: Arguments) -> None:
-    spec = resolve(arguments.spec, arguments.python)
-    found = survey(spec.release, chosen_series(spec, arguments.patches))
+    spec = chosen_spec(arguments)
+    found = survey(spec, chosen_series(spec, arguments.patches))
     if arguments.json:
         print_json({"extensions": [extension._asdict() for extension in found]})
     else:
@@ -63,12 +64,14 @@ def _pin(arguments: Arguments) -> None:
     if not re.fullmatch(r"[a-z][a-z0-9_]*", arguments.lane):
         raise UsageError("a lane's name holds lower-case letters, digits and underscores only")
     path = (workspace_root() or Path()) / LANES / f"{arguments.lane}.json"
-    release = resolve(arguments.spec, arguments.python).release
+    spec = chosen_spec(arguments)
     # What the user chose outlasts a new lock, but a damaged lane does not stand in its way.
     earlier = None
     with suppress(InputError, FileNotFoundError):
         earlier = Lane.read(path)
-    atomic.write_bytes(path, pin_lane(path, release, arguments.python, earlier).render())
+    needs = patched_requirements(spec, read_series_if_any(earlier.patches) if earlier else [])
+    target = spec.target._replace(python=arguments.python)
+    atomic.write_bytes(path, pin_lane(path, spec.release, target, earlier, needs).render())
     print(path)
 
 

@@ -1,18 +1,19 @@
 """Builds a wheel without Bazel, through the same steps and to the same bytes."""
 
-import sys
 from pathlib import Path
 
 from enginekiln.base import atomic
 from enginekiln.base.errors import InputError
 from enginekiln.base.locking import exclusive
+from enginekiln.base.reporting import say
 from enginekiln.build.assembly import Changes, patch_wheel, prune_wheel
 from enginekiln.build.audit import audit
 from enginekiln.build.overlay import Overlay, make_overlay
-from enginekiln.engines.engine import is_cmake_source
+from enginekiln.build.plan import Plan, make_plan
 from enginekiln.engines.source import SourceTree
 from enginekiln.gpu.arch import Arch
 from enginekiln.lanes.releases import Spec, derived_folder, open_release
+from enginekiln.lanes.target import Target
 from enginekiln.patches.series import Patch
 from enginekiln.wheels.wheel import Wheel
 
@@ -25,9 +26,10 @@ def build_wheel(spec: Spec, patches: list[Patch], arch: Arch, out: Path) -> Path
 
 
 def overlay_of(spec: Spec, tree: SourceTree, patches: list[Patch], arch: Arch) -> Overlay:
-    overlay = make_overlay(tree, patches)
-    if overlay.needs_compiler:
-        raise InputError(_bazel_instead(spec, patches, arch))
+    plan = make_plan(tree, patches, spec.target.on(arch))
+    overlay = make_overlay(plan)
+    if plan.stale:
+        raise InputError(_bazel_instead(spec, plan))
     return overlay
 
 
@@ -43,33 +45,33 @@ def assemble_wheel(
     is_engine = spec.lane and spec.lane.release == spec.release
     needs = list(map(str, spec.lane.replaced)) if spec.lane and is_engine else []
     cached = derived_folder(spec.release.wheel) / " ".join([str(arch), *needs])
-    pruned = _pruned(tree.wheel, arch, needs, cached)
+    pruned = _pruned(tree.wheel, spec.target.on(arch), needs, cached)
     with Wheel(pruned) as parent, atomic.scratch_beside(out / "wheel") as scratch:
         built = patch_wheel(parent, overlay, compiled or {}, scratch, suffix)
         with Wheel(built) as wheel:
-            audit(wheel, parent, arch)
+            audit(wheel, parent, spec.target.on(arch))
         return built.replace(out / built.name)
 
 
-def _bazel_instead(spec: Spec, patches: list[Patch], arch: Arch) -> str:
-    patch, path = next((p.source, f) for p in patches for f in p.diff.paths if is_cmake_source(f))
-    lane, wheel = spec.lane.name if spec.lane else "my_vllm", spec.release.wheel
-    pin = f"run `enginekiln pin {lane} {wheel.name}=={wheel.version}`, declare that lane, and "
+def _bazel_instead(spec: Spec, plan: Plan) -> str:
+    step = next(step for step in plan.steps if step.compiled)
+    lane, wheel = spec.lane.name if spec.lane else "mine", spec.release.wheel
+    init = f"run `enginekiln init {lane} {wheel.name}=={wheel.version}`. In that folder, "
     return (
-        f"{patch} changes {path}, which is compiled into a binary, and only Bazel compiles. "
-        f"In a workspace, {'' if spec.lane else pin}with the series in patches/{lane}, run:\n"
-        f"  tools/bazel build //:{lane}_wheel_{arch}"
+        f"{step.patch.source} changes the sources of {step.compiled[0]}, and only Bazel compiles. "
+        f"To build it, {'' if spec.lane else init}with the series in patches/{lane}, run:\n"
+        f"  tools/bazel build //:{lane}_wheel_{plan.target.arch}"
     )
 
 
-def _pruned(upstream: Wheel, arch: Arch, needs: list[str], cached: Path) -> Path:
+def _pruned(upstream: Wheel, target: Target, needs: list[str], cached: Path) -> Path:
     """The slow step is kept, so that the next patch edit does not pay for it."""
     with exclusive(cached):
         if not cached.is_dir():
-            print(f"Pruning {upstream.path.name} for {arch}", file=sys.stderr)
+            say(f"Pruning {upstream.path.name} for {target.arch}")
             with (
                 atomic.replacing(cached) as scratch,
-                Wheel(prune_wheel(upstream, arch, scratch, needs)) as wheel,
+                Wheel(prune_wheel(upstream, target.arch, scratch, needs)) as wheel,
             ):
-                audit(wheel, upstream, arch)
+                audit(wheel, upstream, target)
     return next(cached.glob("*.whl"))

@@ -1,17 +1,25 @@
 """Builds a lane's bundle without Bazel, through the same steps and to the same bytes."""
 
-import sys
+import hashlib
 from pathlib import Path
 
 from enginekiln.base import atomic
 from enginekiln.base.errors import UsageError
 from enginekiln.base.folders import cache_folder
 from enginekiln.base.locking import exclusive_folder
+from enginekiln.base.reporting import say
 from enginekiln.build.prebuilt import packing
-from enginekiln.build.prebuilt.choice import FLASHINFER, Modules, chosen_modules, model_infos_wheel
-from enginekiln.build.prebuilt.local import built_modules, model_infos
+from enginekiln.build.prebuilt.choice import (
+    Modules,
+    chosen_modules,
+    generators_of,
+    own_wheel_name,
+    seed_of,
+)
+from enginekiln.build.prebuilt.local import built_modules, collected
 from enginekiln.build.wheelhouse import earlier_wheels, require_wheels, write_bundle
 from enginekiln.commands.build import assemble_wheel, overlay_of
+from enginekiln.commands.checking import patched_requirements
 from enginekiln.fetch.store import fetch_all
 from enginekiln.gpu.arch import Arch
 from enginekiln.lanes.lane import Lane, Release, companion_folders, lane_files
@@ -22,18 +30,18 @@ from enginekiln.wheels.wheel import WheelName
 
 
 def build_bundle(
-    spec: Spec, patches: list[Patch], series: Path | None, arch: Arch, python: str, out: Path
+    spec: Spec, patches: list[Patch], series: Path | None, arch: Arch, out: Path
 ) -> None:
     """`series` is the folder of `patches`, whose subfolders hold the companions'."""
     earlier_wheels(out)
-    lane = _lane_of(spec, python)
+    lane = _lane_of(spec, patches)
     require_wheels(lane)
     modules = chosen_modules(lane, arch)
     folders = companion_folders(series) if series else {}
-    parts = {lane.release.wheel.name: (spec._replace(lane=lane), patches)}
+    parts = {lane.release.wheel.name: (spec._replace(lane=lane, target=lane.target), patches)}
     for name in sorted({*lane.pruned, *folders, *modules} - parts.keys()):
         own = read_series(folders[name]) if name in folders else []
-        parts[name] = Spec(Release(lane.companion(name)[0]), lane), own
+        parts[name] = Spec(Release(lane.companion(name)[0]), lane.target, lane), own
     with atomic.scratch_beside(cache_folder() / "bundles/wheels") as scratch:
         wheels = [
             wheel
@@ -42,25 +50,29 @@ def build_bundle(
         ]
         pins = [pin for pin in lane.runtime if pin.name not in parts]
         runtime = {pin.file: path for pin, path in zip(pins, fetch_all(pins), strict=True)}
-        if infos := model_infos_wheel(lane):
-            packing.write_vllm_wheel(model_infos(lane), scratch / infos)
-            wheels.append(scratch / infos)
+        if seeded := seed_of(lane):
+            seed, name = seeded
+            packing.write_seed_wheel(seed.installer, collected(seed, lane), scratch / name)
+            wheels.append(scratch / name)
         with exclusive_folder(out):
             write_bundle(lane, wheels, runtime, out)
 
 
-def _lane_of(spec: Spec, python: str) -> Lane:
+def _lane_of(spec: Spec, patches: list[Patch]) -> Lane:
     """The lane that was named, or else one with this release, or else a new lock."""
     if spec.lane and spec.lane.release != spec.release:
         raise UsageError(f"a bundle holds a whole lane. Name {spec.lane.name} alone.")
-    lanes = [spec.lane] if spec.lane else map(Lane.read, lane_files().values())
-    for lane in lanes:
-        if lane.release == spec.release and (spec.lane or lane.python == python):
+    if spec.lane:
+        return spec.lane
+    needs = patched_requirements(spec, patches)
+    for lane in () if needs else map(Lane.read, lane_files().values()):
+        if lane.release == spec.release and lane.target[:2] == spec.target[:2]:
             return lane
-    path = derived_folder(spec.release.wheel) / f"lock-{python}.json"
+    key = hashlib.sha256(repr((spec.target[:2], needs)).encode()).hexdigest()[:16]
+    path = derived_folder(spec.release.wheel) / f"lock-{key}.json"
     if not path.exists():
-        print(f"Locking the runtime of {spec.release}", file=sys.stderr)
-        atomic.write_bytes(path, pin_lane(path, spec.release, python).render())
+        say(f"Locking the runtime of {spec.release}")
+        atomic.write_bytes(path, pin_lane(path, spec.release, spec.target, patched=needs).render())
     return Lane.read(path)
 
 
@@ -71,12 +83,12 @@ def _wheels_of(
     with open_release(spec.release) as tree:
         overlay = overlay_of(spec, tree, patches, arch)
         built = built_modules(lane, tree.wheel, overlay, modules, arch) if modules else None
-        if modules and built and name == FLASHINFER:
-            files = packing.flashinfer_files(*built)
+        if modules and built and not generators_of(name).wheel:
+            files = packing.package_files(*built)
             return [assemble_wheel(spec, tree, overlay, arch, out, files, modules.suffix)]
         wheel = assemble_wheel(spec, tree, overlay, arch, out)
     if not built:
         return [wheel]
-    kernels = out / packing.sglang_wheel_name(WheelName.parse(wheel.name).version)
-    packing.write_sglang_wheel(*built, arch, kernels)
+    kernels = out / own_wheel_name(name, WheelName.parse(wheel.name).version, lane.target)
+    packing.write_own_wheel(name, *built, lane.target.on(arch), kernels)
     return [wheel, kernels]

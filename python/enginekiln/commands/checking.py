@@ -1,147 +1,77 @@
-"""How each patch of a series fits a release."""
+"""Reports a plan: how each patch fits, and which extensions can be compiled."""
 
-import difflib
-import tempfile
-from pathlib import Path
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from enginekiln.base import git
-from enginekiln.base.errors import InputError
-from enginekiln.base.text import decode, encode, lines_of
-from enginekiln.build.overlay import check_buildable
-from enginekiln.engines.source import File, SourceTree
-from enginekiln.patches.diff import FileDiff, Hunk
-from enginekiln.patches.mismatch import (
-    Mismatch,
-    find_mismatch,
-    hunk_mismatch,
-    nearest_start,
-    places,
-)
-from enginekiln.patches.patching import Files, PatchConflictError, PatchedTree
+from enginekiln.build.plan import Plan, make_plan
+from enginekiln.lanes.releases import Spec, open_release
+from enginekiln.patches.mismatch import Mismatch
 from enginekiln.patches.series import Patch
-
-# How far upstream may have spread a hunk's lines.
-_MARGIN = 20
 
 
 class Verdict(NamedTuple):
     patch: str
     status: str  # "applies", "merged", "upstreamed" or "conflict".
     mismatches: tuple[Mismatch, ...] = ()
+    left_out: Mapping[str, str] = {}
+    compiled: tuple[str, ...] = ()
 
     def fields(self) -> dict[str, object]:
-        details = [mismatch._asdict() for mismatch in self.mismatches]
-        return {"name": self.patch, "status": self.status, "mismatches": details}
+        return {
+            "name": self.patch,
+            "status": self.status,
+            "mismatches": [mismatch._asdict() for mismatch in self.mismatches],
+            "left_out": self.left_out,
+            "compiled": self.compiled,
+        }
 
     def __str__(self) -> str:
-        details = (f"\n  {line}" for item in self.mismatches for line in str(item).splitlines())
-        return f"{self.status:<10} {self.patch}{''.join(details)}"
+        details = [line for item in self.mismatches for line in str(item).splitlines()]
+        details += [f"{path} is left out: {reason}" for path, reason in self.left_out.items()]
+        details += [f"{name} is compiled anew, which takes Bazel" for name in self.compiled]
+        return "\n  ".join([f"{self.status:<10} {self.patch}", *details])
 
 
-def check_series(source: SourceTree, patches: list[Patch], prefix: str = "") -> list[Verdict]:
-    """Later patches see those that fit, and nothing of one in conflict."""
-    tree = PatchedTree(source)
-    return [Verdict(prefix + patch.name, *_check(tree, patch)) for patch in patches]
+class Surveyed(NamedTuple):
+    name: str
+    sources: int
+    compiled: bool  # Because a patch touches it.
+    obstacle: str | None
+    lacks: list[str]
+
+    def __str__(self) -> str:
+        state = "is compiled for the patches" if self.compiled else "can be compiled"
+        return f"{self.name} " + (
+            f"cannot be compiled: {self.obstacle}"
+            if self.obstacle
+            else ", ".join([state, *self.lacks])
+        )
 
 
-def _check(tree: PatchedTree, patch: Patch) -> tuple[str, tuple[Mismatch, ...]]:
-    try:
-        status, files, mismatches = _fit(tree, patch)
-        if status in ("applies", "merged"):
-            check_buildable(tree, patch)
-            tree.commit(patch, files)
-    except InputError as error:
-        return "conflict", (Mismatch(patch.diff.paths[0], str(error)),)
-    return status, mismatches
+def plan_for(spec: Spec, patches: list[Patch], survey: bool = False) -> Plan:
+    """For reading its verdicts. The release's files are closed again."""
+    with open_release(spec.release) as base:
+        return make_plan(base, patches, spec.target, survey=survey)
 
 
-def _fit(tree: PatchedTree, patch: Patch) -> tuple[str, Files, tuple[Mismatch, ...]]:
-    try:
-        return "applies", tree.result_of(patch), ()
-    except PatchConflictError:
-        pass
-    diff = tree.localize(patch)
-    before = {path: tree.get(path) for path in diff.paths}
-    files = dict(before)
-    drifted: list[Mismatch] = []
-    conflicts: list[Mismatch] = []
-    for file in diff.files:
-        _merge_file(file, files, drifted, conflicts)
-    if conflicts:
-        return "conflict", {}, tuple(conflicts)
-    return ("upstreamed", {}, ()) if files == before else ("merged", files, tuple(drifted))
-
-
-def _merge_file(
-    diff: FileDiff, files: Files, drifted: list[Mismatch], conflicts: list[Mismatch]
-) -> None:
-    old, new = files[diff.old] if diff.old else None, files[diff.new] if diff.new else None
-    if old is None and diff.new is None:
-        return
-    if diff.old is None and new and decode(new.data) == "".join(_added(diff)):
-        return
-    if diff.old and old is None and new:  # Upstream has renamed it too.
-        diff, old = diff._replace(old=diff.new), new
-    whole = diff._replace(hunks=())
-    if mismatch := find_mismatch(whole, old.data if old else None, new is not None):
-        conflicts.append(mismatch)
-        return
-    lines = lines_of(decode(old.data)) if old else []
-    for number, hunk in enumerate(diff.hunks, 1):
-        mismatch = hunk_mismatch(diff.path, number, hunk, lines)
-        merged = _merge_hunk(hunk, lines)
-        if mismatch:
-            (conflicts if merged is None else drifted).append(mismatch)
-        lines = lines if merged is None else merged
-    if diff.new is None and lines:
-        conflicts.append(Mismatch(diff.path, "the patch deletes this file, which has changed"))
-    if diff.old and not diff.copied:
-        files[diff.old] = None
-    if diff.new:
-        executable = bool(old and old.executable) if diff.executable is None else diff.executable
-        files[diff.new] = File(encode("".join(lines)), executable)
-
-
-def _added(diff: FileDiff) -> list[str]:
-    return [line for hunk in diff.hunks for line in hunk.after]
-
-
-def _merge_hunk(hunk: Hunk, lines: list[str]) -> list[str] | None:
-    """A three-way merge whose base is the hunk's own old text, so no other release is needed."""
-    before, after = hunk.before, hunk.after
-    if not lines and not before:
-        return after
-    if len(after) >= len(before) and places(lines, after):
-        return lines
-    if found := places(lines, before):
-        at = min(found, key=lambda place: abs(place - (hunk.start or 1)))
-        return lines[:at] + after + lines[at + len(before) :]
-    if places(lines, after):
-        return lines
-    if not (span := _counterpart(hunk, lines)):
-        return None
-    with tempfile.TemporaryDirectory() as name:
-        sides = {"upstream": lines[span.start : span.stop], "base": before, "patched": after}
-        for side, text in sides.items():
-            Path(name, side).write_bytes(encode("".join(text)))
-        result = git.run(Path(name), "merge-file", "--stdout", *sides)
-    if result.returncode:
-        return None
-    return lines[: span.start] + lines_of(decode(result.stdout)) + lines[span.stop :]
-
-
-def _counterpart(hunk: Hunk, lines: list[str]) -> range | None:
-    """The lines that the hunk's old text has become, if most of it can still be recognized."""
-    before, at = hunk.before, nearest_start(lines, hunk)
-    offset = max(at - _MARGIN, 0)
-    window = lines[offset : at + len(before) + _MARGIN]
-    matcher = difflib.SequenceMatcher(None, before, window, autojunk=False)
-    blocks = [
-        b for b in matcher.get_matching_blocks() if "".join(before[b.a : b.a + b.size]).strip()
+def check_series(spec: Spec, patches: list[Patch], prefix: str = "") -> list[Verdict]:
+    return [
+        Verdict(
+            prefix + step.patch.name, step.status, step.mismatches, step.left_out, step.compiled
+        )
+        for step in plan_for(spec, patches).steps
     ]
-    kept = sum(bool(line.strip()) for b in blocks for line in before[b.a : b.a + b.size])
-    if 2 * kept <= sum(bool(line.strip()) for line in before):
-        return None
-    first, last = blocks[0], blocks[-1]
-    return range(max(offset + first.b - first.a, 0), offset + last.b + len(before) - last.a)
+
+
+def survey(spec: Spec, patches: list[Patch]) -> list[Surveyed]:
+    plan = plan_for(spec, patches, survey=True).accepted()
+    return [
+        Surveyed(e.name, e.sources, e.name in plan.stale, e.obstacle, list(map(str, e.lacks)))
+        for e in (plan.native.extensions if plan.native else ())
+    ]
+
+
+def patched_requirements(spec: Spec, patches: list[Patch]) -> list[str]:
+    """Those that a series adds or changes, as far as it fits."""
+    changed = plan_for(spec, patches).requirements if patches else {}
+    return [line for lines in changed.values() for line in lines]

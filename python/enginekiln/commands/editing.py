@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from enginekiln.base import atomic, document
 from enginekiln.base.errors import InputError
-from enginekiln.build.overlay import check_buildable
+from enginekiln.build.plan import make_plan
 from enginekiln.commands.worktree import Commit, WorkTree, message_of
 from enginekiln.lanes.lane import Release
 from enginekiln.lanes.releases import open_release
+from enginekiln.lanes.target import Target
 from enginekiln.patches.diff_reader import read_diff
 from enginekiln.patches.patching import Files, PatchConflictError, PatchedTree
 from enginekiln.patches.series import Patch, read_series_if_any
@@ -32,6 +33,7 @@ class Part(NamedTuple):
     release: Release
     patches: Path
     tree: WorkTree
+    target: Target
 
     @property
     def _sync_file(self) -> Path:
@@ -126,6 +128,7 @@ def exported(part: Part, release: Release) -> dict[str, bytes]:
     old = {patch.name: patch for patch in part.series}
     present = {path.name for path in part.patches.glob("*")}
     files: dict[str, bytes] = {}
+    patches = []
     with open_release(release) as source:
         tree = PatchedTree(source)
         commits = part.tree.commits()
@@ -150,7 +153,7 @@ def exported(part: Part, release: Release) -> dict[str, bytes]:
             label = f"commit {commit.id[:12]} ({name})"
             patch = Patch(name, label, read_diff(edits, label))
             result = tree.result_of(patch)
-            check_buildable(tree, patch)
+            patches.append(patch)
             keeps_header = previous and _same_words(message_of(previous.diff), commit)
             if previous and keeps_header and _effect(tree, previous) == _changed(tree, result):
                 files[name] = (part.patches / name).read_bytes()
@@ -158,6 +161,7 @@ def exported(part: Part, release: Release) -> dict[str, bytes]:
                 header = previous.diff.header if previous and keeps_header else commit.message
                 files[name] = with_header(header, edits)
             tree.commit(patch, result)
+        make_plan(source, patches, part.target).accepted()
     return files
 
 

@@ -26,10 +26,10 @@ def changing(name: str) -> Iterator[Lane]:
 def part_of(lane: Lane, companion: str = "") -> Part:
     trees = lane.root / "worktrees"
     if not companion:
-        return Part(lane.name, lane.release, lane.patches, WorkTree(trees / lane.name))
+        return Part(lane.name, lane.release, lane.patches, WorkTree(trees / lane.name), lane.target)
     pin, folder = lane.companion(companion)
     tree = WorkTree(trees / f"{lane.name}.{pin.name}")
-    return Part(f"{lane.name}/{pin.name}", Release(pin), folder, tree)
+    return Part(f"{lane.name}/{pin.name}", Release(pin), folder, tree, lane.target)
 
 
 def patched_parts(lane: Lane) -> list[Part]:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from enginekiln.base import atomic, document
 from enginekiln.base.errors import InputError
-from enginekiln.commands.checking import Verdict
+from enginekiln.commands.checking import Verdict, patched_requirements
 from enginekiln.commands.editing import Part, exported, open_part, require_exportable
 from enginekiln.commands.parts import part_of, patched_parts
-from enginekiln.engines.engine import find_engine
+from enginekiln.engines import find_engine
 from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.pinning import pin_lane
-from enginekiln.lanes.releases import find_release, open_release
+from enginekiln.lanes.releases import Spec, find_release, open_release
 from enginekiln.patches.series_writer import Writes, rewrite
 
 
@@ -52,7 +52,7 @@ def pending_upgrade(lane: Lane) -> Pending | None:
 def begin(lane: Lane, version: str) -> Pending | None:
     """None if the lane is there already."""
     engine = lane.release.wheel.name
-    release = find_release(find_engine(engine), version.removeprefix(f"{engine}=="), lane.python)
+    release = find_release(find_engine(engine), version.removeprefix(f"{engine}=="), lane.target)
     if (pending := pending_upgrade(lane)) and pending.lane.release == release:
         return pending
     if release == lane.release:
@@ -64,7 +64,8 @@ def begin(lane: Lane, version: str) -> Pending | None:
                 f"{part.name}`, or move that folder away."
             )
     print(f"Locking the runtime of {release}", file=sys.stderr)
-    target = pin_lane(lane.path, release, lane.python, lane)
+    needs = patched_requirements(Spec(lane.release, lane.target), part_of(lane).series)
+    target = pin_lane(lane.path, release, lane.target, lane, needs)
     still_there = {pin.name for pin in target.runtime}.intersection(lane.pruned)
     target = target._replace(pruned=tuple(sorted({*target.pruned, *still_there})))
     moving, roots = _moving(lane, target), {}

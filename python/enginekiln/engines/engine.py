@@ -1,16 +1,21 @@
-"""How each engine's repository maps to its wheel."""
+"""What enginekiln must know of an engine."""
 
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
-from enginekiln.base.errors import InputError
-from enginekiln.fetch.pin import canonical_name
+from enginekiln.gpu.arch import Arch
 
+# A patch names a file that is installed beside the package, such as a `.pth`, under this folder.
+SITE = "site-packages/"
+CMAKE = ("csrc/", "cmake/", "CMakeLists.txt")
 _NEVER_SHIPPED = frozenset(
     {"test", "tests", "docs", "docs_new", "benchmark", "benchmarks", "examples", "recipes"}
     | {"docker", "scripts", "tools", "ci", ".github", ".buildkite", ".gitignore"}
 )
 _PACKAGING = ("setup.py", "setup.cfg", "pyproject.toml", "MANIFEST.in", "requirements")
+_INSTALLERS_OWN = re.compile(rf"{SITE}[^/]*\.(dist-info|data)/")
 
 
 class Role(Enum):
@@ -18,27 +23,82 @@ class Role(Enum):
 
     SHIPPED = auto()
     NATIVE = auto()  # It is compiled into a binary.
+    OTHER_DEVICE = auto()  # It is compiled, but not for CUDA.
+    REQUIREMENTS = auto()  # It lists what the wheel requires.
     PACKAGING = auto()
     UNSHIPPED = auto()
     UNKNOWN = auto()
 
 
+class Launch(NamedTuple):
+    """A start with default settings, as `doctor` sees it."""
+
+    arch: Arch | None  # None asks what every GPU needs.
+    variables: Mapping[str, str]
+    packages: Collection[str]
+    text_of: Callable[[str], str]  # A file of the installed engine's folder.
+
+
+class Compile(NamedTuple):
+    """Kernels that a launch compiles, unless FlashInfer has modules that match every pattern."""
+
+    what: str
+    patterns: tuple[str, ...] = ()
+
+
+class Generators(NamedTuple):
+    """How the modules that a package would compile at start-up are built beforehand."""
+
+    tools: tuple[str, ...]  # The runtime's packages that generating and compiling them reads.
+    tools_for_listed: tuple[str, ...] = ()  # Those that a lane's own modules may need too.
+    # Other projects' headers, which go to every compile whole: some name their includes by macros.
+    shared_headers: tuple[str, ...] = ()
+    read: tuple[str, ...] = ("",)  # The parts of the package that the generators need.
+    has_many_sources: bool = True  # In one module.
+    # Where the modules go into a wheel of their own: its name, its `__init__` in `embedded`, and
+    # a pattern for the files that decide all modules' flags.
+    wheel: str = ""
+    lookup: str = ""
+    deciding: str = ""
+
+
+class Seed(NamedTuple):
+    """What the engine would work out at a first start, as a wheel for its bundles."""
+
+    wheel: str
+    collector: str  # The modules of `embedded` that gather it, and that put it in place.
+    installer: str
+
+
 class Engine(NamedTuple):
     name: str
     package: str
+    aliases: tuple[str, ...] = ()
+    serves: bool = False  # A companion does not.
     # (repository prefix, wheel prefix), for the folders that the wheel moves.
     moved: tuple[tuple[str, str], ...] = ()
     native: tuple[str, ...] = ()
+    other_devices: tuple[str, ...] = ()  # The parts of `native` that no CUDA wheel holds.
     # False where the wheel holds every source that a patch can use.
     uses_sdist: bool = False
-    compiles: bool = False  # Whether Bazel can build what its CMake files describe.
-    has_jit: bool = True  # Whether it compiles at run time.
-    tested_locks: tuple[
-        str, ...
-    ] = ()  # Where its sdist may list the versions that upstream tested.
+    compiles: bool = False  # Whether `build.native` can build what its CMake files describe.
+    requirements: tuple[str, ...] = ()  # The files that its metadata's requirements come from.
+    tested_locks: tuple[str, ...] = ()  # Where its sdist may list what upstream tested.
+    image_paths: tuple[str, ...] = ()  # The folders that hold the package in upstream's images.
+    # For a package that compiles at run time: the call that ends `embedded.jit_isolation`, and
+    # whether a patched file (None if deleted) changes what it compiles.
+    isolation: str = ""
+    steers_jit: Callable[[str, bytes | None], bool] = lambda _path, _data: False
+    generators: Generators | None = None
+    # The modules that default settings load, by the package that has them.
+    modules: Callable[[Arch], Mapping[str, tuple[str, ...]]] = lambda _arch: {}
+    compiles_at_launch: Callable[[Launch], Iterable[Compile]] = lambda _launch: ()
+    seed: Seed | None = None
 
     def tree_path(self, path: str) -> str:
         """The one name of a file that patches may spell as in the repository or the wheel."""
+        if path.startswith(f"{SITE}{self.package}/"):
+            return path.removeprefix(SITE)
         for repository, wheel in self.moved:
             if path.startswith(repository):
                 return wheel + path.removeprefix(repository)
@@ -51,57 +111,19 @@ class Engine(NamedTuple):
         return path
 
     def role(self, path: str) -> Role:
-        if path.startswith(self.package + "/"):
-            return Role.SHIPPED
+        if path.startswith((self.package + "/", SITE)):
+            return Role.PACKAGING if _INSTALLERS_OWN.match(path) else Role.SHIPPED
+        if path.startswith(self.other_devices):
+            return Role.OTHER_DEVICE
         if path.startswith(self.native):
             return Role.NATIVE
+        if self.requirements and path.startswith("requirements"):
+            return Role.REQUIREMENTS if path in self.requirements else Role.UNSHIPPED
         if path.removeprefix("python/").startswith(_PACKAGING):
             return Role.PACKAGING
         top = path.partition("/")[0]
         return Role.UNSHIPPED if top in _NEVER_SHIPPED or top.endswith(".md") else Role.UNKNOWN
 
 
-_CMAKE = ("csrc/", "cmake/", "CMakeLists.txt")
-ENGINES = {
-    engine.name: engine
-    for engine in (
-        Engine(
-            "vllm",
-            "vllm",
-            native=(*_CMAKE, "rust/", "rust-toolchain.toml", "build_rust.sh"),
-            uses_sdist=True,
-            compiles=True,
-            tested_locks=("requirements/test/cuda.txt", "requirements/test.txt"),
-        ),
-        Engine(
-            "sglang",
-            "sglang",
-            moved=(("python/sglang/kernels/aot/", "sgl-kernel/"), ("python/sglang/", "sglang/")),
-            native=("sgl-kernel/", "rust/", "proto/", "sgl-model-gateway/"),
-        ),
-        Engine(
-            "sglang-kernel",
-            "sgl_kernel",
-            moved=(("sgl-kernel/python/sgl_kernel/", "sgl_kernel/"),),
-            native=("sgl-kernel/", "include/", *_CMAKE),
-            has_jit=False,
-        ),
-        Engine(
-            "flashinfer-python",
-            "flashinfer",
-            moved=(("csrc/", "flashinfer/data/csrc/"), ("include/", "flashinfer/data/include/")),
-        ),
-    )
-}
-
-
 def is_cmake_source(path: str) -> bool:
-    return path.startswith(_CMAKE)
-
-
-def find_engine(name: str) -> Engine:
-    name = canonical_name(name)
-    engine = ENGINES.get(name) or ENGINES.get(f"{name}-python")
-    if engine is None:
-        raise InputError(f"{name} is not an engine. Choose one of: {' '.join(ENGINES)}")
-    return engine
+    return path.startswith(CMAKE)

@@ -25,16 +25,15 @@ def _copy(file: Path, call: str) -> bytes:
 
 
 def module_source(engine: Engine, arch: Arch) -> bytes:
-    others = f"\nfrom . import {_TOOLKIT}, {_JIT}" if engine.has_jit else ""
+    others = f"\nfrom . import {_TOOLKIT}, {_JIT}" if engine.isolation else ""
     return _copy(Path(gpus.__file__), f'require("{engine.name}", "{arch}"){others}')
 
 
 def jit_modules(engine: Engine, patch_set: str, changes_kernels: bool = False) -> dict[str, bytes]:
     """For a package that compiles at run time."""
-    if not engine.has_jit:
+    if not engine.isolation:
         return {}
-    more = f", {changes_kernels=}" if engine.package == "flashinfer" else ""
-    isolate = f"isolate_{engine.package}({patch_set!r}{more})"
+    isolate = engine.isolation.format(patch_set=patch_set, changes_kernels=changes_kernels)
     return {
         f"{engine.package}/{_TOOLKIT}.py": _copy(embedded.path("toolkit"), "offer()"),
         f"{engine.package}/{_JIT}.py": _copy(embedded.path("jit_isolation"), isolate),

@@ -5,7 +5,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from enginekiln.engines.engine import Engine, find_engine
+from enginekiln.engines import find_engine
+from enginekiln.engines.engine import SITE, Engine
 from enginekiln.wheels.archive import Archive
 from enginekiln.wheels.manifest import Upstream
 from enginekiln.wheels.wheel import Wheel
@@ -38,14 +39,14 @@ class SourceTree:
         return sorted(names - {SDIST_PIN})
 
     def get(self, path: str) -> File | None:
-        for archive in (self.wheel, self._sdist):
-            if archive and path in archive:
-                return File(bytes(archive.read(path)), archive.is_executable(path))
+        for archive, name in ((self.wheel, path.removeprefix(SITE)), (self._sdist, path)):
+            if archive and name in archive:
+                return File(bytes(archive.read(name)), archive.is_executable(name))
         return None
 
 
 @contextmanager
-def open_tree(wheel: Path, indexed_sdist: Path | None) -> Iterator[SourceTree]:
+def open_tree(wheel: Path, indexed_sdist: Path | None = None) -> Iterator[SourceTree]:
     with ExitStack() as stack:
         sdist = stack.enter_context(Archive(indexed_sdist)) if indexed_sdist else None
         yield SourceTree(stack.enter_context(Wheel(wheel)), sdist)

@@ -1,12 +1,17 @@
-"""The sections of 64-bit little-endian ELF files, and what they need in order to load."""
+"""The sections of ELF files, and what they need in order to load."""
 
-import struct
-from typing import NamedTuple
+# Actions import without bytecode, and a patch edit reads no library.
+# ruff: noqa: PLC0415
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from elftools.elf.elffile import ELFFile
 
 MAGIC = b"\x7fELF\x02\x01"
-_SECTION = struct.Struct("<IIQQQQ")
-_NO_BITS = 8
-_NEEDED, _RPATH, _RUNPATH = 1, 15, 29
 
 
 class Needs(NamedTuple):
@@ -15,48 +20,59 @@ class Needs(NamedTuple):
     symbol_versions: list[str]
 
 
-def sections(data: bytes | bytearray) -> dict[str, range]:
-    """Where each section lies in the file. Raises ValueError if the file is damaged."""
+class _View(io.BytesIO):
+    """BytesIO itself would copy a library of 1.1 GB."""
+
+    def __init__(self, data: bytes | bytearray) -> None:
+        self._data = data
+
+    def read(self, size: int | None = -1) -> bytes:
+        at = self.tell()
+        chunk = bytes(self._data[at : None if size is None or size < 0 else at + size])
+        self.seek(at + len(chunk))
+        return chunk
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_END:
+            return super().seek(len(self._data) + offset)
+        return super().seek(offset, whence)
+
+
+@contextmanager
+def _opened(data: bytes | bytearray) -> Iterator["ELFFile"]:
+    """Raises ValueError if the file is damaged."""
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.elffile import ELFFile
+
     try:
-        (table,) = struct.unpack_from("<Q", data, 0x28)
-        entry_size, count, names_index = struct.unpack_from("<3H", data, 0x3A)
-        headers = [_SECTION.unpack_from(data, table + i * entry_size) for i in range(count)]
-        names = headers[names_index][4] if headers else 0
-    except (struct.error, IndexError, OverflowError):
-        raise ValueError("its section table is cut off") from None
-    found = {}
-    for name_offset, kind, _, _, offset, size in headers:
-        if kind != _NO_BITS:
-            start = names + name_offset
-            name = data[start : start + 256].partition(b"\0")[0].decode("latin-1")
-            if offset + size > len(data):
-                raise ValueError(f"its section {name} is cut off")
-            found[name] = range(offset, offset + size)
+        yield ELFFile(_View(data))
+    except (ELFError, OverflowError, TypeError) as error:
+        raise ValueError(f"its section table is cut off or damaged ({error})") from None
+
+
+def sections(data: bytes | bytearray) -> dict[str, range]:
+    """Where each section lies in the file."""
+    with _opened(data) as file:
+        stored = [section for section in file.iter_sections() if section["sh_type"] != "SHT_NOBITS"]
+    found = {s.name: range(s["sh_offset"], s["sh_offset"] + s["sh_size"]) for s in stored}
+    for name, span in found.items():
+        if span.stop > len(data):
+            raise ValueError(f"its section {name} is cut off")
     return found
 
 
 def dynamic_needs(data: bytes | bytearray) -> Needs:
-    found = sections(data)
+    from elftools.elf.dynamic import DynamicSection
+    from elftools.elf.gnuversions import GNUVerNeedSection
 
-    def text(offset: int) -> str:
-        start = found[".dynstr"].start + offset
-        return data[start : data.index(0, start)].decode()
-
-    dynamic = found.get(".dynamic", range(0))
-    entries = list(struct.iter_unpack("<qQ", data[dynamic.start : dynamic.stop]))
-    versions = []
-    table = found.get(".gnu.version_r", range(0))
-    at, step = table.start, len(table)
-    while step:
-        count, first, step = struct.unpack_from("<2xH4xII", data, at)
-        item = at + first
-        for _ in range(count):
-            name, following = struct.unpack_from("<8xII", data, item)
-            versions.append(text(name))
-            item += following
-        at += step
-    return Needs(
-        [text(value) for tag, value in entries if tag == _NEEDED],
-        [text(value) for tag, value in entries if tag in (_RPATH, _RUNPATH)],
-        versions,
-    )
+    needs = Needs([], [], [])
+    with _opened(data) as file:
+        for section in file.iter_sections():
+            if isinstance(section, DynamicSection):
+                for tag in map(vars, section.iter_tags()):
+                    needs.libraries.extend([tag["needed"]] if "needed" in tag else [])
+                    needs.search_paths.extend(tag[k] for k in ("rpath", "runpath") if k in tag)
+            elif isinstance(section, GNUVerNeedSection):
+                for _, versions in section.iter_versions():
+                    needs.symbol_versions.extend(version.name for version in versions)
+    return needs

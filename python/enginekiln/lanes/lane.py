@@ -9,11 +9,12 @@ from typing import NamedTuple
 from enginekiln.base import document
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.folders import project_folder
-from enginekiln.engines.engine import ENGINES, find_engine
+from enginekiln.engines import engine_named, find_engine
 from enginekiln.fetch.pin import Pin
+from enginekiln.lanes.target import DEFAULT_CPU, Target
 
 LANES = Path("third_party/lanes")
-DEFAULT_PYTHON = "3.12"
+CUDA_RUNTIME = "nvidia-cuda-runtime"
 
 
 class Release(NamedTuple):
@@ -54,6 +55,7 @@ class Lane(NamedTuple):
     replaced: tuple[Replacement, ...] = ()
     modules: tuple[str, ...] = ()  # To prebuild, beyond those that the engine loads by default.
     constraints: Mapping[str, str] = {}  # What the user asks of this release's lock, and why.
+    cpu: str = DEFAULT_CPU
 
     @classmethod
     def from_fields(cls, path: Path, fields: document.Fields) -> "Lane":
@@ -69,7 +71,7 @@ class Lane(NamedTuple):
         modules = fields.get("modules", [])
         if not isinstance(modules, list) or not all(isinstance(name, str) for name in modules):
             raise ValueError("'modules' is not a list of names")
-        chosen = tuple(modules), dict(fields.get("constraints", {}))
+        chosen = tuple(modules), dict(fields.get("constraints", {})), fields.get("cpu", DEFAULT_CPU)
         return cls(path, release, fields["python"], pruned, runtime, extras, replaced, *chosen)
 
     @classmethod
@@ -79,6 +81,7 @@ class Lane(NamedTuple):
     def fields(self) -> dict[str, object]:
         return self.release.fields() | {
             "python": self.python,
+            **({"cpu": self.cpu} if self.cpu != DEFAULT_CPU else {}),
             "pruned": self.pruned,
             "extras": self.extras,
             **({"replaced": [item._asdict() for item in self.replaced]} if self.replaced else {}),
@@ -93,6 +96,12 @@ class Lane(NamedTuple):
     @property
     def name(self) -> str:
         return self.path.stem
+
+    @property
+    def target(self) -> Target:
+        runtime = self.pin_of(CUDA_RUNTIME)
+        cuda = ".".join(runtime.version.split(".")[:2]) if runtime else ""
+        return Target(self.cpu, self.python, cuda)
 
     @property
     def root(self) -> Path:
@@ -120,8 +129,7 @@ class Lane(NamedTuple):
 def companion_folders(series: Path) -> dict[str, Path]:
     """A series' subfolders that are named after an engine, by that engine's full name."""
     folders = (path for path in sorted(series.glob("*")) if path.is_dir())
-    named = ((name, path) for path in folders for name in (path.name, f"{path.name}-python"))
-    return {name: path for name, path in named if name in ENGINES}
+    return {engine.name: path for path in folders if (engine := engine_named(path.name))}
 
 
 def workspace_root() -> Path | None:

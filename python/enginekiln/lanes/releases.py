@@ -14,7 +14,8 @@ from packaging.version import InvalidVersion, Version
 from enginekiln.base import atomic, document
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.folders import cache_folder
-from enginekiln.engines.engine import Engine, find_engine
+from enginekiln.engines import find_engine
+from enginekiln.engines.engine import Engine
 from enginekiln.engines.sdist import index_sdist
 from enginekiln.engines.source import SourceTree, open_tree
 from enginekiln.fetch import store
@@ -22,7 +23,8 @@ from enginekiln.fetch.origins import origins
 from enginekiln.fetch.origins.origin import Origin
 from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.fetch.pip_client import Link, pip_client
-from enginekiln.lanes.lane import DEFAULT_PYTHON, Lane, Release, find_lane, lane_files
+from enginekiln.lanes.lane import Lane, Release, find_lane, lane_files
+from enginekiln.lanes.target import Target
 from enginekiln.wheels.wheel import Wheel, WheelName
 
 _OLDEST_GLIBC, _NEWEST_GLIBC = 5, 39
@@ -30,43 +32,45 @@ _OLDEST_GLIBC, _NEWEST_GLIBC = 5, 39
 
 class Spec(NamedTuple):
     release: Release
+    target: Target
     lane: Lane | None = None
     patches: Path | None = None  # The lane's series for it.
 
 
-def resolve(spec: str, python: str = DEFAULT_PYTHON) -> Spec:
+def resolve(spec: str, target: Target) -> Spec:
+    """A lane has its own target."""
     for origin in reversed(origins().values()):
         if origin.spec and (match := re.fullmatch(origin.spec, spec, re.S)):
-            return Spec(Release(_wheel_at(origin, match[1])))
+            return Spec(Release(_wheel_at(origin, match[1])), target)
     if not re.search(r"[=<>~@]", spec):
         name, _, companion = spec.partition("/")
         lane = find_lane(name)
         if companion:
             pin, folder = lane.companion(companion)
-            return Spec(Release(pin), lane, folder)
-        return Spec(lane.release, lane, lane.patches)
+            return Spec(Release(pin), lane.target, lane, folder)
+        return Spec(lane.release, lane.target, lane, lane.patches)
     match = re.fullmatch(r"\s*([\w.-]+)\s*==\s*([^\s*,]+)\s*", spec)
     if not match:
         raise UsageError(f"{spec!r} is not one exact release. Write it like vllm==0.28.0")
-    return Spec(find_release(find_engine(match[1]), match[2], python))
+    return Spec(find_release(find_engine(match[1]), match[2], target), target)
 
 
-def find_release(engine: Engine, version_text: str, python: str) -> Release:
+def find_release(engine: Engine, version_text: str, target: Target) -> Release:
     try:
         version = Version(version_text)
     except InvalidVersion:
         raise UsageError(f"{version_text!r} is not a version. Write it like 0.28.0") from None
     for lane in map(Lane.read, lane_files().values()):
         pin = lane.release.wheel
-        if (pin.name, Version(pin.version), lane.python) == (engine.name, version, python):
+        if (pin.name, Version(pin.version), lane.target[:2]) == (engine.name, version, target[:2]):
             return lane.release
     # An index never changes a file, so its answer is kept, and later builds work offline.
     pip = pip_client()
-    question = repr((engine.name, str(version), python, pip.indexes, pip.find_links))
+    question = repr((engine.name, str(version), *target[:2], pip.indexes, pip.find_links))
     answer = cache_folder() / "releases" / hashlib.sha256(question.encode()).hexdigest()
     if answer.is_file():
         return document.parse(answer.read_bytes(), str(answer), Release.from_fields)
-    links = _ask_indexes(engine, version, python)
+    links = _ask_indexes(engine, version, target)
     pins = (Pin(engine.name, str(version), link.file, link.sha256 or "") for link in links)
     release = Release(*map(store.hashed, pins))
     if all(link.sha256 for link in links):
@@ -74,7 +78,7 @@ def find_release(engine: Engine, version_text: str, python: str) -> Release:
     return release
 
 
-def companion_release(spec: Spec, name: str, python: str) -> Release:
+def companion_release(spec: Spec, name: str) -> Release:
     """The lane's pin, or else the one that the engine asks for."""
     if spec.lane:
         return Release(spec.lane.companion(name)[0])
@@ -82,7 +86,7 @@ def companion_release(spec: Spec, name: str, python: str) -> Release:
         needs = "\n".join(wheel.header_values("METADATA", "Requires-Dist"))
     for needed, version in re.findall(r"^([\w.-]+)(?:\[.*\])? *== *([\w.]+)", needs, re.M):
         if canonical_name(needed) == name:
-            return find_release(find_engine(name), version, python)
+            return find_release(find_engine(name), version, spec.target)
     raise InputError(
         f"{spec.release} pins no version of {name}. Check that series alone, against {name}==X."
     )
@@ -97,11 +101,13 @@ def cached_releases(engine: Engine) -> list[Release]:
     return [release for release in own if store.stored_path(release.wheel.sha256).is_file()]
 
 
-def best_wheel(files: Iterable[str], python: str) -> str | None:
-    """The wheel for this CPython on Linux x86_64 that needs the oldest glibc."""
-    major, minor = map(int, python.split("."))
-    platforms = [f"manylinux_2_{n}_x86_64" for n in range(_OLDEST_GLIBC, _NEWEST_GLIBC + 1)]
-    platforms += [f"{p}_x86_64" for p in ("manylinux2014", "manylinux2010", "manylinux1", "linux")]
+def best_wheel(files: Iterable[str], target: Target) -> str | None:
+    """The wheel for this target that needs the oldest glibc."""
+    major, minor = map(int, target.python.split("."))
+    platforms = [f"manylinux_2_{n}_{target.cpu}" for n in range(_OLDEST_GLIBC, _NEWEST_GLIBC + 1)]
+    platforms += [
+        f"{p}_{target.cpu}" for p in ("manylinux2014", "manylinux2010", "manylinux1", "linux")
+    ]
     supported = [
         *tags.cpython_tags((major, minor), [f"cp{major}{minor}"], platforms),
         *tags.compatible_tags((major, minor), f"cp{major}{minor}", platforms),
@@ -111,7 +117,7 @@ def best_wheel(files: Iterable[str], python: str) -> str | None:
     return min(ranked)[1] if ranked else None
 
 
-def _ask_indexes(engine: Engine, version: Version, python: str) -> list[Link]:
+def _ask_indexes(engine: Engine, version: Version, target: Target) -> list[Link]:
     failures: list[str] = []
     wheels: dict[str, Link] = {}
     sdists = []
@@ -127,7 +133,7 @@ def _ask_indexes(engine: Engine, version: Version, python: str) -> list[Link]:
             versions.add(found)
             if found == version:
                 wheels.setdefault(link.file, link)
-    if best := best_wheel(wheels, python):
+    if best := best_wheel(wheels, target):
         return [wheels[best], *sdists[:1]]
     newest = " ".join(map(str, sorted(versions)[-8:]))
     hints = [
@@ -135,8 +141,8 @@ def _ask_indexes(engine: Engine, version: Version, python: str) -> list[Link]:
         f"The newest releases are: {newest}" if newest else "See `pip config list`.",
     ]
     raise InputError(
-        f"no configured index has a wheel of {engine.name} {version} for CPython {python} on "
-        "Linux x86_64.\n" + "\n".join(hints)
+        f"no configured index has a wheel of {engine.name} {version} for {target}.\n"
+        + "\n".join(hints)
     )
 
 

@@ -17,9 +17,7 @@ from enginekiln.base.errors import InputError
 from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.pip_client import pip_client
 from enginekiln.lanes.releases import best_wheel
-
-# The oldest glibc for which every lane's runtime has wheels.
-_PLATFORM = "x86_64-manylinux_2_34"
+from enginekiln.lanes.target import Target
 
 
 class UnresolvableError(InputError):
@@ -43,8 +41,8 @@ class Resolution(NamedTuple):
     uploaded: dict[str, datetime]  # For the packages whose index says so.
 
 
-def resolve_requirements(requirements: list[str], python: str, policy: Policy) -> Resolution:
-    """One file a package, for CPython on Linux x86_64."""
+def resolve_requirements(requirements: list[str], target: Target, policy: Policy) -> Resolution:
+    """One file a package."""
     with tempfile.TemporaryDirectory() as scratch:
 
         def file(name: str, lines: tuple[str, ...]) -> Path:
@@ -61,11 +59,11 @@ def resolve_requirements(requirements: list[str], python: str, policy: Policy) -
         ]
         both = ["--only-binary=:all:"] if policy.wheels_only else []
         # Only this format has the extras, and only the other one has the files.
-        listed = _compile(requirements, python, [*options, *both, "--no-strip-extras"])
+        listed = _compile(requirements, target, [*options, *both, "--no-strip-extras"])
         chosen = re.findall(r"^([\w.-]+)(?:\[(.*)\])?==([^\s;]+)", listed, re.M)
         exact = [f"{name}=={version}" for name, _, version in chosen]
-        lock = _compile(exact, python, [*both, "--no-deps", "--format=pylock.toml"])
-    files = [(package, _file_of(package, python)) for package in tomllib.loads(lock)["packages"]]
+        lock = _compile(exact, target, [*both, "--no-deps", "--format=pylock.toml"])
+    files = [(package, _file_of(package, target)) for package in tomllib.loads(lock)["packages"]]
     return Resolution(
         [Pin(p["name"], p["version"], _file_name(f), f["hashes"]["sha256"]) for p, f in files],
         {name: extras.replace(" ", "").split(",") for name, extras, _ in chosen if extras},
@@ -73,7 +71,7 @@ def resolve_requirements(requirements: list[str], python: str, policy: Policy) -
     )
 
 
-def _compile(requirements: list[str], python: str, options: list[str]) -> str:
+def _compile(requirements: list[str], target: Target, options: list[str]) -> str:
     pip = pip_client()
     # A lock is for other machines too, so this one's local folders stay out if there is a choice.
     remote = [index for index in pip.indexes if not index.startswith("file:")]
@@ -85,10 +83,11 @@ def _compile(requirements: list[str], python: str, options: list[str]) -> str:
     environment = os.environ | {f"{k}_proxy": v for k, v in pip.transport.proxies.items()}
     if pip.transport.ca_bundle:
         environment["SSL_CERT_FILE"] = pip.transport.ca_bundle
+    platform = f"{target.cpu}-manylinux_{target.glibc.replace('.', '_')}"
     command = [
         *(sys.executable, "-m", "uv", "pip", "compile", "-", "--no-config", "--no-header"),
-        *(f"--python={sys.executable}", f"--python-version={python}"),
-        *(f"--python-platform={_PLATFORM}", "--index-strategy=unsafe-best-match", *places),
+        *(f"--python={sys.executable}", f"--python-version={target.python}"),
+        *(f"--python-platform={platform}", "--index-strategy=unsafe-best-match", *places),
     ]
     result = subprocess.run(
         [*command, *options],
@@ -108,9 +107,9 @@ def _file_name(file: Fields) -> str:
     return urllib.parse.unquote((file.get("url") or file["path"]).rpartition("/")[2])
 
 
-def _file_of(package: Fields, python: str) -> Fields:
+def _file_of(package: Fields, target: Target) -> Fields:
     wheels = {_file_name(wheel): wheel for wheel in package.get("wheels", [])}
-    best = best_wheel(wheels, python)
+    best = best_wheel(wheels, target)
     chosen: Fields | None = wheels[best] if best else package.get("sdist")
     if not chosen or "sha256" not in chosen.get("hashes", {}):
         raise InputError(f"the index gives no hashed file of {package['name']}. Use one that does.")

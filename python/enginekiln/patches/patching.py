@@ -14,6 +14,7 @@ from enginekiln.patches.mismatch import Mismatch, find_mismatch
 from enginekiln.patches.series import Patch
 
 Files = dict[str, File | None]
+_NOT_IN_A_WHEEL = {Role.UNSHIPPED, Role.OTHER_DEVICE}
 
 
 class PatchConflictError(InputError):
@@ -39,13 +40,13 @@ class PatchedTree:
         self.commit(patch, self.result_of(patch))
 
     def localize(self, patch: Patch) -> Diff:
-        """The patch in this tree's paths, less the tests and docs that the tree lacks."""
+        """The patch in this tree's paths, less the parts of the repository that the tree lacks."""
         engine = self.source.engine
         files = []
         for file in patch.diff.files:
             old, new = (path and engine.tree_path(path) for path in (file.old, file.new))
             moved = file._replace(old=old, new=new)
-            if self.source.sdist or any(engine.role(p) is not Role.UNSHIPPED for p in moved.paths):
+            if self.source.sdist or {*map(engine.role, moved.paths)} - _NOT_IN_A_WHEEL:
                 files.append(moved)
         return patch.diff._replace(files=tuple(files))
 

@@ -6,6 +6,8 @@ from enginekiln.base import document
 from enginekiln.gpu.arch import Arch, parse_arch
 
 FILE = "enginekiln.json"
+# For each package whose requirement a series changes, the new lines of Requires-Dist.
+Requirements = dict[str, list[str]]
 
 
 class Upstream(NamedTuple):
@@ -35,6 +37,7 @@ class Manifest(NamedTuple):
     upstream: list[Upstream]
     patches: list[AppliedPatch]
     changed_files: list[ChangedFile]
+    requirements: Requirements | None = None
 
     @property
     def version(self) -> str:
@@ -52,12 +55,13 @@ class Manifest(NamedTuple):
                 [Upstream(**item) for item in fields["upstream"]],
                 [AppliedPatch(**item) for item in fields["patches"]],
                 [ChangedFile(**item) for item in fields["changed_files"]],
+                fields.get("requirements"),
             )
 
         return document.parse(bytes(data), source, build)
 
     def fields(self) -> dict[str, object]:
-        return self._asdict() | {
+        return {key: value for key, value in self._asdict().items() if value is not None} | {
             "arch": str(self.arch),
             "upstream": [item._asdict() for item in self.upstream],
             "patches": [item._asdict() for item in self.patches],

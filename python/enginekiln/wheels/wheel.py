@@ -113,10 +113,23 @@ def _with_needs(metadata: bytes, needs: Iterable[str]) -> bytes:
     headers, body = _split_headers(metadata)
     for need in needs:
         name, _, version = need.partition("==")
-        spellings = "[-_.]+".join(map(re.escape, name.split("-")))
-        pattern = rf"^(Requires-Dist: *{spellings} *(?:\[.*?\])? *\(? *== *)[\w.!+]+"
+        pattern = rf"^(Requires-Dist: *{_spellings(name)} *(?:\[.*?\])? *\(? *== *)[\w.!+]+"
         headers = re.sub(pattern, rf"\g<1>{version}", headers, flags=re.M | re.I)
     return encode(f"{headers}\n{body}")
+
+
+def _with_requirements(metadata: bytes, changed: Mapping[str, list[str]]) -> bytes:
+    """Put new lines in the place of each package's, but for those of the extras."""
+    headers, body = _split_headers(metadata)
+    for name, lines in changed.items():
+        pattern = rf"^Requires-Dist: *{_spellings(name)}(?![\w.-])(?!.*\bextra *==).*\n"
+        headers = re.sub(pattern, "", headers, flags=re.M | re.I)
+        headers += "".join(f"Requires-Dist: {line}\n" for line in lines)
+    return encode(f"{headers}\n{body}")
+
+
+def _spellings(name: str) -> str:
+    return "[-_.]+".join(map(re.escape, name.split("-")))
 
 
 def _with_header(data: bytes | bytearray, key: str, values: list[str]) -> bytes:
@@ -128,7 +141,11 @@ def _with_header(data: bytes | bytearray, key: str, values: list[str]) -> bytes:
 
 
 def rewrite(
-    source: Wheel, changes: Mapping[str, Recorded | None], path: Path, needs: Iterable[str] = ()
+    source: Wheel,
+    changes: Mapping[str, Recorded | None],
+    path: Path,
+    needs: Iterable[str] = (),
+    requirements: Mapping[str, list[str]] | None = None,
 ) -> None:
     """Copy `source` to `path`, replacing or (for None) dropping some members.
 
@@ -137,10 +154,9 @@ def rewrite(
     target, old_info = WheelName.parse(path.name), source.dist_info
     changes = dict(changes)
     metadata, tags = f"{old_info}/METADATA", f"{old_info}/WHEEL"
+    versioned = _with_header(source.read(metadata), "Version", [target.version])
     for name, data in {
-        metadata: _with_needs(
-            _with_header(source.read(metadata), "Version", [target.version]), needs
-        ),
+        metadata: _with_requirements(_with_needs(versioned, needs), requirements or {}),
         tags: _with_header(source.read(tags), "Tag", target.tags),
     }.items():
         changes[name] = Recorded.compress(name, data)

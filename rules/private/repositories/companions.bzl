@@ -2,21 +2,22 @@
 
 load("//rules/private:architectures.bzl", "ARCHITECTURES")
 load(":download.bzl", "abandon", "download", "read_document", "try_python", "watch_python")
+load(":release.bzl", "runtime_of")
 load(":series.bzl", "build_file", "series_target")
 
 _RULES = {
     "engine_release.bzl": "engine_release",
     "engine_wheels.bzl": "wheels_of",
-    "model_infos.bzl": "model_infos",
-    "patch_overlay.bzl": "patch_overlay",
     "patch_series.bzl": "patch_series",
     "prebuilt_modules.bzl": "prebuilt_modules",
+    "seed_wheel.bzl": "seed_wheel",
+    "wheel_plan.bzl": "wheel_plan",
 }
 
 def _modules_targets(package, by_arch):
     text = ""
     for arch, fields in by_arch.items():
-        fields = fields | {"arch": arch, "name": "%s_modules_%s" % (package, arch), "overlay": package + "_overlay", "tools": [":tools"]}
+        fields = fields | {"arch": arch, "name": "%s_modules_%s" % (package, arch), "plan": package + "_overlay", "tools": [":tools"]}
         text += "prebuilt_modules(%s)\n" % ", ".join(["%s = %r" % field for field in fields.items()])
     return text
 
@@ -34,7 +35,7 @@ def _companions_repository_impl(ctx):
     answer = try_python(ctx, ["-m", "enginekiln.build.prebuilt.choice", ctx.workspace_root.get_child(ctx.attr.lane)])
     if answer.return_code:
         return abandon(ctx, answer.stderr.strip().removeprefix("error: "))
-    tools, modules, infos = json.decode(answer.stdout)
+    tools, modules, seed = json.decode(answer.stdout)
     names = sorted({name: None for name in lane.get("pruned", []) + patched.keys() + [n for n in modules if n in runtime]})
     for name in names:
         if name not in runtime:
@@ -44,18 +45,20 @@ def _companions_repository_impl(ctx):
     text = "filegroup(name = 'tools', srcs = %r)\n" % [runtime[tool]["file"] for tool in tools]
     for name in names:
         text += series_target(ctx, name + "_series", "%s/%s" % (ctx.attr.patches, patched.get(name, name)))[0]
-        text += "engine_release(name = %r, wheel = %r)\n" % (name, runtime[name]["file"])
+        text += "engine_release(name = %r, wheel = %r, runtime = %r)\n" % (name, runtime[name]["file"], runtime_of(lane))
         text += "wheels_of(%r, %r, %r, modules = %r)\n" % (name, name, name + "_series", name + "_modules_" if name in modules else None)
     release, series = ["@%s_%s//:%s" % (ctx.attr.lane_name, part, part) for part in ["release", "series"]]
-    if infos:
-        text += "model_infos(name = 'bundled', release = %r, runtime = '@%s_wheels//:files', wheel = %r)\n" % (release, ctx.attr.lane_name, infos)
+    if seed:
+        collector, installer, wheel = seed
+        collector = str(Label("//python:enginekiln/engines/embedded/%s.py" % collector))
+        text += "seed_wheel(name = 'bundled', collector = %r, installer = %r, release = %r, runtime = '@%s_wheels//:files', wheel = %r)\n" % (collector, installer, release, ctx.attr.lane_name, wheel)
     else:
         text += "filegroup(name = 'bundled')\n"
     outputs = [name + "_wheel_" for name in names]
     for name, by_arch in modules.items():
         text += _modules_targets(name, by_arch)
         if name not in runtime:  # The engine's own.
-            text += "patch_overlay(name = %r, release = %r, series = %r)\n" % (name + "_overlay", release, series)
+            text += "wheel_plan(name = %r, release = %r, series = %r)\n" % (name + "_overlay", release, series)
             outputs.append(name + "_modules_")
     for arch in ARCHITECTURES:
         text += "filegroup(name = %r, srcs = %r)\n" % (arch, [prefix + arch for prefix in outputs])

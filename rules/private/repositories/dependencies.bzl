@@ -2,30 +2,12 @@
 
 load(":conda_tool.bzl", "conda_tool")
 load(":gcc.bzl", "gcc_repository")
+load(":lanes.bzl", "lanes_repository")
 load(":python_packages.bzl", "python_packages")
 load(":python_runtime.bzl", "python_runtime")
-load(":stand_in.bzl", "stand_in")
 
 def _lock(name):
     return Label("//third_party:toolchains/%s.json" % name)
-
-def _forwarding(names):
-    return "".join(["def %s(**kwargs):\n    native.%s(**kwargs)\n" % (name, name) for name in names])
-
-_STAND_INS = {
-    "bazel_skylib": {"bzl_library.bzl": "def bzl_library(**kwargs):\n    pass\n"},
-    "remote_coverage_tools": {
-        "BUILD.bazel": "[filegroup(name = n, visibility = ['//visibility:public']) for n in ['coverage_report_generator', 'lcov_merger']]",
-    },
-    "rules_cc": {
-        "cc/BUILD.bazel": "",
-        "cc/defs.bzl": _forwarding(["cc_binary", "cc_import", "cc_library", "cc_test", "cc_toolchain", "cc_toolchain_suite"]),
-    },
-    "rules_python": {
-        "python/BUILD.bazel": "",
-        "python/defs.bzl": _forwarding(["py_binary", "py_library", "py_test"]),
-    },
-}
 
 _CUDA = """
 filegroup(name = "nvcc", srcs = ["site/nvidia/cu13/bin/nvcc"])
@@ -71,10 +53,16 @@ cc_library(
 
 # buildifier: disable=unnamed-macro
 def enginekiln_dependencies():
-    """Declares the tools. None is fetched until a target needs it."""
+    """Declares the tools, and `@enginekiln_lanes`. Each is fetched only when it is needed."""
     python_runtime(name = "enginekiln_python", lock = _lock("python"))
     conda_tool(name = "enginekiln_git", lock = _lock("git"), program = "bin/git")
     python_packages(name = "enginekiln_compressor", lock = _lock("compressor"))
+    python_packages(
+        name = "enginekiln_libraries",
+        lock = _lock("libraries"),
+        # An action pays for each of its files.
+        prefixes = ["auditwheel/__init__.py", "auditwheel/policy/manylinux-policy.json", "elftools/", "packaging/"],
+    )
     python_packages(name = "enginekiln_cli", lock = _lock("cli"))
     gcc_repository(name = "enginekiln_gcc", lock = _lock("gcc"))
     native.register_toolchains(str(Label("//rules/private:gcc")))
@@ -94,6 +82,4 @@ def enginekiln_dependencies():
         prefixes = _CUTLASS_FOLDERS + [_CUTLASS_EXAMPLES],
         extra_build = _CUTLASS,
     )
-    for name, files in _STAND_INS.items():
-        if not native.existing_rule(name):
-            stand_in(name = name, files = files)
+    lanes_repository(name = "enginekiln_lanes")

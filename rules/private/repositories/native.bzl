@@ -10,7 +10,7 @@ def _folder_of(ctx, repository):
 
 def _native_repository_impl(ctx):
     release = _folder_of(ctx, ctx.attr.lane + "_release")
-    tools, compressor = [_folder_of(ctx, "enginekiln_" + name).get_child("site") for name in ["cmake", "compressor"]]
+    tools, compressor, libraries = [_folder_of(ctx, "enginekiln_" + name).get_child("site") for name in ["cmake", "compressor", "libraries"]]
     git = ctx.path(Label("@enginekiln_git//:bin/git"))
     watch_python(ctx)
     lane = read_document(ctx, release.get_child("lane.json"))
@@ -22,15 +22,15 @@ def _native_repository_impl(ctx):
     request = {
         "arch": ctx.attr.arch,
         "lane": ctx.attr.lane,
+        "lock": str(release.get_child("lane.json")),
         "patches": str(patches),
         "root": "external/" + ctx.name,
         "sdist": str(release.get_child(lane["sdist"]["file"])),
-        "shown_as": ctx.attr.patches,
         "tools": str(tools),
         "wheel": str(release.get_child(lane["wheel"]["file"])),
     }
     ctx.report_progress("Reading upstream's build files")
-    result = try_python(ctx, ["-m", "enginekiln.build.native", json.encode(request)], [compressor], {"ENGINEKILN_GIT": str(git)})
+    result = try_python(ctx, ["-m", "enginekiln.build.native", json.encode(request)], [compressor, libraries], {"ENGINEKILN_GIT": str(git)})
     if result.return_code:
         return abandon(ctx, result.stderr.strip().removeprefix("error: "))
     return build_file(ctx, _RULES, ctx.read("targets.txt"))

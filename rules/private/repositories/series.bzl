@@ -11,13 +11,14 @@ def watched_patches(ctx, folder):
     # Editors' swap files come and go, and are no reason to build again.
     return [path for path in entries if not path.basename.startswith(".") and path.exists and not path.is_dir]
 
-def series_target(ctx, name, folder):
+def series_target(ctx, name, folder, compiles = False):
     """Copies a folder of patches into the repository.
 
     Args:
       ctx: The repository's context.
       name: For the copy and its target.
       folder: Relative to the main workspace. If there is none, there are no patches.
+      compiles: Whether the package's native sources can be compiled.
 
     Returns:
       BUILD text for a patch_series, and whether a patch changes native sources.
@@ -27,7 +28,9 @@ def series_target(ctx, name, folder):
     for path in paths:
         ctx.file("%s.d/%s" % (name, path.basename), ctx.read(path, watch = "yes"), legacy_utf8 = False, executable = False)
     words = run_python(ctx, ["-m", "enginekiln.actions", "name_series", name + ".d"]).split(" ") if paths else ["stock"]
-    return "patch_series(name = %r, srcs = glob([%r]), patch_set = %r, shown_as = %r)\n" % (name, name + ".d/*", words[0], folder), "native" in words
+    cmake = "@enginekiln_cmake//:packages" if compiles and "native" in words else None
+    text = "patch_series(name = %r, srcs = glob([%r]), cmake = %r, patch_set = %r, shown_as = %r)\n"
+    return text % (name, name + ".d/*", cmake, words[0], folder), bool(cmake)
 
 def build_file(ctx, rules, text):
     """Writes the repository's BUILD file, loading `rules`: a dict of file name to symbol."""
@@ -35,7 +38,7 @@ def build_file(ctx, rules, text):
     ctx.file("BUILD.bazel", "".join(loads) + 'package(default_visibility = ["//visibility:public"])\n' + text)
 
 def _series_repository_impl(ctx):
-    text, is_native = series_target(ctx, "series", ctx.attr.patches)
+    text, is_native = series_target(ctx, "series", ctx.attr.patches, compiles = True)
 
     # Only a build that compiles fetches the sources and the compilers.
     for arch in ARCHITECTURES:

@@ -10,6 +10,7 @@ from enginekiln.build.assembly import patch_wheel, prune_wheel
 from enginekiln.build.audit import audit
 from enginekiln.build.overlay import Overlay
 from enginekiln.gpu.arch import parse_arch
+from enginekiln.lanes.target import Target
 from enginekiln.wheels.wheel import Wheel
 
 SM120 = parse_arch("sm120")
@@ -28,7 +29,7 @@ def wheels(tmp_path):
 
 def run_audit(path, parent, arch=SM120):
     with Wheel(path) as wheel, Wheel(parent) as source:
-        audit(wheel, source, arch)
+        audit(wheel, source, Target().on(arch))
 
 
 def empty_first_container(data):

@@ -10,11 +10,13 @@ from support.runfiles import runfile
 
 from enginekiln.base.errors import InputError
 from enginekiln.build.overlay import make_overlay
+from enginekiln.build.plan import make_plan
 from enginekiln.build.prebuilt import compiler
 from enginekiln.build.prebuilt.choice import Modules, file_stem
 from enginekiln.build.prebuilt.recipes import HEADERS, INDEX, read_index, write_recipes
 from enginekiln.engines.source import open_tree
 from enginekiln.gpu.arch import Arch
+from enginekiln.lanes.target import Target
 from enginekiln.patches.diff_reader import read_diff
 from enginekiln.patches.series import Patch
 
@@ -30,7 +32,9 @@ def recipes(out, names, path=None, line="", default=()):
     tools = list(map(Path, os.environ["TOOLS"].split()))
     with open_tree(upstream, None) as tree:
         modules = Modules(tuple(default), tuple(names))
-        write_recipes(tree.wheel, make_overlay(tree, patches), tools, modules, Arch(12, 0), out)
+        target = Target().on(Arch(12, 0))
+        overlay = make_overlay(make_plan(tree, patches, target))
+        write_recipes(tree.wheel, overlay, tools, modules, target, out)
     return {name: (out / f"{file_stem(name)}.zip").read_bytes() for name in names}
 
 

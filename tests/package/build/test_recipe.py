@@ -1,18 +1,30 @@
 """What is derived from two real releases' build files, and what a patch then makes stale."""
 
 import functools
+import os
+import tempfile
 import zipfile
 from collections import Counter
+from pathlib import Path
 
 import pytest
+from support import toy
 from support.runfiles import runfile
 
 from enginekiln.base.errors import InputError
 from enginekiln.build.native import choice
 from enginekiln.build.native.cmake import Tools, derive
-from enginekiln.build.native.sources import read_sdist
+from enginekiln.build.plan import make_plan
+from enginekiln.engines.sdist import index_sdist
+from enginekiln.engines.source import SourceTree
 from enginekiln.gpu import fatbin
 from enginekiln.gpu.arch import ARCHITECTURES, parse_arch
+from enginekiln.lanes.target import Target
+from enginekiln.patches.diff_reader import read_diff
+from enginekiln.patches.patching import PatchedTree
+from enginekiln.patches.series import Patch
+from enginekiln.wheels.archive import Archive
+from enginekiln.wheels.wheel import Wheel
 
 MOE_KERNEL = "csrc/moe/moe_align_sum_kernels.cu"
 
@@ -23,20 +35,32 @@ def _one_cache(tmp_path_factory, monkeypatch):
 
 
 @functools.cache
-def release(lane):
-    with zipfile.ZipFile(runfile(f"{lane}_WHEEL")) as wheel:
-        return read_sdist(runfile(f"{lane}_SDIST")), set(wheel.namelist())
+def base(lane):
+    indexed = Path(tempfile.mkdtemp(dir=os.environ["TEST_TMPDIR"]), "sdist.zip")
+    index_sdist(runfile(f"{lane}_SDIST"), indexed)
+    return SourceTree(Wheel(runfile(f"{lane}_WHEEL")), Archive(indexed))
+
+
+def sources(lane):
+    return choice.native_sources(PatchedTree(base(lane)))
 
 
 def tools():
     return Tools(runfile("CMAKE").parents[3])
 
 
+def plan(changes, lane="OLD"):
+    """For a patch that appends to each file."""
+    text = ""
+    for path, added in changes.items():
+        before = (file := base(lane).get(path)) and file.data.decode()
+        text += toy.diff(path, before, (before or "") + added.decode())
+    patch = Patch("my.patch", "my.patch", read_diff(text.encode(), "my.patch"))
+    return make_plan(base(lane), [patch], Target(), lambda: tools().site).accepted()
+
+
 def stale(changes, lane="OLD"):
-    stock, shipped = release(lane)
-    patched = stock | {path: stock.get(path, b"") + text for path, text in changes.items()}
-    touched = dict.fromkeys(changes, "my.patch")
-    return choice.choose(touched, stock, patched, shipped, tools()).stale
+    return plan(changes, lane).stale
 
 
 @pytest.mark.parametrize("extension", ["_C", "_C_stable_libtorch", "_moe_C"])
@@ -46,7 +70,7 @@ def test_files_get_the_targets_that_upstreams_binary_has(extension, arch):
     with zipfile.ZipFile(runfile("OLD_WHEEL")) as wheel:
         found = fatbin.containers(wheel.read(f"vllm/{extension}.abi3.so"), extension)
     upstream = Counter(str(images[0]) for c in found if (images := c.serving(gpu)))
-    units = derive(release("OLD")[0], ARCHITECTURES, tools()).extensions[extension]
+    units = derive(sources("OLD"), ARCHITECTURES, tools()).extensions[extension]
     codes = (unit.gpu_code or ["compute_75"] for unit in units if unit.source.endswith(".cu"))
     derived = Counter(kept[0] for code in codes if (kept := fatbin.serving_targets(code, gpu)))
     qutlass = Counter({"sm_120f": 6 * ((extension, arch) == ("_C", "sm120"))})
@@ -54,7 +78,11 @@ def test_files_get_the_targets_that_upstreams_binary_has(extension, arch):
 
 
 def test_the_ops_of_other_repositories_are_named_as_missing():
-    lacks = {e.name: e.lacks for e in choice.extensions_of(*release("OLD"), tools()) if e.lacks}
+    lacks = {
+        e.name: e.lacks
+        for e in choice.extensions_of(sources("OLD"), base("OLD"), tools())
+        if e.lacks
+    }
     assert lacks == {"_C": [("qutlass", ["sm100", "sm120", "sm121"])]}
 
 
@@ -82,7 +110,7 @@ def test_a_build_file_makes_all_stale_and_can_add_a_source():
     ("lane", "path", "cause"),
     [
         ("OLD", "csrc/moe/new.cu", "no extension lists. Add it to CMakeLists.txt"),
-        ("OLD", "csrc/rocm/attention.cu", "goes into none of the extensions"),
+        ("OLD", "csrc/rocm/attention.cu", "only csrc/rocm/attention.cu and other files"),
         ("OLD", "cmake/external_projects/flashmla.cmake", "into flashmla.*another repository"),
         ("NEW", "csrc/libtorch_stable/layernorm_kernels.cu", "_C_stable_libtorch.*CUTLASS v4.7.1"),
     ],
@@ -99,10 +127,18 @@ def test_an_unused_file_is_refused_beside_a_used_one_unless_it_is_another_device
 
 
 def test_a_release_without_its_cutlass_still_compiles_the_rest():
-    sources = [f"csrc/{name}.cpp" for name in ("cumem_allocator", "fs_io", "spinloop")]
-    assert stale(dict.fromkeys(sources, b"\n"), "NEW") == ["cumem_allocator", "fs_io_C", "spinloop"]
+    edited = [f"csrc/{name}.cpp" for name in ("cumem_allocator", "fs_io", "spinloop")]
+    assert stale(dict.fromkeys(edited, b"\n"), "NEW") == ["cumem_allocator", "fs_io_C", "spinloop"]
 
 
 def test_broken_build_files_are_reported_in_cmakes_words():
     with pytest.raises(InputError, match=r"(?s)CMakeLists.txt.*no_such_command"):
         stale({"CMakeLists.txt": b"\nno_such_command()\n"})
+
+
+def test_a_hunk_for_another_device_is_left_out_unless_cuda_code_includes_it():
+    header = "csrc/cpu/cpu_types.hpp"
+    (step,) = plan({"vllm/envs.py": b"X = 1\n", header: b"\n"}, "NEW").steps
+    assert (list(step.left_out), step.compiled) == ([header], ())
+    (step,) = plan({"csrc/spinloop.cpp": b'#include "cpu/cpu_types.hpp"\n', header: b"\n"}).steps
+    assert (step.left_out, step.compiled) == ({}, ("spinloop",))

@@ -120,7 +120,7 @@ BAD_PATCHES = {
     "native": (
         diff("csrc/kernel.cu", "// a kernel\n", "// b\n"),
         "csrc/kernel.cu",
-        "tools/bazel build //:my_vllm_wheel_sm120",
+        "cannot compile",
     ),
     "rust": (diff("rust/a.rs", None, "// a\n"), "rust/a.rs", "cannot compile"),
     "packaging": (diff("setup.py", "SETUP = 1\n", "SETUP = 2\n"), "setup.py", "packaging"),

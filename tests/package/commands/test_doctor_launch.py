@@ -14,8 +14,7 @@ from support import nvml
 
 from enginekiln.commands.doctor.environment import Environment, find_environment
 from enginekiln.commands.doctor.examination import examine
-from enginekiln.engines import guard
-from enginekiln.engines.engine import ENGINES
+from enginekiln.engines import ENGINES, guard
 from enginekiln.gpu.arch import parse_arch
 
 # The marks by which three generations of flashinfer/jit/env.py differ.

@@ -4,7 +4,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from enginekiln.base import atomic
-from enginekiln.engines.engine import find_engine
+from enginekiln.engines import find_engine
 from enginekiln.engines.source import File
 from enginekiln.patches.diff_reader import read_diff
 from enginekiln.patches.differ import diff_files

@@ -1,45 +1,56 @@
-"""For Bazel's repository rule: writes the patched native sources, and their targets.
+"""For Bazel's repository rule: writes the plan's native sources, and their targets.
 
 Each action depends on the contents of its own files, so a new copy recompiles only what changed.
 """
 
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 from enginekiln.base import atomic
 from enginekiln.base.errors import InputError, exit_code_of
 from enginekiln.build.native import build_file, choice
 from enginekiln.build.native.cmake import Tools, derive
-from enginekiln.build.native.sources import patched, read_sdist
+from enginekiln.build.plan import make_plan
+from enginekiln.engines.sdist import index_sdist
+from enginekiln.engines.source import SourceTree, open_tree
 from enginekiln.gpu.arch import parse_arch
+from enginekiln.lanes.lane import Lane
 from enginekiln.patches.series import read_series_if_any
-from enginekiln.wheels.archive import Archive
+
+
+def _targets(base: SourceTree, request: dict[str, str]) -> tuple[str, list[str], list[str]]:
+    """BUILD text, the stale extensions, and all that can be compiled.
+
+    There are none for a series that is refused: the action that makes its plan says why.
+    """
+    arch, tools = parse_arch(request["arch"]), Tools(Path(request["tools"]))
+    try:
+        patches = read_series_if_any(Path(request["patches"]))
+    except InputError:
+        return "", [], []
+    target = Lane.read(Path(request["lock"])).target
+    plan = make_plan(base, patches, target, lambda: tools.site, survey=True)
+    if plan.refusal or not plan.native:
+        return "", [], []
+    compilable = [extension for extension in plan.native.extensions if not extension.obstacle]
+    sources = choice.native_sources(plan.tree)
+    recipe = derive(sources, [arch], tools)
+    files = choice.with_generated(sources, recipe)
+    text, used = build_file.targets(
+        recipe, files, compilable, arch, request["root"], request["lane"]
+    )
+    for path in used:
+        atomic.write_bytes(Path(path), files[path])
+    return text, plan.stale, [extension.name for extension in compilable]
 
 
 def main(request: dict[str, str]) -> None:
-    arch, tools = parse_arch(request["arch"]), Tools(Path(request["tools"]))
-    stock = read_sdist(Path(request["sdist"]))
-    with Archive(Path(request["wheel"])) as wheel:
-        shipped = set(wheel.names)
-    try:
-        applied = patched(stock, read_series_if_any(Path(request["patches"]), request["shown_as"]))
-    except InputError:
-        applied = None
-    text, stale, possible = "", list[str](), []
-    # Otherwise the action that applies the series stops the build, and says why.
-    if applied:
-        sources, touched = applied
-        extensions, stale = choice.choose(touched, stock, sources, shipped, tools)
-        compilable = [extension for extension in extensions if not extension.obstacle]
-        possible = [extension.name for extension in compilable]
-        recipe = derive(sources, [arch], tools)
-        files = choice.with_generated(sources, recipe)
-        text, used = build_file.targets(
-            recipe, files, compilable, arch, request["root"], request["lane"]
-        )
-        for path in used:
-            atomic.write_bytes(Path(path), files[path])
+    with tempfile.TemporaryDirectory() as scratch:
+        index_sdist(Path(request["sdist"]), indexed := Path(scratch, "sdist.zip"))
+        with open_tree(Path(request["wheel"]), indexed) as base:
+            text, stale, possible = _targets(base, request)
     for name, members in (("stale", stale), ("possible", possible)):
         text += f"filegroup(name = {name!r}, srcs = {members!r})\n"
     Path("targets.txt").write_text(text)

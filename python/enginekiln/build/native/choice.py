@@ -2,19 +2,21 @@
 
 import posixpath
 import re
+from collections.abc import Collection
 from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
 from enginekiln.base.text import decode, encode
 from enginekiln.build.native.cmake import EXTERNAL, Sources, Tools, derive, is_build_file
 from enginekiln.build.native.includes import Scanner
-from enginekiln.build.native.recipe import Recipe, library_path
+from enginekiln.build.native.recipe import Recipe
+from enginekiln.engines.engine import Role, is_cmake_source
+from enginekiln.engines.source import SourceTree
 from enginekiln.gpu.arch import ARCHITECTURES
+from enginekiln.patches.patching import PatchedTree
 
 # The revisions that a registry has, and the repository that holds each.
 CUTLASS = {"v4.4.2": "enginekiln_cutlass"}
-# For CPUs and AMD's GPUs.
-_OTHER_DEVICES = ("csrc/cpu/", "csrc/rocm/", "cmake/cpu_extension.cmake", "cmake/hipify.py")
 
 
 class Part(NamedTuple):
@@ -37,14 +39,19 @@ class Extension(NamedTuple):
 
 class Choice(NamedTuple):
     extensions: list[Extension]  # As the patches leave them.
-    stale: list[str]  # Those to compile.
+    users: dict[str, list[str]]  # For each changed file, the extensions that it goes into.
+    refusals: dict[str, str]  # For each changed file that cannot reach a binary, why.
+
+    @property
+    def stale(self) -> list[str]:
+        return sorted({name for names in self.users.values() for name in names})
 
 
 def with_generated(sources: Sources, recipe: Recipe) -> Sources:
     return {**sources, **{path: encode(text) for path, text in recipe.generated.items()}}
 
 
-def extensions_of(sources: Sources, shipped: set[str], tools: Tools) -> list[Extension]:
+def extensions_of(sources: Sources, base: SourceTree, tools: Tools) -> list[Extension]:
     """Over all architectures, as upstream's binary holds the host code of them all."""
     recipe = derive(sources, ARCHITECTURES, tools)
     files = with_generated(sources, recipe)
@@ -58,14 +65,14 @@ def extensions_of(sources: Sources, shipped: set[str], tools: Tools) -> list[Ext
             raise InputError(f"the build files list {missing[0]}, which is not there. Add it.")
         closures = [scanner.closure(unit.source, unit.includes) for unit in units]
         inputs = frozenset().union(*(closure.files for closure in closures))
-        inputs |= steering - set(_OTHER_DEVICES)
+        inputs |= steering - set(base.engine.other_devices)
         inputs |= _generators(scripts, inputs & recipe.generated.keys(), sources)
         obstacle = None
         if recipe.cutlass not in CUTLASS and any(closure.needs_cutlass for closure in closures):
             obstacle = f"it needs CUTLASS {recipe.cutlass}, which no registry has"
         elif patches_torch and any(h.startswith("torch/") for c in closures for h in c.outside):
             obstacle = "upstream's build patches torch's headers, which this one does not"
-        if library_path(name) in shipped:
+        if f"{base.engine.package}/{name}.abi3.so" in base.wheel:
             found.append(Extension(name, len(units), inputs, obstacle, _parts(name, sources)))
     return found
 
@@ -106,41 +113,50 @@ def _external_inputs(sources: Sources) -> dict[str, str]:
     return users
 
 
-def choose(
-    touched: dict[str, str], stock: Sources, patched: Sources, shipped: set[str], tools: Tools
-) -> Choice:
-    """`touched` gives the patch that changes each path."""
-    extensions = extensions_of(patched, shipped, tools)
-    before = {e.name: e.inputs for e in extensions_of(stock, shipped, tools)}
+def native_sources(tree: PatchedTree) -> Sources:
+    paths = sorted(set(filter(is_cmake_source, [*tree.source.paths, *tree.changes])))
+    return {path: file.data for path in paths if (file := tree.get(path))}
+
+
+def reaches_cuda(touched: Collection[str], tree: PatchedTree) -> bool:
+    """Whether one of these files is, or is included by, one that is not for another device."""
+    sources, role = native_sources(tree), tree.source.engine.role
+    if any(role(path) is not Role.OTHER_DEVICE for path in touched):
+        return True
+    scanner = Scanner(sources)
+    ours = (path for path in sources if role(path) is not Role.OTHER_DEVICE)
+    return any(not scanner.closure(path, ["csrc"]).files.isdisjoint(touched) for path in ours)
+
+
+def choose(touched: Collection[str], tree: PatchedTree, tools: Tools) -> Choice:
+    base = tree.source
+    stock, patched = native_sources(PatchedTree(base)), native_sources(tree)
+    chosen = Choice(extensions_of(patched, base, tools), {}, {})
+    before = {e.name: e.inputs for e in extensions_of(stock, base, tools)}
     external = _external_inputs(stock) | _external_inputs(patched)
-    chosen = set()
-    for path, patch in touched.items():
-        users = [e for e in extensions if path in e.inputs or path in before.get(e.name, ())]
+    for path in touched:
+        users = [e for e in chosen.extensions if path in e.inputs or path in before.get(e.name, ())]
         blocked = [(e.name, e.obstacle) for e in users if e.obstacle]
         if path in external:
             blocked.append((external[path], "its other sources are in another repository"))
         if blocked:
-            raise InputError(
-                f"{patch} changes {path}, which goes into {blocked[0][0]}. That extension cannot "
-                f"be compiled: {blocked[0][1]}. Upstream's binary would be older than the patch, "
+            chosen.refusals[path] = (
+                f"changes {path}, which goes into {blocked[0][0]}. That extension cannot be "
+                f"compiled: {blocked[0][1]}. Upstream's binary would be older than the patch, "
                 "so remove that file's hunks."
             )
-        chosen |= {extension.name for extension in users}
-        if not users and path not in stock and path.endswith((".cu", ".cpp")):
-            raise InputError(
-                f"{patch} adds {path}, which no extension lists. Add it to CMakeLists.txt."
+        elif users:
+            chosen.users[path] = [extension.name for extension in users]
+        elif base.engine.role(path) is Role.OTHER_DEVICE:
+            continue
+        elif path not in stock and path.endswith((".cu", ".cpp")):
+            chosen.refusals[path] = (
+                f"adds {path}, which no extension lists. Add it to CMakeLists.txt."
             )
-        if not users and not path.startswith(_OTHER_DEVICES) and not path.endswith(".md"):
-            raise _unused(patch, path)
-    if touched and not chosen:
-        path, patch = next(iter(touched.items()))
-        raise _unused(patch, path)
-    return Choice(extensions, sorted(chosen))
-
-
-def _unused(patch: str, path: str) -> InputError:
-    """An error, not a warning: the file may be in an extension that the derivation missed."""
-    return InputError(
-        f"{patch} changes {path}, which goes into none of the extensions that the build files "
-        "describe for CUDA. Remove that file's hunks."
-    )
+        else:
+            # Not left out: the file may be in an extension that the derivation missed.
+            chosen.refusals[path] = (
+                f"changes {path}, which goes into none of the extensions that the build files "
+                "describe for CUDA. Remove that file's hunks."
+            )
+    return chosen

@@ -26,7 +26,3 @@ class Recipe(NamedTuple):
         extensions, generated, cutlass = json.loads(data)
         units = {name: [Unit(*unit) for unit in listed] for name, listed in extensions.items()}
         return cls(units, generated, cutlass)
-
-
-def library_path(extension: str) -> str:
-    return f"vllm/{extension}.abi3.so"

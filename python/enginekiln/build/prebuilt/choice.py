@@ -8,40 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base.errors import InputError, exit_code_of
+from enginekiln.engines import find_engine, flashinfer
+from enginekiln.engines.engine import Generators, Seed
 from enginekiln.fetch.pin import Pin
 from enginekiln.gpu.arch import ARCHITECTURES, Arch
-from enginekiln.lanes.lane import DEFAULT_PYTHON, Lane
-
-FLASHINFER, SGLANG = "flashinfer-python", "sglang"
-# Without these, a lane's FlashInfer is too old, or for another CUDA than our toolchain's.
-_TOOLS = (
-    "apache-tvm-ffi",
-    "filelock",
-    "jinja2",
-    "markupsafe",
-    "ninja",
-    "nvidia-curand",
-    "packaging",
-)
-_FOR_LISTED_MODULES = ("nvidia-cublas", "nvidia-cuda-nvrtc")
-TOOLCHAIN_CUDA = "13.0"
-
-_HEAD_SIZES = (64, 128)
-_ATTENTION = (
-    *(f"batch_{phase}_bf16_{size}" for phase in ("prefill", "decode") for size in _HEAD_SIZES),
-    "cascade",
-)
-# On these, SGLang's default attention is FlashAttention 3 or TensorRT-LLM's, and not FlashInfer's.
-_SGLANG_OWN_ATTENTION = (9, 10)
-# KV heads times their size, for the common models and their tensor-parallel shares.
-_CACHE_ROWS = (64, 128, 192, 256, 320, 512, 1024, 2048, 4096)
-_SGLANG_KERNELS = (
-    "activation_bf16",
-    "clamp_position_i64",
-    "clamp_position_i32",
-    *(f"{kind}_bf16_{size}" for kind in ("rope", "qknorm") for size in _HEAD_SIZES),
-    *(f"kvcache_bf16_{row}" for row in _CACHE_ROWS),
-)
+from enginekiln.lanes.lane import Lane
+from enginekiln.lanes.target import DEFAULT_PYTHON, Target
 
 
 class Modules(NamedTuple):
@@ -60,10 +32,15 @@ class Modules(NamedTuple):
         return ".m" + hashlib.sha256(repr(self.names).encode()).hexdigest()[:8]
 
 
+def generators_of(package: str) -> Generators:
+    generators = find_engine(package).generators
+    assert generators
+    return generators
+
+
 def _suits_our_toolchain(lane: Lane) -> bool:
-    runtime = lane.pin_of("nvidia-cuda-runtime")
-    has_tools = all(map(lane.pin_of, (FLASHINFER, *_TOOLS)))
-    return bool(has_tools and runtime and runtime.version[:3] == TOOLCHAIN_CUDA[:3])
+    has_tools = all(map(lane.pin_of, (flashinfer.NAME, *flashinfer.TOOLS)))
+    return bool(has_tools and lane.target.cuda and lane.target.toolchain)
 
 
 def chosen_modules(lane: Lane, arch: Arch) -> dict[str, Modules]:
@@ -71,32 +48,41 @@ def chosen_modules(lane: Lane, arch: Arch) -> dict[str, Modules]:
     if not _suits_our_toolchain(lane):
         if lane.modules:
             raise InputError(
-                f"{lane.path} lists modules, which need a runtime with FlashInfer for CUDA 13. "
-                "Remove 'modules', or upgrade the lane."
+                f"{lane.path} lists modules, which need a runtime with FlashInfer for the pinned "
+                "toolchain's CUDA. Remove 'modules', or upgrade the lane."
             )
         return {}
-    if lane.release.wheel.name != SGLANG:
-        return {FLASHINFER: Modules(("sampling",), lane.modules)}
-    attention = () if arch.major in _SGLANG_OWN_ATTENTION else _ATTENTION
+    listed = {flashinfer.NAME: lane.modules} if lane.modules else {}
+    default = find_engine(lane.release.wheel.name).modules(arch)
     return {
-        FLASHINFER: Modules(("sampling", *attention), lane.modules),
-        SGLANG: Modules(_SGLANG_KERNELS),
+        name: Modules(default.get(name, ()), listed.get(name, ())) for name in {**default, **listed}
     }
 
 
-def model_infos_wheel(lane: Lane) -> str | None:
-    """The name of the wheel with vLLM's answers about its models, if the bundles have one."""
-    engine = lane.release.wheel
+def seed_of(lane: Lane) -> tuple[Seed, str] | None:
+    """What the bundles get beforehand, if anything, and the name of its wheel."""
+    release = lane.release.wheel
+    seed = find_engine(release.name).seed
     # Asking takes the runtime, on the pinned Python.
-    if engine.name != "vllm" or lane.python != DEFAULT_PYTHON or not _suits_our_toolchain(lane):
+    if not seed or lane.python != DEFAULT_PYTHON or not _suits_our_toolchain(lane):
         return None
-    return f"vllm_prebuilt-{engine.version}-py3-none-any.whl"
+    return seed, f"{seed.wheel}-{release.version}-py3-none-any.whl"
 
 
 def tool_pins(lane: Lane) -> list[Pin]:
     """The runtime's packages that generating and compiling the modules reads."""
-    names = (*_TOOLS, *(_FOR_LISTED_MODULES if lane.modules else ()))
+    names = set[str]()
+    for arch in ARCHITECTURES:
+        for package, modules in chosen_modules(lane, arch).items():
+            generators = generators_of(package)
+            names.update(generators.tools, generators.tools_for_listed if modules.listed else ())
     return [pin for pin in lane.runtime if pin.name in names]
+
+
+def own_wheel_name(package: str, version: str, target: Target) -> str:
+    """Empty where the modules go into the package's wheel."""
+    name = generators_of(package).wheel
+    return name and f"{name}-{version}-py3-none-{target.wheel_platform}.whl"
 
 
 def file_stem(name: str) -> str:
@@ -117,10 +103,11 @@ def _print_for_bazel(lane: Lane) -> None:
                 "modules": json.dumps(modules),
                 "stems": list(map(file_stem, modules.names)),
                 "suffix": modules.suffix,
+                "many_sources": generators_of(package).has_many_sources,
+                "own_wheel": own_wheel_name(package, "{version}", lane.target),
             }
-    print(
-        json.dumps([[pin.name for pin in tool_pins(lane) if rules], rules, model_infos_wheel(lane)])
-    )
+    seed = (found := seed_of(lane)) and [found[0].collector, found[0].installer, found[1]]
+    print(json.dumps([[pin.name for pin in tool_pins(lane)], rules, seed]))
 
 
 if __name__ == "__main__":

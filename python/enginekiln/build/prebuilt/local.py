@@ -3,22 +3,22 @@
 import hashlib
 import os
 import subprocess
-import sys
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from enginekiln.base import atomic
+from enginekiln.base import atomic, reporting
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder, lock_path
 from enginekiln.base.locking import exclusive
 from enginekiln.base.text import decode
 from enginekiln.build.overlay import Overlay
 from enginekiln.build.prebuilt import compiler
-from enginekiln.build.prebuilt.choice import SGLANG, Modules, file_stem, tool_pins
+from enginekiln.build.prebuilt.choice import Modules, file_stem, generators_of, tool_pins
 from enginekiln.build.prebuilt.recipes import HEADERS, INDEX, Recipe, read_index, write_recipes
 from enginekiln.engines import embedded
+from enginekiln.engines.engine import Seed
 from enginekiln.fetch import unpacking
 from enginekiln.fetch.pin import sha256_of
 from enginekiln.fetch.toolchains import installed, relocate_gcc
@@ -34,7 +34,7 @@ def _kept(inputs: Iterable[str], suffix: str, doing: str, make: Callable[[Path],
     path = cache_folder() / "prebuilt" / f"{key}{suffix}"
     with exclusive(path):
         if not path.exists():
-            print(doing, file=sys.stderr)
+            reporting.say(doing)
             with atomic.replacing(path) as scratch:
                 make(scratch)
     return path
@@ -46,7 +46,7 @@ def built_modules(
     """Each module's recipe and library."""
     with atomic.scratch_beside(cache_folder() / "prebuilt/recipes") as folder:
         tools = list(map(named_file, tool_pins(lane)))
-        write_recipes(package, overlay, tools, modules, arch, folder)
+        write_recipes(package, overlay, tools, modules, lane.target.on(arch), folder)
         shared = [lock_path("cuda"), lock_path("gcc"), Path(compiler.__file__), folder / HEADERS]
         hashes = list(map(sha256_of, shared))
         toolchain = installed("cuda") / "nvidia/cu13", installed("gcc", finish=relocate_gcc)
@@ -56,11 +56,15 @@ def built_modules(
             make = partial(_compile, recipe, folder / HEADERS, *toolchain)
             return _kept([*hashes, sha256_of(recipe)], ".so", f"Compiling {name} for {arch}", make)
 
-        # Each of SGLang's modules has one source.
-        width = 1 if package.name.distribution == SGLANG else compiler.PARALLEL_COMPILES
+        is_wide = generators_of(package.name.distribution).has_many_sources
+        width = compiler.PARALLEL_COMPILES if is_wide else 1
         pool = ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // width, 1))
         try:
-            libraries = dict(zip(modules.names, pool.map(library, modules.names), strict=True))
+            libraries, label = {}, f"Compiling for {arch}"
+            with reporting.display.progress(label, len(modules.names), "modules") as advance:
+                for name, path in zip(modules.names, pool.map(library, modules.names), strict=True):
+                    libraries[name] = path
+                    advance(1)
         finally:
             pool.shutdown(cancel_futures=True)
         return read_index(folder / INDEX), libraries
@@ -73,9 +77,9 @@ def _compile(recipe: Path, headers: Path, cuda: Path, gcc: Path, out: Path) -> N
         raise InputError(str(error)) from None
 
 
-def model_infos(lane: Lane) -> Path:
-    """They depend on the release and its lock, and on no patch."""
-    script = embedded.path("model_infos")
+def collected(seed: Seed, lane: Lane) -> Path:
+    """It depends on the release and its lock, and on no patch."""
+    script = embedded.path(seed.collector)
     pins = [lane.release.wheel, *lane.runtime]
 
     def ask(out: Path) -> None:

@@ -14,23 +14,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
+from enginekiln.base.reporting import warn
 from enginekiln.base.text import decode
 from enginekiln.build.native.includes import Scanner
 from enginekiln.build.overlay import Overlay
-from enginekiln.build.prebuilt.choice import TOOLCHAIN_CUDA, Modules, file_stem
+from enginekiln.build.prebuilt.choice import Modules, file_stem, generators_of
 from enginekiln.build.prebuilt.compiler import PLAN, SONAMES
-from enginekiln.engines import embedded
-from enginekiln.gpu.arch import Arch
+from enginekiln.engines import embedded, find_engine
+from enginekiln.engines.engine import Engine
+from enginekiln.lanes.target import Target
 from enginekiln.wheels.archive import Member, write_archive
 from enginekiln.wheels.wheel import Wheel
 
 HEADERS, INDEX = "headers.zip", "index.json"
-LOOKUP = embedded.path("sglang_lookup")
-# Other projects' headers, which go to every compile whole: some name their includes by macros.
-_SHARED = re.compile(
-    r"flashinfer/data/(cccl|cutlass|spdlog)/|tvm_ffi/include/|nvidia/cu13/include/"
-)
-_NOT_READ = re.compile(r"sglang/(?!kernels/|srt/environ)|tvm_ffi/|nvidia/|.*\.so$")
+# The tools' headers go to every compile whole, and nothing else of those tools is read.
+_TOOL_HEADERS, _TOOLS = ("tvm_ffi/include/", "nvidia/cu13/include/"), ("tvm_ffi/", "nvidia/")
 _NINJA = ".data/scripts/ninja"
 # The compile steps write the object, and need no list of dependencies.
 _WITH_VALUE, _DROPPED = ("-o", "-c", "-MF"), ("-MD", "-MMD", "--generate-dependencies-with-compile")
@@ -38,7 +36,7 @@ _WITH_VALUE, _DROPPED = ("-o", "-c", "-MF"), ("-MD", "-MMD", "--generate-depende
 
 class Recipe(NamedTuple):
     library: str = ""  # Where it goes in the wheel; empty if the release has no such module.
-    key: str = ""  # What SGLang asks for.
+    key: str = ""  # What a wheel of their own is asked for.
     sources: Mapping[str, str] = {}  # The hashes of the package's files that decide its bytes.
 
 
@@ -47,53 +45,61 @@ def read_index(path: Path) -> dict[str, Recipe]:
 
 
 def write_recipes(
-    package: Wheel, overlay: Overlay, tools: list[Path], modules: Modules, arch: Arch, out: Path
+    package: Wheel, overlay: Overlay, tools: list[Path], modules: Modules, target: Target, out: Path
 ) -> None:
     """Fill `out` with a recipe for each module, the headers that they share, and an index."""
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        root = Path(scratch).resolve()
+        root, engine = Path(scratch).resolve(), find_engine(package.name.distribution)
         wheels = [package, *(stack.enter_context(Wheel(path)) for path in tools)]
-        write_archive(out / HEADERS, _unpack(wheels, overlay, root / "site"))
-        answers = _ask(package.name.distribution, modules.names, arch, root)
+        write_archive(out / HEADERS, _unpack(engine, wheels, overlay, root / "site"))
+        answers = _ask(package.name.distribution, modules.names, target, root)
         tree, index = _Tree(root), {}
         for name, answer in answers.items():
             if "failed" in answer or ("absent" in answer and name in modules.listed):
                 cause = answer.get("failed") or answer["absent"]
                 raise InputError(
-                    f"cannot prebuild the module {name!r} for {arch}: {cause}\n"
+                    f"cannot prebuild the module {name!r} for {target.arch}: {cause}\n"
                     "Correct the lane's 'modules', or the patch that changes its generator."
                 )
             if "absent" in answer:
-                print(f"warning: {name} is not prebuilt: {answer['absent']}", file=sys.stderr)
-            index[name] = _write_recipe(name, answer, tree, out / f"{file_stem(name)}.zip")
+                warn(f"{name} is not prebuilt: {answer['absent']}")
+            index[name] = _write_recipe(engine, name, answer, tree, out / f"{file_stem(name)}.zip")
     (out / INDEX).write_text(json.dumps(index))
 
 
-def _unpack(wheels: list[Wheel], overlay: Overlay, site: Path) -> Iterator[Member]:
+def _unpack(engine: Engine, wheels: list[Wheel], overlay: Overlay, site: Path) -> Iterator[Member]:
     """Write the patched files that generators may read, and yield the shared headers."""
+    generators, own = generators_of(engine.name), f"{engine.package}/"
+    read = tuple(own + part for part in generators.read)
     members = {name: wheel.member(name) for wheel in wheels for name in wheel.names}
     changes = {name: file and file.member for name, file in overlay.files.items()}
     for name, member in sorted((members | changes).items()):
-        if member and _SHARED.match(name):
+        if member and name.startswith(_TOOL_HEADERS + generators.shared_headers):
             yield member._replace(name=f"site/{name}")
-        elif member and not _NOT_READ.match(name):
+        elif (
+            member
+            and not name.endswith(".so")
+            and (name.startswith(read) or not name.startswith((own, *_TOOLS)))
+        ):
             path = site / ("ninja.program" if name.endswith(_NINJA) else name)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(member.unpacked())
     (site / "ninja.program").chmod(0o755)
-    (site / "sglang_prebuilt.py").write_bytes(LOOKUP.read_bytes())
+    if generators.wheel:
+        (site / f"{generators.wheel}.py").write_bytes(embedded.path(generators.lookup).read_bytes())
 
 
-def _ask(package: str, names: list[str], arch: Arch, root: Path) -> dict[str, dict[str, str]]:
+def _ask(package: str, names: list[str], target: Target, root: Path) -> dict[str, dict[str, str]]:
     guest = embedded.path("guest")
-    capability = f"{arch.major}{arch.minor}"
+    capability = f"{target.arch.major}{target.arch.minor}"
+    assert target.toolchain
     command: list[str | Path] = [
         Path(sys.executable).absolute(),
         "-sSBP",
         guest,
         package,
         capability,
-        TOOLCHAIN_CUDA,
+        target.toolchain.cuda,
         *names,
     ]
     variables = {"PATH": "/nonexistent", "PYTHONHASHSEED": "0", "PYTHONUTF8": "1"}
@@ -127,7 +133,9 @@ class _Tree(Mapping[str, bytes]):
         return sum(1 for _ in self)
 
 
-def _write_recipe(name: str, answer: dict[str, str], tree: _Tree, out: Path) -> Recipe:
+def _write_recipe(
+    engine: Engine, name: str, answer: dict[str, str], tree: _Tree, out: Path
+) -> Recipe:
     units, libraries = _steps(name, Path(answer["ninja"]), tree) if "ninja" in answer else ([], [])
     paths: set[str] = set()
     for source, flags in units:
@@ -140,11 +148,11 @@ def _write_recipe(name: str, answer: dict[str, str], tree: _Tree, out: Path) -> 
             f"generating the module {name!r} needs the whole runtime. Take it off the lane."
         )
     write_archive(out, (Member.compress(path, data, level=1) for path, data in files.items()))
-    # SGLang's Python decides the flags that its description leaves out.
-    paths.update(
-        tree.relative(str(p)) for p in tree.root.glob("site/sglang/kernels/jit/utils/**/*.py")
-    )
-    own = sorted(path for path in paths if path.startswith("site/sglang/"))
+    own, deciding = [], generators_of(engine.name).deciding
+    if deciding:  # The package's Python decides the flags that its description leaves out.
+        folder = f"site/{engine.package}/"
+        paths.update(tree.relative(str(path)) for path in tree.root.glob(folder + deciding))
+        own = sorted(path for path in paths if path.startswith(folder))
     hashes = {path.removeprefix("site/"): hashlib.sha256(tree[path]).hexdigest() for path in own}
     return Recipe(answer.get("library", ""), answer.get("key", ""), hashes)
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from enginekiln.commands.doctor.environment import Environment
 from enginekiln.commands.doctor.finding import Finding
 from enginekiln.commands.doctor.first_launch import needed_compiles
-from enginekiln.commands.doctor.flashinfer_parts import FLASHINFER
 from enginekiln.commands.doctor.nvcc import Fault, nvcc_fault, offers_pips_tools
 from enginekiln.commands.doctor.programs import ask
 from enginekiln.gpu.arch import Arch
@@ -17,7 +16,7 @@ from enginekiln.gpu.arch import Arch
 def check_kernel_tools(
     environment: Environment, archs: list[Arch], variables: Mapping[str, str]
 ) -> Iterator[Finding]:
-    if environment.packages.keys().isdisjoint((FLASHINFER, "sglang")):
+    if not environment.compiling:
         return
     needs = " and ".join(needed_compiles(environment, archs, variables))
     faults = [nvcc_fault(environment, archs, variables), _cxx_fault(variables)]
@@ -52,8 +51,7 @@ def _cxx_fault(variables: Mapping[str, str]) -> Fault | None:
 
 def check_triton_tools(environment: Environment, variables: Mapping[str, str]) -> Iterator[Finding]:
     """Triton compiles a Python extension before it runs its first kernel."""
-    installed = environment.packages.keys()
-    if "triton" not in installed or installed.isdisjoint(("vllm", "sglang")):
+    if "triton" not in environment.packages or not environment.servers:
         return
     # No shell runs it, so CC is one program's name.
     names = [variables["CC"]] if "CC" in variables else ["gcc", "clang"]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
-from enginekiln.engines.engine import ENGINES
+from enginekiln.engines import ENGINES
 from enginekiln.fetch.pin import canonical_name
 from enginekiln.wheels import manifest
 from enginekiln.wheels.manifest import Manifest
@@ -74,6 +74,15 @@ class Environment(NamedTuple):
     @property
     def engines(self) -> list[Installed]:
         return [self.packages[name] for name in ENGINES if name in self.packages]
+
+    @property
+    def servers(self) -> list[Installed]:
+        return [engine for engine in self.engines if ENGINES[engine.name].serves]
+
+    @property
+    def compiling(self) -> set[str]:
+        """The engines that call nvcc themselves."""
+        return {engine.name for engine in self.engines if ENGINES[engine.name].generators}
 
     @property
     def torch_cuda(self) -> tuple[int, int] | None:

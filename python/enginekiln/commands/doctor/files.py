@@ -8,7 +8,7 @@ from pathlib import Path
 
 from enginekiln.commands.doctor.environment import Environment, Installed
 from enginekiln.commands.doctor.finding import Finding
-from enginekiln.engines.engine import ENGINES
+from enginekiln.engines import ENGINES
 from enginekiln.wheels.manifest import Manifest
 
 _SHOWN = 20

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from enginekiln.commands.doctor.environment import Environment, Installed, text_of
 from enginekiln.commands.doctor.finding import Finding
+from enginekiln.engines import flashinfer
 from enginekiln.gpu import fatbin
 from enginekiln.gpu.arch import Arch
 
-FLASHINFER, _CUBIN, _JIT_CACHE = "flashinfer-python", "flashinfer-cubin", "flashinfer-jit-cache"
+FLASHINFER = flashinfer.NAME
+_CUBIN, _JIT_CACHE = "flashinfer-cubin", "flashinfer-jit-cache"
 _PROVIDER = re.compile(rf"{_JIT_CACHE}-sm(\d{{2,3}}[af]?)")
 _HIDES_JIT_CACHE = re.compile(r"^isolate\w*\('(?!stock').*True\)$", re.M)
 

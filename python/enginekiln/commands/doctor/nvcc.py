@@ -28,8 +28,8 @@ def offers_pips_tools(environment: Environment) -> bool:
 def nvcc_fault(
     environment: Environment, archs: list[Arch], variables: Mapping[str, str]
 ) -> Fault | None:
-    # SGLang's own kernels do not heed this variable.
-    if "sglang" not in environment.packages and (
+    # Other engines' own kernels do not heed this variable.
+    if environment.compiling == {FLASHINFER} and (
         command := variables.get("FLASHINFER_NVCC", "").split()
     ):
         fix = "correct or unset FLASHINFER_NVCC"

@@ -11,10 +11,11 @@ from enginekiln.base.errors import InputError
 from enginekiln.base.text import decode_saved
 from enginekiln.commands.doctor.environment import Environment, Installed
 from enginekiln.commands.doctor.finding import Finding
+from enginekiln.engines import ENGINES
 from enginekiln.fetch.pin import canonical_name
 
 # The engine's binaries and kernels are built against these.
-_CRITICAL = ("torch", "triton", "flashinfer-python", "sglang-kernel")
+_CRITICAL = ("torch", "triton", *(name for name, engine in ENGINES.items() if not engine.serves))
 
 
 def read_requirements(path: Path) -> dict[str, str]:

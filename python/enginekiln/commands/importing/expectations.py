@@ -13,8 +13,6 @@ _SITES = (
         for minor in range(10, 15)
         for prefix, kind in (("/usr/local", "dist"), ("/usr/local", "site"), ("/opt/venv", "site"))
     ),
-    "/sgl-workspace/sglang/python",
-    "/opt/sglang/python",
 )
 _TAKES_ARGUMENT = re.compile(r"argv\[1|add_argument\(\s*[\"']\w|\$\{?1\b")
 # These belong to the host, or to the sandbox itself.
@@ -56,7 +54,7 @@ def variables(text: str, engine: Engine, means: str) -> dict[str, str]:
 
 def fixed_paths(text: str, engine: Engine, means: str, own: Collection[str]) -> dict[str, str]:
     """Absolute path to "package", "site", "repository" or "script"."""
-    package, links = engine.package, dict.fromkeys(_SITES, "site")
+    package, links = engine.package, dict.fromkeys([*_SITES, *engine.image_paths], "site")
     paths = sorted({path.rstrip(".") for path in _ABSOLUTE.findall(text)}, key=len, reverse=True)
     for path in [*paths, f"/app/{package}"]:
         if site := re.match(rf".*?/(site-packages|dist-packages|python(?=/{package}/|$))", path):

@@ -7,12 +7,13 @@ from pathlib import Path
 from enginekiln.base import atomic
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.text import decode_saved
-from enginekiln.build.overlay import check_buildable
+from enginekiln.build.plan import make_plan
 from enginekiln.commands.importing import scripts
 from enginekiln.commands.importing.change import Change
 from enginekiln.commands.importing.diffs import import_diff
 from enginekiln.commands.importing.overlays import import_overlay
 from enginekiln.engines.source import SourceTree
+from enginekiln.lanes.target import Target
 from enginekiln.patches.diff_reader import read_diff
 from enginekiln.patches.differ import diff_files
 from enginekiln.patches.patching import PatchedTree
@@ -23,7 +24,12 @@ _SAYS_NOTHING = {"install", "run", "apply", "patch", "overlay", "files", "vllm",
 
 
 def import_patch(
-    release: SourceTree, source: Path, folder: Path, options: scripts.Options, force: bool
+    release: SourceTree,
+    target: Target,
+    source: Path,
+    folder: Path,
+    options: scripts.Options,
+    force: bool,
 ) -> Path:
     earlier = read_series_if_any(folder)
     tree = PatchedTree(release)
@@ -38,7 +44,8 @@ def import_patch(
     name = new_name(title, {path.name for path in folder.glob("*")})
     data = with_header(_header(change, title, source, release), edits)
     patch = Patch(name, str(source), read_diff(data, str(source)))
-    check_buildable(tree, patch)
+    if refusal := make_plan(release, [*earlier, patch], target).steps[-1].refusal:
+        raise InputError(refusal)
     tree.apply(patch)
     if lost := [path for path, file in after.items() if tree.get(path) != file]:
         raise InputError(

@@ -1,17 +1,17 @@
-"""A wheel with what vLLM would find out about its model classes at a first start."""
+"""A wheel with what an engine would work out at a first start."""
 
 load(":providers.bzl", "ReleaseInfo")
 load(":run_action.bzl", "ACTION_ATTRS", "holds_a_library", "run_action")
 
-def _model_infos_impl(ctx):
+def _seed_wheel_impl(ctx):
     upstream = ctx.attr.release[ReleaseInfo].wheel
     index = ctx.actions.declare_file(ctx.label.name + "/index.json")
     wheels = [upstream] + [file for file in ctx.files.runtime if file.extension == "whl"]
     ctx.actions.run(
         executable = ctx.file._python,
-        arguments = [ctx.actions.args().add_all(["-sSBP", "-Wignore", ctx.file._script, ctx.file._unpacking, index] + wheels)],
+        arguments = [ctx.actions.args().add_all(["-sSBP", "-Wignore", ctx.file.collector, ctx.file._unpacking, index] + wheels)],
         inputs = wheels,
-        tools = ctx.files._python_files + ctx.files._script + ctx.files._unpacking,
+        tools = ctx.files._python_files + ctx.files.collector + ctx.files._unpacking,
         outputs = [index],
         mnemonic = "InspectModels",
         progress_message = "Inspecting the models of " + upstream.basename,
@@ -22,21 +22,22 @@ def _model_infos_impl(ctx):
     wheel = ctx.actions.declare_file("%s/%s" % (ctx.label.name, ctx.attr.wheel))
     run_action(
         ctx,
-        ["pack_model_infos", index, wheel],
+        ["pack_seed", ctx.attr.installer, index, wheel],
         inputs = [index],
         outputs = [wheel],
-        mnemonic = "PackModelInfos",
+        mnemonic = "PackSeed",
         progress_message = "Compressing " + wheel.basename,
     )
     return [DefaultInfo(files = depset([wheel]))]
 
-model_infos = rule(
-    implementation = _model_infos_impl,
+seed_wheel = rule(
+    implementation = _seed_wheel_impl,
     attrs = ACTION_ATTRS | {
         "release": attr.label(providers = [ReleaseInfo], mandatory = True),
         "runtime": attr.label(allow_files = True, mandatory = True),
         "wheel": attr.string(mandatory = True, doc = "Its file's name."),
-        "_script": attr.label(default = "//python:enginekiln/engines/embedded/model_infos.py", allow_single_file = True),
+        "collector": attr.label(allow_single_file = [".py"], mandatory = True),
+        "installer": attr.string(mandatory = True, doc = "As in enginekiln.engines.engine.Seed."),
         "_unpacking": attr.label(default = "//python:enginekiln/fetch/unpacking.py", allow_single_file = True),
     },
 )

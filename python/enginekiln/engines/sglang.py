@@ -1,0 +1,61 @@
+"""SGLang."""
+
+from collections.abc import Iterator
+
+from enginekiln.engines import flashinfer
+from enginekiln.engines.engine import Compile, Engine, Generators, Launch
+from enginekiln.gpu.arch import Arch
+
+_HEAD_SIZES = (64, 128)
+_ATTENTION = (
+    *(f"batch_{phase}_bf16_{size}" for phase in ("prefill", "decode") for size in _HEAD_SIZES),
+    "cascade",
+)
+# On these, the default attention is FlashAttention 3 or TensorRT-LLM's, and not FlashInfer's.
+_OWN_ATTENTION = (9, 10)
+# KV heads times their size, for the common models and their tensor-parallel shares.
+_CACHE_ROWS = (64, 128, 192, 256, 320, 512, 1024, 2048, 4096)
+_KERNELS = (
+    "activation_bf16",
+    "clamp_position_i64",
+    "clamp_position_i32",
+    *(f"{kind}_bf16_{size}" for kind in ("rope", "qknorm") for size in _HEAD_SIZES),
+    *(f"kvcache_bf16_{row}" for row in _CACHE_ROWS),
+)
+
+
+def _modules(arch: Arch) -> dict[str, tuple[str, ...]]:
+    attention = () if arch.major in _OWN_ATTENTION else _ATTENTION
+    return {flashinfer.NAME: ("sampling", *attention), "sglang": _KERNELS}
+
+
+def _compiles_at_launch(launch: Launch) -> Iterator[Compile]:
+    if "sglang-prebuilt" not in launch.packages:
+        yield Compile("SGLang's own kernels")
+    if flashinfer.NAME in launch.packages:
+        yield flashinfer.SAMPLING
+        yield from flashinfer.downloaded_attention(launch.arch)
+        if launch.arch and launch.arch.major not in _OWN_ATTENTION:
+            yield flashinfer.ATTENTION
+
+
+ENGINE = Engine(
+    "sglang",
+    "sglang",
+    serves=True,
+    moved=(("python/sglang/kernels/aot/", "sgl-kernel/"), ("python/sglang/", "sglang/")),
+    native=("sgl-kernel/", "rust/", "proto/", "sgl-model-gateway/"),
+    other_devices=("sgl-kernel/csrc/cpu/",),
+    image_paths=("/sgl-workspace/sglang/python", "/opt/sglang/python"),
+    isolation="isolate_sglang({patch_set!r})",
+    generators=Generators(
+        flashinfer.TOOLS,
+        read=("kernels/", "srt/environ"),
+        has_many_sources=False,
+        wheel="sglang_prebuilt",
+        lookup="sglang_lookup",
+        deciding="kernels/jit/utils/**/*.py",
+    ),
+    modules=_modules,
+    compiles_at_launch=_compiles_at_launch,
+)

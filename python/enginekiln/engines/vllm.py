@@ -1,0 +1,44 @@
+"""vLLM."""
+
+import re
+from collections.abc import Iterator
+
+from enginekiln.engines import flashinfer
+from enginekiln.engines.engine import CMAKE, Compile, Engine, Launch, Seed
+
+_SAMPLER = "VLLM_USE_FLASHINFER_SAMPLER"
+
+
+def _samples_with_flashinfer(launch: Launch) -> bool:
+    if _SAMPLER in launch.variables:
+        return launch.variables[_SAMPLER].strip() != "0"
+    # Older releases do so only on request.
+    return not re.search(rf"{_SAMPLER}:.*= (None|False)$", launch.text_of("envs.py"), re.M)
+
+
+def _compiles_at_launch(launch: Launch) -> Iterator[Compile]:
+    if flashinfer.NAME in launch.packages:
+        yield from [flashinfer.SAMPLING] if _samples_with_flashinfer(launch) else []
+        yield from flashinfer.downloaded_attention(launch.arch)
+
+
+ENGINE = Engine(
+    "vllm",
+    "vllm",
+    serves=True,
+    native=(*CMAKE, "rust/", "rust-toolchain.toml", "build_rust.sh"),
+    other_devices=(
+        *("csrc/cpu/", "cmake/cpu_extension.cmake"),
+        *("csrc/rocm/", "csrc/quickreduce/", "cmake/hipify.py"),
+    ),
+    uses_sdist=True,
+    compiles=True,
+    requirements=tuple(
+        f"requirements{joint}{name}.txt" for joint in "/-" for name in ("cuda", "common")
+    ),
+    tested_locks=("requirements/test/cuda.txt", "requirements/test.txt"),
+    isolation="isolate_vllm({patch_set!r})",
+    modules=lambda _arch: {flashinfer.NAME: ("sampling",)},
+    compiles_at_launch=_compiles_at_launch,
+    seed=Seed("vllm_prebuilt", collector="model_infos", installer="vllm_seed"),
+)

@@ -1,0 +1,15 @@
+"""The CPUs that wheels are built for: one module for each."""
+
+from enginekiln.base import registry
+from enginekiln.base.errors import UsageError
+from enginekiln.lanes.platforms.platform import Platform
+
+_MODULES = ("x86_64",)
+
+PLATFORMS: dict[str, Platform] = registry.members(__name__, _MODULES, "PLATFORM")
+
+
+def find_platform(cpu: str) -> Platform:
+    if cpu not in PLATFORMS:
+        raise UsageError(f"unknown CPU {cpu!r}. Choose one of: {' '.join(PLATFORMS)}")
+    return PLATFORMS[cpu]

@@ -1,0 +1,28 @@
+"""The lanes that a workspace has, so that a new one needs no edit of its Bazel files."""
+
+_LANES = """\
+load({rules}, "engine_lane")
+
+LANES = {names}
+
+def engine_lanes():
+    for name in LANES:
+        if not native.existing_rule(name + "_release"):
+            engine_lane(name = name)
+"""
+_LETTERS = "abcdefghijklmnopqrstuvwxyz"
+
+def _is_lane(file):
+    """By the names that `enginekiln pin` takes, which leaves out editors' and other copies."""
+    stem = file.removesuffix(".json")
+    return stem != file and file[0] in _LETTERS and not stem.strip(_LETTERS + "0123456789_")
+
+def _lanes_repository_impl(ctx):
+    folder = ctx.workspace_root.get_child("third_party/lanes")
+    ctx.watch(folder)
+    files = [path.basename for path in folder.readdir(watch = "yes")] if folder.is_dir else []
+    names = sorted([file.removesuffix(".json") for file in files if _is_lane(file)])
+    ctx.file("BUILD.bazel")
+    ctx.file("lanes.bzl", _LANES.format(rules = repr(str(Label(":engine_lane.bzl"))), names = names))
+
+lanes_repository = repository_rule(implementation = _lanes_repository_impl)
