@@ -7,7 +7,7 @@
     let
       system = "x86_64-linux";
       pkgs = nixpkgs.legacyPackages.${system};
-      python = pkgs.python3.withPackages (packages: [ packages.packaging packages.pip packages.uv ]);
+      python = pkgs.python3.withPackages (packages: [ packages.pip packages.uv ]);
       enginekiln = import ./nix/enginekiln.nix { inherit pkgs python; source = self; };
       bazel = import ./nix/bazel.nix { inherit pkgs python; source = self; };
     in

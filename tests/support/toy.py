@@ -4,6 +4,7 @@ import difflib
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -129,14 +130,20 @@ class Project:
         assert result.returncode == expect, result.stdout + result.stderr
         return result
 
+    def _build(self, spec, arch, expect):
+        """Every series that a test builds is checked too, and must get the same verdict."""
+        options = (spec, "--patches", "patches")
+        result = self.run("build", *options, "--arch", arch, "-o", "out", expect=expect)
+        # `check` is given no GPU.
+        if not re.search("architecture|GPU code", result.stderr):
+            self.run("check", *options, expect=expect)
+        return result
+
     def build(self, spec="vllm==9.0", arch="sm120"):
-        result = self.run("build", spec, "--patches", "patches", "--arch", arch, "-o", "out")
-        return self.root / result.stdout.strip()
+        return self.root / self._build(spec, arch, 0).stdout.strip()
 
     def build_error(self, spec="vllm==9.0", arch="sm120", expect=1):
-        result = self.run(
-            "build", spec, "--patches", "patches", "--arch", arch, "-o", "out", expect=expect
-        )
+        result = self._build(spec, arch, expect)
         assert not list(self.root.glob("out/*"))
         return result.stderr
 

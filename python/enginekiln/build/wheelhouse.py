@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from enginekiln.base import atomic
+from enginekiln.base.derived import sha256_of
 from enginekiln.base.errors import InputError
 from enginekiln.base.text import decode
 from enginekiln.build.assembly import read_manifest
-from enginekiln.fetch.pin import Pin, canonical_name, sha256_of
+from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.lanes.lane import Lane
 from enginekiln.wheels.wheel import Wheel, WheelName
 

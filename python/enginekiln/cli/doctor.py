@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from enginekiln.cli.options import Arguments, Commands, add_command, print_json
+from enginekiln.cli.options import Arguments, Commands, add_arch, add_command, add_lane, report
 from enginekiln.commands.doctor.environment import find_environment
 from enginekiln.commands.doctor.examination import examine
 from enginekiln.commands.doctor.packages import read_requirements
@@ -18,19 +18,20 @@ def _doctor(arguments: Arguments) -> int:
     findings = list(examine(environment, lane, lock, arch))
     errors = sum(finding.level == "error" for finding in findings)
     engines = {engine.name: engine.version for engine in environment.engines}
-    if arguments.json:
-        summary = {"ok": not errors, "python": environment.python, "engines": engines}
-        print_json(summary | {"findings": [finding._asdict() for finding in findings]})
-    else:
-        print(*(f"{name} {version}" for name, version in engines.items()), *findings, sep="\n")
-        print(f"Errors: {errors}" if errors else "No errors.")
+    fields = {"ok": not errors, "python": environment.python, "engines": engines}
+    report(
+        arguments,
+        fields | {"findings": [finding._asdict() for finding in findings]},
+        *(f"{name} {version}" for name, version in engines.items()),
+        *findings,
+        f"Errors: {errors}" if errors else "No errors.",
+    )
     return int(bool(errors))
 
 
 def register(commands: Commands) -> None:
     command = add_command(commands, "doctor", _doctor, "check an installed engine before launch")
     command.add_argument("--python", metavar="PATH", help="the interpreter or environment to check")
-    command.add_argument("--lane", help="require this lane's release, patches and lock")
+    add_lane(command, "require this lane's release, patches and lock", "--lane")
     command.add_argument("--lock", type=Path, metavar="FILE", help="a bundle's requirements.txt")
-    command.add_argument("--arch", help="the GPU to check for, in place of this machine's")
-    command.add_argument("--json", action="store_true")
+    add_arch(command, "the GPU to check for, in place of this machine's")

@@ -159,5 +159,4 @@ def register(commands: Commands) -> None:
     command.add_argument("-o", "--out", type=Path, required=True, metavar="DIR")
 
     command = add("status", _status, "show the processes, the workers and the store")
-    command.add_argument("--json", action="store_true")
     add("stop", _stop, "stop every process, and keep the data")

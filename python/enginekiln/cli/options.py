@@ -4,13 +4,14 @@ import argparse
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
 from enginekiln.base.document import FORMAT
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.gpu.arch import ARCHITECTURES
+from enginekiln.lanes.lane import lane_files
 from enginekiln.lanes.platforms import PLATFORMS
 from enginekiln.lanes.releases import Spec, resolve
 from enginekiln.lanes.target import DEFAULT_CPU, DEFAULT_PYTHON, Target
@@ -18,19 +19,54 @@ from enginekiln.patches.series import Patch, read_series, read_series_if_any
 
 Arguments = argparse.Namespace
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
-ARCH_HELP = f"one of {' '.join(map(str, ARCHITECTURES))}; sm_120, 120 and 12.0 also work"
 
 
 def add_command(
-    commands: Commands, name: str, run: Callable[[Arguments], int | None], text: str
+    commands: Commands,
+    name: str,
+    run: Callable[[Arguments], int | None],
+    text: str,
+    reports: bool = True,
 ) -> argparse.ArgumentParser:
     command = commands.add_parser(name, help=text, description=text)
     command.set_defaults(run=run)
+    if reports:
+        # With a default, an action's parser would undo the flag of the command above it.
+        command.add_argument(
+            "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON"
+        )
     return command
 
 
 def print_json(fields: Mapping[str, object]) -> None:
-    print(json.dumps({"format": FORMAT, **fields}, indent=2))
+    print(json.dumps({"format": FORMAT, **fields}, indent=2, default=os.fspath))
+
+
+def report(arguments: Arguments, fields: Mapping[str, object], *lines: object) -> None:
+    """A command's result: the fields for --json, and otherwise the lines."""
+    if arguments.json:
+        print_json(fields)
+    else:
+        print(*lines, sep="\n")
+
+
+def completing(action: argparse.Action, choices: Callable[[], Iterable[object]]) -> None:
+    """Offer these in a shell, where other values are valid too."""
+    vars(action)["completer"] = lambda **_: list(map(str, choices()))
+
+
+def add_arch(command: argparse.ArgumentParser, text: str, required: bool = False) -> None:
+    text += f": {' '.join(map(str, ARCHITECTURES))}; sm_120, 120 and 12.0 also work"
+    completing(command.add_argument("--arch", required=required, help=text), lambda: ARCHITECTURES)
+
+
+def add_lane(command: argparse.ArgumentParser, text: str, name: str = "lane") -> None:
+    completing(command.add_argument(name, help=text), lane_files)
+
+
+def add_patches(command: argparse.ArgumentParser) -> None:
+    text = "the folder of the series (default: the lane's)"
+    command.add_argument("--patches", type=Path, metavar="DIR", help=text)
 
 
 def _python_version(text: str) -> str:
@@ -39,11 +75,15 @@ def _python_version(text: str) -> str:
     return text
 
 
-def add_spec(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "spec",
-        help="a lane, a companion (vllm/flashinfer), a release (vllm==0.28.0), or a wheel",
-    )
+def add_spec(command: argparse.ArgumentParser, default: str | None = None) -> None:
+    text = "a lane, a companion (vllm/flashinfer), a release (vllm==0.28.0), or a wheel"
+    if default:
+        spec = command.add_argument(
+            "spec", nargs="?", default=default, help=f"{text} (default: {default})"
+        )
+    else:
+        spec = command.add_argument("spec", help=text)
+    completing(spec, lane_files)
     command.add_argument(
         "--python",
         type=_python_version,

@@ -1,19 +1,21 @@
 """The commands that bring patches in, and keep them fitting."""
 
-import sys
 from pathlib import Path
 
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.locking import exclusive_folder
+from enginekiln.base.reporting import say, warn
 from enginekiln.base.size import parse_size
 from enginekiln.cli.options import (
     Arguments,
     Commands,
     add_command,
+    add_lane,
+    add_patches,
     add_spec,
     chosen_series,
     chosen_spec,
-    print_json,
+    report,
 )
 from enginekiln.commands import upgrading
 from enginekiln.commands.checking import Verdict, check_series, survey
@@ -46,9 +48,10 @@ def _import(arguments: Arguments) -> None:
     if not (folder := arguments.patches or own):
         raise UsageError("give --patches the folder of the series to add to")
     with open_release(spec.release) as release, exclusive_folder(folder):
-        print(
-            import_patch(release, spec.target, arguments.source, folder, options, arguments.force)
+        patch = import_patch(
+            release, spec.target, arguments.source, folder, options, arguments.force
         )
+    report(arguments, {"path": patch}, patch)
 
 
 def _check(arguments: Arguments) -> int:
@@ -59,10 +62,8 @@ def _check(arguments: Arguments) -> int:
     for name, inner in companion_folders(folder).items():
         companion = spec._replace(release=companion_release(spec, name))
         verdicts += check_series(companion, read_series(inner), f"{inner.name}/")
-    if arguments.json:
-        print_json({"release": str(spec.release), "patches": [v.fields() for v in verdicts]})
-    else:
-        print("\n".join(map(str, verdicts)) or f"{folder} has no patches.")
+    fields = {"release": str(spec.release), "patches": [v.fields() for v in verdicts]}
+    report(arguments, fields, "\n".join(map(str, verdicts)) or f"{folder} has no patches.")
     return int(any(verdict.status != "applies" for verdict in verdicts))
 
 
@@ -71,39 +72,44 @@ def _edit(arguments: Arguments) -> None:
     with changing(name) as lane:
         part = part_of(lane, companion)
         open_part(part)
-    print(
-        f"Commit one patch at a time there, then run `enginekiln export {part.name}`.",
-        file=sys.stderr,
-    )
-    print(part.tree.folder)
+    say(f"Commit one patch at a time there, then run `enginekiln export {part.name}`.")
+    report(arguments, {"path": part.tree.folder}, part.tree.folder)
 
 
 def _export(arguments: Arguments) -> None:
     name, _, companion = arguments.lane.partition("/")
     with changing(name) as lane:
         if pending := upgrading.pending_upgrade(lane):
-            _report(pending.lane, upgrading.finish(lane, pending, arguments.force))
+            _report(arguments, pending.lane, upgrading.finish(lane, pending, arguments.force))
             return
         writes = export_part(part_of(lane, companion), arguments.force)
     lines = (f"{'removed' if data is None else 'wrote'} {path}" for path, data in writes.items())
-    print("\n".join(lines) or "The series is as the work tree has it.")
+    written = [path for path, data in writes.items() if data is not None]
+    fields = {"written": written, "removed": [path for path in writes if path not in written]}
+    report(arguments, fields, "\n".join(lines) or "The series is as the work tree has it.")
 
 
 def _upgrade(arguments: Arguments) -> None:
     with changing(arguments.lane) as lane:
         if pending := upgrading.begin(lane, arguments.version):
-            _report(pending.lane, upgrading.finish(lane, pending))
+            _report(arguments, pending.lane, upgrading.finish(lane, pending))
         else:
-            print(f"{lane.name} is at {lane.release} already.")
+            fields = {"release": str(lane.release), "patches": [], "extensions": []}
+            report(arguments, fields, f"{lane.name} is at {lane.release} already.")
 
 
-def _report(lane: Lane, verdicts: list[Verdict]) -> None:
-    print(*verdicts, f"{lane.name} is now at {lane.release}.", sep="\n")
+def _report(arguments: Arguments, lane: Lane, verdicts: list[Verdict]) -> None:
     try:
-        for extension in survey(Spec(lane.release, lane.target), read_series_if_any(lane.patches)):
-            print(extension)
+        extensions = survey(Spec(lane.release, lane.target), read_series_if_any(lane.patches))
     except InputError as error:
-        print(f"warning: a build that compiles will stop: {error}", file=sys.stderr)
+        extensions = []
+        warn(f"a build that compiles will stop: {error}")
+    fields = {
+        "release": str(lane.release),
+        "patches": [verdict.fields() for verdict in verdicts],
+        "extensions": [extension._asdict() for extension in extensions],
+    }
+    report(arguments, fields, *verdicts, f"{lane.name} is now at {lane.release}.", *extensions)
 
 
 def register(commands: Commands) -> None:
@@ -114,27 +120,39 @@ def register(commands: Commands) -> None:
         "the engine's folder, and {site} for site-packages."
     )
     add_spec(command)
-    command.add_argument("source", type=Path)
-    command.add_argument("--patches", type=Path, metavar="DIR", help="default: the lane's")
-    command.add_argument("--env", action="append", default=[], metavar="NAME=VALUE")
-    command.add_argument("--timeout", type=int, default=sandbox.Limits().seconds, metavar="SECONDS")
-    command.add_argument("--memory", default="4G", metavar="SIZE", help="for each of its processes")
+    command.add_argument("source", type=Path, help="a diff, a script or a folder")
+    add_patches(command)
+    command.add_argument(
+        "--env", action="append", default=[], metavar="NAME=VALUE", help="a variable for the script"
+    )
+    command.add_argument(
+        "--timeout",
+        type=int,
+        default=sandbox.Limits().seconds,
+        metavar="SECONDS",
+        help="for the script (default: %(default)s)",
+    )
+    command.add_argument(
+        "--memory",
+        default="4G",
+        metavar="SIZE",
+        help="for each of its processes (default: %(default)s)",
+    )
     command.add_argument("--no-sandbox", action="store_true", help="run the script unconfined")
     command.add_argument("--force", action="store_true", help="take an overlay of another release")
 
     command = add_command(commands, "check", _check, "report how each patch fits a release")
     add_spec(command)
-    command.add_argument("--patches", type=Path, metavar="DIR", help="default: the lane's")
-    command.add_argument("--json", action="store_true")
+    add_patches(command)
 
     command = add_command(commands, "edit", _edit, "open a series as a git work tree")
-    command.add_argument("lane", help=_LANE_HELP)
+    add_lane(command, _LANE_HELP)
 
     command = add_command(commands, "export", _export, "write a work tree back as the series")
-    command.add_argument("lane", help=_LANE_HELP)
+    add_lane(command, _LANE_HELP)
     command.add_argument("--force", action="store_true", help="even if the series has changed")
 
     text = "move a lane, its lock and its patches to another release"
     command = add_command(commands, "upgrade", _upgrade, text)
-    command.add_argument("lane")
-    command.add_argument("version")
+    add_lane(command, "a lane of this workspace")
+    command.add_argument("version", help="such as 0.31.0")

@@ -7,14 +7,16 @@ from pathlib import Path
 from enginekiln.base import atomic
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.cli.options import (
-    ARCH_HELP,
     Arguments,
     Commands,
+    add_arch,
     add_command,
+    add_lane,
+    add_patches,
     add_spec,
     chosen_series,
     chosen_spec,
-    print_json,
+    report,
 )
 from enginekiln.commands.build import build_wheel
 from enginekiln.commands.bundling import build_bundle
@@ -30,7 +32,8 @@ from enginekiln.wheels.wheel import Wheel
 def _build(arguments: Arguments) -> None:
     arch = parse_arch(arguments.arch)
     spec = chosen_spec(arguments)
-    print(build_wheel(spec, chosen_series(spec, arguments.patches), arch, arguments.out))
+    wheel = build_wheel(spec, chosen_series(spec, arguments.patches), arch, arguments.out)
+    report(arguments, {"path": wheel}, wheel)
 
 
 def _bundle(arguments: Arguments) -> None:
@@ -38,26 +41,21 @@ def _bundle(arguments: Arguments) -> None:
     spec = chosen_spec(arguments)
     patches, series = chosen_series(spec, arguments.patches), arguments.patches or spec.patches
     build_bundle(spec, patches, series, arch, arguments.out)
-    print(arguments.out)
+    report(arguments, {"path": arguments.out}, arguments.out)
 
 
 def _inspect(arguments: Arguments) -> None:
     arch = parse_arch(arguments.arch) if arguments.arch else None
     with Wheel(arguments.wheel) as wheel:
         inspection = inspect_wheel(wheel, arch)
-    if arguments.json:
-        print_json(inspection.fields())
-    else:
-        print(inspection)
+    report(arguments, inspection.fields(), inspection)
 
 
 def _extensions(arguments: Arguments) -> None:
     spec = chosen_spec(arguments)
     found = survey(spec, chosen_series(spec, arguments.patches))
-    if arguments.json:
-        print_json({"extensions": [extension._asdict() for extension in found]})
-    else:
-        print("\n".join(map(str, found)) or f"No extension of {spec.release} can be compiled.")
+    text = "\n".join(map(str, found)) or f"No extension of {spec.release} can be compiled."
+    report(arguments, {"extensions": [extension._asdict() for extension in found]}, text)
 
 
 def _pin(arguments: Arguments) -> None:
@@ -72,7 +70,7 @@ def _pin(arguments: Arguments) -> None:
     needs = patched_requirements(spec, read_series_if_any(earlier.patches) if earlier else [])
     target = spec.target._replace(python=arguments.python)
     atomic.write_bytes(path, pin_lane(path, spec.release, target, earlier, needs).render())
-    print(path)
+    report(arguments, {"path": path, "release": str(spec.release)}, path)
 
 
 def register(commands: Commands) -> None:
@@ -86,22 +84,22 @@ def register(commands: Commands) -> None:
     ):
         command = add_command(commands, name, run, text)
         add_spec(command)
-        command.add_argument("--patches", type=Path, metavar="DIR", help="default: the lane's")
-        command.add_argument("--arch", required=True, help=ARCH_HELP)
-        command.add_argument("-o", "--out", type=Path, required=True, metavar="DIR")
+        add_patches(command)
+        add_arch(command, "the GPU", required=True)
+        command.add_argument(
+            "-o", "--out", type=Path, required=True, metavar="DIR", help="the folder to write into"
+        )
 
     command = add_command(commands, "inspect", _inspect, "show a wheel's patches and GPU code")
-    command.add_argument("wheel", type=Path)
-    command.add_argument("--arch", help=ARCH_HELP)
-    command.add_argument("--json", action="store_true")
+    command.add_argument("wheel", type=Path, help="any wheel, ours or upstream's")
+    add_arch(command, "the GPU to count code for (default: the wheel's)")
 
     text = "read a release's build files, and list the extensions that Bazel can compile"
     command = add_command(commands, "extensions", _extensions, text)
     add_spec(command)
-    command.add_argument("--patches", type=Path, metavar="DIR", help="default: the lane's")
-    command.add_argument("--json", action="store_true")
+    add_patches(command)
 
     text = "write a lane: a release with its whole runtime locked"
     command = add_command(commands, "pin", _pin, text)
-    command.add_argument("lane")
+    add_lane(command, "the name of the file in third_party/lanes")
     add_spec(command)

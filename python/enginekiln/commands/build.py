@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from enginekiln.base import atomic
+from enginekiln.base.derived import kept
 from enginekiln.base.errors import InputError
-from enginekiln.base.locking import exclusive
 from enginekiln.base.reporting import say
 from enginekiln.build.assembly import Changes, patch_wheel, prune_wheel
 from enginekiln.build.audit import audit
@@ -66,12 +66,10 @@ def _bazel_instead(spec: Spec, plan: Plan) -> str:
 
 def _pruned(upstream: Wheel, target: Target, needs: list[str], cached: Path) -> Path:
     """The slow step is kept, so that the next patch edit does not pay for it."""
-    with exclusive(cached):
-        if not cached.is_dir():
-            say(f"Pruning {upstream.path.name} for {target.arch}")
-            with (
-                atomic.replacing(cached) as scratch,
-                Wheel(prune_wheel(upstream, target.arch, scratch, needs)) as wheel,
-            ):
-                audit(wheel, upstream, target)
-    return next(cached.glob("*.whl"))
+
+    def prune(folder: Path) -> None:
+        say(f"Pruning {upstream.path.name} for {target.arch}")
+        with Wheel(prune_wheel(upstream, target.arch, folder, needs)) as wheel:
+            audit(wheel, upstream, target)
+
+    return next(kept(cached, prune).glob("*.whl"))

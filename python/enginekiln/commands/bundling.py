@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 from enginekiln.base import atomic
+from enginekiln.base.derived import kept
 from enginekiln.base.errors import UsageError
 from enginekiln.base.folders import cache_folder
 from enginekiln.base.locking import exclusive_folder
@@ -70,10 +71,12 @@ def _lane_of(spec: Spec, patches: list[Patch]) -> Lane:
             return lane
     key = hashlib.sha256(repr((spec.target[:2], needs)).encode()).hexdigest()[:16]
     path = derived_folder(spec.release.wheel) / f"lock-{key}.json"
-    if not path.exists():
+
+    def lock(out: Path) -> None:
         say(f"Locking the runtime of {spec.release}")
-        atomic.write_bytes(path, pin_lane(path, spec.release, spec.target, patched=needs).render())
-    return Lane.read(path)
+        out.write_bytes(pin_lane(path, spec.release, spec.target, patched=needs).render())
+
+    return Lane.read(kept(path, lock))
 
 
 def _wheels_of(

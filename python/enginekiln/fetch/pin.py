@@ -1,6 +1,5 @@
 """A file pinned by its hash. An index's address is the user's configuration, never a pin's."""
 
-import hashlib
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -10,14 +9,6 @@ from enginekiln.base import document
 
 def canonical_name(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
-
-
-def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
 
 
 class Pin(NamedTuple):

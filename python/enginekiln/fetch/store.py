@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from enginekiln.base import atomic
+from enginekiln.base.derived import sha256_of
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder
 from enginekiln.base.reporting import say
 from enginekiln.fetch.origins import origin_of
-from enginekiln.fetch.pin import Pin, sha256_of
+from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.transport import TransferError, redact
 
 DOWNLOADS = "repository/content_addressable/sha256"

@@ -9,33 +9,34 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from enginekiln.base import atomic
+from enginekiln.base.derived import kept
 from enginekiln.base.folders import lock_path, tool_folder
-from enginekiln.base.locking import exclusive
 from enginekiln.base.reporting import say
 from enginekiln.fetch.pin import Pin, read_lock
 from enginekiln.fetch.store import fetch_all
 from enginekiln.fetch.unpacking import unpack
 
 Finish = Callable[[Path], None]
+_verified: set[Path] = set()
 
 
 def installed(name: str, site: str = "", finish: Finish | None = None) -> Path:
     """The folder with a lock's conda packages and, in its subfolder `site`, the lock's wheels."""
-    prefix = tool_folder(name)
-    with exclusive(prefix):
-        if not prefix.is_dir():
-            pins = read_lock(lock_path(name))
-            with atomic.replacing(prefix) as scratch:
-                scratch.mkdir()
-                if programs := [pin for pin in pins if pin.subdir]:
-                    say(f"Setting up {name} in {prefix}")
-                    # In a child, as rattler's threads sometimes crash a normal exit.
-                    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-                        child.submit(_extract, programs, scratch).result()
-                unpack(fetch_all(pin for pin in pins if not pin.subdir), scratch / site)
-                if finish:
-                    finish(scratch)
+
+    def set_up(folder: Path) -> None:
+        folder.mkdir()
+        pins = read_lock(lock_path(name))
+        if programs := [pin for pin in pins if pin.subdir]:
+            say(f"Setting up {name} in {tool_folder(name)}")
+            # In a child, as rattler's threads sometimes crash a normal exit.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+                child.submit(_extract, programs, folder).result()
+        unpack(fetch_all(pin for pin in pins if not pin.subdir), folder / site)
+        if finish:
+            finish(folder)
+
+    if (prefix := tool_folder(name)) not in _verified:
+        _verified.add(kept(prefix, set_up))
     return prefix
 
 

@@ -1,5 +1,6 @@
 """Turns a lane's name, a release or a wheel's path into files on disk."""
 
+import functools
 import hashlib
 import re
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from enginekiln.base import atomic, document
+from enginekiln.base.derived import kept
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.folders import cache_folder
 from enginekiln.engines import find_engine
@@ -154,11 +156,15 @@ def _wheel_at(origin: Origin, location: str) -> Pin:
     return found if origin.portable else pin._replace(sha256=found.sha256)
 
 
+@functools.cache
+def _own_digest() -> str:
+    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
+
+
 def derived_folder(pin: Pin) -> Path:
     """For what is made from a pinned file. Any change to this tool starts a new folder."""
-    digest = hashlib.sha256(f"{pin.sha256} {pin.file}".encode())
-    for source in sorted(Path(__file__).parent.parent.rglob("*.py")):
-        digest.update(source.read_bytes())
+    digest = hashlib.sha256(f"{pin.sha256} {pin.file} {_own_digest()}".encode())
     return cache_folder() / "derived" / digest.hexdigest()[:32]
 
 
@@ -173,8 +179,7 @@ def named_file(pin: Pin) -> Path:
 
 def open_release(release: Release) -> AbstractContextManager[SourceTree]:
     indexed = None
-    if release.sdist:
-        indexed = derived_folder(release.sdist) / "sdist.zip"
-        if not indexed.is_file():
-            index_sdist(named_file(release.sdist), indexed)
+    if sdist := release.sdist:
+        path = derived_folder(sdist) / "sdist.zip"
+        indexed = kept(path, lambda out: index_sdist(named_file(sdist), out))
     return open_tree(named_file(release.wheel), indexed)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base import atomic
+from enginekiln.base.derived import kept
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder
 from enginekiln.base.text import decode
@@ -60,12 +61,14 @@ def derive(sources: Sources, archs: Iterable[Arch], tools: Tools) -> Recipe:
     digest.update(repr(sorted(path.name for path in tools.site.glob("*.dist-info"))).encode())
     for path in sorted(sources):
         digest.update(repr((path, is_build_file(path) and sources[path])).encode())
-    kept = cache_folder() / "recipes" / digest.hexdigest()
-    if not kept.is_file():
+
+    def configure(out: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            recipe = _configure(sources, gencodes, tools, Path(scratch).resolve())
-        atomic.write_bytes(kept, recipe.render())
-    return Recipe.parse(kept.read_bytes())
+            out.write_bytes(_configure(sources, gencodes, tools, Path(scratch).resolve()).render())
+
+    return Recipe.parse(
+        kept(cache_folder() / "recipes" / digest.hexdigest(), configure).read_bytes()
+    )
 
 
 def _configure(sources: Sources, gencodes: str, tools: Tools, scratch: Path) -> Recipe:

@@ -3,15 +3,16 @@
 import hashlib
 import os
 import subprocess
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from enginekiln.base import atomic, reporting
+from enginekiln.base.derived import kept, sha256_of
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder, lock_path
-from enginekiln.base.locking import exclusive
 from enginekiln.base.text import decode
 from enginekiln.build.overlay import Overlay
 from enginekiln.build.prebuilt import compiler
@@ -20,24 +21,24 @@ from enginekiln.build.prebuilt.recipes import HEADERS, INDEX, Recipe, read_index
 from enginekiln.engines import embedded
 from enginekiln.engines.engine import Seed
 from enginekiln.fetch import unpacking
-from enginekiln.fetch.pin import sha256_of
 from enginekiln.fetch.toolchains import installed, relocate_gcc
 from enginekiln.gpu.arch import Arch
 from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.releases import named_file
 from enginekiln.wheels.wheel import Wheel
 
+_SETTING_UP = threading.Lock()
+
 
 def _kept(inputs: Iterable[str], suffix: str, doing: str, make: Callable[[Path], None]) -> Path:
     """A file that is made once for these inputs' hashes."""
     key = hashlib.sha256("".join(inputs).encode()).hexdigest()[:32]
-    path = cache_folder() / "prebuilt" / f"{key}{suffix}"
-    with exclusive(path):
-        if not path.exists():
-            reporting.say(doing)
-            with atomic.replacing(path) as scratch:
-                make(scratch)
-    return path
+
+    def announce_and_make(out: Path) -> None:
+        reporting.say(doing)
+        make(out)
+
+    return kept(cache_folder() / "prebuilt" / f"{key}{suffix}", announce_and_make)
 
 
 def built_modules(
@@ -49,11 +50,10 @@ def built_modules(
         write_recipes(package, overlay, tools, modules, lane.target.on(arch), folder)
         shared = [lock_path("cuda"), lock_path("gcc"), Path(compiler.__file__), folder / HEADERS]
         hashes = list(map(sha256_of, shared))
-        toolchain = installed("cuda") / "nvidia/cu13", installed("gcc", finish=relocate_gcc)
 
         def library(name: str) -> Path:
             recipe = folder / f"{file_stem(name)}.zip"
-            make = partial(_compile, recipe, folder / HEADERS, *toolchain)
+            make = partial(_compile, recipe, folder / HEADERS)
             return _kept([*hashes, sha256_of(recipe)], ".so", f"Compiling {name} for {arch}", make)
 
         is_wide = generators_of(package.name.distribution).has_many_sources
@@ -70,7 +70,9 @@ def built_modules(
         return read_index(folder / INDEX), libraries
 
 
-def _compile(recipe: Path, headers: Path, cuda: Path, gcc: Path, out: Path) -> None:
+def _compile(recipe: Path, headers: Path, out: Path) -> None:
+    with _SETTING_UP:
+        cuda, gcc = installed("cuda") / "nvidia/cu13", installed("gcc", finish=relocate_gcc)
     try:
         compiler.compile_module(recipe, headers, cuda, gcc, out)
     except compiler.CompileError as error:

@@ -1,0 +1,54 @@
+"""Files and folders that are made once, kept in the cache, and verified before each use."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from enginekiln.base import atomic
+from enginekiln.base.locking import exclusive
+from enginekiln.base.reporting import warn
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _fingerprint(path: Path) -> str:
+    return os.readlink(path) if path.is_symlink() else sha256_of(path)
+
+
+def _fingerprints(path: Path) -> dict[str, str]:
+    """Without bytecode, which a Python that runs from a folder writes anew."""
+    files = (p for p in (path, *path.rglob("*")) if p.is_symlink() or p.is_file())
+    return {str(p.relative_to(path)): _fingerprint(p) for p in files if p.suffix != ".pyc"}
+
+
+def _is_whole(path: Path, record: Path) -> bool:
+    with suppress(OSError, ValueError, AttributeError):
+        recorded = json.loads(record.read_bytes()).items()
+        return bool(recorded) and all(_fingerprint(path / name) == was for name, was in recorded)
+    return False
+
+
+def kept(path: Path, make: Callable[[Path], object]) -> Path:
+    """`make` writes the file or folder at the path that it is given."""
+    record = path.with_name(f".{path.name}.sha256")
+    with exclusive(path):
+        if _is_whole(path, record):
+            return path
+        if path.exists() and record.exists():
+            warn(f"{path} is damaged, so it is made again")
+        with atomic.replacing(path) as scratch:
+            make(scratch)
+            if path.is_dir():
+                shutil.rmtree(path)
+            atomic.write_bytes(record, json.dumps(_fingerprints(scratch)).encode())
+    return path

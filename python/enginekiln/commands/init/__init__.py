@@ -1,0 +1,1 @@
+"""Writes a user's own repository."""

@@ -1,0 +1,103 @@
+"""What any command-line tool is expected to do."""
+
+import argparse
+import json
+import os
+import pty
+import subprocess
+import sys
+import termios
+from contextlib import suppress
+
+import pytest
+from support import toy
+
+from enginekiln import __version__
+from enginekiln.base.folders import cache_folder
+from enginekiln.cli import make_parser
+
+
+def commands(parser):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command in action.choices.values():
+                yield from [command] if command.get_default("run") else []
+                yield from commands(command)
+
+
+def test_the_version(project):
+    assert project.run("--version").stdout == f"enginekiln {__version__}\n"
+
+
+def test_every_command_takes_json_but_for_the_shells_code():
+    without = [c.prog for c in commands(make_parser()) if "--json" not in c.format_usage()]
+    assert without == ["enginekiln completion"]
+
+
+def test_json_is_all_that_a_command_prints(project):
+    def run(*words):
+        return json.loads(project.run(*words, "--json").stdout)
+
+    toy.publish(project.index, "9.1")
+    (project.root / "fix.diff").write_text(toy.engine_diff("return 5", "return 55"))
+    assert run("pin", "toy", "vllm==9.0")["path"] == "third_party/lanes/toy.json"
+    assert run("import", "toy", "fix.diff")["path"] == "patches/toy/fix.patch"
+    assert run("edit", "toy")["path"] == "worktrees/toy"
+    assert run("export", "toy") == {"format": 1, "written": [], "removed": []}
+    upgraded = run("upgrade", "toy", "9.1")
+    assert (upgraded["release"], upgraded["patches"][0]["status"]) == ("vllm 9.1", "applies")
+    assert (project.root / run("build", "toy", "--arch=sm120", "-o", "out")["path"]).is_file()
+    assert run("bundle", "toy", "--arch=sm120", "-o", "bundle")["path"] == "bundle"
+
+
+@pytest.mark.parametrize(
+    ("line", "offers"),
+    [
+        ("enginekiln bu", "build bundle"),
+        ("enginekiln build vllm_0", "vllm_0_22 vllm_0_35"),
+        ("enginekiln build vllm --arch sm12", "sm120 sm121"),
+    ],
+)
+def test_bash_completes(project, line, offers):
+    program = project.root / "enginekiln"
+    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m enginekiln "$@"\n')
+    program.chmod(0o755)
+    script = """
+        eval "$(enginekiln completion bash)"
+        COMP_LINE=$1 COMP_POINT=${#1}
+        $(complete -p enginekiln | sed 's/.*-F //')
+        echo "${COMPREPLY[@]}"
+    """
+    variables = project.environment | {"PATH": f"{project.root}:{os.environ['PATH']}"}
+    said = subprocess.check_output(["bash", "-c", script, "-", line], env=variables, text=True)
+    assert said.strip() == offers
+
+
+def test_a_terminal_gets_a_bar_and_a_log_none(project):
+    words = ["build", "vllm==9.0", "--arch=sm120", "-o", "out"]
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 100))
+    command = [sys.executable, "-m", "enginekiln", *words]
+    subprocess.run(command, cwd=project.root, env=project.environment, stderr=theirs, check=True)
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError):
+        while chunk := os.read(ours, 1 << 16):
+            shown += chunk
+    assert b"%|" in shown
+    assert "%|" not in project.run(*words).stderr
+
+
+def test_the_cache_follows_xdg_unless_there_is_one_already(tmp_path, monkeypatch):
+    monkeypatch.delenv("ENGINEKILN_CACHE", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    usual, chosen = tmp_path / ".cache/enginekiln", tmp_path / "xdg/enginekiln"
+    monkeypatch.setenv("XDG_CACHE_HOME", "relative")
+    assert cache_folder() == usual
+    monkeypatch.setenv("XDG_CACHE_HOME", str(chosen.parent))
+    assert cache_folder() == chosen
+    (usual / "repository").mkdir(parents=True)
+    (chosen / "cuda").mkdir(parents=True)
+    assert cache_folder() == usual
+    (chosen / "repository").mkdir()
+    assert cache_folder() == chosen
