@@ -1,17 +1,33 @@
 """Runs the shell blocks of the guides, with small releases in place of the real ones."""
 
-import re
+import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
-from support import toy
-from support.runfiles import runfile
+import pytest
+from support import manual, toy
+
+import enginekiln
 
 LONG_AGO = "def keep_alive():\n    seconds = 5\n    return seconds\n"
+SETTINGS = 'import os\nKEEP = os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "5")\n'
+SCRIPT = (
+    "p = '/usr/local/lib/python3.12/dist-packages/vllm/server.py'\n"
+    "text = open(p).read()\nopen(p, 'w').write(text.replace('= 5', '= 60'))\n"
+)
+RUN_HERE = {
+    *("README", "add-a-patch", "contributing", "dockerfile-to-wheel", "doctor"),
+    *("downloads-and-cache", "edit-a-series", "own-repository", "serving"),
+    *("tutorial", "upgrade-a-lane"),
+}
 
 
-def run_guide(project, variable):
-    blocks = re.findall(r"^```sh\n(.*?)^```", runfile(variable).read_text(), re.M | re.S)
+def run_guide(project, *names):
+    assert set(names) <= RUN_HERE
+    pages = {page.stem: page for page in manual.pages()}
+    blocks = [block for name in names for block in manual.local_blocks(pages[name])]
     prelude = f'set -e\nenginekiln() {{ "{sys.executable}" -m enginekiln "$@"; }}\n'
     result = subprocess.run(
         ["bash", "-c", prelude + "".join(blocks)],
@@ -25,19 +41,85 @@ def run_guide(project, variable):
     return result.stdout
 
 
-def test_from_a_dockerfile_to_a_wheel(project):
-    toy.publish(project.index, "0.28.0", {"vllm/server.py": LONG_AGO}, requires=["torch==2.13.0"])
-    toy.write_wheel(
-        project.index, {"torch/version.py": "cuda = '13.0'\n"}, name="torch", version="2.13.0"
-    )
-    (project.root / "fix_keep_alive.py").write_text(
-        "p = '/usr/local/lib/python3.12/dist-packages/vllm/server.py'\n"
-        "text = open(p).read()\nopen(p, 'w').write(text.replace('= 5', '= 60'))\n"
-    )
+@pytest.fixture
+def released(project):
+    files = {"vllm/server.py": LONG_AGO, "vllm/envs.py": SETTINGS}
+    for version in ("0.28.0", "0.31.0"):
+        toy.publish(project.index, version, files, requires=["torch==2.13.0"])
+    toy.write_wheel(project.index, {"torch/version.py": "cuda = '13.0'\n"}, "torch", "2.13.0")
+    (project.root / "fix_keep_alive.py").write_text(SCRIPT)
+    return project
+
+
+def built_file(folder, name):
+    (wheel,) = folder.glob("vllm-*.whl")
+    return toy.members(wheel)[name].decode()
+
+
+def test_no_page_has_commands_that_nothing_runs():
+    assert {page.stem for page in manual.pages() if manual.local_blocks(page)} == RUN_HERE
+
+
+def test_the_tutorial(released):
+    assert "No errors." in run_guide(released, "tutorial")
+    (settings,) = released.root.glob("home/serving/lib/*/site-packages/vllm/envs.py")
+    assert settings.read_text() == SETTINGS.replace('"5"', '"75"')
+
+
+def test_the_readme(released):
+    assert "applies" in run_guide(released, "README")
+    assert "seconds = 60" in built_file(released.root / "mine/dist", "vllm/server.py")
+
+
+def test_a_repository_of_ones_own(released):
+    run_guide(released, "own-repository")
+    assert built_file(released.root / "mine/dist", "vllm/server.py") == LONG_AGO
+    assert (released.root / "mine/third_party/lanes/next.json").exists()
+
+
+def test_add_a_patch(project):
+    lane = toy.Lane(project, "mine")
+    (lane.patches / "my-fix.patch").write_text("Add 50\n\n" + toy.engine_diff("n 5", "n 55"))
+    assert "my-fix.patch: Add 50" in run_guide(project, "add-a-patch")
+
+
+def test_the_tasks_around_one_lane(released):
+    toy.Lane(released, "vllm", "0.28.0", fix=toy.engine_diff("return 5", "return 55"))
+    said = run_guide(released, "edit-a-series", "downloads-and-cache", "serving", "doctor")
+    assert all(words in said for words in ("as the work tree has it", "Removed:", "No errors."))
+
+
+def test_an_engine_an_origin_and_a_platform_take_a_file_and_a_line(project):
+    package = project.root / "checkout/python/enginekiln"
+    shutil.copytree(Path(enginekiln.__file__).parent, package)
+    for block in manual.blocks("docs/contributing.md", "python"):
+        module = package / block.partition("\n")[0].removeprefix("# ")
+        module.write_text(block)
+        registry = module.with_name("__init__.py")
+        (line,) = (x for x in registry.read_text().splitlines() if x.startswith("_MODULES"))
+        registered = f'{line[:-1].rstrip(",")}, "{module.stem}")'
+        registry.write_text(registry.read_text().replace(line, registered))
+    project.environment["PYTHONPATH"] = f"{package.parent}:{os.environ['PYTHONPATH']}"
+    toy.write_wheel(project.index, {"lmdeploy/__init__.py": "X = 1\n"}, "lmdeploy", "0.9.0")
+    (project.root / "fixes").mkdir()
+    (project.root / "fixes/a.patch").write_text(toy.diff("lmdeploy/new.py", None, "Y = 2\n"))
+    (project.root / "shared").mkdir()
+    project.upstream.rename(project.root / "shared" / project.upstream.name)
+    toy.write_wheel(project.index, toy.PACKAGE, requires=["part"], cpu="aarch64")
+    for cpu in ("aarch64", "x86_64"):
+        toy.write_wheel(project.index, {}, "part", "1", cpu=cpu)
+    run_guide(project, "contributing")
+    patched, shared = sorted(project.root.glob("dist/*.whl"))
+    assert toy.members(patched)["lmdeploy/new.py"] == b"Y = 2\n"
+    assert shared.name.startswith("vllm-9.0+sm120")
+    assert [path.stem[-7:] for path in project.root.glob("bundle/*.whl")] == ["aarch64"] * 2
+
+
+def test_from_a_dockerfile_to_a_wheel(project, released):
     (project.root / "pr-1234.diff").write_text(toy.engine_diff("return 5", "return 55"))
     (project.root / "overlay").mkdir()
     (project.root / "overlay/vendored.py").write_text("VENDORED = 2\n")
-    assert "No errors." in run_guide(project, "DOCKERFILE_GUIDE")
+    assert "No errors." in run_guide(project, "dockerfile-to-wheel")
     (site,) = project.root.glob("env/lib/*/site-packages/vllm")
     assert "seconds = 60" in (site / "server.py").read_text()
     assert "return 55" in (site / "engine.py").read_text()
@@ -55,6 +137,6 @@ def test_upgrade_a_lane(project):
         toy.engine_diff("return 9", "return 99"),
     )
     lane = toy.Lane(project, "vllm", "0.30.99", fixed=fixed_otherwise, kept=kept)
-    assert "conflict   fixed.patch" in run_guide(project, "UPGRADE_GUIDE")
+    assert "conflict   fixed.patch" in run_guide(project, "upgrade-a-lane")
     expected = toy.ENGINE.replace("return 5", "return 6").replace("return 9", "return 99")
     assert lane.built("vllm")["vllm/engine.py"].decode() == expected

@@ -15,10 +15,12 @@ sys.path.insert(0, str(install(runfile("ENGINE_WHEEL"), _HOME / "site")))
 
 
 def pytest_collection_modifyitems(items):
-    """`needs_patch(raises=...)` also says how a test must fail."""
-    if os.environ["ENGINE_STATE"] == "stock":
-        for item in items:
-            if mark := item.get_closest_marker("needs_patch"):
+    for item in items:
+        if mark := item.get_closest_marker("needs_patch"):
+            # Otherwise a failed import would pass for the missing patch.
+            if "raises" not in mark.kwargs:
+                raise pytest.UsageError(f"{item.nodeid}: write needs_patch(raises=...)")
+            if os.environ["ENGINE_STATE"] == "stock":
                 fails = pytest.mark.xfail(strict=True, reason="the stock release", **mark.kwargs)
                 item.add_marker(fails)
 

@@ -28,7 +28,7 @@ def build_score_buffer(monkeypatch):
         (None, CHECKPOINT_TOP_K),
         ("", CHECKPOINT_TOP_K),
         ("0", CHECKPOINT_TOP_K),
-        pytest.param("24", 24, marks=pytest.mark.needs_patch),
+        pytest.param("24", 24, marks=pytest.mark.needs_patch(raises=AssertionError)),
     ],
 )
 def test_the_model_scores_as_many_candidates_as_the_speculator_holds(
@@ -43,7 +43,7 @@ def test_the_model_scores_as_many_candidates_as_the_speculator_holds(
     assert scores.shape == (2, 3, top_k, top_k)
 
 
-@pytest.mark.needs_patch
+@pytest.mark.needs_patch(raises=pytest.fail.Exception)
 @pytest.mark.parametrize("build", [build_selector, build_score_buffer])
 @pytest.mark.parametrize("value", ["-4", "many", "1.5", "257"])
 def test_a_bad_value_stops_start_up(vllm_config, monkeypatch, build, value):
@@ -52,7 +52,7 @@ def test_a_bad_value_stops_start_up(vllm_config, monkeypatch, build, value):
         build(monkeypatch)
 
 
-@pytest.mark.needs_patch
+@pytest.mark.needs_patch(raises=AssertionError)
 def test_the_value_is_part_of_the_compile_cache_key(monkeypatch):
     unset = envs.compile_factors()
     monkeypatch.setenv(VARIABLE, "0")

@@ -16,7 +16,7 @@ def test_other_speculators_keep_their_own_value(monkeypatch, kind, top_k):
     assert dflash2.speculator(monkeypatch, kind, dflash2.checkpoint()).top_k == top_k
 
 
-@pytest.mark.needs_patch
+@pytest.mark.needs_patch(raises=AssertionError)
 @pytest.mark.parametrize("vendor", ["nvidia", "amd"])
 def test_beam_models_follow_the_override(vllm_config, monkeypatch, vendor):
     monkeypatch.setenv(VARIABLE, "24")
@@ -25,7 +25,7 @@ def test_beam_models_follow_the_override(vllm_config, monkeypatch, vendor):
     assert model.candidate_selector.top_k == 24
 
 
-@pytest.mark.needs_patch
+@pytest.mark.needs_patch(raises=pytest.fail.Exception)
 def test_tiles_that_overflow_shared_memory_are_refused(monkeypatch):
     monkeypatch.setenv(VARIABLE, "65")
     with pytest.raises(ValueError, match="at most 64"):

@@ -40,8 +40,8 @@ GIT_USER = {
 }
 
 
-def write_wheel(folder, files, name="vllm", version="9.0", requires=()):
-    path = folder / f"{name}-{version}-cp38-abi3-manylinux_2_28_x86_64.whl"
+def write_wheel(folder, files, name="vllm", version="9.0", requires=(), cpu="x86_64"):
+    path = folder / f"{name}-{version}-cp38-abi3-manylinux_2_28_{cpu}.whl"
     info = f"{name}-{version}.dist-info"
     needs = "".join(f"Requires-Dist: {need}\n" for need in requires)
     with WheelFile(path, "w") as wheel:
@@ -53,7 +53,7 @@ def write_wheel(folder, files, name="vllm", version="9.0", requires=()):
         )
         wheel.writestr(
             f"{info}/WHEEL",
-            "Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: cp38-abi3-linux_x86_64\n",
+            f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: cp38-abi3-linux_{cpu}\n",
         )
     return path
 

@@ -118,7 +118,10 @@ def _add_worker_options(command: argparse.ArgumentParser, jobs: str) -> None:
         "--gpus", metavar="LIST", help="auto (the default), none, or architectures in PCI order"
     )
     command.add_argument(
-        "--worker-cache", dest="worker_cache_bytes", metavar="SIZE", help="default: 30G"
+        "--worker-cache",
+        dest="worker_cache_bytes",
+        metavar="SIZE",
+        help="for inputs (default: 30G)",
     )
 
 
@@ -131,7 +134,11 @@ def register(commands: Commands) -> None:
         name: str, run: Callable[[Arguments], int | None], text: str
     ) -> argparse.ArgumentParser:
         command = add_command(actions, name, run, text)
-        command.add_argument("--dir", type=Path, help="default: ~/.local/state/enginekiln/executor")
+        command.add_argument(
+            "--dir",
+            type=Path,
+            help="its data and logs (default: $XDG_STATE_HOME/enginekiln/executor)",
+        )
         return command
 
     command = add("start", _start, "start the server and its workers; options are remembered")
@@ -146,17 +153,21 @@ def register(commands: Commands) -> None:
     command.add_argument(
         "--name", dest="names", action="append", metavar="HOST", help="what clients call the server"
     )
-    command.add_argument("--store", dest="store_bytes", metavar="SIZE", help="default: 50G")
+    command.add_argument(
+        "--store", dest="store_bytes", metavar="SIZE", help="for results (default: 50G)"
+    )
     _add_worker_options(command, "the default")
 
     command = add("join", _join, "offer this machine's GPUs to a server")
-    command.add_argument("address")
+    command.add_argument("address", help="the server's")
     command.add_argument("--credentials", type=Path, metavar="DIR", help="from `certify`")
     _add_worker_options(command, "default: 0")
 
     command = add("certify", _certify, "issue credentials for one client or worker")
-    command.add_argument("name")
-    command.add_argument("-o", "--out", type=Path, required=True, metavar="DIR")
+    command.add_argument("name", help="the client's or the worker's")
+    command.add_argument(
+        "-o", "--out", type=Path, required=True, metavar="DIR", help="the folder to write into"
+    )
 
     command = add("status", _status, "show the processes, the workers and the store")
     add("stop", _stop, "stop every process, and keep the data")

@@ -53,7 +53,11 @@ cc_library(
 
 # buildifier: disable=unnamed-macro
 def enginekiln_dependencies():
-    """Declares the tools, and `@enginekiln_lanes`. Each is fetched only when it is needed."""
+    """Declares the tools, each of which is fetched only when a target needs it.
+
+    It also declares `@enginekiln_lanes//:lanes.bzl`. There, `LANES` names the files of
+    `third_party/lanes`, and `engine_lanes()` calls `engine_lane` for each.
+    """
     python_runtime(name = "enginekiln_python", lock = _lock("python"))
     conda_tool(name = "enginekiln_git", lock = _lock("git"), program = "bin/git")
     python_packages(name = "enginekiln_compressor", lock = _lock("compressor"))
