@@ -10,7 +10,7 @@ class StandardLibraryOnly(Contract):
     modules = fields.ListField(subfield=fields.StringField())
     allowed = fields.ListField(subfield=fields.StringField())
 
-    def check(self, graph: ImportGraph, verbose: bool) -> ContractCheck:
+    def check(self, graph: ImportGraph, verbose: bool, **_: object) -> ContractCheck:
         options = self.contract_options
         allowed = {*sys.stdlib_module_names, *options["allowed"]}
         held = {*options["modules"]}.union(*map(graph.find_descendants, options["modules"]))

@@ -33,7 +33,10 @@ def main() -> int:
         ([ruff, "check", *(["--fix"] if fix else [])], python),
         ([*mypy], [name for name in python if not name.startswith("tests/")]),
         # It finds the packages on the path.
-        (["env", f"PYTHONPATH=python:tools:{site}", sys.executable, "-c", _LAYERS], ["--no-cache"]),
+        (
+            ["env", f"PYTHONPATH=python:tools:{site}", sys.executable, "-c", _LAYERS],
+            ["--no-cache", "--no-logo"],
+        ),
         # Fixing is silent about what it cannot fix, so the check always follows.
         ([buildifier, _WARNINGS, "--lint=fix"], starlark if fix else []),
         ([buildifier, _WARNINGS, "--mode=check", "--lint=warn"], starlark),
