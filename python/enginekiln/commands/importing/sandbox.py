@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     output: str
 
 
-def _bubblewrap() -> str:
+def bubblewrap() -> str:
     """The system's first: some distributions allow namespaces to that one alone."""
     if program := os.environ.get(PROGRAM_VARIABLE) or shutil.which("bwrap"):
         return os.path.abspath(program)
@@ -58,7 +58,7 @@ def _system() -> list[str]:
 
 def confinement() -> list[str]:
     """The start of a command line. Mounts follow it."""
-    command = [_bubblewrap(), *_ISOLATION, "--cap-drop", "ALL", *_system()]
+    command = [bubblewrap(), *_ISOLATION, "--cap-drop", "ALL", *_system()]
     complaint = ""
     # Containers often forbid a new /proc, and few scripts miss it.
     for extra in (["--proc", "/proc"], []):
