@@ -24,10 +24,9 @@ def kill(executor, word):
 
 
 @pytest.mark.parametrize("victim", ["buildbox-worker", "run.grid server", "the whole stack"])
-def test_an_action_that_is_cut_off_runs_again(start, client, tmp_path, victim):
+def test_an_action_that_is_cut_off_runs_again(start, client, victim):
     executor = start()
-    script = f"if mkdir {tmp_path}/first; then sleep 20; fi; seq 1000000"
-    user = client(f'step(name = "slow", script = "{script}")')
+    user = client('step(name = "slow", script = "sleep 20; seq 1000000")')
     build = user.start(*remote(executor), ":slow")
     action = wait_until(lambda: executor.processes("sleep 20"))
     if victim == "the whole stack":

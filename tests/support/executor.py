@@ -34,23 +34,34 @@ def runners_of(output):
 
 class Executor:
     def __init__(self, folder, *options):
-        self.folder, self.options = folder, options
+        self.folder = folder
         self.address = f"127.0.0.1:{free_port()}"
         self.url = f"grpc://{self.address}"
+        self.start_words = (
+            "start",
+            "--listen",
+            self.address,
+            "--gpus",
+            "none",
+            "--jobs",
+            2,
+            *options,
+        )
 
     def __enter__(self):
-        self.run("start", "--listen", self.address, "--gpus", "none", "--jobs", 2, *self.options)
+        self.run(*self.start_words)
         return self
 
     def __exit__(self, *_):
         self.run("stop")
         assert self.processes() == {}
 
-    def run(self, *words, expect=0):
+    def command(self, *words):
         command = [sys.executable, "-m", "enginekiln", "executor", *words, "--dir", self.folder]
-        result = subprocess.run(
-            list(map(str, command)), capture_output=True, text=True, check=False
-        )
+        return list(map(str, command))
+
+    def run(self, *words, expect=0):
+        result = subprocess.run(self.command(*words), capture_output=True, text=True, check=False)
         assert "Traceback" not in result.stderr, result.stderr
         assert expect in (None, result.returncode), result.stdout + result.stderr
         return result

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from enginekiln.base.errors import InputError, UsageError
+from enginekiln.base.reporting import warn
 from enginekiln.base.size import parse_size
 from enginekiln.cli.options import Arguments, Commands, add_command, print_json
 from enginekiln.commands.executor import certificates, stack, status
@@ -35,6 +36,7 @@ def _gpus(text: str) -> tuple[str, ...] | None:
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "address": Address.parse,
     "tls": bool,
+    "sandbox": bool,
     "names": lambda names: tuple(Address.parse(name).host for name in names),
     "store_bytes": parse_size,
     "worker_cache_bytes": parse_size,
@@ -52,7 +54,9 @@ def _start(arguments: Arguments) -> int:
     layout = _layout(arguments)
     settings = _updated(Settings.read(layout.folder) or Settings(), arguments)
     stack.start(layout, settings)
-    code = _status(arguments)
+    code = _started(arguments)
+    if arguments.json:
+        return code
     if settings.serves and settings.uses_tls:
         print("Each client and worker needs `enginekiln executor certify NAME -o DIR`.")
     elif settings.serves:
@@ -69,18 +73,35 @@ def _join(arguments: Arguments) -> int:
         raise InputError(f"{layout.folder} holds a server. Give --dir another folder.")
     settings = _updated(known, arguments)._replace(tls=bool(arguments.credentials))
     stack.start(layout, settings, arguments.credentials)
-    return _status(arguments)
+    return _started(arguments)
 
 
 def _stop(arguments: Arguments) -> None:
     layout = _layout(arguments)
-    print("Stopped." if stack.stop(layout) else f"No executor runs in {layout.folder}.")
+    stopped = stack.stop(layout)
+    if arguments.json:
+        print_json({"running": False, "stopped": stopped})
+    else:
+        print("Stopped." if stopped else f"No executor runs in {layout.folder}.")
+
+
+def _started(arguments: Arguments) -> int:
+    report: dict[str, Any] = status.describe(_layout(arguments))
+    if (sandbox := report.get("sandbox")) and not sandbox["on"]:
+        warn(
+            "actions run with no sandbox, and can read the executor's keys and data: "
+            f"{sandbox['obstacle']}."
+        )
+    return _show(report, arguments)
 
 
 def _status(arguments: Arguments) -> int:
+    return _show(status.describe(_layout(arguments)), arguments)
+
+
+def _show(report: dict[str, Any], arguments: Arguments) -> int:
     layout = _layout(arguments)
-    report: dict[str, Any] = status.describe(layout)
-    if getattr(arguments, "json", False):
+    if arguments.json:
         print_json(report)
     elif not report["running"]:
         print(f"No executor runs in {layout.folder}. Start it with `enginekiln executor start`.")
@@ -89,6 +110,8 @@ def _status(arguments: Arguments) -> int:
         print("Processes:", ", ".join(f"{n} {state}" for n, state in report["processes"].items()))
         for name, worker in report["workers"].items():
             print(f"Worker {name}: gpu={worker['gpu']}, {worker['jobs']} at a time")
+        if sandbox := report["sandbox"]:
+            print(f"Sandbox: {'on' if sandbox['on'] else 'off'}")
         if store := report.get("store"):
             print(f"Store: {store['bytes'] >> 20:,} of {store['limit'] >> 20:,} MiB")
         if refused := report.get("refused"):
@@ -122,6 +145,11 @@ def _add_worker_options(command: argparse.ArgumentParser, jobs: str) -> None:
         dest="worker_cache_bytes",
         metavar="SIZE",
         help="for inputs (default: 30G)",
+    )
+    command.add_argument(
+        "--sandbox",
+        action=argparse.BooleanOptionalAction,
+        help="confine actions where the machine allows it (the default)",
     )
 
 
@@ -169,5 +197,5 @@ def register(commands: Commands) -> None:
         "-o", "--out", type=Path, required=True, metavar="DIR", help="the folder to write into"
     )
 
-    command = add("status", _status, "show the processes, the workers and the store")
+    add("status", _status, "show the processes, the workers and the store")
     add("stop", _stop, "stop every process, and keep the data")

@@ -7,15 +7,16 @@ against the archive's signed index instead, in folders of our own and without ro
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 from enginekiln.base import atomic
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder
 from enginekiln.base.locking import exclusive
+from enginekiln.base.reporting import say
 
 PROGRAMS = ("buildbox-worker", "buildbox-casd", "buildbox-run-hosttools")
+SANDBOX_RUNNER = "buildbox-run-bubblewrap"
 MIRROR_VARIABLE = "ENGINEKILN_DEBIAN_MIRROR"
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _INSTEAD = f"Or put {', '.join(PROGRAMS)} on PATH."
@@ -28,14 +29,22 @@ exec "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries" "$root/bin/${
 
 
 def find_buildbox() -> dict[str, str]:
-    installed = {name: path for name in PROGRAMS if (path := shutil.which(name))}
-    if len(installed) == len(PROGRAMS):
+    """Those on PATH may lack the sandbox's runner."""
+    names = (*PROGRAMS, SANDBOX_RUNNER)
+    installed = {name: path for name in names if (path := shutil.which(name))}
+    if installed.keys() >= set(PROGRAMS):
         return {name: os.path.abspath(path) for name, path in installed.items()}
     folder = (cache_folder() / "tools/buildbox").absolute()
     with exclusive(folder):
         if not folder.is_dir():
             _unpack(folder)
-    return {name: str(folder / "launchers" / name) for name in PROGRAMS}
+        launchers = {name: folder / "launchers" / name for name in names}
+        for launcher in launchers.values():
+            if not launcher.exists():
+                with atomic.replacing(launcher) as scratch:
+                    scratch.write_text(_LAUNCHER)
+                    scratch.chmod(0o755)
+    return {name: str(path) for name, path in launchers.items()}
 
 
 def _unpack(folder: Path) -> None:
@@ -45,14 +54,10 @@ def _unpack(folder: Path) -> None:
             f"debian-archive-keyring. Install them. {_INSTEAD}"
         )
     mirror = os.environ.get(MIRROR_VARIABLE) or _configured_mirror()
-    print(f"Setting up buildbox in {folder}", file=sys.stderr)
+    say(f"Setting up buildbox in {folder}")
     with atomic.scratch_beside(folder) as apt, atomic.replacing(folder) as scratch:
         for package in _download(mirror, apt):
             _run("dpkg-deb", "-x", package, scratch)
-        (scratch / "launchers").mkdir()
-        for name in PROGRAMS:
-            (scratch / "launchers" / name).write_text(_LAUNCHER)
-            (scratch / "launchers" / name).chmod(0o755)
 
 
 def _configured_mirror() -> str:

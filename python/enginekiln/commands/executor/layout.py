@@ -29,6 +29,16 @@ class Layout(NamedTuple):
         return self.folder / "run"
 
     @property
+    def mark(self) -> Path:
+        """Says that the folder is an executor's."""
+        return self.folder / ".run.lock"
+
+    @property
+    def unsettled(self) -> Path:
+        """There from the first step of a start or a stop to its last, so also after a kill."""
+        return self.run / "unsettled"
+
+    @property
     def last_refusal(self) -> Path:
         """Bazel reports a failed upload without the server's reason, so the store notes it here."""
         return self.run / "refused"

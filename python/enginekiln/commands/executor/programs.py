@@ -6,10 +6,11 @@ import socket
 from pathlib import Path
 from typing import NamedTuple
 
+from enginekiln.commands.executor.buildbox import SANDBOX_RUNNER
 from enginekiln.commands.executor.certificates import CLIENT_FILES
 from enginekiln.commands.executor.layout import Layout
 from enginekiln.commands.executor.settings import NO_GPU, Settings
-from enginekiln.commands.executor.software import Software
+from enginekiln.commands.executor.software import SYSTEM_PATH, Software
 from enginekiln.gpu import gpus
 
 # A result takes about 200 bytes there.
@@ -88,7 +89,9 @@ def _connection(layout: Layout, settings: Settings, service: str) -> list[str]:
     return [f"--{service}-{key}={value}" for key, value in (options | {"retry-limit": "6"}).items()]
 
 
-def worker_programs(buildbox: dict[str, str], layout: Layout, settings: Settings) -> list[Program]:
+def worker_programs(
+    buildbox: dict[str, str], layout: Layout, settings: Settings, confined: bool
+) -> list[Program]:
     local = f"unix:{layout.sockets}/cache"
     cache = [buildbox["buildbox-casd"], f"--bind={local}", *_connection(layout, settings, "cas")]
     cache += [f"--quota-high={settings.worker_cache_bytes}", "--shutdown-deadline=2"]
@@ -102,12 +105,14 @@ def worker_programs(buildbox: dict[str, str], layout: Layout, settings: Settings
                 "--graceful-shutdown-timeout=1",
                 f"--cas-remote={local}",
             ),
-            f"--buildbox-run={buildbox['buildbox-run-hosttools']}",
+            f"--buildbox-run={buildbox[SANDBOX_RUNNER if confined else 'buildbox-run-hosttools']}",
             "--runner-arg=--staging-mode=copy-or-link",
             *(f"--concurrent-jobs={slot.jobs}", f"--platform=gpu={slot.gpu}"),
             worker_id(layout, slot),
         ]
         environment = {"CUDA_VISIBLE_DEVICES": slot.device, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        if confined:
+            environment["PATH"] = f"{layout.sockets}:{SYSTEM_PATH}"
         # Containers point at the driver's libraries this way.
         if slot.device and (libraries := os.environ.get("LD_LIBRARY_PATH")):
             environment["LD_LIBRARY_PATH"] = libraries

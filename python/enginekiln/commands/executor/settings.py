@@ -22,11 +22,12 @@ class Settings(NamedTuple):
     worker_cache_bytes: int = 30 << 30
     jobs: int | None = None  # None: as many as the cores and memory allow.
     gpus: tuple[str, ...] | None = None  # Architectures; None: those that the driver reports.
+    sandbox: bool = True  # Where the machine allows one.
 
     @classmethod
     def read(cls, folder: Path) -> "Settings | None":
         def build(fields: document.Fields) -> Settings:
-            gpus = fields["gpus"]
+            gpus, fields = fields["gpus"], {"sandbox": True, **fields}
             return cls(**{name: fields[name] for name in cls._fields})._replace(
                 address=Address.parse(fields["address"]),
                 names=tuple(fields["names"]),

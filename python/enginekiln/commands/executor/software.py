@@ -25,9 +25,21 @@ class Software(NamedTuple):
         """None of the user's: actions inherit it, and gRPC would follow a proxy variable."""
         return {"PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8", "OPENSSL_CONF": "/dev/null"}
 
-    def run(self, what: str, *command: str | Path, folder: Path | None = None) -> str:
+    def run(
+        self,
+        what: str,
+        *command: str | Path,
+        folder: Path | None = None,
+        stdin: int = subprocess.DEVNULL,
+    ) -> str:
         result = subprocess.run(
-            command, cwd=folder, env=self.environment, capture_output=True, text=True, check=False
+            command,
+            stdin=stdin,
+            cwd=folder,
+            env=self.environment,
+            capture_output=True,
+            text=True,
+            check=False,
         )
         if result.returncode:
             output = (result.stdout + result.stderr).strip().splitlines()[-8:]

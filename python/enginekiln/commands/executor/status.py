@@ -1,34 +1,39 @@
 """What a running executor has: processes, workers and stored bytes."""
 
+import json
 from contextlib import suppress
+from typing import Any
 
 from enginekiln.base.errors import InputError
 from enginekiln.commands.executor import programs, supervision
 from enginekiln.commands.executor.layout import Layout
+from enginekiln.commands.executor.sandbox import Sandbox
 from enginekiln.commands.executor.settings import Settings
 from enginekiln.commands.executor.software import Software, install_software
 
+_WORKERS = """
+select json_object_agg(
+    bot_id, json_build_object('gpu', property_label, 'jobs', max_capacity) order by bot_id
+) from bots join property_labels on name = bot_name where expiry_time > now() at time zone 'utc'
+"""
 
-def _query(software: Software, layout: Layout, statement: str) -> list[list[str]] | None:
-    psql = (software.program("psql"), "-XAt", "-h", layout.sockets, "-U", "grid", "postgres")
+
+def _query(software: Software, layout: Layout, statement: str) -> Any:  # noqa: ANN401 - JSON
+    """None if the database gives no answer."""
+    database = f"host={layout.sockets} user=grid dbname=postgres connect_timeout=10"
+    psql = (software.program("psql"), "-XAt", database, "-c", statement)
     try:
-        rows = software.run("ask the database", *psql, "-c", statement).splitlines()
+        return json.loads(software.run("ask the database", *psql).strip() or "null")
     except InputError:
         return None
-    return [row.rsplit("|", 2) for row in rows]
 
 
 def database_is_ready(software: Software, layout: Layout) -> bool:
-    return _query(software, layout, "select 1") is not None
+    return _query(software, layout, "select to_json(true)") is True
 
 
 def workers(software: Software, layout: Layout) -> dict[str, dict[str, object]]:
-    statement = (
-        "select bot_id, property_label, max_capacity from bots join property_labels on "
-        "name = bot_name where expiry_time > now() at time zone 'utc' order by bot_id"
-    )
-    rows = _query(software, layout, statement) or []
-    return {name: {"gpu": gpu, "jobs": int(jobs)} for name, gpu, jobs in rows}
+    return _query(software, layout, _WORKERS) or {}
 
 
 def _stored_bytes(layout: Layout) -> int:
@@ -49,23 +54,23 @@ def describe(layout: Layout) -> dict[str, object]:
     settings = Settings.read(layout.folder)
     if not settings or not supervision.is_running(layout):
         return {"running": False, "healthy": False}
-    software = install_software()
-    lines = supervision.control(software, layout, "status").splitlines()
-    processes = {name: state.lower() for name, state, *_ in map(str.split, lines)}
-    for name in processes:
-        if (layout.run / f"{name}.failed").exists():
-            processes[name] = "restarting"
+    processes = {}
+    with suppress(InputError):  # It is starting or stopping.
+        processes = supervision.states(layout)
+    sandbox = Sandbox.read(layout)
+    confinement = {"on": bool(sandbox.command), "obstacle": sandbox.obstacle}
     report: dict[str, object] = {
         "running": True,
-        "healthy": set(processes.values()) == {"running"},
+        "healthy": set(processes.values()) == {"running"} and not layout.unsettled.exists(),
         "address": f"{'grpcs' if settings.uses_tls else 'grpc'}://{settings.address}",
         "processes": processes,
+        "sandbox": confinement if "worker-cache" in processes else None,
     }
     if not settings.serves:
         offers = {programs.worker_id(layout, slot): slot for slot in programs.slots(settings)}
         return report | {"workers": {n: {"gpu": s.gpu, "jobs": s.jobs} for n, s in offers.items()}}
     return report | {
-        "workers": workers(software, layout),
+        "workers": workers(install_software(), layout),
         "store": {"bytes": _stored_bytes(layout), "limit": settings.store_bytes},
         "refused": _last_refusal(layout),
     }

@@ -39,6 +39,8 @@ def _run(command: list[str], environment: dict[str, str], failed: Path) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, watched)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    if os.getppid() != int(failed.with_name("pid").read_text()):
+        return  # The supervisor died before that call, so no signal will come.
     child = subprocess.Popen(command, env=environment, preexec_fn=prepare)  # noqa: PLW1509
     signal.alarm(_STEADY_SECONDS)
     stopping = False
@@ -58,6 +60,8 @@ def _run(command: list[str], environment: dict[str, str], failed: Path) -> None:
             os.waitpid(orphan, 0)
     if not stopping:
         failed.touch()
+        with failed.with_suffix(".endings").open("a") as tally:
+            tally.write("|")
         time.sleep(1)  # The supervisor starts it again at once.
 
 
