@@ -9,18 +9,20 @@ import threading
 import urllib.parse
 import urllib.request
 from collections.abc import Iterator
-from html.parser import HTMLParser
 from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
+from enginekiln.fetch.index_page import ACCEPTED, Link, link_to, read_links
 from enginekiln.fetch.pin import canonical_name
 from enginekiln.fetch.transport import NotFoundError, TransferError, Transport
 
 # Only pip's own parser merges its files, variables and defaults as pip does. A Python without
 # pip usually still has the wheel that it seeds virtual environments from.
 _ASK_PIP = """
-import glob, json, sys, sysconfig
+import sys
+sys.path = list(filter(None, sys.path))  # Not the working folder.
+import glob, json, sysconfig
 sys.path += glob.glob(sysconfig.get_path("stdlib") + "/ensurepip/_bundled/pip-*.whl")
 sys.path += glob.glob("/usr/share/python-wheels/pip-*.whl")
 from pip._internal.commands import create_command
@@ -29,21 +31,16 @@ print(json.dumps(vars(create_command("download").parse_args([])[0]), default=str
 _ASKING = threading.Lock()
 
 
-class Link(NamedTuple):
-    file: str
-    url: str
-    sha256: str | None
-
-
 class PipClient(NamedTuple):
     indexes: list[str]
     find_links: list[str]
+    constraints: list[str]  # The addresses of files.
     transport: Transport
 
     def links(self, project: str, failures: list[str]) -> Iterator[Link]:
         """The project's files, local places first. Unreadable places go to `failures`."""
         pages = [f"{index.rstrip('/')}/{canonical_name(project)}/" for index in self.indexes]
-        for place in sorted(map(_as_url, self.find_links + pages), key=lambda u: u[:5] != "file:"):
+        for place in sorted(dict.fromkeys(self.find_links + pages), key=is_remote):
             try:
                 yield from self._links_at(place)
             except NotFoundError:
@@ -52,37 +49,35 @@ class PipClient(NamedTuple):
                 failures.append(str(error))
 
     def _links_at(self, url: str) -> Iterator[Link]:
-        if url.startswith("file:"):
-            folder = Path(urllib.request.url2pathname(urllib.parse.urlsplit(url).path))
-            if folder.is_dir():
-                yield from (Link(f.name, f.as_uri(), None) for f in sorted(folder.iterdir()))
-                url = (folder / "index.html").as_uri()
-        text, base = self.transport.page(url)
-        anchors = _Anchors()
-        anchors.feed(text)
-        origin = urllib.parse.urlsplit(url)
-        for target in anchors.targets:
-            parts = urllib.parse.urlsplit(urllib.parse.urljoin(base, target))
-            if parts.netloc == origin.netloc.rpartition("@")[2]:
-                parts = parts._replace(netloc=origin.netloc)  # The index's login serves its files.
-            file = urllib.parse.unquote(parts.path.rpartition("/")[2])
-            sha256 = dict(urllib.parse.parse_qsl(parts.fragment)).get("sha256")
-            yield Link(file, parts.geturl(), sha256)
+        path = urllib.request.url2pathname(urllib.parse.urlsplit(url).path)
+        if not is_remote(url) and os.path.isdir(path):
+            for file in sorted(Path(path).iterdir()):
+                if file.suffix in (".html", ".htm"):
+                    yield from self._links_at(file.as_uri())
+                else:
+                    yield Link(file.name, file.as_uri())
+        elif path.endswith((".whl", ".tar.gz", ".zip")):
+            yield link_to(url)
+        else:
+            yield from read_links(self.transport.page(url, ACCEPTED))
 
 
-class _Anchors(HTMLParser):
-    def __init__(self) -> None:
-        super().__init__()
-        self.targets: list[str] = []
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        if tag == "a" and (target := dict(attrs).get("href")):
-            self.targets.append(target)
+def is_remote(url: str) -> bool:
+    return not url.startswith("file:")
 
 
 def _as_url(place: str) -> str:
-    is_url = "://" in place or place.startswith("file:")
-    return place if is_url else Path(place).expanduser().resolve().as_uri()
+    if "://" not in place and is_remote(place):
+        return Path(os.path.expanduser(place)).resolve().as_uri()
+    try:
+        _ = urllib.parse.urlsplit(place).port
+    except ValueError:
+        # Not Python's own words, which may quote a password.
+        raise InputError(
+            f"pip's settings hold a bad address, which ends in {place.rpartition('@')[2]}. "
+            "Correct it, and escape a login's signs, such as / as %2F. See `pip config debug`."
+        ) from None
+    return place
 
 
 def pip_client() -> PipClient:
@@ -105,13 +100,19 @@ def _ask_pip() -> PipClient:
         raise InputError(f"pip cannot read its configuration: {reason}\nSee `pip config debug`.")
     options = json.loads(result.stdout.strip().rpartition("\n")[2])
     bundles = (options["cert"], *map(os.environ.get, ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")))
+    named = [] if options["no_index"] else [options["index_url"], *options["extra_index_urls"]]
+    indexes, find_links, constraints = (
+        list(map(_as_url, filter(None, places)))
+        for places in (named, options["find_links"], options["constraints"])
+    )
+    own_proxy = options["proxy"] or options.get("no_proxy_env")
     transport = Transport(
-        dict.fromkeys(("http", "https"), options["proxy"]) if options["proxy"] else {},
+        dict.fromkeys(("http", "https"), options["proxy"] or "") if own_proxy else {},
         ca_bundle=next(filter(None, bundles), None),
         client_certificate=options["client_cert"],
         unverified_hosts=tuple(options["trusted_hosts"]),
         timeout=float(options["timeout"]),
         retries=int(options["retries"]),
+        logins=(*indexes, *find_links),
     )
-    indexes = [] if options["no_index"] else [options["index_url"], *options["extra_index_urls"]]
-    return PipClient(indexes, options["find_links"], transport)
+    return PipClient(indexes, find_links, constraints, transport)

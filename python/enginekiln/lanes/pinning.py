@@ -17,8 +17,9 @@ from enginekiln.engines import ENGINES
 from enginekiln.engines.source import SourceTree
 from enginekiln.fetch.pin import canonical_name
 from enginekiln.fetch.pip_client import pip_client
+from enginekiln.fetch.transport import redact
 from enginekiln.lanes.lane import CUDA_RUNTIME, Lane, Release, Replacement
-from enginekiln.lanes.releases import best_wheel, open_release
+from enginekiln.lanes.releases import best_wheel, open_release, runs_on
 from enginekiln.lanes.resolver import Policy, Resolution, UnresolvableError, resolve_requirements
 from enginekiln.lanes.target import Target
 
@@ -49,7 +50,9 @@ def pin_lane(
         needs = [need for need in listed if "extra" not in str(need.marker)]
         policy = Policy(_tested_versions(tree), _checked(constraints, path), wheels_only=True)
     wanted = [f"{engine.name}=={engine.version}"]
-    policy = policy._replace(before=_release_date(wanted, target))
+    if files := tuple(pip_client().constraints):
+        note(f"pip's constraints bind this lock: {' '.join(map(redact, files))}")
+    policy = policy._replace(before=_release_date(wanted, target), constraint_files=files)
     # uv allows a pre-release only where a direct requirement names one.
     wanted += [str(need) for need in needs if need.specifier.prereleases]
     wanted += patched
@@ -145,7 +148,8 @@ class _Locking:
 def _nearest_with_wheel(name: str, version: Version, target: Target) -> Version | None:
     """For a version with no wheel, the next one of the same minor release that has one."""
     files: dict[Version, list[str]] = {}
-    for link in pip_client().links(name, []):
+    links = pip_client().links(name, [])
+    for link in (link for link in links if link.yanked is None and runs_on(link, target)):
         with suppress(InvalidWheelFilename, InvalidVersion):
             project, found, _, _ = parse_wheel_filename(link.file)
             if project == name and found >= version and found.release[:2] == version.release[:2]:

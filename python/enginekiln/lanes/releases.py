@@ -4,32 +4,36 @@ import functools
 import hashlib
 import re
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from packaging import tags
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from enginekiln.base import atomic, document
 from enginekiln.base.derived import kept
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.folders import cache_folder
+from enginekiln.base.reporting import note, warn
 from enginekiln.engines import find_engine
 from enginekiln.engines.engine import Engine
 from enginekiln.engines.sdist import index_sdist
 from enginekiln.engines.source import SourceTree, open_tree
 from enginekiln.fetch import store
+from enginekiln.fetch.index_page import Link
 from enginekiln.fetch.origins import origins
 from enginekiln.fetch.origins.origin import Origin
 from enginekiln.fetch.pin import Pin, canonical_name
-from enginekiln.fetch.pip_client import Link, pip_client
+from enginekiln.fetch.pip_client import is_remote, pip_client
 from enginekiln.lanes.lane import Lane, Release, find_lane, lane_files
 from enginekiln.lanes.target import Target
 from enginekiln.wheels.wheel import Wheel, WheelName
 
 _OLDEST_GLIBC, _NEWEST_GLIBC = 5, 39
+_BRIEF_SECONDS = 5
 
 
 class Spec(NamedTuple):
@@ -66,18 +70,42 @@ def find_release(engine: Engine, version_text: str, target: Target) -> Release:
         pin = lane.release.wheel
         if (pin.name, Version(pin.version), lane.target[:2]) == (engine.name, version, target[:2]):
             return lane.release
-    # An index never changes a file, so its answer is kept, and later builds work offline.
     pip = pip_client()
     question = repr((engine.name, str(version), *target[:2], pip.indexes, pip.find_links))
     answer = cache_folder() / "releases" / hashlib.sha256(question.encode()).hexdigest()
-    if answer.is_file():
-        return document.parse(answer.read_bytes(), str(answer), Release.from_fields)
-    links = _ask_indexes(engine, version, target)
-    pins = (Pin(engine.name, str(version), link.file, link.sha256 or "") for link in links)
+    # Files are added to a release and withdrawn, so the last answer only stands in for an index
+    # that gives none. With one at hand, no index is worth a long wait.
+    last = _last_answer(answer)
+    at_hand = [pin for pin in last or () if pin]
+    if at_hand and all(store.stored_path(pin.sha256).is_file() for pin in at_hand):
+        timeout = min(pip.transport.timeout, _BRIEF_SECONDS)
+        pip = pip._replace(transport=pip.transport._replace(retries=0, timeout=timeout))
+    else:
+        at_hand = []
+    failures: list[str] = []
+    listed = list(pip.links(engine.name, failures))
+    if failures:
+        listed += (Link(pin.file, "", pin.sha256) for pin in at_hand)
+    links = _choose_files(listed, engine, version, target, failures)
+    if failures:
+        instead = (
+            "its last answer is used" if not all(link.url for link in links) else "it is skipped"
+        )
+        note(f"an index gave no answer, so {instead}: {failures[0]}")
+    if (reason := links[0].yanked) is not None:
+        warn(f"{links[0].file} was withdrawn from the index: {reason or 'it gives no reason'}")
+    spelled = str(parse_wheel_filename(links[0].file)[1])
+    pins = (Pin(engine.name, spelled, link.file, link.sha256 or "") for link in links)
     release = Release(*map(store.hashed, pins))
-    if all(link.sha256 for link in links):
+    if release != last and all(link.sha256 or is_remote(link.url) for link in links):
         atomic.write_bytes(answer, document.render(release.fields()))
     return release
+
+
+def _last_answer(path: Path) -> Release | None:
+    with suppress(FileNotFoundError, InputError):
+        return document.parse(path.read_bytes(), str(path), Release.from_fields)
+    return None
 
 
 def companion_release(spec: Spec, name: str) -> Release:
@@ -97,14 +125,13 @@ def companion_release(spec: Spec, name: str) -> Release:
 def cached_releases(engine: Engine) -> list[Release]:
     """Those of the lanes, and those asked for before, whose wheel is on disk."""
     known = [Lane.read(path).release for path in lane_files().values()]
-    for answer in sorted(cache_folder().glob("releases/[0-9a-f]*")):
-        known.append(document.parse(answer.read_bytes(), str(answer), Release.from_fields))
+    known += filter(None, map(_last_answer, sorted(cache_folder().glob("releases/[0-9a-f]*"))))
     own = (release for release in dict.fromkeys(known) if release.wheel.name == engine.name)
     return [release for release in own if store.stored_path(release.wheel.sha256).is_file()]
 
 
 def best_wheel(files: Iterable[str], target: Target) -> str | None:
-    """The wheel for this target that needs the oldest glibc."""
+    """The wheel for this target that needs the oldest glibc, in its latest build."""
     major, minor = map(int, target.python.split("."))
     platforms = [f"manylinux_2_{n}_{target.cpu}" for n in range(_OLDEST_GLIBC, _NEWEST_GLIBC + 1)]
     platforms += [
@@ -115,31 +142,49 @@ def best_wheel(files: Iterable[str], target: Target) -> str | None:
         *tags.compatible_tags((major, minor), f"cp{major}{minor}", platforms),
     ]
     rank = {tag: index for index, tag in enumerate(supported)}
-    ranked = [(rank[t], f) for f in files for t in parse_wheel_filename(f)[3] if t in rank]
-    return min(ranked)[1] if ranked else None
+    parsed = {file: parse_wheel_filename(file) for file in sorted(files)}
+    ranked = {
+        file: (-min(rank[tag] for tag in own if tag in rank), build)
+        for file, (_, _, build, own) in parsed.items()
+        if not own.isdisjoint(rank)
+    }
+    return max(ranked, key=ranked.__getitem__, default=None)
 
 
-def _ask_indexes(engine: Engine, version: Version, target: Target) -> list[Link]:
-    failures: list[str] = []
+def runs_on(link: Link, target: Target) -> bool:
+    """By the Python that the index says it requires. A target names no patch release."""
+    try:
+        required = SpecifierSet(str(link.requires_python or ""))
+    except InvalidSpecifier:
+        return True
+    return any(f"{target.python}.{patch}" in required for patch in (0, 99))
+
+
+def _choose_files(
+    listed: list[Link], engine: Engine, version: Version, target: Target, failures: list[str]
+) -> list[Link]:
+    """The wheel, and any sdist. A withdrawn file counts only if there is no other."""
     wheels: dict[str, Link] = {}
     sdists = []
     versions = set()
-    for link in pip_client().links(engine.name, failures):
-        if link.file == f"{engine.name}-{version}.tar.gz" and engine.uses_sdist:
-            sdists.append(link)
-        try:
-            name, found, _, _ = parse_wheel_filename(link.file)
-        except (InvalidWheelFilename, InvalidVersion):
-            continue
-        if name == engine.name:
-            versions.add(found)
-            if found == version:
-                wheels.setdefault(link.file, link)
-    if best := best_wheel(wheels, target):
-        return [wheels[best], *sdists[:1]]
+    for link in listed:
+        with suppress(ValueError):  # Not the name of a package's file.
+            if link.file.endswith(".tar.gz") and engine.uses_sdist:
+                if parse_sdist_filename(link.file) == (engine.name, version):
+                    sdists.append(link)
+            elif (named := parse_wheel_filename(link.file))[0] == engine.name:
+                if link.yanked is None:
+                    versions.add(named[1])
+                if named[1] == version:
+                    wheels.setdefault(link.file, link)
+    usable = [file for file, link in wheels.items() if runs_on(link, target)]
+    offered = [file for file in usable if wheels[file].yanked is None]
+    if best := best_wheel(offered, target) or best_wheel(usable, target):
+        return [wheels[best], *sorted(sdists, key=lambda link: link.yanked is not None)[:1]]
     newest = " ".join(map(str, sorted(versions)[-8:]))
     hints = [
         *failures,
+        *(f"{f} needs Python {w.requires_python}" for f, w in wheels.items() if f not in usable),
         f"The newest releases are: {newest}" if newest else "See `pip config list`.",
     ]
     raise InputError(

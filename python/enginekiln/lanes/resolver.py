@@ -14,10 +14,14 @@ import tomllib
 
 from enginekiln.base.document import Fields
 from enginekiln.base.errors import InputError
+from enginekiln.fetch import store
 from enginekiln.fetch.pin import Pin
-from enginekiln.fetch.pip_client import pip_client
+from enginekiln.fetch.pip_client import PipClient, is_remote, pip_client
 from enginekiln.lanes.releases import best_wheel
 from enginekiln.lanes.target import Target
+
+# uv's other variables choose indexes and versions, which is for pip's settings and the policy.
+_UV_SETTINGS = ("UV_CACHE_DIR", "UV_NO_CACHE", "UV_CONCURRENT_", "UV_HTTP_", "UV_KEYRING_")
 
 
 class UnresolvableError(InputError):
@@ -33,6 +37,7 @@ class Policy(NamedTuple):
     before: datetime | None = None  # Later uploads do not count.
     wheels_only: bool = False
     alone: bool = False  # Without what the requirements need.
+    constraint_files: tuple[str, ...] = ()  # Their addresses.
 
 
 class Resolution(NamedTuple):
@@ -51,6 +56,7 @@ def resolve_requirements(requirements: list[str], target: Target, policy: Policy
 
         options = [
             f"--constraints={file('constraints.txt', policy.constraints).as_uri()}",
+            *(f"--constraints={address}" for address in policy.constraint_files),
             f"--overrides={file('overrides.txt', policy.overrides).as_uri()}",
             # uv keeps the versions that its output file has already.
             f"--output-file={file('lock.txt', policy.preferred)}",
@@ -59,40 +65,67 @@ def resolve_requirements(requirements: list[str], target: Target, policy: Policy
         ]
         both = ["--only-binary=:all:"] if policy.wheels_only else []
         # Only this format has the extras, and only the other one has the files.
-        listed = _compile(requirements, target, [*options, *both, "--no-strip-extras"])
+        listed = _compile(requirements, target, [*options, *both, "--no-strip-extras", "--refresh"])
+        if direct := re.search(r"^([\w.-]+)(?:\[.*\])? @ ", listed, re.M):
+            raise InputError(
+                f"a requirement or a constraint names {direct[1]} by its address, and a lock holds "
+                "only an index's files. Name its version, and add the place to pip's find-links."
+            )
         chosen = re.findall(r"^([\w.-]+)(?:\[(.*)\])?==([^\s;]+)", listed, re.M)
         exact = [f"{name}=={version}" for name, _, version in chosen]
         lock = _compile(exact, target, [*both, "--no-deps", "--format=pylock.toml"])
     files = [(package, _file_of(package, target)) for package in tomllib.loads(lock)["packages"]]
     return Resolution(
-        [Pin(p["name"], p["version"], _file_name(f), f["hashes"]["sha256"]) for p, f in files],
+        [_pin_of(package, file) for package, file in files],
         {name: extras.replace(" ", "").split(",") for name, extras, _ in chosen if extras},
         {p["name"]: file["upload-time"] for p, file in files if "upload-time" in file},
     )
 
 
+def _environment(pip: PipClient) -> dict[str, str]:
+    """pip's settings in uv's words. Any user could read a login on the command line."""
+    transport = pip.transport
+    # A lock is for other machines too, so this one's local folders stay out if there is a choice.
+    remote = list(filter(is_remote, pip.indexes))
+    indexes = [index.replace(" ", "%20") for index in remote or pip.indexes]
+    places = filter(is_remote, pip.find_links) if remote else pip.find_links
+    bundle = "SSL_CERT_DIR" if os.path.isdir(transport.ca_bundle or "") else "SSL_CERT_FILE"
+    settings = {
+        "UV_INDEX_URL": "".join(indexes[:1]),
+        "UV_EXTRA_INDEX_URL": " ".join(indexes[1:]),
+        "UV_FIND_LINKS": ",".join(place.replace(",", "%2C") for place in places),
+        "UV_NATIVE_TLS": "1",  # The system's certificates, as for downloads.
+        bundle: transport.ca_bundle,
+        "SSL_CLIENT_CERT": transport.client_certificate,
+        **{f"{scheme}_proxy": proxy for scheme, proxy in transport.proxies.items()},
+    }
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if (name.startswith(_UV_SETTINGS) or not name.startswith("UV_"))
+        and not (transport.proxies and name.lower().endswith("_proxy"))
+    }
+    patience = {
+        "UV_HTTP_TIMEOUT": str(max(int(transport.timeout), 30)),  # Never below uv's own.
+        "UV_HTTP_RETRIES": str(transport.retries),
+    }
+    return patience | inherited | {name: value for name, value in settings.items() if value}
+
+
 def _compile(requirements: list[str], target: Target, options: list[str]) -> str:
     pip = pip_client()
-    # A lock is for other machines too, so this one's local folders stay out if there is a choice.
-    remote = [index for index in pip.indexes if not index.startswith("file:")]
-    indexes = remote or pip.indexes
-    places = [f"--index-url={indexes[0]}"] if indexes else ["--no-index"]
-    places += [f"--extra-index-url={index}" for index in indexes[1:]]
-    places += [f"--find-links={place}" for place in pip.find_links if not remote]
-    places += [f"--allow-insecure-host={host}" for host in pip.transport.unverified_hosts]
-    environment = os.environ | {f"{k}_proxy": v for k, v in pip.transport.proxies.items()}
-    if pip.transport.ca_bundle:
-        environment["SSL_CERT_FILE"] = pip.transport.ca_bundle
     platform = f"{target.cpu}-manylinux_{target.glibc.replace('.', '_')}"
     command = [
-        *(sys.executable, "-m", "uv", "pip", "compile", "-", "--no-config", "--no-header"),
+        *(sys.executable, "-P", "-m", "uv", "pip", "compile", "-", "--no-config", "--no-header"),
         *(f"--python={sys.executable}", f"--python-version={target.python}"),
-        *(f"--python-platform={platform}", "--index-strategy=unsafe-best-match", *places),
+        *(f"--python-platform={platform}", "--index-strategy=unsafe-best-match"),
+        *(f"--allow-insecure-host={host}" for host in pip.transport.unverified_hosts),
+        *([] if pip.indexes else ["--no-index"]),
     ]
     result = subprocess.run(
         [*command, *options],
         input="\n".join(requirements),
-        env=environment,
+        env=_environment(pip),
         capture_output=True,
         text=True,
         check=False,
@@ -111,6 +144,12 @@ def _file_of(package: Fields, target: Target) -> Fields:
     wheels = {_file_name(wheel): wheel for wheel in package.get("wheels", [])}
     best = best_wheel(wheels, target)
     chosen: Fields | None = wheels[best] if best else package.get("sdist")
-    if not chosen or "sha256" not in chosen.get("hashes", {}):
-        raise InputError(f"the index gives no hashed file of {package['name']}. Use one that does.")
+    if not chosen:
+        raise InputError(f"the index has no file of {package['name']} for {target}.")
     return chosen
+
+
+def _pin_of(package: Fields, file: Fields) -> Pin:
+    """Where the index gives another kind of hash, or none, the file is read."""
+    sha256 = file.get("hashes", {}).get("sha256", "").lower()
+    return store.hashed(Pin(package["name"], package["version"], _file_name(file), sha256))

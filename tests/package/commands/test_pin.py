@@ -1,3 +1,4 @@
+import hashlib
 import json
 
 import pytest
@@ -98,3 +99,48 @@ def test_a_new_lock_keeps_and_obeys_what_the_user_chose(project):
     bad = lane | {"constraints": {"--index-url=elsewhere": "an option"}}
     (project.root / "third_party/lanes/toy.json").write_text(json.dumps(bad))
     assert "bad constraint" in project.run("pin", "toy", "vllm==9.0", expect=1).stderr
+
+
+def test_pips_constraints_bind_the_lock(project):
+    toy.publish(project.index, requires=["held", "other"])
+    offer(project, "held", "1.0", "2.0")
+    offer(project, "other", "1.0", "2.0")
+    (project.root / "my limits").mkdir()
+    (project.root / "my limits/outer.txt").write_text("held<2  # slow\nunused==1\n-c inner.txt\n")
+    (project.root / "my limits/inner.txt").write_text("other<2\n")
+    project.environment["PIP_CONSTRAINT"] = (project.root / "my limits/outer.txt").as_uri()
+    versions, _, said = pin(project)
+    assert versions == {"held": "1.0", "other": "1.0"}
+    assert "outer.txt" in said
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [(None, "limits.txt"), ("held>2", "held>2"), ("held @ {wheel}", "names held by its address")],
+)
+def test_a_constraint_of_pips_that_cannot_hold_is_named(project, text, cause):
+    toy.publish(project.index, requires=["held"])
+    wheel = toy.write_wheel(project.index, {"held.py": ""}, "held", "1.0")
+    if text:
+        (project.root / "limits.txt").write_text(text.format(wheel=wheel.as_uri()))
+    (project.root / "pip.conf").write_text("[global]\nconstraint = limits.txt\n")
+    project.environment["PIP_CONFIG_FILE"] = str(project.root / "pip.conf")
+    said = project.run("pin", "toy", "vllm==9.0", expect=1).stderr
+    assert cause in said.partition("error:")[2]
+    assert not (project.root / "third_party").exists()
+
+
+def test_a_lock_follows_pips_places_and_none_of_uvs_own_settings(project):
+    toy.publish(project.index, requires=["listed", "linked"])
+    offer(project, "listed", "1.0", "2.0")
+    # The index has no page for it, and its link has no hash.
+    wheel = toy.write_wheel(project.root, {"linked.py": ""}, "linked", "1.0")
+    (project.index / "more").mkdir()
+    wheel = wheel.rename(project.index / "more" / wheel.name)
+    (project.root / "uv.py").write_text("raise SystemExit('the wrong uv')")
+    with dated_index(project, {}):
+        links = project.environment["PIP_INDEX_URL"].replace("simple", "more/")
+        project.environment |= {"PIP_FIND_LINKS": links, "UV_RESOLUTION": "lowest"}
+        versions, lane, _ = pin(project)
+    assert versions == {"linked": "1.0", "listed": "2.0"}
+    assert lane["runtime"][0]["sha256"] == hashlib.sha256(wheel.read_bytes()).hexdigest()
