@@ -1,3 +1,4 @@
+import json
 import shutil
 
 from support.executor import Executor, runners_of, wait_until
@@ -7,7 +8,8 @@ BUILD = 'step(name = "answer", script = "expr 6 \\\\* 7")'
 
 def test_only_holders_of_a_certificate_get_in(start, client, cleanup, tmp_path):
     executor = start("--tls", "--jobs", "0")
-    executor.run("certify", "builder", "-o", tmp_path / "credentials")
+    issued = executor.run("certify", "builder", "-o", tmp_path / "credentials", "--json").stdout
+    assert json.loads(issued)["server"] == executor.address
     assert (tmp_path / "credentials/client.key").stat().st_mode & 0o077 == 0
     with Executor(tmp_path / "stranger", "--tls", "--jobs", "0") as stranger:
         stranger.run("certify", "builder", "-o", tmp_path / "foreign")

@@ -8,7 +8,7 @@ from typing import Any
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.reporting import warn
 from enginekiln.base.size import parse_size
-from enginekiln.cli.options import Arguments, Commands, add_command, print_json
+from enginekiln.cli.options import Arguments, Commands, add_command, print_json, report
 from enginekiln.commands.executor import certificates, stack, status
 from enginekiln.commands.executor.address import Address
 from enginekiln.commands.executor.layout import Layout
@@ -79,45 +79,43 @@ def _join(arguments: Arguments) -> int:
 def _stop(arguments: Arguments) -> None:
     layout = _layout(arguments)
     stopped = stack.stop(layout)
-    if arguments.json:
-        print_json({"running": False, "stopped": stopped})
-    else:
-        print("Stopped." if stopped else f"No executor runs in {layout.folder}.")
+    said = "Stopped." if stopped else f"No executor runs in {layout.folder}."
+    report(arguments, {"running": False, "stopped": stopped}, said)
 
 
 def _started(arguments: Arguments) -> int:
-    report: dict[str, Any] = status.describe(_layout(arguments))
-    if (sandbox := report.get("sandbox")) and not sandbox["on"]:
+    found: dict[str, Any] = status.describe(_layout(arguments))
+    if (sandbox := found.get("sandbox")) and not sandbox["on"]:
         warn(
             "actions run with no sandbox, and can read the executor's keys and data: "
             f"{sandbox['obstacle']}."
         )
-    return _show(report, arguments)
+    return _show(found, arguments)
 
 
 def _status(arguments: Arguments) -> int:
     return _show(status.describe(_layout(arguments)), arguments)
 
 
-def _show(report: dict[str, Any], arguments: Arguments) -> int:
+def _show(found: dict[str, Any], arguments: Arguments) -> int:
     layout = _layout(arguments)
     if arguments.json:
-        print_json(report)
-    elif not report["running"]:
+        print_json(found)
+    elif not found["running"]:
         print(f"No executor runs in {layout.folder}. Start it with `enginekiln executor start`.")
     else:
-        print(f"Server: {report['address']}")
-        print("Processes:", ", ".join(f"{n} {state}" for n, state in report["processes"].items()))
-        for name, worker in report["workers"].items():
+        print(f"Server: {found['address']}")
+        print("Processes:", ", ".join(f"{n} {state}" for n, state in found["processes"].items()))
+        for name, worker in found["workers"].items():
             print(f"Worker {name}: gpu={worker['gpu']}, {worker['jobs']} at a time")
-        if sandbox := report["sandbox"]:
+        if sandbox := found["sandbox"]:
             print(f"Sandbox: {'on' if sandbox['on'] else 'off'}")
-        if store := report.get("store"):
+        if store := found.get("store"):
             print(f"Store: {store['bytes'] >> 20:,} of {store['limit'] >> 20:,} MiB")
-        if refused := report.get("refused"):
+        if refused := found.get("refused"):
             print(f"Last refused upload, at {refused}")
         print(f"Logs: {layout.logs}")
-    return 0 if report["healthy"] else 1
+    return 0 if found["healthy"] else 1
 
 
 def _certify(arguments: Arguments) -> None:
@@ -131,8 +129,12 @@ def _certify(arguments: Arguments) -> None:
     server = settings.address._replace(host=certificates.server_names(settings)[0])
     out = arguments.out
     certificates.certify_client(install_software(), layout.tls, server, arguments.name, out)
-    print(f"For Bazel, copy {out} into the workspace as {certificates.WORKSPACE_FOLDER}")
-    print(f"For a worker: enginekiln executor join {server} --credentials {out}")
+    report(
+        arguments,
+        {"credentials": out, "server": str(server)},
+        f"For Bazel, copy {out} into the workspace as {certificates.WORKSPACE_FOLDER}",
+        f"For a worker: enginekiln executor join {server} --credentials {out}",
+    )
 
 
 def _add_worker_options(command: argparse.ArgumentParser, jobs: str) -> None:
