@@ -19,7 +19,8 @@ def run(folder: Path, *arguments: str, stdin: bytes = b"") -> subprocess.Complet
         "GIT_CONFIG_NOSYSTEM": "1",
         "GIT_ATTR_NOSYSTEM": "1",
         "XDG_CONFIG_HOME": os.devnull,  # Holds the user's attributes and ignore files.
-        "GIT_CEILING_DIRECTORIES": str(folder.resolve().parent),
+        # In a repository further up, `git apply` would skip every file and report success.
+        "GIT_DIR": ".git",
         "LC_ALL": "C",
         "GIT_COMMITTER_NAME": "enginekiln",
         "GIT_COMMITTER_EMAIL": "",

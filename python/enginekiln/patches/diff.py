@@ -1,11 +1,13 @@
 """Unified diffs as values, and their one canonical spelling."""
 
+import hashlib
 import re
 from typing import NamedTuple
 
 from enginekiln.base.text import encode
 
 NO_NEWLINE = "\\ No newline at end of file\n"
+_NEXT_COMMIT = f"commit {'0' * 40}\n"
 
 
 class Hunk(NamedTuple):
@@ -20,6 +22,10 @@ class Hunk(NamedTuple):
     def after(self) -> list[str]:
         return [line[1:] for line in self.lines if line[0] != "-"]
 
+    @property
+    def has_context(self) -> bool:
+        return any(line[0] == " " for line in self.lines)
+
     def reversed(self) -> "Hunk":
         swap = {"+": "-", "-": "+", " ": " "}
         return self._replace(lines=tuple(swap[line[0]] + line[1:] for line in self.lines))
@@ -32,6 +38,9 @@ class FileDiff(NamedTuple):
     executable: bool | None = None  # None keeps the mode.
     copied: bool = False
     alias: str | None = None  # A plain diff's other name for the file.
+    blobs: tuple[str, str] = ("", "")  # How git's ids of the file before and after start.
+    open_ended: bool = False  # The text stops short in it: an editor trimmed it, or it is cut off.
+    number: int = 0  # Its place in the text.
 
     @property
     def paths(self) -> list[str]:
@@ -44,7 +53,7 @@ class FileDiff(NamedTuple):
 
 class Diff(NamedTuple):
     header: str
-    files: tuple[FileDiff, ...]
+    files: tuple[FileDiff, ...]  # Each starts from what those before it leave.
 
     @property
     def subject(self) -> str:
@@ -59,7 +68,20 @@ class Diff(NamedTuple):
 
     def render(self) -> bytes:
         """The edits alone, in git's format, whatever form they were read from."""
-        return encode("".join(map(_render_file, self.files)))
+        texts, changed = [], set[str]()
+        for file in self.files:
+            # Without this line, it would read as a copy of the file as it was at first.
+            late = file.old != file.new and file.new and file.old in changed
+            texts.append((file.number, (_NEXT_COMMIT if late else "") + _render_file(file)))
+            changed.add(file.path)
+        return encode("".join(text for _, text in sorted(texts, key=lambda pair: pair[0])))
+
+
+def is_blob(data: bytes, start_of_id: str) -> bool:
+    """Whether git has such an id for `data`, in a repository of either kind."""
+    blob = b"blob %d\0%s" % (len(data), data)
+    ids = (hashlib.new(name, blob, usedforsecurity=False) for name in ("sha1", "sha256"))
+    return bool(start_of_id) and any(full.hexdigest().startswith(start_of_id) for full in ids)
 
 
 def _quote(path: str) -> str:

@@ -1,6 +1,7 @@
 """Explains why a file's hunks do not fit it."""
 
 import difflib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from enginekiln.base.text import decode, lines_of
@@ -24,7 +25,7 @@ class Mismatch(NamedTuple):
         return text + "".join(f"\n    {row.rstrip()}" for row in rows[:40])
 
 
-def places(lines: list[str], block: list[str]) -> list[int]:
+def places(lines: Sequence[str | None], block: list[str]) -> list[int]:
     """Each index at which `block` stands in `lines`."""
     if not block:
         return []

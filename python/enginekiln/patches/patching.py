@@ -2,6 +2,7 @@
 
 import tempfile
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 from enginekiln.base import git
@@ -10,7 +11,8 @@ from enginekiln.base.text import decode
 from enginekiln.engines.engine import Role
 from enginekiln.engines.source import File, SourceTree
 from enginekiln.patches.diff import Diff, FileDiff
-from enginekiln.patches.mismatch import Mismatch, find_mismatch
+from enginekiln.patches.mismatch import Mismatch
+from enginekiln.patches.replay import replay
 from enginekiln.patches.series import Patch
 
 Files = dict[str, File | None]
@@ -54,10 +56,37 @@ class PatchedTree:
         """The files as the patch leaves them. The tree itself does not change."""
         diff = self.localize(patch)
         before = {path: self.get(path) for path in diff.paths}
+        expected = replay(diff.files, before)
+        if isinstance(expected, Mismatch):
+            raise PatchConflictError(patch, self.source, expected)
+        if clash := self._clash(before, expected):
+            raise InputError(
+                f"{patch.source} would make {clash} both a file and a folder. Rename one of them."
+            )
         after = git_apply(diff, before)
         if isinstance(after, str):
-            raise PatchConflictError(patch, self.source, _explain(diff, before, after))
+            raise InputError(f"git cannot apply {patch.source} to {self.source}: {after}")
+        if wrong := [path for path in before if after[path] != expected[path]]:
+            raise InputError(
+                f"git did not leave {wrong[0]} as {patch.source} says. Check the git on PATH, and "
+                f"that {tempfile.gettempdir()} keeps modes and the case of names, or set TMPDIR."
+            )
         return after
+
+    def _clash(self, before: Files, after: Files) -> str | None:
+        """Git sees only the files that a patch names, so it cannot find this."""
+        added = {path for path, file in after.items() if file and not before[path]}
+        if not added:
+            return None
+        changes = self.changes | after
+        paths = {path for path in (*self.source.paths, *changes) if changes.get(path, True)}
+        for path in sorted(added):
+            for parent in map(str, Path(path).parents):
+                if parent in paths:
+                    return parent
+        folders = tuple(f"{path}/" for path in added)
+        inside = [path for path in paths if path.startswith(folders)]
+        return next((f[:-1] for f in sorted(folders) for p in inside if p.startswith(f)), None)
 
     def commit(self, patch: Patch, files: Files) -> None:
         for path, file in files.items():
@@ -74,17 +103,39 @@ class PatchedTree:
 
 def git_apply(diff: Diff, before: Files) -> Files | str:
     """The resulting files, or git's complaint."""
-    if not diff.files:
-        return {}
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for path, file in before.items():
-            if file:
-                write_file(folder / path, file)
-        result = git.run(folder, "apply", "--whitespace=nowarn", "-", stdin=diff.render())
-        if result.returncode:
-            return decode(result.stderr).strip().rpartition("error: ")[2]
-        return {path: read_file(folder / path) for path in before}
+    files = dict(before)
+    for batch in _batches(diff.files):
+        options = ["--unidiff-zero"] if any(map(_lacks_context, batch.files)) else []
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            for path in batch.paths:
+                if file := files[path]:
+                    write_file(folder / path, file)
+            result = git.run(folder, "apply", "--whitespace=nowarn", *options, stdin=batch.render())
+            if result.returncode:
+                return decode(result.stderr).strip().rpartition("error: ")[2]
+            files |= {path: read_file(folder / path) for path in batch.paths}
+    return files
+
+
+def _batches(files: tuple[FileDiff, ...]) -> Iterator[Diff]:
+    """What one run of git gets right: no file twice, and edits with context or those without."""
+    batch: list[FileDiff] = []
+    paths, kinds = set[str](), set[bool]()
+    for file in files:
+        kind = {_lacks_context(file)} if file.hunks and file.old and file.new else set()
+        if paths.intersection(file.paths) or len(kinds | kind) > 1:
+            yield Diff("", tuple(batch))
+            batch, paths, kinds = [], set(), set()
+        batch.append(file)
+        paths.update(file.paths)
+        kinds |= kind
+    if batch:
+        yield Diff("", tuple(batch))
+
+
+def _lacks_context(file: FileDiff) -> bool:
+    return bool(file.old and file.new) and not all(hunk.has_context for hunk in file.hunks)
 
 
 def write_file(path: Path, file: File) -> None:
@@ -95,22 +146,6 @@ def write_file(path: Path, file: File) -> None:
 
 def read_file(path: Path) -> File | None:
     return File(path.read_bytes(), bool(path.stat().st_mode & 0o100)) if path.is_file() else None
-
-
-def _explain(diff: Diff, before: Files, complaint: str) -> Mismatch:
-    # A mail series may edit a file twice, so follow the files as they change.
-    files = dict(before)
-    for file in diff.files:
-        result = git_apply(Diff("", (file,)), {path: files[path] for path in file.paths})
-        if isinstance(result, str):
-            return _mismatch_of(file, files) or Mismatch(file.path, result)
-        files |= result
-    return Mismatch(diff.files[0].path, complaint)
-
-
-def _mismatch_of(diff: FileDiff, files: Files) -> Mismatch | None:
-    old = files[diff.old] if diff.old else None
-    return find_mismatch(diff, old.data if old else None, files[diff.path] is not None)
 
 
 def _syntax_error(path: str, file: File) -> str | None:

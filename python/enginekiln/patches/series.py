@@ -1,19 +1,26 @@
 """A folder of patches and the order in which they apply."""
 
 import hashlib
+import os
 import re
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base.document import FORMAT
 from enginekiln.base.errors import InputError
+from enginekiln.base.reporting import warn
 from enginekiln.base.text import decode_saved, encode
+from enginekiln.engines import engine_named
 from enginekiln.patches.diff import Diff
 from enginekiln.patches.diff_reader import read_diff
 
 UNPATCHED = "stock"
 MAX_PATCH_BYTES = 64 << 20
 _SUFFIXES = (".patch", ".diff")
+_OTHER_SUFFIXES = r"(?i)\.(eml|mbox|(patch|diff)\.(txt|gz|bz2|xz))$"
+_warn_once = cache(warn)
 
 
 class Patch(NamedTuple):
@@ -67,10 +74,16 @@ def patch_names(folder: Path, shown: str) -> list[str]:
         if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".") and not path.is_dir()
     )
     if not (folder / "series").exists():
+        if stray := next(_strays(folder), None):
+            raise InputError(
+                f"{shown}/{stray} would be left out. {_where_patches_go(shown)} "
+                "Or list the patches to apply in a file named `series`."
+            )
         return present
     names: list[str] = []
     text = decode_saved(read_patch_bytes(folder / "series", f"{shown}/series"), f"{shown}/series")
-    for number, line in enumerate(text.splitlines(), 1):
+    lines = text.splitlines()
+    for number, line in enumerate(lines, 1):
         where = f"{shown}/series:{number}"
         if name := entry_of(line, where):
             if name in names:
@@ -78,12 +91,47 @@ def patch_names(folder: Path, shown: str) -> list[str]:
             if not (folder / name).is_file():
                 raise InputError(f"{where}: there is no file {name}. Add it, or remove the line.")
             names.append(name)
-    for name in present:
-        if name not in names:
-            raise InputError(
-                f"{shown}/{name} is not in {shown}/series. Add a line for it, or remove the file."
+
+    def is_forgotten(name: str) -> bool:
+        return name not in names and not any(comments_out(line, name) for line in lines)
+
+    if name := next(filter(is_forgotten, present), ""):
+        raise InputError(
+            f"{shown}/{name} is not in {shown}/series. Add a line for it, or remove the file. "
+            f"The line `# {name}` keeps it and leaves it out."
+        )
+    for stray in _strays(folder):
+        if is_forgotten(top := stray.partition("/")[0]):
+            _warn_once(
+                f"{shown}/{stray} is not in the series, and is left out. "
+                f"{_where_patches_go(shown)} Or add the line `# {top}` to the series."
             )
+            break
     return names
+
+
+def comments_out(line: str, name: str) -> bool:
+    """Whether the line is a comment that starts with the name."""
+    return name in line and bool(re.match(rf"\s*#[#\s]*(\./)?{re.escape(name)}([\s:,;/]|$)", line))
+
+
+def _strays(folder: Path) -> Iterator[str]:
+    """What looks like a patch and is not read: it has another suffix, or is in a subfolder."""
+    for path in sorted(folder.glob("[!.]*")):
+        if not path.is_dir():
+            if re.search(_OTHER_SUFFIXES, path.name):
+                yield path.name
+        elif not engine_named(path.name):  # Not a companion's series.
+            for parent, folders, files in os.walk(path):
+                folders[:] = sorted(name for name in folders if name[0] != ".")
+                for name in sorted(files):
+                    is_patch = name.lower().endswith(_SUFFIXES) or re.search(_OTHER_SUFFIXES, name)
+                    if is_patch and name[0] != ".":
+                        yield str(Path(parent, name).relative_to(folder))
+
+
+def _where_patches_go(shown: str) -> str:
+    return f"To apply it, put it directly in {shown} as a .patch file."
 
 
 def entry_of(line: str, where: str) -> str:

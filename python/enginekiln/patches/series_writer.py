@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from enginekiln.base.text import decode_saved, encode
-from enginekiln.patches.series import entry_of, patch_names
+from enginekiln.patches.series import comments_out, entry_of, patch_names
 
 Writes = dict[Path, bytes | None]
 
@@ -34,22 +34,32 @@ def rewrite(folder: Path, patches: dict[str, bytes]) -> Writes:
     if list(patches) != old:
         series = folder / "series"
         text = decode_saved(series.read_bytes(), series) if series.exists() else ""
-        writes[series] = encode(_reordered(text, list(patches)))
+        unused = [path.name for path in folder.glob("*") if path.name not in old]
+        writes[series] = encode(_reordered(text, list(patches), unused))
     return writes
 
 
-def _reordered(text: str, names: list[str]) -> str:
-    """Comments above an entry move with it. Those at the top and at the end stay."""
+def _reordered(text: str, names: list[str], unused: list[str]) -> str:
+    """Comments above an entry move with it. Those at the top and at the end stay.
+
+    A line that comments out an `unused` file outlives the entry below it.
+    """
     blocks: dict[str, list[str]] = {}
     top: list[str] = []
     loose: list[str] = []
+    lasting = 0  # How many of the loose lines lead up to such a line.
     for line in text.splitlines():
-        if name := entry_of(line, "series"):
-            if not blocks:
-                top, loose = loose, []
-            blocks[name], loose = [*loose, line], []
+        name = entry_of(line, "series")
+        if name and not blocks:
+            top, loose, lasting = loose, [], 0
+        if name in names:
+            blocks[name], loose, lasting = [*loose, line], [], 0
+        elif name:
+            blocks[name], loose = [], loose[:lasting]
         else:
             loose.append(line)
+            if any(comments_out(line, file) for file in unused):
+                lasting = len(loose)
     if not blocks:
         top, loose = loose, []
     lines = top + [line for name in names for line in blocks.get(name, [name])] + loose
