@@ -1,24 +1,63 @@
 """Writes that either finish or leave nothing behind."""
 
+import fcntl
 import os
+import re
 import shutil
 import signal
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+# The owner of `.x.1234abcd.part` holds a lock on `.x.1234abcd.live`, which ends with its process.
+_LEFTOVER = re.compile(r"\..*\.[0-9a-f]{8}\.(part|live)", re.S)
+# An older enginekiln holds no such lock, so only age shows that it has gone.
+_SECONDS_UNTIL_ABANDONED = 3600
 
 
 @contextmanager
 def scratch_beside(target: Path) -> Iterator[Path]:
     """Yield an unused path on `target`'s file system, and remove what is left there."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".{target.name}.{os.urandom(4).hex()}.part")
-    try:
-        yield scratch
-    finally:
-        if scratch.is_dir() and not scratch.is_symlink():
-            shutil.rmtree(scratch)
-        scratch.unlink(missing_ok=True)
+    sweep(target.parent)
+    while True:
+        scratch = target.with_name(f".{target.name}.{os.urandom(4).hex()}.part")
+        with scratch.with_suffix(".live").open("xb") as claim:
+            with suppress(OSError):  # Where nothing can be locked, nothing is swept either.
+                fcntl.flock(claim, fcntl.LOCK_EX)
+            if not os.path.exists(claim.name):  # A sweep was quicker than the lock.
+                continue
+            try:
+                yield scratch
+            finally:
+                _remove(scratch)
+            return
+
+
+def sweep(folder: Path) -> None:
+    """Remove the scratch files of processes that were killed, and of no others."""
+    for path in folder.glob(".*"):
+        if not _LEFTOVER.fullmatch(path.name):
+            continue
+        scratch = path.with_suffix(".part")
+        with suppress(OSError):
+            if path != scratch:
+                with path.open("r+b") as claim:
+                    fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    _remove(scratch)
+            elif (
+                not scratch.with_suffix(".live").exists()
+                and time.time() - scratch.lstat().st_mtime > _SECONDS_UNTIL_ABANDONED
+            ):
+                _remove(scratch)
+
+
+def _remove(scratch: Path) -> None:
+    if scratch.is_dir() and not scratch.is_symlink():
+        shutil.rmtree(scratch)
+    scratch.unlink(missing_ok=True)
+    scratch.with_suffix(".live").unlink(missing_ok=True)
 
 
 @contextmanager
@@ -43,26 +82,3 @@ def uninterrupted() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def write_all(files: Mapping[Path, bytes | None]) -> None:
-    """Write or, for None, remove every file. After a failure, all are as they were."""
-    with ExitStack() as scratches:
-        written = {}
-        for path, data in files.items():
-            if data is not None:
-                written[path] = scratches.enter_context(scratch_beside(path))
-                written[path].write_bytes(data)
-        with uninterrupted(), ExitStack() as undo:
-            for path in files:
-                if path.exists():
-                    old = scratches.enter_context(scratch_beside(path))
-                    shutil.copy2(path, old, follow_symlinks=False)
-                    undo.callback(old.replace, path)
-                else:
-                    undo.callback(path.unlink, missing_ok=True)
-                if path in written:
-                    written[path].replace(path)
-                else:
-                    path.unlink(missing_ok=True)
-            undo.pop_all()

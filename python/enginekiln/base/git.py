@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 from enginekiln.base.errors import InputError
+from enginekiln.base.locking import held_descriptors
 from enginekiln.base.text import decode
 
 # Bazel's actions name the pinned git here.
@@ -22,6 +23,8 @@ def run(folder: Path, *arguments: str, stdin: bytes = b"") -> subprocess.Complet
         # In a repository further up, `git apply` would skip every file and report success.
         "GIT_DIR": ".git",
         "LC_ALL": "C",
+        "GIT_AUTHOR_NAME": "enginekiln",
+        "GIT_AUTHOR_EMAIL": "",
         "GIT_COMMITTER_NAME": "enginekiln",
         "GIT_COMMITTER_EMAIL": "",
     }
@@ -36,6 +39,7 @@ def run(folder: Path, *arguments: str, stdin: bytes = b"") -> subprocess.Complet
             input=stdin,
             capture_output=True,
             check=False,
+            pass_fds=held_descriptors(),
         )
     except FileNotFoundError:
         raise InputError("git applies the patches, and it is not on PATH. Install it.") from None

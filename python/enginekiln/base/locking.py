@@ -1,13 +1,16 @@
 """Keeps processes out of each other's way."""
 
 import fcntl
-import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from enginekiln.base.folders import cache_folder
+from enginekiln.base.errors import InputError
+from enginekiln.base.reporting import say
+
+# The descriptor of each folder that this process has locked, by its device and inode.
+_held: dict[tuple[int, int], int] = {}
 
 
 @contextmanager
@@ -20,8 +23,65 @@ def exclusive(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def exclusive_folder(folder: Path) -> Iterator[None]:
-    """Keep other processes from changing a user's folder, and leave no lock file in it."""
-    name = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]
-    with exclusive(cache_folder() / "locks" / name):
-        yield
+def exclusive_folder(*folders: Path) -> Iterator[None]:
+    """Keep other processes from changing a user's folders.
+
+    The lock is on the folder itself, so it leaves no file, and holds for every path, cache and
+    container by which the folder is reached. A missing folder is made, and removed if left empty.
+    """
+    order = list(folders)
+    while True:
+        # Waiting for one folder while holding another could deadlock.
+        with ExitStack() as locks:
+            tries = ((f, locks.enter_context(_locked(f, wait=n == 0))) for n, f in enumerate(order))
+            busy = next((folder for folder, is_ours in tries if not is_ours), None)
+            if busy is None:
+                yield
+                return
+        order.insert(0, order.pop(order.index(busy)))
+
+
+def held_descriptors() -> list[int]:
+    """A child that inherits these keeps the folders locked if it outlives this process."""
+    return list(_held.values())
+
+
+@contextmanager
+def _locked(folder: Path, wait: bool) -> Iterator[bool]:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Name a folder, or move that file away.")
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as undo:
+        try:
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            undo.callback(os.close, descriptor)
+            status = os.fstat(descriptor)
+            key = status.st_dev, status.st_ino
+            # Whoever had it may have removed it.
+            is_ours = key in _held or (
+                _take(descriptor, folder, wait) and os.path.samestat(status, folder.stat())
+            )
+        except FileNotFoundError:
+            is_ours = False
+        if is_ours and key not in _held:
+            _held[key] = descriptor
+            undo.callback(_held.pop, key)
+            undo.callback(_remove_if_empty, missing)
+        yield is_ours
+
+
+def _take(descriptor: int, folder: Path, wait: bool) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    if wait:
+        say(f"Waiting for another command that changes {folder}")
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    return wait
+
+
+def _remove_if_empty(folders: list[Path]) -> None:
+    with suppress(OSError):
+        for folder in folders:
+            folder.rmdir()

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from enginekiln.base.document import FORMAT
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.gpu.arch import ARCHITECTURES
-from enginekiln.lanes.lane import lane_files
+from enginekiln.lanes.lane import Lane, lane_files
 from enginekiln.lanes.platforms import PLATFORMS
 from enginekiln.lanes.releases import Spec, resolve
 from enginekiln.lanes.target import DEFAULT_CPU, DEFAULT_PYTHON, Target
@@ -120,4 +120,7 @@ def chosen_series(spec: Spec, folder: Path | None) -> list[Patch]:
                 "Turn a script or an overlay folder into a patch with `enginekiln import`."
             )
         return patches
-    return read_series_if_any(spec.patches) if spec.patches else []
+    patches = read_series_if_any(spec.patches) if spec.patches else []
+    if spec.lane and Lane.read(spec.lane.path) != spec.lane:
+        raise InputError(f"the lane {spec.lane.name} changed while it was read. Run this again.")
+    return patches

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from enginekiln.base import transaction
 from enginekiln.base.errors import InputError, UsageError
-from enginekiln.base.locking import exclusive_folder
 from enginekiln.base.reporting import say, warn
 from enginekiln.base.size import parse_size
 from enginekiln.cli.options import (
@@ -21,6 +21,7 @@ from enginekiln.commands import upgrading
 from enginekiln.commands.checking import Verdict, check_series, survey
 from enginekiln.commands.editing import export_part, open_part
 from enginekiln.commands.importing import sandbox, scripts
+from enginekiln.commands.importing.repeats import import_once
 from enginekiln.commands.importing.workflow import import_patch
 from enginekiln.commands.parts import changing, part_of
 from enginekiln.lanes.lane import Lane, companion_folders, workspace_root
@@ -47,10 +48,18 @@ def _import(arguments: Arguments) -> None:
     own = spec.patches if spec.lane and spec.lane.root == workspace_root() else None
     if not (folder := arguments.patches or own):
         raise UsageError("give --patches the folder of the series to add to")
-    with open_release(spec.release) as release, exclusive_folder(folder):
-        patch = import_patch(
-            release, spec.target, arguments.source, folder, options, arguments.force
-        )
+    # A companion's release changes with its lane.
+    lanes_own = [spec.lane.patches] if spec.lane and folder == own else []
+    with transaction.changing(folder, *lanes_own) as resumed:
+        spec = chosen_spec(arguments) if spec.lane else spec  # It may have moved during the wait.
+        source, force = arguments.source, arguments.force
+        with open_release(spec.release) as release:
+            patch = import_once(
+                source,
+                folder,
+                resumed,
+                lambda to: import_patch(release, spec.target, source, to, options, force),
+            )
     report(arguments, {"path": patch}, patch)
 
 

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from enginekiln.base import atomic
+from enginekiln.base import transaction
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.cli.options import (
     Arguments,
@@ -62,14 +62,16 @@ def _pin(arguments: Arguments) -> None:
     if not re.fullmatch(r"[a-z][a-z0-9_]*", arguments.lane):
         raise UsageError("a lane's name holds lower-case letters, digits and underscores only")
     path = (workspace_root() or Path()) / LANES / f"{arguments.lane}.json"
-    spec = chosen_spec(arguments)
-    # What the user chose outlasts a new lock, but a damaged lane does not stand in its way.
-    earlier = None
-    with suppress(InputError, FileNotFoundError):
-        earlier = Lane.read(path)
-    needs = patched_requirements(spec, read_series_if_any(earlier.patches) if earlier else [])
-    target = spec.target._replace(python=arguments.python)
-    atomic.write_bytes(path, pin_lane(path, spec.release, target, earlier, needs).render())
+    with transaction.changing(path.parent):
+        spec = chosen_spec(arguments)
+        # What the user chose outlasts a new lock, but a damaged lane does not stand in its way.
+        earlier = None
+        with suppress(InputError, FileNotFoundError):
+            earlier = Lane.read(path)
+        needs = patched_requirements(spec, read_series_if_any(earlier.patches) if earlier else [])
+        target = spec.target._replace(python=arguments.python)
+        lane = pin_lane(path, spec.release, target, earlier, needs)
+        transaction.write_all({path: lane.render()})
     report(arguments, {"path": path, "release": str(spec.release)}, path)
 
 

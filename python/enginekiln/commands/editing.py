@@ -1,29 +1,22 @@
 """Moves a series into a work tree and back, and loses no work on either side."""
 
 import hashlib
-import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
-from enginekiln.base import atomic, document
 from enginekiln.base.errors import InputError
+from enginekiln.base.reporting import note
+from enginekiln.base.transaction import Writes, write_all
 from enginekiln.build.plan import make_plan
-from enginekiln.commands.worktree import Commit, WorkTree, message_of
+from enginekiln.commands.worktree import Commit, Sync, WorkTree, message_of
 from enginekiln.lanes.lane import Release
 from enginekiln.lanes.releases import open_release
 from enginekiln.lanes.target import Target
 from enginekiln.patches.diff_reader import read_diff
 from enginekiln.patches.patching import Files, PatchConflictError, PatchedTree
 from enginekiln.patches.series import Patch, read_series_if_any
-from enginekiln.patches.series_writer import Writes, new_name, rewrite, with_header
-
-
-class Sync(NamedTuple):
-    """When the series and the work tree last agreed."""
-
-    series: str  # A digest of the release and the folder.
-    root: str
-    head: str
+from enginekiln.patches.series_writer import new_name, rewrite, with_header
 
 
 class Part(NamedTuple):
@@ -36,52 +29,48 @@ class Part(NamedTuple):
     target: Target
 
     @property
-    def _sync_file(self) -> Path:
-        return self.tree.folder / ".git/enginekiln.json"
-
-    @property
-    def sync(self) -> Sync | None:
-        path = self._sync_file
-        if not path.exists():
-            return None
-        return document.parse(
-            path.read_bytes(), str(path), lambda f: Sync(*map(f.__getitem__, Sync._fields))
-        )
-
-    def mark_in_sync(self) -> None:
-        sync = Sync(self.digest, self.tree.root, self.tree.head)
-        atomic.write_bytes(self._sync_file, document.render(sync._asdict()))
-
-    @property
     def series(self) -> list[Patch]:
         return read_series_if_any(self.patches)
 
     @property
     def digest(self) -> str:
-        files = [(patch.name, (self.patches / patch.name).read_bytes()) for patch in self.series]
-        return hashlib.sha256(repr((self.release.wheel.sha256, files)).encode()).hexdigest()
+        return self.digest_of({p.name: (self.patches / p.name).read_bytes() for p in self.series})
+
+    def digest_of(self, files: dict[str, bytes]) -> str:
+        state = self.release.wheel.sha256, list(files.items())
+        return hashlib.sha256(repr(state).encode()).hexdigest()
 
     @property
     def has_unsaved_work(self) -> bool:
-        sync, tree = self.sync, self.tree
+        sync, tree = self.tree.sync, self.tree
         return bool(sync and (tree.is_rebasing or tree.head != sync.head or tree.uncommitted()))
 
 
 def open_part(part: Part) -> None:
-    if (sync := part.sync) and sync.series == part.digest:
+    digest = part.digest
+    if (sync := part.tree.sync) and sync.series == digest:
         return
     if part.has_unsaved_work:
         raise InputError(
             f"{part.patches} has changed, and {part.tree.folder} holds work that is not exported. "
-            f"Keep the work tree's with `enginekiln export {part.name} --force`, or move that "
-            "folder away to start from the series."
+            f"{_ways_out(part)}"
         )
-    with open_release(part.release) as source:
-        patches = part.series
-        if not part.tree.exists:
-            part.tree.create()
-        part.tree.check_out(part.tree.record(source, patches)[1])
-    part.mark_in_sync()
+    place = nullcontext(part.tree) if part.tree.exists else part.tree.creating()
+    with open_release(part.release) as source, place as tree:
+        last = tree.record(source, part.series)[1]
+        tree.start_moving()
+        tree.check_out(last)
+        write_all(tree.in_sync_with(digest))
+
+
+def _ways_out(part: Part) -> str:
+    """For a series and a work tree that have both changed. The way that loses nothing is first."""
+    text = f"To keep both, move {part.tree.folder} away, start again, and bring its commits over."
+    commits = [] if part.tree.is_rebasing else part.tree.commits()
+    known = {commit.patch_name for commit in commits}
+    others = ", ".join(patch.name for patch in part.series if patch.name not in known)
+    loss = f", and may delete {others}" if others else ""
+    return f"{text} `enginekiln export {part.name} --force` overwrites the series instead{loss}."
 
 
 def export_part(part: Part, force: bool) -> Writes:
@@ -91,16 +80,21 @@ def export_part(part: Part, force: bool) -> Writes:
             f"the commits in {part.tree.folder} do not start from {part.release}. "
             f"Rebase them onto {sync.root[:12]}."
         )
-    writes = rewrite(part.patches, exported(part, part.release))
-    atomic.write_all(writes)
-    part.mark_in_sync()
+    files = exported(part, part.release)
+    writes = rewrite(part.patches, files)
+    write_all(writes | part.tree.in_sync_with(part.digest_of(files)))
     return writes
 
 
 def require_exportable(part: Part, force: bool) -> Sync:
     folder = part.tree.folder
-    if not (sync := part.sync):
+    if not (sync := part.tree.sync):
         raise InputError(f"there is no work tree in {folder}. Run `enginekiln edit {part.name}`.")
+    if part.tree.is_rebasing and not part.tree.has_stopped_at_a_commit:
+        raise InputError(
+            f"a rebase is under way in {folder}, and not at a conflict. If you paused it, finish "
+            "it. If it was interrupted, run `git rebase --abort` there, and start again."
+        )
     if part.tree.is_rebasing:
         patch, files = part.tree.conflict()
         raise InputError(
@@ -118,7 +112,7 @@ def require_exportable(part: Part, force: bool) -> Sync:
     if sync.series != part.digest and not force:
         raise InputError(
             f"{part.patches} or its lane has changed since {folder} was opened, and exporting "
-            "would undo that. Add --force to do so, or move the work tree away and run `edit`."
+            f"would undo that. {_ways_out(part)}"
         )
     return sync
 
@@ -135,7 +129,7 @@ def exported(part: Part, release: Release) -> dict[str, bytes]:
         claimed = {commit.patch_name for commit in commits}
         for commit in commits:
             if not (edits := part.tree.edits(commit)):
-                print(f"note: {commit.id[:12]} changes nothing, and is left out", file=sys.stderr)
+                note(f"{commit.id[:12]} changes nothing, and is left out")
                 continue
             title = commit.patch_name or commit.message.partition("\n")[0]
             # A commit that was exported before still has no line that names its file.

@@ -1,13 +1,13 @@
 """The series that a workspace's lane has: its engine's, and its companions'."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from enginekiln.base import atomic, transaction
 from enginekiln.base.errors import InputError
-from enginekiln.base.locking import exclusive_folder
 from enginekiln.commands.editing import Part
 from enginekiln.commands.worktree import WorkTree
-from enginekiln.lanes.lane import LANES, Lane, Release, find_lane, workspace_root
+from enginekiln.lanes.lane import LANES, Lane, Release, companion_folders, find_lane, workspace_root
 
 
 @contextmanager
@@ -19,8 +19,25 @@ def changing(name: str) -> Iterator[Lane]:
             f"the lane {name} is built in, and this folder is in no workspace that has it. Run "
             "this in a checkout, or make a lane of your own with `enginekiln pin`."
         )
-    with exclusive_folder(lane.root / LANES):
-        yield find_lane(name)
+    series = lane.patches, *companion_folders(lane.patches).values()
+    with transaction.changing(lane.root / LANES, *series):
+        _put_in_order(lane, keep=True)
+        try:
+            yield find_lane(name)
+        except BaseException:
+            with suppress(InputError, OSError):  # The next command tries again.
+                _put_in_order(lane, keep=False)
+            raise
+
+
+def _put_in_order(lane: Lane, keep: bool) -> None:
+    """Clear up after a command that did not finish in the lane's work trees."""
+    trees = lane.root / "worktrees"
+    transaction.settle(trees)
+    atomic.sweep(trees)
+    for folder in [trees / lane.name, *sorted(trees.glob(f"{lane.name}.*"))]:
+        transaction.settle(folder / ".git")
+        WorkTree(folder).move_back(keep)
 
 
 def part_of(lane: Lane, companion: str = "") -> Part:

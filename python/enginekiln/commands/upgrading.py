@@ -1,11 +1,12 @@
 """Moves a lane to another release. Nothing of it changes until every series has been merged."""
 
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from enginekiln.base import atomic, document
+from enginekiln.base import document
 from enginekiln.base.errors import InputError
+from enginekiln.base.reporting import say
+from enginekiln.base.transaction import Writes, write_all
 from enginekiln.commands.checking import Verdict, patched_requirements
 from enginekiln.commands.editing import Part, exported, open_part, require_exportable
 from enginekiln.commands.parts import part_of, patched_parts
@@ -13,7 +14,7 @@ from enginekiln.engines import find_engine
 from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.pinning import pin_lane
 from enginekiln.lanes.releases import Spec, find_release, open_release
-from enginekiln.patches.series_writer import Writes, rewrite
+from enginekiln.patches.series_writer import rewrite
 
 
 class Pending(NamedTuple):
@@ -44,7 +45,9 @@ def pending_upgrade(lane: Lane) -> Pending | None:
 
     pending = document.parse(path.read_bytes(), str(path), build)
     trees = {name: part_of(lane, name.partition("/")[2]).tree for name in pending.roots}
-    if all(tree.exists and tree.root == pending.roots[name] for name, tree in trees.items()):
+    if trees and all(
+        tree.exists and tree.root == pending.roots[name] for name, tree in trees.items()
+    ):
         return pending
     return None
 
@@ -63,46 +66,56 @@ def begin(lane: Lane, version: str) -> Pending | None:
                 f"{part.tree.folder} holds work that is not exported. Run `enginekiln export "
                 f"{part.name}`, or move that folder away."
             )
-    print(f"Locking the runtime of {release}", file=sys.stderr)
+    say(f"Locking the runtime of {release}")
     needs = patched_requirements(Spec(lane.release, lane.target), part_of(lane).series)
     target = pin_lane(lane.path, release, lane.target, lane, needs)
     still_there = {pin.name for pin in target.runtime}.intersection(lane.pruned)
     target = target._replace(pruned=tuple(sorted({*target.pruned, *still_there})))
     moving, roots = _moving(lane, target), {}
     for old, new in moving:
-        print(f"Merging {old.patches} into {new.release}", file=sys.stderr)
+        say(f"Merging {old.patches} into {new.release}")
         open_part(old)
         with open_release(new.release) as source:
             roots[old.name] = old.tree.record(source, [])[0]
-    # Once the files start to change, the note that explains them must be there.
-    with atomic.uninterrupted():
-        fields = {"lane": target.fields(), "roots": roots}
-        atomic.write_bytes(_pending_file(lane), document.render(fields))
-        for old, _ in moving:
-            old.tree.rebase(old.tree.root, roots[old.name])
+    for old, _ in moving:
+        old.tree.start_moving()
+        old.tree.rebase(old.tree.root, roots[old.name])
     return Pending(target, roots)
 
 
 def finish(lane: Lane, pending: Pending, force: bool = False) -> list[Verdict]:
+    """Only an upgrade that needs the user is kept. One that is interrupted starts again."""
+    try:
+        writes, verdicts = _merged(lane, pending, force)
+    except InputError:
+        fields = {"lane": pending.lane.fields(), "roots": pending.roots}
+        writes = {_pending_file(lane): document.render(fields)}
+        for name in pending.roots:
+            tree = part_of(lane, name.partition("/")[2]).tree
+            if sync := tree.sync:
+                writes[tree.sync_file] = sync._replace(moving="").render()
+        write_all(writes)
+        raise
+    write_all({lane.path: pending.lane.render(), **writes, _pending_file(lane): None})
+    return verdicts
+
+
+def _merged(lane: Lane, pending: Pending, force: bool) -> tuple[Writes, list[Verdict]]:
     moving = _moving(lane, pending.lane)
     writes: Writes = {}
     verdicts = []
     for old, new in moving:
-        require_exportable(old, force)
         if old.name not in pending.roots:
             raise InputError(
-                f"{old.patches} is newer than this upgrade. Remove {_pending_file(lane)}, "
-                "and start again."
+                f"{old.patches} is newer than this upgrade. Move {_pending_file(lane).parent} "
+                "away, and start again."
             )
+        require_exportable(old, force)
         files = exported(old, new.release)
         changes = rewrite(old.patches, files)
         prefix = old.name.partition("/")[2] + "/" if "/" in old.name else ""
         for name in dict.fromkeys([*(patch.name for patch in old.series), *files]):
             changed = "merged" if old.patches / name in changes else "applies"
             verdicts.append(Verdict(prefix + name, changed if name in files else "upstreamed"))
-        writes |= changes
-    with atomic.uninterrupted():
-        atomic.write_all(writes | {lane.path: pending.lane.render(), _pending_file(lane): None})
-        for _, new in moving:
-            new.mark_in_sync()
-    return verdicts
+        writes |= changes | new.tree.in_sync_with(new.digest_of(files))
+    return writes, verdicts

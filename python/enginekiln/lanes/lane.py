@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from enginekiln.base import document
+from enginekiln.base import document, transaction
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.folders import project_folder
 from enginekiln.engines import engine_named, find_engine
@@ -76,6 +76,7 @@ class Lane(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> "Lane":
+        transaction.settle(path.parent)
         return document.parse(path.read_bytes(), str(path), partial(cls.from_fields, path))
 
     def fields(self) -> dict[str, object]:

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from enginekiln.base import transaction
 from enginekiln.base.document import FORMAT
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import warn
@@ -50,18 +51,19 @@ def read_patch_bytes(path: Path, source: str) -> bytes:
 
 def read_series(folder: Path, shown_as: str | None = None) -> list[Patch]:
     shown = shown_as or str(folder)
-    patches = []
-    for name in patch_names(folder, shown):
+
+    def read(name: str) -> Patch:
         source = f"{shown}/{name}"
-        patches.append(
-            Patch(name, source, read_diff(read_patch_bytes(folder / name, source), source))
-        )
-    return patches
+        return Patch(name, source, read_diff(read_patch_bytes(folder / name, source), source))
+
+    return transaction.read_whole(folder, lambda: list(map(read, patch_names(folder, shown))))
 
 
 def read_series_if_any(folder: Path, shown_as: str | None = None) -> list[Patch]:
     """A lane has no folder until it has a patch."""
-    return read_series(folder, shown_as) if folder.exists() else []
+    return transaction.read_whole(
+        folder, lambda: read_series(folder, shown_as) if folder.exists() else []
+    )
 
 
 def patch_names(folder: Path, shown: str) -> list[str]:

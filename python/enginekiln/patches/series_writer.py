@@ -5,10 +5,10 @@ import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 
+from enginekiln.base.errors import InputError
 from enginekiln.base.text import decode_saved, encode
-from enginekiln.patches.series import comments_out, entry_of, patch_names
-
-Writes = dict[Path, bytes | None]
+from enginekiln.base.transaction import Writes, write_all
+from enginekiln.patches.series import Patch, comments_out, entry_of, patch_names, read_series_if_any
 
 
 def new_name(title: str, taken: Collection[str]) -> str:
@@ -22,6 +22,15 @@ def with_header(header: str, edits: bytes) -> bytes:
     """A line that reads as the start of a diff is indented."""
     text = re.sub(r"^(?=--- |diff -|@@|Index: |Binary files |GIT binary)", " ", header, flags=re.M)
     return encode(text.rstrip() + "\n\n" if text.strip() else "") + edits
+
+
+def append(folder: Path, earlier: list[Patch], name: str, data: bytes) -> None:
+    """Add a patch that was made to follow the `earlier` ones."""
+    # An editor or git takes no lock.
+    if read_series_if_any(folder) != earlier or (folder / name).exists():
+        raise InputError(f"{folder} changed while this command ran. Run it again.")
+    files = {patch.name: (folder / patch.name).read_bytes() for patch in earlier}
+    write_all(rewrite(folder, files | {name: data}))
 
 
 def rewrite(folder: Path, patches: dict[str, bytes]) -> Writes:

@@ -1,22 +1,39 @@
-import os
+"""What a killed process was writing is removed, and what a live one is writing is not."""
 
-import pytest
+import os
+import signal
 
 from enginekiln.base import atomic
 
 
-def test_a_failed_write_undoes_those_before_it(tmp_path, monkeypatch):
-    for name in "abc":
-        (tmp_path / name).write_text(name)
-    real = os.replace
+def test_only_the_scratch_files_of_dead_processes_are_swept(tmp_path):
+    (started, starts), (never, kept_open) = os.pipe(), os.pipe()
+    if not (child := os.fork()):
+        try:
+            with atomic.replacing(tmp_path / "a") as file, atomic.replacing(tmp_path / "b") as tree:
+                file.write_text("half")
+                (tree / "inner").mkdir(parents=True)
+                os.close(kept_open)
+                os.close(starts)
+                os.read(never, 1)
+        finally:
+            os._exit(1)
+    os.close(starts)
+    os.read(started, 1)
+    atomic.write_bytes(tmp_path / "a", b"mine")
+    while_it_lived = len(list(tmp_path.glob(".*.part")))
+    os.kill(child, signal.SIGKILL)
+    os.waitpid(child, 0)
+    atomic.write_bytes(tmp_path / "c", b"mine")
+    assert while_it_lived == 2
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "c"]
 
-    def replace(source, target):
-        if target.name == "c" and source.read_text() == "new":
-            raise OSError("the disk is full")
-        real(source, target)
 
-    monkeypatch.setattr(os, "replace", replace)
-    changes = {"a": None, "d": b"new", "b": b"new", "c": b"new"}
-    with pytest.raises(OSError, match="full"):
-        atomic.write_all({tmp_path / name: data for name, data in changes.items()})
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {n: n for n in "abc"}
+def test_a_scratch_file_that_no_lock_covers_goes_only_when_it_is_old(tmp_path):
+    names = [".new.0123abcd.part", ".old.0123abcd.part", ".mine.part"]
+    for name in names:
+        (tmp_path / name).touch()
+    for name in names[1:]:
+        os.utime(tmp_path / name, (0, 0))
+    atomic.sweep(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == [names[2], names[0]]

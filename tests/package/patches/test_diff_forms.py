@@ -17,8 +17,10 @@ from support import toy
 from enginekiln.base.errors import InputError
 from enginekiln.build.assembly import patch_wheel, prune_wheel
 from enginekiln.build.overlay import make_overlay
+from enginekiln.build.plan import make_plan
 from enginekiln.engines.source import open_tree
 from enginekiln.gpu.arch import parse_arch
+from enginekiln.lanes.target import Target
 from enginekiln.patches.series import read_series
 from enginekiln.wheels.wheel import Wheel
 
@@ -178,7 +180,9 @@ def built(folder, tree):
         entry.external_attr = (0o100755 if executable else 0o100644) << 16
         files[entry] = data
     with open_tree(toy.write_wheel(folder, files), None) as source:
-        overlay = make_overlay(source, read_series(folder / "patches"))
+        overlay = make_overlay(
+            make_plan(source, read_series(folder / "patches"), Target()).accepted()
+        )
         with Wheel(prune_wheel(source.wheel, parse_arch("sm120"), folder / "pruned", [])) as base:
             wheel = patch_wheel(base, overlay, {}, folder / "out")
     with zipfile.ZipFile(wheel) as archive:

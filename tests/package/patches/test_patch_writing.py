@@ -3,7 +3,7 @@
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from enginekiln.base import atomic
+from enginekiln.base import transaction
 from enginekiln.engines import find_engine
 from enginekiln.engines.source import File
 from enginekiln.patches.diff_reader import read_diff
@@ -41,5 +41,5 @@ def test_a_rewritten_series_has_exactly_the_given_order(tmp_path_factory, rounds
         names = []
         for title in titles:
             names.append(new_name(title, names))
-        atomic.write_all(rewrite(folder, dict.fromkeys(names, b"x")))
+        transaction.write_all(rewrite(folder, dict.fromkeys(names, b"x")))
         assert patch_names(folder, "series") == names

@@ -2,7 +2,7 @@
 
 import pytest
 
-from enginekiln.base import atomic
+from enginekiln.base import transaction
 from enginekiln.base.errors import InputError
 from enginekiln.patches.series import patch_names
 from enginekiln.patches.series_writer import rewrite
@@ -34,9 +34,9 @@ def test_a_mention_does_not(tmp_path, line):
 def test_the_line_and_the_file_outlive_the_entry_below(tmp_path):
     series = "a.patch\n# Too slow:\n# off.patch\n# b.patch is about B.\nb.patch\nc.patch\n"
     fill(tmp_path, "a.patch", "b.patch", "c.patch", "off.patch", series=series)
-    atomic.write_all(rewrite(tmp_path, {"a.patch": b"x", "c.patch": b"x"}))
+    transaction.write_all(rewrite(tmp_path, {"a.patch": b"x", "c.patch": b"x"}))
     assert (tmp_path / "series").read_text() == "a.patch\n# Too slow:\n# off.patch\nc.patch\n"
-    atomic.write_all(rewrite(tmp_path, {}))
+    transaction.write_all(rewrite(tmp_path, {}))
     assert (tmp_path / "series").read_text() == "# Too slow:\n# off.patch\n"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["off.patch", "series"]
 

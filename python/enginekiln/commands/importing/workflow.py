@@ -4,7 +4,6 @@ import hashlib
 import re
 from pathlib import Path
 
-from enginekiln.base import atomic
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.text import decode_saved
 from enginekiln.build.plan import make_plan
@@ -18,7 +17,7 @@ from enginekiln.patches.diff_reader import read_diff
 from enginekiln.patches.differ import diff_files
 from enginekiln.patches.patching import PatchedTree
 from enginekiln.patches.series import Patch, read_patch_bytes, read_series_if_any
-from enginekiln.patches.series_writer import new_name, rewrite, with_header
+from enginekiln.patches.series_writer import append, new_name, with_header
 
 _SAYS_NOTHING = {"install", "run", "apply", "patch", "overlay", "files", "vllm", "sglang"}
 
@@ -51,8 +50,7 @@ def import_patch(
         raise InputError(
             f"a diff cannot hold what {source} does to {lost[0]}. Leave that file out."
         )
-    files = {patch.name: (folder / patch.name).read_bytes() for patch in earlier}
-    atomic.write_all(rewrite(folder, files | {name: data}))
+    append(folder, earlier, name, data)
     return folder / name
 
 

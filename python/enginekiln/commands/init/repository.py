@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from string import Template
 
-from enginekiln.base import atomic, git
+from enginekiln.base import git, transaction
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import note, say
 from enginekiln.lanes.lane import LANES, Lane
@@ -61,7 +61,7 @@ def write_repository(folder: Path, spec: Spec, source: str | None) -> Lane:
     for file in spec.patches.rglob("*") if spec.patches else ():
         if spec.patches and file.is_file():
             files[series / file.relative_to(spec.patches)] = file.read_bytes()
-    atomic.write_all(files | {path: lane.render()})
+    transaction.write_all(files | {path: lane.render()})
     (folder / "tools/bazel").chmod(0o755)
     if not any((parent / ".git").exists() for parent in (folder, *folder.resolve().parents)):
         git.output(folder, "init", "--quiet", "--initial-branch=main")
