@@ -16,3 +16,10 @@ def project(tmp_path):
     from support.toy import Project
 
     return Project(tmp_path)
+
+
+@pytest.fixture
+def importer(project, monkeypatch, capsys):
+    from support.imports import Importer
+
+    return Importer(project, monkeypatch, capsys)

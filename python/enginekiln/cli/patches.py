@@ -20,8 +20,8 @@ from enginekiln.cli.options import (
 from enginekiln.commands import upgrading
 from enginekiln.commands.checking import Verdict, check_series, survey
 from enginekiln.commands.editing import export_part, open_part
-from enginekiln.commands.importing import sandbox, scripts
 from enginekiln.commands.importing.repeats import import_once
+from enginekiln.commands.importing.scripts import running, sandbox
 from enginekiln.commands.importing.workflow import import_patch
 from enginekiln.commands.parts import changing, part_of
 from enginekiln.lanes.lane import Lane, companion_folders, workspace_root
@@ -38,7 +38,7 @@ def _import(arguments: Arguments) -> None:
         raise UsageError(f"write --env {malformed[0]} as NAME=VALUE")
     if arguments.timeout < 1:
         raise UsageError("--timeout takes a number of seconds above 0")
-    options = scripts.Options(
+    options = running.Options(
         arguments.rest,
         dict(text.split("=", 1) for text in arguments.env),
         sandbox.Limits(arguments.timeout, parse_size(arguments.memory)),

@@ -1,6 +1,7 @@
 """`doctor` on a real virtual environment, with a stand-in for the driver."""
 
 import json
+import py_compile
 import shutil
 import subprocess
 import sys
@@ -90,6 +91,29 @@ def test_a_file_that_has_changed(server, path, text, problem):
     if text:
         (server.site / path).write_text(text)
     assert server.errors() == [f"{path} {problem}"]
+
+
+def test_files_that_python_would_import_in_place_of_the_wheels(server):
+    package, tag = server.site / "vllm", sys.implementation.cache_tag
+    (package / "vendored").mkdir()  # Without an __init__.py, it hides nothing.
+    (package / "mine.py").write_text("")
+    bytecode = package / f"__pycache__/engine.{tag}.pyc"
+    unchecked = {"invalidation_mode": py_compile.PycInvalidationMode.UNCHECKED_HASH}
+    py_compile.compile(package / "engine.py", bytecode, **unchecked)
+    assert server.errors() == []
+    py_compile.compile(package / "mine.py", bytecode, **unchecked)
+    (package / "engine").mkdir()
+    (package / "engine/__init__.py").write_text(toy.ENGINE)
+    (package / "vendored.abi3.so").write_text("")
+    (server.project.root / "early").mkdir()
+    (server.project.root / "early/vllm.py").write_text("")
+    server.project.environment["PYTHONPATH"] += f":{server.project.root}/early"
+    assert server.errors() == [
+        f"{server.project.root}/early/vllm.py hides the installed vllm",
+        f"{package}/engine/__init__.py is not from the wheel, and hides its vllm.engine",
+        f"{package}/vendored.abi3.so is not from the wheel, and hides its vllm.vendored",
+        f"{bytecode} is from another engine.py, and Python runs it unchecked",
+    ]
 
 
 def test_a_wrong_torch(server):

@@ -1,7 +1,13 @@
 """Diffs as people save them. The expected file is always written out in full."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support import toy
+
+from enginekiln.commands.importing import workflow
+from enginekiln.commands.importing.hunks import place_hunks
+from enginekiln.patches.diff_reader import read_diff
 
 PATCHED = toy.ENGINE.replace("return 5", "return 55")
 CLEAN = toy.engine_diff("return 5", "return 55")
@@ -39,10 +45,96 @@ SAVED = {
 
 
 @pytest.mark.parametrize("form", SAVED)
-def test_a_diff_gives_the_same_file_however_it_was_saved(project, form):
-    project.import_text("fix.diff", SAVED[form])
-    assert project.changed_files() == {"vllm/engine.py": PATCHED}
-    assert ("Return more" in (project.patches / "fix.patch").read_text()) == (form == "mail")
+def test_a_diff_gives_the_same_file_however_it_was_saved(importer, form):
+    said = importer.text("fix.diff", SAVED[form])
+    assert ("Return more" in (importer.patches / "fix.patch").read_text()) == (form == "mail")
+    assert ("warning" in said) == (form == "unshipped hunks")
+    assert importer.changes() == {"vllm/engine.py": PATCHED}
+
+
+def test_fuzz_is_reported_and_the_stored_patch_is_exact(importer):
+    old = toy.ENGINE.replace("return 4", "return 40").replace("def step_6", "def step_60")
+    said = importer.text("fix.diff", toy.engine_diff("def step_5()", "def step_5(x)", old))
+    assert "hunk 1 fits at line 19 only with fuzz 1" in said
+    assert "warning" not in said
+    assert importer.changes() == {"vllm/engine.py": toy.ENGINE.replace("step_5()", "step_5(x)")}
+
+
+def test_fuzz_does_not_add_lines_a_second_time_elsewhere(importer):
+    before, after = (
+        "".join(f"{n} = 1\n" for n in names) for names in ("ABCDEFXCDY", "ABCGDEFXCDY")
+    )
+    importer.release({"vllm/a.py": after})
+    assert "have it already" in importer.text(
+        "x.diff", toy.diff("vllm/a.py", before, after), expect=1
+    )
+
+
+@pytest.mark.parametrize(("stated", "chosen"), [(1, 0), (7, 0), (11, 1), (14, 1), (90, 1)])
+def test_repeated_context_goes_to_the_nearer_place_as_in_git(importer, stated, chosen):
+    block, between = "A = 1\nB = 1\nC = 1\nD = 1\n", "X = 1\n" * 16
+    importer.release({"vllm/a.py": block + between + block})
+    hunk = f"@@ -{stated},4 +{stated},5 @@\n A = 1\n B = 1\n+NEW = 1\n C = 1\n D = 1\n"
+    importer.text("fix.diff", f"--- a/vllm/a.py\n+++ b/vllm/a.py\n{hunk}")
+    blocks = [block, block]
+    blocks[chosen] = block.replace("C", "NEW = 1\nC")
+    assert importer.changes() == {"vllm/a.py": between.join(blocks)}
+    (importer.root / "fix.diff").rename(importer.patches / "raw.patch")
+    (importer.patches / "series").write_text("raw.patch")
+    assert importer.changes() == {"vllm/a.py": between.join(blocks)}
+
+
+@given(st.data())
+def test_hunks_find_their_lines_in_a_file_that_has_moved(data):
+    lines = [f"line {n}\n" for n in range(40)]
+    edits = data.draw(st.sets(st.sampled_from(lines[::9]), min_size=1))
+    stale = data.draw(st.sets(st.sampled_from(lines[3::9] + lines[6::9])))
+    above = data.draw(st.integers(0, 30))
+
+    def edited(text):
+        return [f"new {line}" if line in edits else line for line in text]
+
+    (diff,) = read_diff(toy.diff("a", "".join(lines), "".join(edited(lines))).encode(), "a").files
+    moved = ["above\n"] * above + ["other\n" if line in stale else line for line in lines]
+    assert place_hunks("a", moved, diff.hunks, may_fuzz=True).lines == edited(moved)
+
+
+def test_a_diff_that_is_cut_off_anywhere_in_a_hunk_is_refused(importer):
+    first = toy.engine_diff("def step_5()", "def step_5(size=4096)")
+    whole = first + toy.diff("vllm/vendored.py", "VENDORED = 1\n", "VENDORED = 2\n")
+    for end in range(first.index("@@") + 1, len(first) - 3, 3):
+        importer.text("cut.diff", whole[:end], expect=1)
+
+
+def test_commits_to_one_file_apply_in_order(importer):
+    second = toy.engine_diff("return 55", "return 555", PATCHED)
+    importer.text("two.mbox", f"{MAIL}{CLEAN}-- \n2.39.5\n\n{MAIL}{second}-- \n2.39.5\n")
+    assert importer.changes() == {"vllm/engine.py": toy.ENGINE.replace("return 5", "return 555")}
+
+
+def test_new_files_beside_the_package(importer):
+    text = toy.diff("usr/lib/python3/dist-packages/hook.py", None, "ON = 1\n")
+    importer.text("hook.diff", text + toy.diff("hook.pth", None, "import hook\n"))
+    assert importer.changes() == {
+        "site-packages/hook.py": "ON = 1\n",
+        "site-packages/hook.pth": "import hook\n",
+    }
+
+
+def test_changes_to_requirements_reach_the_wheel(project):
+    listed = {"requirements/cuda.txt": "numpy==1.0\n"}
+    toy.publish(project.index, requires=["numpy==1.0"], sdist_only=listed)
+    project.import_text("x.diff", toy.diff("requirements/cuda.txt", "numpy==1.0\n", "numpy==2.0\n"))
+    (metadata,) = (v for k, v in toy.members(project.build()).items() if k.endswith("/METADATA"))
+    assert b"Requires-Dist: numpy==2.0\n" in metadata
+
+
+def test_a_stored_patch_that_gives_other_files_is_refused(importer, monkeypatch):
+    whole = workflow.diff_files
+    monkeypatch.setattr(workflow, "diff_files", lambda *a: whole(*a).replace(b"55", b"56"))
+    assert "cannot hold what fix.diff does to vllm/engine.py" in importer.text(
+        "fix.diff", CLEAN, expect=1
+    )
 
 
 def test_new_deleted_and_renamed_files_follow_the_diffs_prefix(project):
@@ -96,9 +188,6 @@ def test_the_series_keeps_its_comments_and_its_line_ends(project):
         ("Some notes.\n", "holds no unified diff"),
     ],
 )
-def test_a_diff_that_cannot_be_placed_names_the_cause(project, text, cause):
-    toy.publish(
-        project.index, changes=dict.fromkeys(["vllm/a/twin.py", "vllm/b/twin.py"], "A = 1\n")
-    )
-    assert cause in project.import_text("bad.patch", text, expect=1).stderr
-    assert list(project.patches.iterdir()) == []
+def test_a_diff_that_cannot_be_placed_names_the_cause(importer, text, cause):
+    importer.release(dict.fromkeys(["vllm/a/twin.py", "vllm/b/twin.py"], "A = 1\n"))
+    assert cause in importer.text("bad.patch", text, expect=1)

@@ -15,19 +15,86 @@ def overlay(project, files, *options, expect=0):
 
 
 @pytest.mark.parametrize("prefix", ["", "vllm/", "usr/local/lib/python3.12/dist-packages/vllm/"])
-def test_whole_files_become_a_diff(project, prefix):
+def test_whole_files_become_a_diff(importer, prefix):
     beside = {"README.md": "Hi\n", "install.sh": "cp\n", f"{prefix}engine.py.bak": "old\n"}
-    result = overlay(
-        project, {f"{prefix}engine.py": PATCHED, f"{prefix}new.py": "NEW = 1\n"} | beside
-    )
-    assert project.changed_files() == {"vllm/engine.py": PATCHED, "vllm/new.py": "NEW = 1\n"}
-    assert "another release" not in result.stderr
+    files = {f"{prefix}engine.py": PATCHED, f"{prefix}new.py": "NEW = 1\n"}
+    importer.write(files | beside | {f"{prefix}.env": "secret"}, "overlay")
+    said = importer.run("overlay")
+    assert importer.changes() == {"vllm/engine.py": PATCHED, "vllm/new.py": "NEW = 1\n"}
+    assert [name for name in [*beside, ".env"] if name not in said] == []
+    assert "another release" not in said
 
 
-def test_a_bare_name_goes_to_the_file_that_it_resembles(project):
-    toy.publish(project.index, changes={"vllm/other/engine.py": "OTHER = 1\n" * 40})
-    overlay(project, {"engine.py": PATCHED})
-    assert project.changed_files() == {"vllm/engine.py": PATCHED}
+LOADER = "".join(f"LOAD_{n} = {n}\n" for n in range(20))
+NAMESAKES = {"vllm/models/registry.py": toy.ENGINE, "vllm/lora/loader.py": LOADER}
+
+
+@pytest.mark.parametrize("loader", ["MINE = 1\n", LOADER + "MINE = 1\n"])
+@pytest.mark.parametrize(
+    ("folder", "inside", "new"),
+    [
+        ("overlay", "models/", "models/loader.py"),
+        ("overlay", "files/models/", "files/models/loader.py"),
+        ("overlay", "models/", "loader.py"),
+        ("overlay", "models/", "extra/loader.py"),
+        ("models", "", "loader.py"),
+    ],
+)
+def test_a_new_file_leaves_its_namesake_alone(importer, folder, inside, new, loader):
+    importer.release(NAMESAKES)
+    importer.write({f"{inside}registry.py": PATCHED, new: loader}, folder)
+    importer.run(folder)
+    place = f"models/{new}" if folder == "models" else new.removeprefix("files/")
+    assert importer.changes() == {"vllm/models/registry.py": PATCHED, f"vllm/{place}": loader}
+
+
+def test_a_lone_new_file_goes_to_its_folder_or_is_refused(importer):
+    importer.release(NAMESAKES)
+    importer.write({"one/models/loader.py": LOADER, "two/loader.py": "MINE = 1\n"})
+    assert "is ambiguous" in importer.run("two", expect=1)
+    importer.run("one")
+    assert importer.changes() == {"vllm/models/loader.py": LOADER}
+
+
+def test_bare_names_go_to_the_files_that_they_resemble(importer):
+    importer.release(NAMESAKES | {"vllm/other/engine.py": "OTHER = 1\n" * 40})
+    importer.write({"engine.py": PATCHED, "loader.py": LOADER + "X = 1\n"}, "overlay")
+    assert "loader.py goes to vllm/lora/loader.py" in importer.run("overlay")
+    assert importer.changes() == {
+        "vllm/engine.py": PATCHED,
+        "vllm/lora/loader.py": LOADER + "X = 1\n",
+    }
+
+
+def test_links_odd_suffixes_and_a_pth_file_are_kept(importer):
+    odd = dict.fromkeys(["tiles.cuh.inc", "a.py.tmpl", "run.sh", "x.md", "old_ops.h_v2"], "X\r\n")
+    importer.write(odd, "overlay/vllm/ops")
+    hook = {"hook.pth": "import hook\n", "hook.py": "ON = 1\n"}
+    importer.write(hook | {"apply.py": "pass\n"}, "overlay")
+    importer.write({"tables/a.json": "{}\n", ".ssh/config": "secret"}, "common")
+    links = {
+        "tables": "../../common/tables",
+        "alias.py": "engine.py",
+        "key": "../../common/.ssh/config",
+    }
+    for name, target in links.items():
+        (importer.root / "overlay/vllm" / name).symlink_to(target)
+    said = importer.run("overlay")
+    assert "left out: apply.py" in said
+    assert "left out: vllm/key" in said
+    assert importer.changes() == {
+        **{f"vllm/ops/{name}": text for name, text in odd.items()},
+        **{f"site-packages/{name}": text for name, text in hook.items()},
+        "vllm/tables/a.json": "{}\n",
+        "vllm/alias.py": toy.ENGINE,
+    }
+
+
+@pytest.mark.parametrize(("target", "cause"), [("gone.py", "not there"), ("..", "folder above")])
+def test_a_link_that_cannot_be_copied_is_refused(importer, target, cause):
+    importer.write({"overlay/vllm/engine.py": PATCHED})
+    (importer.root / "overlay/vllm/link").symlink_to(target)
+    assert cause in importer.run("overlay", expect=1)
 
 
 def test_an_overlay_of_a_release_seen_before_is_refused(project):

@@ -1,14 +1,18 @@
 """Scripts run unedited, and confined."""
 
 import socket
+import subprocess
 import time
 from pathlib import Path
 
 import pytest
 from support import toy
 
+from enginekiln.commands.importing.scripts.output import skipped
+
 PATCHED = {"vllm/engine.py": toy.ENGINE.replace("return 5", "return 55")}
 EDIT = "\np = pathlib.Path(p)\np.write_text(p.read_text().replace('return 5', 'return 55'))\n"
+SITE = "/usr/local/lib/python3.12/dist-packages"
 SED = "sed -i.bak 's/return 5/return 55/' "
 DIFF = toy.engine_diff("return 5", "return 55")
 FINDERS = {
@@ -33,6 +37,7 @@ SHELL = {
     "pip show": SED + '"$(pip show vllm | sed -n "s/^Location: //p")/vllm/engine.py"',
     "around python": f"python3 - <<'PY'\nimport pathlib\n{FINDERS['__file__']}{EDIT}PY",
     "its own folder": 'DIR=/etc/fixes\npython3 "$DIR/helper.py"',
+    "a fixed python": "/opt/venv/bin/python helper.py",
     "a diff inside": f"patch -p1 -d /opt/venv/lib/python3.12/site-packages <<'EOF'\n{DIFF}EOF",
 }
 
@@ -42,17 +47,47 @@ def python(code):
 
 
 @pytest.mark.parametrize("finder", FINDERS)
-def test_a_python_script_finds_the_engine(project, finder):
-    toy.publish(project.index, changes={"vllm/__init__.py": "import torch\n"})
-    project.import_text("fix.py", f"import pathlib\n{FINDERS[finder]}{EDIT}")
-    assert project.changed_files() == PATCHED
+def test_a_python_script_finds_the_engine(importer, finder):
+    importer.release({"vllm/__init__.py": "import torch\n"})
+    importer.text("fix.py", f"import pathlib\n{FINDERS[finder]}{EDIT}")
+    assert importer.changes() == PATCHED
 
 
 @pytest.mark.parametrize("kind", SHELL)
-def test_a_shell_script_is_known_by_its_content(project, kind):
-    (project.root / "helper.py").write_text(python(""))
-    project.import_text("fix.patch", f"#!/bin/bash\r\nset -eu\r\n{SHELL[kind]}\n")
-    assert project.changed_files() == PATCHED
+def test_a_shell_script_is_known_by_its_content(importer, kind):
+    importer.write({"helper.py": python("")})
+    importer.text("fix.patch", f"#!/bin/bash\r\nset -eu\r\n{SHELL[kind]}\n")
+    assert importer.changes() == PATCHED
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        "/usr/local/lib/python3.*/dist-packages",
+        f"{SITE} /opt/venv/lib/python3.12/site-packages /app/vllm",
+        "$(find /usr/local /opt /run -type d -name '*-packages')",
+    ],
+)
+def test_a_script_that_tries_several_places_edits_once(importer, places):
+    edit = "[ ! -f $site/vllm/engine.py ] || echo 'X = 1' >> $site/vllm/engine.py"
+    importer.text("fix.sh", f"for site in {places}; do {edit}; done")
+    assert importer.changes() == {"vllm/engine.py": toy.ENGINE + "X = 1\n"}
+
+
+def test_an_editable_install_is_in_two_places(importer):
+    importer.text("fix.sh", f"{SED}/src/vllm/vllm/engine.py\necho 'import os' > {SITE}/os.pth")
+    assert importer.changes() == PATCHED | {"site-packages/os.pth": "import os\n"}
+
+
+@pytest.mark.parametrize(
+    "cache", ["/root/.cache/vllm", "/data/vllm", "${VLLM_HOME:-~/.cache/vllm}", "${VLLM_DIR:-/x}"]
+)
+def test_a_cache_is_not_taken_for_the_package(importer, cache):
+    importer.release({"vllm/lora/a.py": "A = 1\n"})
+    clear = f"rm -rf {cache}/lora"
+    importer.text("fix.sh", f"{SED}{SITE}/vllm/engine.py\n{clear}")
+    assert importer.changes() == PATCHED
+    importer.text("fix.sh", clear, expect=1)
 
 
 @pytest.mark.parametrize("path", ["/sgl-workspace/sglang/python", "/opt/sglang/python"])
@@ -67,36 +102,210 @@ def test_sglangs_fixed_paths(project, path):
 @pytest.mark.parametrize(
     "argument", ["/srv/env/site-packages/vllm/engine.py", "{package}/engine.py"]
 )
-def test_arguments_and_variables_reach_the_script(project, argument):
+def test_arguments_and_variables_reach_the_script(importer, argument):
     code = f"import os, pathlib, sys\nassert os.environ['MODE'] == 'x'\np = sys.argv[2]{EDIT}"
-    project.import_text("fix.py", code, "--env", "MODE=x", "--", "--target", argument)
-    assert project.changed_files() == PATCHED
+    importer.text("fix.py", code, "--env", "MODE=x", "--", "--target", argument)
+    assert importer.changes() == PATCHED
 
 
-def test_patchlib_is_supplied_and_earlier_patches_are_applied(project):
+def test_patchlib_is_supplied_and_earlier_patches_are_applied(importer):
     code = "import sysconfig\nfrom _patchlib import apply\n"
     code += "apply(sysconfig.get_path('purelib') + '/vllm/engine.py', {!r}, {!r}, {!r}, 'step')"
-    project.import_text("patch_one.py", code.format("return 5", "return 50", "return 50"))
-    project.import_text("patch_two.py", code.format("return 50", "return 55", "return 55"))
-    assert project.changed_files() == PATCHED
+    importer.text("patch_one.py", code.format("return 5", "return 50", "return 50"))
+    importer.text("patch_two.py", code.format("return 50", "return 55", "return 55"))
     for edit, cause in (
         (("return 50", "x", "return 55"), "changed nothing"),
         (("return", "x", "?"), "occurs 12 times"),
     ):
-        assert cause in project.import_text("again.py", code.format(*edit), expect=1).stderr
-    assert (project.patches / "series").read_text() == "one.patch\ntwo.patch\n"
+        assert cause in importer.text("again.py", code.format(*edit), expect=1)
+    assert (importer.patches / "series").read_text() == "one.patch\ntwo.patch\n"
+    assert importer.changes() == PATCHED
 
 
-def test_backups_and_bytecode_stay_out_and_a_partial_run_is_shown(project):
-    code = f"import compileall, shutil\n{FINDERS['sysconfig']}\n"
-    code += "for end in ('.orig', '.bak', '.pre-fix', '_saved.py'): shutil.copy(p, p + end)\n"
+def test_backups_are_named_and_left_out_but_copies_stay(importer):
+    copies = ("engine.py.orig", "engine.py.pre-fix", "engine_old.py", "engine.py.in")
+    code = f"cd {SITE}; cp -r vllm vllm.bak; cd vllm\n"
+    code += "".join(f"cp engine.py {name}\n" for name in copies)
+    code += "echo 'BASE = \"engine.py.in\"' >> engine.py; python3 -m compileall -q engine.py"
+    said = importer.text("fix.sh", code)
+    assert [name for name in (*copies, "vllm.bak") if name in said] == [*copies[:2], "vllm.bak"]
+    assert "warning" not in said
+    assert importer.changes() == {
+        "vllm/engine.py": toy.ENGINE + 'BASE = "engine.py.in"\n',
+        "vllm/engine_old.py": toy.ENGINE,
+        "vllm/engine.py.in": toy.ENGINE,
+    }
+
+
+def test_an_edit_that_hides_its_time_and_a_new_mode_are_found(importer):
+    code = f"cd {SITE}/vllm; sed 's/return 5/return 6/' engine.py > /tmp/new\n"
+    code += "touch -r engine.py /tmp/new; cp -p /tmp/new engine.py; chmod +x vendored.py"
+    importer.text("fix.sh", code)
+    assert "new mode 100755" in (importer.patches / "fix.patch").read_text()
+    assert importer.changes() == {"vllm/engine.py": toy.ENGINE.replace("return 5", "return 6")}
+
+
+def test_links_become_copies(importer):
+    importer.write({"fix/tables/a.csv": "1,2\n"})
+    code = f'ln -s "$PWD/tables" {SITE}/vllm; cd {SITE}/vllm\n'
+    code += f"ln -s engine.py near.py; ln -s {SITE}/vllm/near.py far.py; ln vendored.py hard.py"
+    assert "made links" in importer.text("fix/run.sh", code)
+    assert importer.changes() == {
+        "vllm/tables/a.csv": "1,2\n",
+        "vllm/near.py": toy.ENGINE,
+        "vllm/far.py": toy.ENGINE,
+        "vllm/hard.py": "VENDORED = 1\n",
+    }
+
+
+def test_files_beside_the_package_are_kept_and_those_of_others_named(importer):
+    importer.release(requires=["torch==2.13.0"])
+    code = f"cd {SITE}; mkdir hooks torch; echo 'import hooks' > hooks.pth\n"
     code += (
-        "shutil.copy(p, p.replace('engine.py', 'before.py')); compileall.compile_file(p, quiet=1)\n"
+        "touch hooks/__init__.py torch/x.py /usr/local/bin/serve; echo >> vllm-9.0.dist-info/WHEEL"
     )
-    result = project.import_text("fix.py", python(code + "print('second anchor not found')"))
-    assert "warning: " in result.stderr
-    assert "only in part: second anchor not found" in result.stderr
-    assert project.changed_files() == PATCHED
+    warnings = [line for line in importer.text("one.sh", code).splitlines() if "warning" in line]
+    for name in ("/usr/local/bin/serve", "torch/x.py", "dist-info/WHEEL"):
+        assert any(name in line for line in warnings), name
+    importer.text("two.sh", f"echo 'ON = 1' >> {SITE}/hooks/__init__.py")
+    assert importer.changes() == {
+        "site-packages/hooks.pth": "import hooks\n",
+        "site-packages/hooks/__init__.py": "ON = 1\n",
+    }
+
+
+def test_own_files_that_a_dockerfile_puts_in_other_folders(importer):
+    importer.write({"a.py": "A = 1\n", "b.py": "B = 1\n"}, "fix")
+    code = f"FROM=/opt/mine\nfor name in ops/a.py b.py; do cp $FROM/$name {SITE}/vllm; done"
+    assert "warning" not in importer.text("fix/run.sh", code)
+    assert importer.changes() == {"vllm/a.py": "A = 1\n", "vllm/b.py": "B = 1\n"}
+
+
+SETTINGS = """import enum, pathlib, torch
+from vllm.engine import step_3
+SOURCES = pathlib.Path(__file__).parent
+SIZES = {"a": step_3()}
+SIZES["b"] = 4
+DEVICES = torch.cuda.device_count()
+WIDTH = 8 if DEVICES else 4
+class Kind(enum.Enum):
+    A = "a"
+@torch.compile
+class Layer(torch.nn.Module):
+    def forward(self): ...
+torch.cuda.init() or exit(3)
+"""
+
+
+def test_a_script_imports_torch_packaging_and_the_engines_settings(importer):
+    importer.release({"vllm/settings.py": SETTINGS}, requires=["torch==2.13.0"])
+    code = f"""import inspect, pathlib, torch, torch.nn
+from importlib.metadata import version
+from packaging.version import Version
+from vllm import settings
+assert Version(version("torch")) == Version("2.13") and torch.__version__ > "2.9"
+assert settings.SIZES == dict(a=3, b=4) and settings.Kind("a").name == "A"
+assert "def forward" in inspect.getsource(settings.Layer) and not hasattr(settings, "OTHER")
+assert settings.SOURCES.parent == pathlib.Path(torch.__file__).parents[1]
+print("On", torch.version.cuda, settings.WIDTH)
+p = settings.SOURCES / "engine.py"{EDIT}"""
+    assert "warning" not in importer.text("fix.py", code)
+    assert importer.changes() == PATCHED
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("if settings.WIDTH > 4: pass", "vllm.settings.WIDTH is not known"),
+        ("try: assert torch.cuda.is_available()\nexcept BaseException: pass", "add --force"),
+        (
+            "p.write_text(f'CUDA = \"{torch.version.cuda}\"')",
+            "torch.version.cuda> into vllm/engine",
+        ),
+        ("p.write_text(f'HERE = \"{p}\"')", "writes a path of this run into vllm/engine.py"),
+    ],
+)
+def test_no_patch_depends_on_what_the_sandbox_made_up(importer, code, cause):
+    importer.release({"vllm/settings.py": SETTINGS}, requires=["torch==2.13.0"])
+    text = python("import torch\nfrom vllm import settings") + code
+    assert cause in importer.text("fix.py", text, expect=1)
+
+
+@pytest.mark.parametrize("in_git", [True, False])
+def test_a_script_reads_what_it_names_beside_and_above_it_but_no_secret(importer, in_git):
+    secrets = ["mods/fix/.env", "mods/fix/hf_token.txt", "mods/fix/guarded.txt", "secrets.sh"]
+    importer.write(dict.fromkeys(secrets, "secret"), "repo")
+    importer.write({"notes.txt": "secret"}, "home")
+    mine = {
+        "mods/shared.sh": f'apply() {{ patch -p1 -d {SITE} < "../../diffs/$1"; }}',
+        "diffs/step.diff": DIFF,
+        "mods/fix/tiles.csv": "1,2\n",
+        "mods/fix/tile.py": "TILE = 1\n",
+        "mods/fix/files/vllm/ops/a.dat": "A\n",
+    }
+    importer.write(mine, "repo")
+    (importer.root / "repo/mods/fix/guarded.txt").chmod(0o600)
+    (importer.root / "repo/mods/fix/linked.py").symlink_to(importer.home / "notes.txt")
+    if in_git:
+        subprocess.run("git init -q && git add .", shell=True, cwd="repo", check=True)
+        importer.write({".gitignore": "local.json", "mods/fix/local.json": "secret"}, "repo")
+    importer.write({"untracked.txt": "secret"}, "repo")
+    code = f"""set -e; source ../shared.sh; apply step.diff
+cp tiles.csv /tmp/tile.py {SITE}/vllm; cp -r /opt/fixes/files/vllm/. {SITE}/vllm
+cat .env hf_token.txt guarded.txt linked.py local.json ../../secrets.sh ../../untracked.txt \\
+  ../../../home/notes.txt > {SITE}/vllm/seen.txt 2>/dev/null || true"""
+    assert "was not shown" in importer.text("repo/mods/fix/run.sh", code)
+    assert importer.changes() == PATCHED | {
+        "vllm/tiles.csv": "1,2\n",
+        "vllm/tile.py": "TILE = 1\n",
+        "vllm/ops/a.dat": "A\n",
+        "vllm/seen.txt": "",
+    }
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "1 applied, 0 skipped, 0 failed",
+        "Done: applied=3 skipped=0 errors: none",
+        "Finished without errors or warnings",
+        "patching file vllm/errors.py",
+        "[fix-skip-empty] patched `missing`",
+        "OK: skip empty batches",
+        "=== Fix: skip empty launches, and drop a stale warning ===",
+        "skip gate present: APPLIED",
+        "Patched: tolerate missing scales",
+        "checking file a.py\nReversed (or previously applied) patch detected!  Skipping patch.",
+    ],
+)
+def test_output_of_a_whole_run(line):
+    assert skipped(line) == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "1 applied, 10 skipped, 0 failed",
+        "applied=3 failed=1",
+        "WARNING: anchor not found in norm.py",
+        "[SKIP] hunk 0",
+        "skip engine.py (already applied)",
+        "Done with 2 errors in all",
+        "0 applied, but the anchor is missing in a.py",
+        "No anchor found, skipping",
+        "Patching engine.py... failed",
+        "sed: can't read a.py: No such file or directory",
+        "Hunk #2 FAILED at 10.",
+    ],
+)
+def test_output_of_a_partial_run(line):
+    assert skipped(f"Starting\n{line}") == [line]
+
+
+def test_a_partial_run_gets_a_warning_however_much_follows(importer):
+    said = importer.text("fix.py", python("print('second anchor not found' + '\\nfine' * 9999)"))
+    assert "warning: " in said
+    assert "only in part: second anchor not found" in said
 
 
 @pytest.mark.parametrize(
@@ -107,19 +316,16 @@ def test_backups_and_bytecode_stay_out_and_a_partial_run_is_shown(project):
             ["status 1", "half done", "no anchor"],
         ),
         ("print('all is well')", ["changed nothing", "all is well"]),
-        (
-            python("") + "(p.parent.parent / 'mine.py').write_text('X = 1\\n')",
-            ["mine.py", "not part of the package"],
-        ),
-        (python("") + "p.with_name('link.py').symlink_to('/etc/hostname')", ["a link"]),
+        (python("") + "p.with_name('link.py').symlink_to('/etc/passwd')", ["link.py", "a link"]),
+        (python("") + "p.with_name('up').symlink_to('.')", ["vllm/up", "a link"]),
         (python("") + "p.with_name('_C.abi3.so').write_bytes(b'\\0x')", ["binary file"]),
+        (python("") + "p.with_name('_D.abi3.so').symlink_to('_C.abi3.so')", ["binary file"]),
         (python("bytearray(5 << 30)"), ["MemoryError"]),
     ],
 )
-def test_a_run_that_gives_no_patch_is_an_error_with_its_output(project, code, causes):
-    refusal = project.import_text("fix.py", code, expect=1).stderr
+def test_a_run_that_gives_no_patch_is_an_error_with_its_output(importer, code, causes):
+    refusal = importer.text("fix.py", code, expect=1)
     assert [cause for cause in causes if cause not in refusal] == []
-    assert list(project.patches.iterdir()) == []
 
 
 def attempt(action):
@@ -129,30 +335,28 @@ def attempt(action):
 
 
 @pytest.mark.parametrize("confined", [True, False])
-def test_a_script_reaches_nothing_of_the_host(project, confined):
+def test_a_script_reaches_nothing_of_the_host(importer, confined):
     """Unconfined, the same attempts succeed, so each of them can tell."""
-    home = Path(project.environment["HOME"])
-    home.mkdir()
-    (home / "token.txt").write_text("secret")
+    importer.write({"notes.txt": "secret"}, "home")
     options = [] if confined else ["--no-sandbox"]
     with socket.create_server(("127.0.0.1", 0)) as server:
         for action in (
-            f"open({str(project.root / 'escaped')!r}, 'w')",
-            f"open({str(home / 'token.txt')!r})",
+            f"open({str(importer.root / 'escaped')!r}, 'w')",
+            f"open({str(importer.home / 'notes.txt')!r})",
             f"import socket; socket.create_connection({server.getsockname()}, 2)",
         ):
-            result = project.import_text("home/fix.py", attempt(action), *options)
-            assert ("it worked" in result.stderr) != confined, action
-            project.write_series()
-            (project.patches / "fix.patch").unlink()
-    assert (project.root / "escaped").exists() != confined
+            said = importer.text("home/fix.py", attempt(action), *options)
+            assert importer.changes() == PATCHED
+            # It may write anywhere in its own throw-away machine.
+            assert ("it worked" in said) != confined or "escaped" in action, action
+    assert (importer.root / "escaped").exists() != confined
 
 
-def test_a_script_gets_neither_variables_nor_its_neighbours_secrets(project):
-    project.environment["API_TOKEN"] = "secret"
-    (project.root / ".env").write_text("secret")
-    code = "import os; assert 'secret' not in str(os.environ); assert not os.path.exists('.env')"
-    project.import_text("fix.py", python(code))
+def test_a_script_gets_neither_variables_nor_its_neighbours_secrets(importer, monkeypatch):
+    monkeypatch.setenv("API_TOKEN", "hunter2")
+    importer.write({".env": "hunter2"})
+    code = "import os; assert 'hunter2' not in str(os.environ); assert not os.path.exists('.env')"
+    importer.text("fix.py", python(code))
 
 
 def test_a_hanging_script_is_stopped_with_its_children(project):

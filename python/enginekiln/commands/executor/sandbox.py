@@ -10,7 +10,7 @@ from typing import NamedTuple
 from enginekiln.base import atomic
 from enginekiln.commands.executor.layout import Layout
 from enginekiln.commands.executor.software import SYSTEM_PATH, Software
-from enginekiln.commands.importing.sandbox import bubblewrap
+from enginekiln.commands.importing.scripts.sandbox import bubblewrap
 
 _SYSTEM = ("/bin", "/etc", "/lib", "/lib32", "/lib64", "/nix", "/opt", "/sbin", "/sys", "/usr")
 _DRIVER = ("/run/nvidia", "/run/nvidia-persistenced", "/run/opengl-driver")

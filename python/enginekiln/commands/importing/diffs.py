@@ -1,39 +1,47 @@
 """Applies a diff as it was saved: any path prefix, wrong counts, or no line numbers."""
 
 from enginekiln.base.errors import InputError
-from enginekiln.base.reporting import warn
-from enginekiln.base.text import decode, encode, lines_of
+from enginekiln.base.reporting import note, warn
+from enginekiln.base.text import decode, decode_saved, encode, lines_of
 from enginekiln.commands.importing.change import Change
-from enginekiln.commands.importing.paths import Locator
-from enginekiln.engines.engine import Role
+from enginekiln.commands.importing.hunks import MisfitError, place_hunks
+from enginekiln.commands.importing.paths import Locator, reason_to_leave_out
+from enginekiln.engines.engine import SITE, Role
 from enginekiln.engines.source import File
-from enginekiln.patches.diff import FileDiff, Hunk
+from enginekiln.patches.diff import FileDiff
 from enginekiln.patches.diff_reader import read_diff
-from enginekiln.patches.mismatch import hunk_mismatch, places
+from enginekiln.patches.mismatch import places
 from enginekiln.patches.patching import Files, PatchedTree
-
-# With several places to go, a hunk's line number must point at one this much more nearly.
-_CLEARLY_NEARER = 4
-
-
-class MisfitError(Exception):
-    pass
 
 
 def import_diff(tree: PatchedTree, data: bytes, source: str) -> Change:
     diff = read_diff(data, source, recount=True)
+    applier = _Applier(tree, may_fuzz=True)
     try:
-        return Change(_Applier(tree).apply(diff.files), diff.header)
+        files = applier.apply(diff.files)
     except MisfitError as error:
-        backwards = tuple(map(_reversed, reversed(diff.files)))
-        try:
-            _Applier(tree, quiet=True).apply(backwards)
-        except MisfitError:
+        if not _fits_backwards(tree, diff.files):
             raise InputError(f"{source} does not fit {tree.source}.\n{error}") from None
         raise InputError(
             f"{source} is reversed, or {tree.source} and the series have it already: it fits "
             "only backwards. If it is reversed, swap the two sides and make it again."
         ) from None
+    # Fuzz would forgive half a line of context.
+    if applier.last_is_fuzzy and not decode_saved(data, source).endswith(("\n", "\r")):
+        raise InputError(f"{source} is cut off in its last hunk. Get it again.")
+    for path in applier.left_out:
+        warn(f"no wheel holds {path}, so its hunks are left out")
+    for remark in applier.remarks:
+        note(f"{remark}. The stored patch is exact, so read it")
+    return Change(files, diff.header)
+
+
+def _fits_backwards(tree: PatchedTree, files: tuple[FileDiff, ...]) -> bool:
+    try:
+        _Applier(tree, may_fuzz=False).apply(tuple(map(_reversed, reversed(files))))
+    except MisfitError:
+        return False
+    return True
 
 
 def _reversed(file: FileDiff) -> FileDiff:
@@ -41,20 +49,25 @@ def _reversed(file: FileDiff) -> FileDiff:
 
 
 class _Applier:
-    def __init__(self, tree: PatchedTree, quiet: bool = False) -> None:
-        self._tree, self._locator, self._quiet = tree, Locator(tree), quiet
+    def __init__(self, tree: PatchedTree, may_fuzz: bool) -> None:
+        self._tree, self._locator, self._may_fuzz = tree, Locator(tree), may_fuzz
+        self.left_out: list[str] = []
+        self.remarks: list[str] = []
+        self.last_is_fuzzy = self._is_for_site = False
         self._files: Files = {}
         self._placed: dict[str, str] = {}
 
     def apply(self, diffs: tuple[FileDiff, ...]) -> Files:
+        # Only in site-packages does such a file mean anything, so the diff starts there.
+        self._is_for_site = any(d.path.endswith(".pth") and "/" not in d.path for d in diffs)
         for diff in diffs:
             if diff.old and len(found := self._locator.candidates(diff.old)) == 1:
                 self._locator.learn(diff.old, found[0])
         for diff in diffs:
             if self._is_shipped(diff):
                 self._apply(diff)
-            elif not self._quiet:
-                warn(f"no wheel holds {diff.path}, so its hunks are left out")
+            else:
+                self.left_out.append(diff.path)
         return self._files
 
     def _get(self, path: str) -> File | None:
@@ -63,11 +76,14 @@ class _Applier:
     def _is_shipped(self, diff: FileDiff) -> bool:
         engine = self._tree.source.engine
         found = self._locator.candidates(diff.paths[0])
-        roles = {engine.role(path) for path in found or [engine.tree_path(diff.path)]}
-        if roles <= {Role.UNSHIPPED, Role.PACKAGING}:
+        paths = found or [engine.tree_path(diff.path)]
+        if all(reason_to_leave_out(self._tree.source, path) for path in paths):
             return False
+        roles = set(map(engine.role, paths))
         # Such as a Dockerfile.
-        loose = "/" not in diff.path and not diff.path.endswith((".py", ".cu", ".cuh", ".h"))
+        loose = "/" not in diff.path and not diff.path.endswith(
+            (".py", ".pth", ".cu", ".cuh", ".h")
+        )
         return not (roles == {Role.UNKNOWN} and (found or loose))
 
     def _apply(self, diff: FileDiff) -> None:
@@ -79,7 +95,11 @@ class _Applier:
         file = self._get(old) if old else None
         if new and new != old and self._get(new):
             raise MisfitError(f"{new}: the patch adds this file, which exists already.")
-        lines = _patched(old or new or "", lines_of(decode(file.data)) if file else [], diff.hunks)
+        lines = lines_of(decode(file.data)) if file else []
+        lines, remarks, self.last_is_fuzzy = place_hunks(
+            old or new or "", lines, diff.hunks, self._may_fuzz
+        )
+        self.remarks += remarks
         if new is None and lines and diff.hunks:
             raise MisfitError(f"{old}: the patch deletes this file, which has more lines now.")
         if old and not diff.copied:
@@ -117,7 +137,7 @@ class _Applier:
         return all(places(lines, hunk.before) for hunk in diff.hunks if hunk.before)
 
     def _place(self, path: str) -> str:
-        if not (place := self._locator.place(path)):
+        if not (place := self._locator.place(path) or (SITE + path) * self._is_for_site):
             package = self._tree.source.engine.package
             raise MisfitError(
                 f"{path}: where this new file goes is ambiguous. Start it with {package}/."
@@ -128,40 +148,3 @@ class _Applier:
 
 def _only_adds(diff: FileDiff) -> bool:
     return len(diff.hunks) == 1 and not diff.hunks[0].before and not diff.hunks[0].start
-
-
-def _patched(path: str, lines: list[str], hunks: tuple[Hunk, ...]) -> list[str]:
-    shift, done = 0, 0
-    for number, hunk in enumerate(hunks, 1):
-        at = _position(path, number, hunk, lines, shift, done)
-        lines = lines[:at] + hunk.after + lines[at + len(hunk.before) :]
-        done = at + len(hunk.after)
-        if hunk.start is not None:
-            shift = done - (hunk.start - bool(hunk.before) + len(hunk.before))
-    return lines
-
-
-def _position(path: str, number: int, hunk: Hunk, lines: list[str], shift: int, done: int) -> int:
-    stated = None if hunk.start is None else hunk.start - bool(hunk.before) + shift
-    if not hunk.before:
-        if lines and (stated is None or stated > len(lines)):
-            raise MisfitError(f"{path}: hunk {number} is ambiguous: it has no context. Add some.")
-        return stated if lines and stated else 0
-    found = places(lines, hunk.before)
-    found = [at for at in found if at >= done] or found
-    if not found:
-        raise MisfitError(
-            f"{hunk_mismatch(path, number, hunk, lines)}\n"
-            "Import it on the release that it was written for, and after the patches that it needs."
-        )
-    if len(found) == 1:
-        return found[0]
-    if stated is not None:
-        best, second, *_ = sorted(found, key=lambda at: abs(at - stated))
-        if _CLEARLY_NEARER * abs(best - stated) < abs(second - stated):
-            return best
-    where = ", ".join(str(at + 1) for at in found[:8])
-    raise MisfitError(
-        f"{path}: hunk {number} is ambiguous: it fits at lines {where}. "
-        "Give it more context, or its line number."
-    )

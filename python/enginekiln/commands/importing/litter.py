@@ -1,12 +1,52 @@
-"""What patching by hand leaves behind."""
+"""What lies among a patch's files and is no part of it: backups, bytecode and secrets."""
 
 import re
+from collections.abc import Callable, Iterator, Mapping
 
-_LITTER = re.compile(
-    r"(^|/)__pycache__/|\.py[co]$|~$|\.(orig|rej|bak|backup|old|save|swp|tmp)([._-]?\d[\w.-]*)?$"
-    r"|\.(py|cu|cuh|h)[._-](?!in$|jinja$|j2$)[^/]+$"
+SOURCES = (
+    *(".py", ".pyi", ".pth", ".sh", ".bash", ".patch", ".diff", ".jinja"),
+    *(".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl"),
 )
+_BACKUP = re.compile(r"~|[._-](orig(inal)?|bak|backup|old|saved?|swp|tmp|rej)(?![a-z])")
+_SECRET = r"secrets?|credentials?|passw(or)?ds?|tokens?|(api|access|private)[_-]?keys?|netrc"
+_KEY_FILE = re.compile(r"^\.|^id_(rsa|dsa|ecdsa|ed25519)|\.(env|pem|key|p12|pfx|kdbx)$")
 
 
-def is_litter(path: str) -> bool:
-    return bool(_LITTER.search(path))
+def is_bytecode(path: str) -> bool:
+    return "/__pycache__/" in f"/{path}/"
+
+
+def is_private(name: str) -> bool:
+    """Hidden, or named like a secret. Source files are often about tokens, so less counts there."""
+    name = name.lower()
+    secret = rf"^(\w+_token|{_SECRET})\.sh$|^({_SECRET})\.py$"
+    if not name.endswith(SOURCES):
+        secret = rf"(?<![a-z])({_SECRET})(?![a-z])"
+    return bool(_KEY_FILE.search(name) or re.search(secret, name))
+
+
+def backups(written: Mapping[str, bytes], before: Callable[[str], bytes | None]) -> list[str]:
+    """The new files that are named after another, and that no written file refers to."""
+
+    def is_backup(path: str) -> bool:
+        for original, name, ending in _namings(path):
+            old = before(original)
+            if old is None and original not in written:
+                continue
+            is_copy = path == original + ending and original in written and written[path] == old
+            if is_copy or _BACKUP.search(ending):
+                mention = re.compile(rf"(?<![\w.]){re.escape(name)}\b".encode(errors="replace"))
+                return not any(mention.search(written[p]) for p in edited if p != path)
+        return False
+
+    edited = [path for path in written if not _BACKUP.search(path) or before(path) is not None]
+    return [path for path in written if before(path) is None and is_backup(path)]
+
+
+def _namings(path: str) -> Iterator[tuple[str, str, str]]:
+    """Each path that this one extends, as `a/x.py` in `a.bak/x.py`; the longer name; its ending."""
+    parts = path.split("/")
+    for at, name in enumerate(parts):
+        for cut in re.finditer(r"(?<=.)[._~-]", name):
+            shorter = [*parts[:at], name[: cut.start()], *parts[at + 1 :]]
+            yield "/".join(shorter), name, name[cut.start() :]

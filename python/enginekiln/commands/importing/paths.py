@@ -1,10 +1,40 @@
 """Finds the file of the source tree that a foreign path means."""
 
 import posixpath
+import re
 from collections import Counter
+from functools import cache
 
-from enginekiln.engines.engine import Role
+from enginekiln.engines import ENGINES
+from enginekiln.engines.engine import SITE, Role
+from enginekiln.engines.source import SourceTree
+from enginekiln.fetch.pin import canonical_name
 from enginekiln.patches.patching import PatchedTree
+
+
+@cache
+def required_packages(source: SourceTree) -> dict[str, str]:
+    """What is installed with the engine, by the name of its module, and its version if pinned."""
+    found = {}
+    for text in source.wheel.header_values("METADATA", "Requires-Dist"):
+        need = re.match(r"([\w.-]+)(?:\[.*?\])? *(?:== *([\w.]*\w)(?![\w.*]))?", text)
+        if need and not re.search(r"\bextra *==", text):
+            name = canonical_name(need[1])
+            module = ENGINES[name].package if name in ENGINES else name.replace("-", "_")
+            found[module] = need[2] or ""
+    return found
+
+
+def reason_to_leave_out(source: SourceTree, path: str) -> str | None:
+    """Why a change to this path of the tree cannot go into a patch."""
+    role = source.engine.role(path)
+    if role in (Role.UNSHIPPED, Role.PACKAGING) or (role is Role.REQUIREMENTS and not source.sdist):
+        return "no wheel takes it from a patch"
+    top = path.removeprefix(SITE).partition("/")[0]
+    others = {*required_packages(source), *(engine.package for engine in ENGINES.values())}
+    if path.startswith(SITE) and top in others:
+        return f"it belongs to {top}, which is another wheel"
+    return None
 
 
 class Locator:
@@ -17,14 +47,15 @@ class Locator:
         self._prefixes: Counter[tuple[str, str]] = Counter()
 
     def _tails(self, path: str) -> list[str]:
-        """Longest first. What lies in another installed package has none."""
+        """Longest first. A path through site-packages has only one."""
         parts = path.strip("/").split("/")
         installed = [at for at, part in enumerate(parts) if part.endswith("-packages")]
         starts = [installed[-1] + 1] if installed else range(len(parts))
         # Tests and docs mirror the package's folders, and so would pass for them.
         if self._engine.role(path) is Role.UNSHIPPED:
             starts = [0]
-        return [self._engine.tree_path("/".join(parts[start:])) for start in starts]
+        prefix = SITE if installed else ""
+        return [self._engine.tree_path(prefix + "/".join(parts[start:])) for start in starts]
 
     def candidates(self, path: str) -> list[str]:
         """The files that exist, best first."""
@@ -44,7 +75,7 @@ class Locator:
     def is_elsewhere(self, path: str) -> bool:
         """In the repository, but not in the package."""
         role = self._engine.role(self._engine.tree_path(path))
-        return role in (Role.UNSHIPPED, Role.PACKAGING, Role.NATIVE)
+        return role not in (Role.SHIPPED, Role.UNKNOWN)
 
     def learn(self, path: str, found: str) -> None:
         given, known = path.split("/"), found.split("/")
@@ -58,6 +89,8 @@ class Locator:
         package = self._engine.package
         if self.is_elsewhere(path):
             return self._engine.tree_path(path)
+        if "-packages/" in path:
+            return self._tails(path)[0]
         for (given, known), _ in self._prefixes.most_common():
             if path.startswith(given) and (given or known):
                 return known + path.removeprefix(given)

@@ -5,17 +5,19 @@ import re
 from pathlib import Path
 
 from enginekiln.base.errors import InputError, UsageError
+from enginekiln.base.reporting import warn
 from enginekiln.base.text import decode_saved
 from enginekiln.build.plan import make_plan
-from enginekiln.commands.importing import scripts
-from enginekiln.commands.importing.change import Change
+from enginekiln.commands.importing.change import Change, listing
 from enginekiln.commands.importing.diffs import import_diff
 from enginekiln.commands.importing.overlays import import_overlay
+from enginekiln.commands.importing.paths import reason_to_leave_out
+from enginekiln.commands.importing.scripts import running
 from enginekiln.engines.source import SourceTree
 from enginekiln.lanes.target import Target
 from enginekiln.patches.diff_reader import read_diff
 from enginekiln.patches.differ import diff_files
-from enginekiln.patches.patching import PatchedTree
+from enginekiln.patches.patching import Files, PatchedTree
 from enginekiln.patches.series import Patch, read_patch_bytes, read_series_if_any
 from enginekiln.patches.series_writer import append, new_name, with_header
 
@@ -27,7 +29,7 @@ def import_patch(
     target: Target,
     source: Path,
     folder: Path,
-    options: scripts.Options,
+    options: running.Options,
     force: bool,
 ) -> Path:
     earlier = read_series_if_any(folder)
@@ -35,7 +37,7 @@ def import_patch(
     for patch in earlier:
         tree.apply(patch)
     change = _change(tree, source, options, force)
-    after = {path: file for path, file in change.files.items() if file != tree.get(path)}
+    after = _kept(tree, change, source)
     if not after:
         raise InputError(f"{source} changes nothing in the wheel of {release} with this series.")
     edits = diff_files(release.engine, {path: tree.get(path) for path in after}, after)
@@ -43,18 +45,33 @@ def import_patch(
     name = new_name(title, {path.name for path in folder.glob("*")})
     data = with_header(_header(change, title, source, release), edits)
     patch = Patch(name, str(source), read_diff(data, str(source)))
-    if refusal := make_plan(release, [*earlier, patch], target).steps[-1].refusal:
+    plan = make_plan(release, [*earlier, patch], target)
+    if refusal := plan.steps[-1].refusal:
         raise InputError(refusal)
-    tree.apply(patch)
-    if lost := [path for path, file in after.items() if tree.get(path) != file]:
+    # The plan's tree comes from the bytes to be stored, by the way that a build takes.
+    tree.changes.update(after)
+    paths = sorted({*tree.changes, *plan.tree.changes})
+    if lost := [path for path in paths if plan.tree.get(path) != tree.get(path)]:
         raise InputError(
-            f"a diff cannot hold what {source} does to {lost[0]}. Leave that file out."
+            f"a diff cannot hold what {source} does to {listing(lost)}. Leave that out."
         )
+    for path, reason in plan.steps[-1].left_out.items():
+        warn(f"{path} is in the patch, but {reason}")
     append(folder, earlier, name, data)
     return folder / name
 
 
-def _change(tree: PatchedTree, source: Path, options: scripts.Options, force: bool) -> Change:
+def _kept(tree: PatchedTree, change: Change, source: Path) -> Files:
+    """The files that change. Those that the wheel cannot take are named."""
+    changed = {path: file for path, file in change.files.items() if file != tree.get(path)}
+    reasons = {path: why for path in changed if (why := reason_to_leave_out(tree.source, path))}
+    for reason in dict.fromkeys(reasons.values()):
+        paths = [path for path in reasons if reasons[path] == reason]
+        warn(f"what {source} does to {listing(paths)} is left out: {reason}")
+    return {path: file for path, file in changed.items() if path not in reasons}
+
+
+def _change(tree: PatchedTree, source: Path, options: running.Options, force: bool) -> Change:
     data = b"" if source.is_dir() else read_patch_bytes(source, str(source))
     text = decode_saved(data, source)
     if source.is_dir() or _is_diff(source, text):
@@ -67,7 +84,7 @@ def _change(tree: PatchedTree, source: Path, options: scripts.Options, force: bo
         )
     if "\0" in text or not text.strip():
         raise InputError(f"{source} is empty or binary. Give a diff, a script or a folder.")
-    return scripts.import_script(tree, source.resolve(), options)
+    return running.import_script(tree, source.resolve(), options, force)
 
 
 def _is_diff(source: Path, text: str) -> bool:

@@ -1,4 +1,4 @@
-"""Runs a command with bubblewrap: no network, no home, and one folder to write to."""
+"""Runs a command with bubblewrap: no network, no home, and only scratch folders to write to."""
 
 import os
 import resource
@@ -18,7 +18,7 @@ from enginekiln.fetch.toolchains import installed
 PROGRAM_VARIABLE = "ENGINEKILN_BWRAP"
 _ISOLATION = ("--unshare-all", "--unshare-user", "--die-with-parent", "--new-session")
 _LARGEST_FILE = 256 << 20
-_SHOWN_OUTPUT = 20_000
+_KEPT_OUTPUT = 1 << 20
 
 
 class Limits(NamedTuple):
@@ -44,7 +44,7 @@ def python_home() -> Path:
 
 def _system() -> list[str]:
     """The host's programs and libraries. /usr itself stays free for the engine's fixed paths."""
-    options = ["--dev", "/dev", "--tmpfs", "/tmp"]
+    options = ["--dev", "/dev"]
     for name in ("bin", "sbin", "lib", "lib64", "libexec", "share"):
         for path in (Path("/usr", name), Path("/", name)):
             if path.is_symlink():
@@ -56,20 +56,28 @@ def _system() -> list[str]:
     return options
 
 
-def confinement() -> list[str]:
-    """The start of a command line. Mounts follow it."""
-    command = [bubblewrap(), *_ISOLATION, "--cap-drop", "ALL", *_system()]
+class Confinement(NamedTuple):
+    program: str
+    options: list[str]
+
+    def command(self, root: Path) -> list[str]:
+        """The start of a command line that makes `root` the `/`. More mounts may follow."""
+        return [self.program, "--bind", str(root), "/", *self.options]
+
+
+def confinement() -> Confinement:
+    program, options = bubblewrap(), [*_ISOLATION, "--cap-drop", "ALL", *_system()]
     complaint = ""
     # Containers often forbid a new /proc, and few scripts miss it.
     for extra in (["--proc", "/proc"], []):
         try:
-            trial = [*command, *extra, "/bin/sh", "-c", ":"]
+            trial = [program, *options, *extra, "/bin/sh", "-c", ":"]
             result = subprocess.run(trial, capture_output=True, text=True, check=False)
         except OSError as error:
             complaint = str(error)
         else:
             if not result.returncode:
-                return command + extra
+                return Confinement(program, options + extra)
             complaint = result.stderr.strip()
     raise InputError(
         f"this machine cannot confine a script: {complaint}\nInstall bubblewrap, or allow user "
@@ -106,5 +114,5 @@ def run(command: list[str], folder: Path, variables: Mapping[str, str], limits: 
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-        log.seek(max(log.seek(0, os.SEEK_END) - _SHOWN_OUTPUT, 0))
+        log.seek(max(log.seek(0, os.SEEK_END) - _KEPT_OUTPUT, 0))
         return Outcome(code, log.read().decode(errors="replace").strip())

@@ -1,5 +1,6 @@
 """Answers `pip show`, by which some scripts find the engine."""
 
+import os
 import sys
 from importlib import metadata
 
@@ -10,4 +11,5 @@ if __name__ == "__main__":
         found = metadata.distribution(sys.argv[-1])
     except metadata.PackageNotFoundError:
         sys.exit(f"WARNING: Package(s) not found: {sys.argv[-1]}")
-    print(f"Name: {found.name}\nVersion: {found.version}\nLocation: {found.locate_file('')}")
+    print(f"Name: {found.name}\nVersion: {found.version}")
+    print(f"Location: {os.environ['ENGINEKILN_SITE']}")

@@ -1,0 +1,144 @@
+"""Imports the engine's modules without torch: a statement runs only once its name is used."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import builtins
+import copy
+import os
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+from _stand_ins import StandIn, Unknown, evaluating
+
+_PACKAGE, _VERSION = os.environ["ENGINEKILN_PACKAGE"].split()
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_OWN_SCOPE = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_FILLS = ("update", "append", "extend", "add", "insert", "setdefault", "pop", "remove")
+
+
+def _bound(node: ast.AST) -> Iterator[str]:
+    """The module's names that a statement sets, or whose lists and dicts it fills."""
+    if isinstance(node, _DEFINITIONS):
+        yield node.name
+    elif isinstance(node, ast.alias):
+        yield node.asname or node.name.partition(".")[0]
+    elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        yield node.id
+    elif isinstance(node, (ast.Subscript, ast.Attribute)) and isinstance(node.value, ast.Name):
+        is_set = isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load)
+        if is_set or getattr(node, "attr", "") in _FILLS:
+            yield node.value.id
+    elif not isinstance(node, _OWN_SCOPE):
+        for child in ast.iter_child_nodes(node):
+            yield from _bound(child)
+
+
+def _statements(module: ast.Module) -> Iterator[ast.stmt]:
+    """With one import for each name."""
+    for statement in module.body:
+        if isinstance(statement, (ast.Import, ast.ImportFrom)):
+            for alias in statement.names:
+                single = copy.copy(statement)
+                single.names = [alias]
+                yield single
+        else:
+            yield statement
+
+
+class _Names(dict):  # type: ignore[type-arg]
+    """A module's builtins. Python looks here for each global that is not set yet."""
+
+    def __init__(self, module: ModuleType, tree: ast.Module) -> None:
+        self._module, self._set = module, vars(module)
+        self._waiting = [(statement, set(_bound(statement))) for statement in _statements(tree)]
+        self._starred = [s for s, names in self._waiting if names == {"*"}]
+        bound = {name for _, names in self._waiting for name in names}
+        super().__init__({k: v for k, v in vars(builtins).items() if k not in bound})
+        self._fallback: Any = None
+
+    def __missing__(self, name: str) -> object:
+        self._settle(name)
+        if name in self._set:
+            return self._set[name]
+        for star in self._starred:
+            assert isinstance(star, ast.ImportFrom)
+            source = import_module("." * star.level + (star.module or ""), self._set["__package__"])
+            if not name.startswith("_") and hasattr(source, name):
+                return getattr(source, name)
+        return vars(builtins)[name]
+
+    def attribute(self, name: str) -> object:
+        """The module's `__getattr__`."""
+        if name not in vars(builtins):
+            try:
+                return self[name]
+            except KeyError:
+                self._settle("__getattr__")
+        if self._fallback and not name.startswith("__"):
+            return self._fallback(name)
+        raise AttributeError(f"module {self._module.__name__!r} has no attribute {name!r}")
+
+    def _settle(self, name: str) -> None:
+        """Run what sets the name, and what else sets the other names of those statements."""
+        wanted, size = {name}, 0
+        while size < (size := len(wanted)):
+            wanted.update(*(names for _, names in self._waiting if names & wanted))
+        due = [item for item in self._waiting if item[1] & wanted]
+        self._waiting = [item for item in self._waiting if not item[1] & wanted]
+        for statement, names in due:
+            if not any(map(self._run, self._forms(statement))):
+                self._set.update({n: Unknown(f"{self._module.__name__}.{n}") for n in names})
+        if self._set["__getattr__"] != self.attribute:
+            self._fallback, self._set["__getattr__"] = self._set["__getattr__"], self.attribute
+
+    def _forms(self, statement: ast.stmt) -> Iterator[ast.stmt]:
+        """A definition that cannot run whole can still show `inspect` where it is."""
+        yield statement
+        if isinstance(statement, _DEFINITIONS):
+            bare = copy.copy(statement)
+            bare.decorator_list = []
+            yield bare
+            if isinstance(bare, ast.ClassDef):
+                bare.bases, bare.keywords = [], []
+                bare.body = [s for s in bare.body if isinstance(s, ast.FunctionDef)]
+                yield bare
+
+    def _run(self, statement: ast.stmt) -> bool:
+        evaluating.append(self._module.__name__)
+        try:
+            flags = __future__.annotations.compiler_flag
+            exec(
+                compile(ast.Module([statement], []), self._set["__file__"], "exec", flags),
+                self._set,
+            )
+        except (Exception, SystemExit):
+            return False
+        finally:
+            evaluating.pop()
+        return not (
+            isinstance(statement, _DEFINITIONS) and isinstance(self._set[statement.name], Unknown)
+        )
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        names = _Names(module, ast.parse(self.get_data(self.path), self.path))
+        vars(module).update(__builtins__=names, __getattr__=names.attribute)
+        if module.__name__ == _PACKAGE:
+            vars(module)["__version__"] = _VERSION
+
+
+class Finder:
+    @staticmethod
+    def find_spec(
+        name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.partition(".")[0] == _PACKAGE else None
+        if spec and spec.origin:
+            spec.loader = _Loader(name, spec.origin) if spec.origin.endswith(".py") else StandIn()
+        return spec

@@ -1,0 +1,97 @@
+"""Stands in for the engine's requirements, and for values that only the real ones could give."""
+
+from __future__ import annotations
+
+import json
+import operator
+import os
+from collections.abc import Callable, Sequence
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+_REQUIRED: dict[str, str] = json.loads(os.environ["ENGINEKILN_REQUIRED"])
+# The engine's names that are being worked out. What those need is not the script's concern.
+evaluating: list[str] = []
+
+
+def _log(kind: str, name: str) -> None:
+    if not evaluating:
+        with open(os.environ["ENGINEKILN_LOG"], "a") as log:
+            print(kind, name, file=log)
+
+
+class Unknown:
+    """It can be passed on and printed. Nothing can be decided by it."""
+
+    def __init__(self, name: str) -> None:
+        self.__name = name
+
+    def __getattr__(self, name: str) -> Unknown:
+        if name.startswith(("__", "_Unknown")):
+            raise AttributeError(name)
+        return Unknown(f"{self.__name}.{name}")
+
+    def __mro_entries__(self, bases: object) -> tuple[()]:
+        return ()
+
+    def _same(self, *arguments: object, **named: object) -> Unknown:
+        return self
+
+    def _refuse(self, *arguments: object) -> NoReturn:
+        _log("needs", self.__name)
+        raise SystemExit(f"{self.__name} is not known: only the engine's own files are installed")
+
+    def _text(self, *arguments: object) -> str:
+        if evaluating:
+            self._refuse()
+        _log("text", self.__name)
+        return f"<unknown to enginekiln: {self.__name}>"
+
+    __call__ = __getitem__ = __or__ = __ror__ = __truediv__ = __add__ = __radd__ = _same
+    __bool__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __contains__ = _refuse
+    __iter__ = __len__ = __index__ = __float__ = _refuse
+    __repr__ = __format__ = __fspath__ = _text
+    __hash__ = object.__hash__
+
+
+def _by_version(compare: Callable[[Any, Any], bool]) -> Callable[[str, Any], bool]:
+    def method(own: str, other: str | tuple[int, ...]) -> bool:
+        from packaging.version import Version  # noqa: PLC0415 - few scripts need it
+
+        text = other if isinstance(other, str) else ".".join(map(str, other))
+        return compare(Version(own), Version(text))
+
+    return method
+
+
+class _TorchVersion(str):
+    """Torch's own is ordered as a version, and not as text."""
+
+    __lt__, __le__ = _by_version(operator.lt), _by_version(operator.le)
+    __gt__, __ge__ = _by_version(operator.gt), _by_version(operator.ge)
+
+
+class StandIn(Loader):
+    def exec_module(self, module: ModuleType) -> None:
+        name, whole = module.__name__, Unknown(module.__name__)
+        _log("stand-in", name.partition(".")[0])
+        version = _REQUIRED.get(name) or Unknown(f"{name}.__version__")
+        vars(module)["__version__"] = (
+            _TorchVersion(version) if name == "torch" and _REQUIRED[name] else version
+        )
+        vars(module)["__getattr__"] = whole.__getattr__
+
+
+class Finder:
+    @staticmethod
+    def find_spec(
+        name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.partition(".")[0] not in _REQUIRED:
+            return None
+        folder = os.path.join(os.environ["ENGINEKILN_SITE"], *name.split("."))
+        spec = ModuleSpec(name, StandIn(), origin=os.path.join(folder, "__init__.py"))
+        spec.has_location, spec.submodule_search_locations = True, [folder]
+        return spec
