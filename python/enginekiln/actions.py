@@ -10,11 +10,19 @@ from enginekiln.base.errors import InputError, exit_code_of
 from enginekiln.lanes.target import Target
 
 
-def name_series(folder: str) -> None:
-    """Print what Bazel must know before any action runs: the patch set, and if it may compile."""
-    from enginekiln.engines.engine import is_cmake_source
-    from enginekiln.patches.series import patch_set, read_series
+def name_series(folder: str, original: str) -> None:
+    """Print what Bazel must know before any action runs: the patch set, and if it may compile.
 
+    `folder` is a copy of the files at the top of the `original`.
+    """
+    from enginekiln.engines.engine import is_cmake_source
+    from enginekiln.patches.series import patch_set, read_series, strays
+
+    Path(folder).mkdir(exist_ok=True)
+    # So that the plan, which sees only the copy, finds what a subfolder hides.
+    for stray in strays(Path(original)):
+        Path(folder, stray).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, stray).touch()
     try:
         patches = read_series(Path(folder))
         native = any(is_cmake_source(path) for patch in patches for path in patch.diff.paths)

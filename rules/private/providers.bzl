@@ -23,6 +23,7 @@ SeriesInfo = provider(
     fields = {
         "cmake": "list of File: what reads upstream's build files, if a patch may reach them",
         "files": "list of File",
+        "folder": "str: where they are; empty if there are none",
         "patch_set": "str: the series' part of a wheel's version",
         "shown_as": "str: the folder as the user knows it",
     },

@@ -9,11 +9,10 @@ def _wheel_plan_impl(ctx):
     target = struct(archs = ARCHITECTURES, **release.runtime)
     overlay = ctx.actions.declare_file(ctx.label.name + ".zip")
     sources = [release.wheel] + ([release.sdist] if release.sdist else [])
-    folder = series.files[0].dirname if series.files else ""
     cmake = series.cmake[0].owner.workspace_root + "/site" if series.cmake else ""
     run_action(
         ctx,
-        ["plan", folder, series.shown_as, target_text(target), cmake, overlay] + sources,
+        ["plan", series.folder, series.shown_as, target_text(target), cmake, overlay] + sources,
         inputs = series.files + series.cmake + sources,
         outputs = [overlay],
         mnemonic = "ApplyPatches",

@@ -74,7 +74,11 @@ def test_bad_input_stops_bazel_without_a_traceback(clone):
         (patch.with_name("stray.patch"), patch.read_text(), "stray.patch is not in"),
         (lane, lane.read_text().replace(pinned, "0" * 64), f"its sha256 is {pinned}"),
         (lane, "{", "is not JSON"),
+        (patch.parent / "fixes/more.patch", "", "fixes/more.patch would be left out"),
     ]:
+        if not path.parent.exists():
+            path.parent.mkdir()
+            patch.with_name("series").unlink()
         path.write_text(text)
         output = checkout.run("tools/bazel", "build", "//:sglang_wheel_sm120", expect=1).stderr
         assert cause in output

@@ -76,7 +76,7 @@ def patch_names(folder: Path, shown: str) -> list[str]:
         if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".") and not path.is_dir()
     )
     if not (folder / "series").exists():
-        if stray := next(_strays(folder), None):
+        if stray := next(strays(folder), None):
             raise InputError(
                 f"{shown}/{stray} would be left out. {_where_patches_go(shown)} "
                 "Or list the patches to apply in a file named `series`."
@@ -102,7 +102,7 @@ def patch_names(folder: Path, shown: str) -> list[str]:
             f"{shown}/{name} is not in {shown}/series. Add a line for it, or remove the file. "
             f"The line `# {name}` keeps it and leaves it out."
         )
-    for stray in _strays(folder):
+    for stray in strays(folder):
         if is_forgotten(top := stray.partition("/")[0]):
             _warn_once(
                 f"{shown}/{stray} is not in the series, and is left out. "
@@ -117,7 +117,7 @@ def comments_out(line: str, name: str) -> bool:
     return name in line and bool(re.match(rf"\s*#[#\s]*(\./)?{re.escape(name)}([\s:,;/]|$)", line))
 
 
-def _strays(folder: Path) -> Iterator[str]:
+def strays(folder: Path) -> Iterator[str]:
     """What looks like a patch and is not read: it has another suffix, or is in a subfolder."""
     for path in sorted(folder.glob("[!.]*")):
         if not path.is_dir():

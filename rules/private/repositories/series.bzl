@@ -24,13 +24,18 @@ def series_target(ctx, name, folder, compiles = False):
       BUILD text for a patch_series, and whether a patch changes native sources.
     """
     watch_python(ctx)
-    paths = watched_patches(ctx, ctx.workspace_root.get_child(folder))
-    for path in paths:
+    original = ctx.workspace_root.get_child(folder)
+    for path in watched_patches(ctx, original):
         ctx.file("%s.d/%s" % (name, path.basename), ctx.read(path, watch = "yes"), legacy_utf8 = False, executable = False)
-    words = run_python(ctx, ["-m", "enginekiln.actions", "name_series", name + ".d"]).split(" ") if paths else ["stock"]
+    words = ["stock"]
+    if original.is_dir:
+        for path in original.readdir(watch = "no"):
+            if path.is_dir and not path.basename.startswith("."):
+                ctx.watch_tree(path)
+        words = run_python(ctx, ["-m", "enginekiln.actions", "name_series", name + ".d", original]).split(" ")
     cmake = "@enginekiln_cmake//:packages" if compiles and "native" in words else None
     text = "patch_series(name = %r, srcs = glob([%r]), cmake = %r, patch_set = %r, shown_as = %r)\n"
-    return text % (name, name + ".d/*", cmake, words[0], folder), bool(cmake)
+    return text % (name, name + ".d/**", cmake, words[0], folder), bool(cmake)
 
 def build_file(ctx, rules, text):
     """Writes the repository's BUILD file, loading `rules`: a dict of file name to symbol."""
