@@ -23,3 +23,10 @@ def importer(project, monkeypatch, capsys):
     from support.imports import Importer
 
     return Importer(project, monkeypatch, capsys)
+
+
+@pytest.fixture
+def site(monkeypatch, tmp_path):
+    from support.sites import sites
+
+    yield from sites(monkeypatch, tmp_path)

@@ -1,7 +1,5 @@
 """The commands that bring patches in, and keep them fitting."""
 
-from pathlib import Path
-
 from enginekiln.base import transaction
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.reporting import say, warn
@@ -22,6 +20,7 @@ from enginekiln.commands.checking import Verdict, check_series, survey
 from enginekiln.commands.editing import export_part, open_part
 from enginekiln.commands.importing.repeats import import_once
 from enginekiln.commands.importing.scripts import running, sandbox
+from enginekiln.commands.importing.sources import opened
 from enginekiln.commands.importing.workflow import import_patch
 from enginekiln.commands.parts import changing, part_of
 from enginekiln.lanes.lane import Lane, companion_folders, workspace_root
@@ -32,8 +31,6 @@ _LANE_HELP = "a lane, or a companion's series in it, such as vllm/flashinfer"
 
 
 def _import(arguments: Arguments) -> None:
-    if not arguments.source.exists():
-        raise InputError(f"there is no {arguments.source}. Check the path.")
     if malformed := [text for text in arguments.env if text.find("=") < 1]:
         raise UsageError(f"write --env {malformed[0]} as NAME=VALUE")
     if arguments.timeout < 1:
@@ -50,9 +47,9 @@ def _import(arguments: Arguments) -> None:
         raise UsageError("give --patches the folder of the series to add to")
     # A companion's release changes with its lane.
     lanes_own = [spec.lane.patches] if spec.lane and folder == own else []
-    with transaction.changing(folder, *lanes_own) as resumed:
+    with opened(arguments.source) as source, transaction.changing(folder, *lanes_own) as resumed:
         spec = chosen_spec(arguments) if spec.lane else spec  # It may have moved during the wait.
-        source, force = arguments.source, arguments.force
+        force = arguments.force
         with open_release(spec.release) as release:
             patch = import_once(
                 source,
@@ -129,7 +126,8 @@ def register(commands: Commands) -> None:
         "the engine's folder, and {site} for site-packages."
     )
     add_spec(command)
-    command.add_argument("source", type=Path, help="a diff, a script or a folder")
+    text = "a diff, a script or a folder, or the URL of a pull request, a commit or a diff"
+    command.add_argument("source", help=text)
     add_patches(command)
     command.add_argument(
         "--env", action="append", default=[], metavar="NAME=VALUE", help="a variable for the script"

@@ -107,16 +107,16 @@ class Transport(NamedTuple):
                 raise ConnectionError(f"cut off after {out.tell():,} of {total:,} bytes")
 
     def _retrying(self, transfer: Callable[[], T], url: str) -> T:
-        attempt = 0
+        attempt, shown = 0, redact(url).partition("?")[0]  # A query may hold a token.
         while True:
             try:
                 return transfer()
             except (OSError, http.client.HTTPException, ValueError, zlib.error) as error:
-                cause = _passing_cause(error, redact(url))
+                cause = _passing_cause(error, shown)
                 pause = max(min(0.25 * 2**attempt, 8), _asked_pause(error))
             if attempt >= self.retries:
-                raise TransferError(f"{redact(url)}: {cause} (tries: {attempt + 1})")
-            reporting.say(f"  {redact(url)}: {cause}; trying again")
+                raise TransferError(f"{shown}: {cause} (tries: {attempt + 1})")
+            reporting.say(f"  {shown}: {cause}; trying again")
             time.sleep(pause)
             attempt += 1
 

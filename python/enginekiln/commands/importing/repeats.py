@@ -8,11 +8,12 @@ from pathlib import Path
 
 from enginekiln.base.errors import InputError
 from enginekiln.base.transaction import write_all
+from enginekiln.commands.importing.sources import Source
 from enginekiln.patches.series import read_patch_bytes, read_series, read_series_if_any
 from enginekiln.patches.series_writer import rewrite
 
 
-def import_once(source: Path, folder: Path, resumed: bool, into: Callable[[Path], Path]) -> Path:
+def import_once(source: Source, folder: Path, resumed: bool, into: Callable[[Path], Path]) -> Path:
     """`into` imports `source` into a folder. `resumed` says that a change was just finished."""
     series = read_series_if_any(folder)
     if series and (resumed or _names_file(series[-1].diff.header, source)):
@@ -33,7 +34,7 @@ def import_once(source: Path, folder: Path, resumed: bool, into: Callable[[Path]
     return into(folder)
 
 
-def _names_file(header: str, source: Path) -> bool:
-    if not source.is_file():
+def _names_file(header: str, source: Source) -> bool:
+    if not source.path.is_file():
         return False
-    return hashlib.sha256(read_patch_bytes(source, str(source))).hexdigest()[:16] in header
+    return hashlib.sha256(read_patch_bytes(source.path, str(source))).hexdigest()[:16] in header

@@ -13,6 +13,7 @@ from enginekiln.commands.importing.diffs import import_diff
 from enginekiln.commands.importing.overlays import import_overlay
 from enginekiln.commands.importing.paths import reason_to_leave_out
 from enginekiln.commands.importing.scripts import running
+from enginekiln.commands.importing.sources import Source
 from enginekiln.engines.source import SourceTree
 from enginekiln.lanes.target import Target
 from enginekiln.patches.diff_reader import read_diff
@@ -27,7 +28,7 @@ _SAYS_NOTHING = {"install", "run", "apply", "patch", "overlay", "files", "vllm",
 def import_patch(
     release: SourceTree,
     target: Target,
-    source: Path,
+    source: Source,
     folder: Path,
     options: running.Options,
     force: bool,
@@ -41,7 +42,7 @@ def import_patch(
     if not after:
         raise InputError(f"{source} changes nothing in the wheel of {release} with this series.")
     edits = diff_files(release.engine, {path: tree.get(path) for path in after}, after)
-    title = _title(source)
+    title = _title(source.path)
     name = new_name(title, {path.name for path in folder.glob("*")})
     data = with_header(_header(change, title, source, release), edits)
     patch = Patch(name, str(source), read_diff(data, str(source)))
@@ -61,7 +62,7 @@ def import_patch(
     return folder / name
 
 
-def _kept(tree: PatchedTree, change: Change, source: Path) -> Files:
+def _kept(tree: PatchedTree, change: Change, source: Source) -> Files:
     """The files that change. Those that the wheel cannot take are named."""
     changed = {path: file for path, file in change.files.items() if file != tree.get(path)}
     reasons = {path: why for path in changed if (why := reason_to_leave_out(tree.source, path))}
@@ -71,20 +72,23 @@ def _kept(tree: PatchedTree, change: Change, source: Path) -> Files:
     return {path: file for path, file in changed.items() if path not in reasons}
 
 
-def _change(tree: PatchedTree, source: Path, options: running.Options, force: bool) -> Change:
-    data = b"" if source.is_dir() else read_patch_bytes(source, str(source))
-    text = decode_saved(data, source)
-    if source.is_dir() or _is_diff(source, text):
+def _change(tree: PatchedTree, source: Source, options: running.Options, force: bool) -> Change:
+    path = source.path
+    data = b"" if path.is_dir() else read_patch_bytes(path, str(source))
+    text = decode_saved(data, str(source))
+    if path.is_dir() or _is_diff(path, text):
         if options.arguments or options.variables:
             raise UsageError(f"{source} is no script, so it takes no arguments or variables")
         return (
-            import_overlay(tree, source, force)
-            if source.is_dir()
+            import_overlay(tree, path, force)
+            if path.is_dir()
             else import_diff(tree, data, str(source))
         )
     if "\0" in text or not text.strip():
         raise InputError(f"{source} is empty or binary. Give a diff, a script or a folder.")
-    return running.import_script(tree, source.resolve(), options, force)
+    if source.address:
+        raise InputError(f"{source} is a script. Save it, read it, and import that file.")
+    return running.import_script(tree, path.resolve(), options, force)
 
 
 def _is_diff(source: Path, text: str) -> bool:
@@ -104,11 +108,9 @@ def _title(source: Path) -> str:
     return path.parent.name if stem.lower() in _SAYS_NOTHING else re.sub(r"^patch[_-]", "", stem)
 
 
-def _header(change: Change, title: str, source: Path, release: SourceTree) -> str:
+def _header(change: Change, title: str, source: Source, release: SourceTree) -> str:
     words = change.header.strip() or re.sub(r"[_-]+", " ", title).strip().capitalize()
-    digest = (
-        ""
-        if source.is_dir()
-        else f" (sha256 {hashlib.sha256(source.read_bytes()).hexdigest()[:16]})"
-    )
-    return f"{words}\n\nImported from {source.resolve().name}{digest}, on {release}."
+    path = source.path.resolve()
+    digest = "" if path.is_dir() else hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+    origin = (source.address or path.name) + (digest and f" (sha256 {digest})")
+    return f"{words}\n\nImported from {origin}, on {release}."

@@ -6,8 +6,6 @@ import ssl
 import threading
 from contextlib import ExitStack
 
-import pytest
-
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
@@ -33,8 +31,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-def site(monkeypatch, tmp_path):
+def sites(monkeypatch, tmp_path):
     """Starts servers on loopback. A route is one answer, or a list of them to give in turn."""
     for name in list(os.environ):
         if name.startswith(("PIP_", "NETRC")) or name.lower().endswith("_proxy"):
