@@ -102,7 +102,8 @@ def test_hunks_find_their_lines_in_a_file_that_has_moved(data):
 def test_a_diff_that_is_cut_off_anywhere_in_a_hunk_is_refused(importer):
     first = toy.engine_diff("def step_5()", "def step_5(size=4096)")
     whole = first + toy.diff("vllm/vendored.py", "VENDORED = 1\n", "VENDORED = 2\n")
-    for end in range(first.index("@@") + 1, len(first) - 3, 3):
+    # From there on only blank context is missing, as after an editor has stripped it.
+    for end in range(first.index("@@") + 1, len(first.rstrip()), 3):
         importer.text("cut.diff", whole[:end], expect=1)
 
 

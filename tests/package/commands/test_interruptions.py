@@ -17,9 +17,8 @@ import pytest
 from support import toy
 
 from enginekiln import cli
-from enginekiln.base import git
+from enginekiln.base import git, locking
 from enginekiln.base.errors import InputError
-from enginekiln.base.locking import exclusive_folder
 from enginekiln.commands.parts import patched_parts
 from enginekiln.lanes import pinning
 from enginekiln.lanes.lane import find_lane
@@ -51,6 +50,7 @@ class Workspace:
         try:
             os.setsid()
             os.closerange(3, 1024)
+            locking._held.clear()
             sys.stdout = sys.stderr = self.log.open("a", buffering=1)
             if last_step:
                 self._die_at(last_step)
@@ -287,12 +287,13 @@ def test_commands_wait_for_the_folder_whatever_their_cache_and_path(workspace, m
     (workspace.root / "link").symlink_to(workspace.folder / "patches/toy")
     before = workspace.files()
     workspace.log.write_text("")
-    with exclusive_folder(Path("patches/toy")):
+    with locking.exclusive_folder(Path("patches/toy")):
         children = [workspace.start(*export)]
         monkeypatch.setenv("ENGINEKILN_CACHE", str(workspace.root / "other"))
         children.append(workspace.start("import", "vllm==9.0", diff, "--patches", "../link"))
         while workspace.log.read_text().count("Waiting for another command") < 2:
-            assert not os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            for child in children:
+                assert not os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             time.sleep(0.01)
         assert workspace.files() == before
     exported, imported = map(exit_code, children)
