@@ -1,9 +1,12 @@
-"""The build setting for the GPU architecture, and the transition that sets it."""
+"""The build setting for the GPU architecture, and the transition that sets it and the CPU."""
 
+load("@local_config_platform//:constraints.bzl", "HOST_CONSTRAINTS")
 load(":architectures.bzl", "ARCHITECTURES", "canonical_arch")
 load(":providers.bzl", "CudaArchInfo")
 
 _SETTING = str(Label("//rules:cuda_arch"))
+_MODE = "//command_line_option:compilation_mode"
+_PLATFORMS = "//command_line_option:platforms"
 
 def _cuda_arch_flag_impl(ctx):
     text = ctx.build_setting_value
@@ -14,12 +17,18 @@ def _cuda_arch_flag_impl(ctx):
 
 cuda_arch_flag = rule(implementation = _cuda_arch_flag_impl, build_setting = config.string(flag = True))
 
-def _for_arch_impl(_settings, attr):
-    # A wheel's bytes must not depend on the command line's mode.
-    return {_SETTING: attr.arch, "//command_line_option:compilation_mode": "opt"}
+def _for_arch_impl(settings, attr):
+    cpu = getattr(attr, "cpu", None)
+    is_cross = cpu and "@platforms//cpu:" + cpu not in HOST_CONSTRAINTS
+    return {
+        _SETTING: attr.arch,
+        # A wheel's bytes must not depend on the command line's mode.
+        _MODE: "opt",
+        _PLATFORMS: [Label(":linux_" + cpu)] if is_cross else settings[_PLATFORMS],
+    }
 
 for_arch = transition(
     implementation = _for_arch_impl,
-    inputs = [],
-    outputs = [_SETTING, "//command_line_option:compilation_mode"],
+    inputs = [_PLATFORMS],
+    outputs = [_SETTING, _MODE, _PLATFORMS],
 )

@@ -1,51 +1,65 @@
 """The targets of one lane."""
 
 load(":architectures.bzl", "ARCHITECTURES")
+load(":cpus.bzl", "CPUS", "cpu_suffix", "for_cpu", "lane_prefix", "warning")
 load(":patched_wheel.bzl", "patched_wheel")
 load(":pruned_wheel.bzl", "pruned_wheel")
 load(":wheel_plan.bzl", "wheel_plan")
 load(":wheelhouse.bzl", "wheelhouse")
 
-def wheels_of(name, release, series, extensions = None, modules = None, **kwargs):
+def wheels_of(name, release, series, cpu, extensions = None, modules = None, is_lane = False, **kwargs):
     """Declares `<name>_wheel_<arch>` for one distribution.
 
     Args:
       name: The targets' prefix.
       release: An engine_release.
       series: A patch_series.
+      cpu: That of the release.
       extensions: With an architecture appended, the label of the compiled extensions.
       modules: Likewise, that of the prebuilt modules that the wheel holds.
+      is_lane: Whether users name these targets, beside those of the other CPUs.
       **kwargs: Common attributes.
     """
-    wheel_plan(name = name + "_overlay", release = release, series = series, **kwargs)
+    suffix = cpu_suffix(cpu) if is_lane else ""
+    plan = "%s_overlay%s" % (name, suffix)
+    wheel_plan(name = plan, release = release, series = series, **kwargs)
     for arch in ARCHITECTURES:
-        pruned = "%s_pruned_%s" % (name, arch)
-        pruned_wheel(name = pruned, arch = arch, plan = name + "_overlay", **kwargs)
+        pruned, stem = "%s_pruned_%s%s" % (name, arch, suffix), "%s_wheel_%s" % (name, arch)
+        pruned_wheel(name = pruned, arch = arch, plan = plan, **kwargs)
         patched_wheel(
-            name = "%s_wheel_%s" % (name, arch),
+            name = stem + suffix,
             arch = arch,
+            cpu = cpu,
             extensions = [extensions + arch] if extensions else [],
             modules = modules and modules + arch,
-            plan = name + "_overlay",
+            plan = plan,
             pruned = pruned,
-            **kwargs
+            **((warning(stem, arch, cpu) if is_lane else {}) | kwargs)
         )
+
+def _targets_for(name, cpu, attributes):
+    lane, suffix = "@" + lane_prefix(name, cpu), cpu_suffix(cpu)
+    wheels_of(name, lane + "_release//:release", lane + "_series//:series", cpu, lane + "_series//:extensions_", is_lane = True, **attributes)
+    for arch in ARCHITECTURES:
+        for kind, runtime in {"bundle": lane + "_wheels//:files", "wheelhouse": None}.items():
+            stem = "%s_%s_%s" % (name, kind, arch)
+            wheelhouse(
+                name = stem + suffix,
+                lane = lane + "_release//:lane.json",
+                runtime = runtime,
+                wheels = ["%s_wheel_%s%s" % (name, arch, suffix), lane + "_companions//:" + arch] +
+                         ([lane + "_companions//:bundled"] if runtime else []),
+                **(warning(stem, arch, cpu) | attributes)
+            )
 
 def engine_wheels(name, **kwargs):
     """Declares `<name>_wheel_<arch>`, `<name>_wheelhouse_<arch>` and `<name>_bundle_<arch>`.
+
+    They are for x86_64. Each has a twin that ends in `_aarch64`, and is tagged `manual`.
 
     Args:
       name: A lane that WORKSPACE declares, with `engine_lanes` or `engine_lane`.
       **kwargs: Common attributes, such as `visibility` and `tags`.
     """
-    wheels_of(name, "@%s_release//:release" % name, "@%s_series//:series" % name, "@%s_series//:extensions_" % name, **kwargs)
-    for arch in ARCHITECTURES:
-        for kind, runtime in {"bundle": "@%s_wheels//:files" % name, "wheelhouse": None}.items():
-            wheelhouse(
-                name = "%s_%s_%s" % (name, kind, arch),
-                lane = "@%s_release//:lane.json" % name,
-                runtime = runtime,
-                wheels = ["%s_wheel_%s" % (name, arch), "@%s_companions//:%s" % (name, arch)] +
-                         (["@%s_companions//:bundled" % name] if runtime else []),
-                **kwargs
-            )
+    for cpu in CPUS:
+        _targets_for(name, cpu, for_cpu(kwargs, cpu))

@@ -1,6 +1,7 @@
 """A pruned wheel with a series' changes laid over it."""
 
 load(":architectures.bzl", "ARCHITECTURES")
+load(":cpus.bzl", "CPUS")
 load(":cuda_arch.bzl", "for_arch")
 load(":providers.bzl", "FlagInfo", "ModulesInfo", "PlanInfo")
 load(":run_action.bzl", "ACTION_ATTRS", "audit", "declare_wheel", "run_action", "target_text")
@@ -27,6 +28,7 @@ patched_wheel = rule(
     implementation = _patched_wheel_impl,
     attrs = ACTION_ATTRS | {
         "arch": attr.string(values = ARCHITECTURES, mandatory = True),
+        "cpu": attr.string(values = CPUS, mandatory = True),
         "extensions": attr.label_list(cfg = for_arch, doc = "Compiled, to replace upstream's."),
         "modules": attr.label(providers = [ModulesInfo]),
         "plan": attr.label(providers = [PlanInfo], mandatory = True),

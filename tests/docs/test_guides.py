@@ -105,14 +105,16 @@ def test_an_engine_an_origin_and_a_platform_take_a_file_and_a_line(project):
     (project.root / "fixes/a.patch").write_text(toy.diff("lmdeploy/new.py", None, "Y = 2\n"))
     (project.root / "shared").mkdir()
     project.upstream.rename(project.root / "shared" / project.upstream.name)
-    toy.write_wheel(project.index, toy.PACKAGE, requires=["part"], cpu="aarch64")
-    for cpu in ("aarch64", "x86_64"):
+    toy.write_wheel(project.index, toy.PACKAGE, requires=["part"], cpu="riscv64")
+    for cpu in ("riscv64", "x86_64"):
         toy.write_wheel(project.index, {}, "part", "1", cpu=cpu)
+    for wheel in list(project.index.glob("*_riscv64.whl")):  # That CPU has no manylinux_2_28.
+        wheel.rename(wheel.with_name(wheel.name.replace("2_28", "2_39")))
     run_guide(project, "contributing")
     patched, shared = sorted(project.root.glob("dist/*.whl"))
     assert toy.members(patched)["lmdeploy/new.py"] == b"Y = 2\n"
     assert shared.name.startswith("vllm-9.0+sm120")
-    assert [path.stem[-7:] for path in project.root.glob("bundle/*.whl")] == ["aarch64"] * 2
+    assert [path.stem[-7:] for path in project.root.glob("bundle/*.whl")] == ["riscv64"] * 2
 
 
 def test_from_a_dockerfile_to_a_wheel(project, released):

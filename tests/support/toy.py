@@ -58,14 +58,14 @@ def write_wheel(folder, files, name="vllm", version="9.0", requires=(), cpu="x86
     return path
 
 
-def publish(folder, version="9.0", changes=None, requires=(), sdist_only=None):
+def publish(folder, version="9.0", changes=None, requires=(), sdist_only=None, cpu="x86_64"):
     package = PACKAGE | (changes or {})
     with tarfile.open(folder / f"vllm-{version}.tar.gz", "w:gz") as sdist:
         for name, text in (package | SDIST_ONLY | (sdist_only or {})).items():
             entry = tarfile.TarInfo(f"vllm-{version}/{name}")
             entry.size = len(text.encode())
             sdist.addfile(entry, io.BytesIO(text.encode()))
-    return write_wheel(folder, package | WHEEL_ONLY, version=version, requires=requires)
+    return write_wheel(folder, package | WHEEL_ONLY, version=version, requires=requires, cpu=cpu)
 
 
 def diff(path, before, after):

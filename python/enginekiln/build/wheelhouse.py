@@ -35,7 +35,8 @@ def require_wheels(lane: Lane) -> None:
         if not pin.file.endswith(".whl"):
             raise InputError(
                 f"{lane.path} locks {pin.file}, which is no wheel, and so does not install "
-                f"offline. Lock it anew with `enginekiln pin {lane.name} {lane.name}`."
+                f"offline. Lock it anew with `enginekiln pin {lane.name} {lane.name} "
+                f"--cpu {lane.cpu}`."
             )
 
 
@@ -56,6 +57,7 @@ def earlier_wheels(folder: Path) -> list[Path]:
 
 
 def _fill(lane: Lane, wheels: list[Path], runtime: Mapping[str, Path] | None, folder: Path) -> None:
+    lane.require_one_cpu()
     earlier = earlier_wheels(folder)
     pins = {pin.name: pin for pin in lane.runtime}
     for wheel in wheels:

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from enginekiln.base import host
 from enginekiln.base.errors import UsageError
 from enginekiln.base.folders import cache_folder
 from enginekiln.cli.options import Arguments, Commands, add_command, add_spec, chosen_spec, report
@@ -19,10 +20,12 @@ def _init(arguments: Arguments) -> None:
         raise UsageError("write --enginekiln as git+URL@COMMIT, with the whole commit")
     if source and re.match(r"git\+https?:", source):
         source = redact(source)
-    lane = write_repository(arguments.folder, chosen_spec(arguments), source or own_source())
+    spec = chosen_spec(arguments)
+    lane = write_repository(arguments.folder, spec, source or own_source())
     fields = {"path": arguments.folder, "lane": lane.name, "release": str(lane.release)}
     text = f"{arguments.folder} has the lane {lane.name}, at {lane.release}. In that folder, run:"
-    report(arguments, fields, text, f"  enginekiln build {lane.name} --arch sm120 -o dist")
+    cpu = "" if spec.target.cpu == host.cpu() else f" --cpu {spec.target.cpu}"
+    report(arguments, fields, text, f"  enginekiln build {lane.name} --arch sm120{cpu} -o dist")
 
 
 def _table(sizes: dict[str, int]) -> list[str]:

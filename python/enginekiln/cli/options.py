@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
+from enginekiln.base import host
 from enginekiln.base.document import FORMAT
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.gpu.arch import ARCHITECTURES
 from enginekiln.lanes.lane import Lane, lane_files
 from enginekiln.lanes.platforms import PLATFORMS
 from enginekiln.lanes.releases import Spec, resolve
-from enginekiln.lanes.target import DEFAULT_CPU, DEFAULT_PYTHON, Target
+from enginekiln.lanes.target import DEFAULT_PYTHON, Target
 from enginekiln.patches.series import Patch, read_series, read_series_if_any
 
 Arguments = argparse.Namespace
@@ -93,19 +94,28 @@ def add_spec(command: argparse.ArgumentParser, default: str | None = None) -> No
     command.add_argument(
         "--cpu",
         choices=list(PLATFORMS),
-        help="the CPU to pick a release's wheel for (default: this machine's)",
+        help="the CPU of the machines that serve (default: a wheel's own, or this machine's)",
     )
 
 
-def chosen_spec(arguments: Arguments) -> Spec:
-    host = os.uname().machine
-    cpu = arguments.cpu or (host if host in PLATFORMS else DEFAULT_CPU)
-    spec = resolve(arguments.spec, Target(cpu, arguments.python))
-    if spec.lane and arguments.cpu not in (None, spec.lane.cpu):
-        wheel = spec.lane.release.wheel
+def chosen_target(arguments: Arguments) -> Target:
+    usual = host.cpu() if host.cpu() in PLATFORMS else host.DEFAULT_CPU
+    return Target(arguments.cpu or usual, arguments.python)
+
+
+def chosen_spec(arguments: Arguments, any_lock: bool = False) -> Spec:
+    """With `any_lock`, a lane that has no lock for the CPU gives its first."""
+    target = chosen_target(arguments)
+    spec = resolve(arguments.spec, target)
+    cpu, own = target.cpu, spec.target.cpu
+    if own != cpu and spec.lane and not any_lock:
+        raise InputError(
+            f"the lane {spec.lane.name} has no lock for {cpu}. Add one with "
+            f"`{spec.lane.pin_command(cpu)}`, or give --cpu {own}."
+        )
+    if own != cpu and not spec.lane and arguments.cpu:
         raise UsageError(
-            f"the lane {spec.lane.name} is locked for {spec.lane.cpu}. Make one for {cpu} with "
-            f"`enginekiln pin NAME {wheel.name}=={wheel.version} --cpu {cpu}`."
+            f"{spec.release.wheel.file} is for {own}. Name a wheel for {cpu}, or leave --cpu out."
         )
     return spec
 

@@ -41,14 +41,15 @@ def _import(arguments: Arguments) -> None:
         sandbox.Limits(arguments.timeout, parse_size(arguments.memory)),
         not arguments.no_sandbox,
     )
-    spec = chosen_spec(arguments)
+    spec = chosen_spec(arguments, any_lock=True)
     own = spec.patches if spec.lane and spec.lane.root == workspace_root() else None
     if not (folder := arguments.patches or own):
         raise UsageError("give --patches the folder of the series to add to")
     # A companion's release changes with its lane.
     lanes_own = [spec.lane.patches] if spec.lane and folder == own else []
     with opened(arguments.source) as source, transaction.changing(folder, *lanes_own) as resumed:
-        spec = chosen_spec(arguments) if spec.lane else spec  # It may have moved during the wait.
+        if spec.lane:  # It may have moved during the wait.
+            spec = chosen_spec(arguments, any_lock=True)
         force = arguments.force
         with open_release(spec.release) as release:
             patch = import_once(
@@ -61,7 +62,7 @@ def _import(arguments: Arguments) -> None:
 
 
 def _check(arguments: Arguments) -> int:
-    spec = chosen_spec(arguments)
+    spec = chosen_spec(arguments, any_lock=True)
     if not (folder := arguments.patches or spec.patches):
         raise UsageError("give --patches the series to check, such as patches/vllm")
     verdicts = check_series(spec, chosen_series(spec, arguments.patches))

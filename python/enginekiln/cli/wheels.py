@@ -1,11 +1,11 @@
 """The commands that build and examine wheels."""
 
 import re
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from enginekiln.base import transaction
-from enginekiln.base.errors import InputError, UsageError
+from enginekiln.base.errors import UsageError
 from enginekiln.cli.options import (
     Arguments,
     Commands,
@@ -16,16 +16,17 @@ from enginekiln.cli.options import (
     add_spec,
     chosen_series,
     chosen_spec,
+    chosen_target,
     report,
 )
+from enginekiln.commands import locking
 from enginekiln.commands.build import build_wheel
 from enginekiln.commands.bundling import build_bundle
-from enginekiln.commands.checking import patched_requirements, survey
+from enginekiln.commands.checking import survey
 from enginekiln.commands.inspection import inspect_wheel
 from enginekiln.gpu.arch import parse_arch
-from enginekiln.lanes.lane import LANES, Lane, workspace_root
-from enginekiln.lanes.pinning import pin_lane
-from enginekiln.patches.series import read_series_if_any
+from enginekiln.lanes.lane import LANES, workspace_root
+from enginekiln.lanes.releases import resolve
 from enginekiln.wheels.wheel import Wheel
 
 
@@ -52,7 +53,7 @@ def _inspect(arguments: Arguments) -> None:
 
 
 def _extensions(arguments: Arguments) -> None:
-    spec = chosen_spec(arguments)
+    spec = chosen_spec(arguments, any_lock=True)
     found = survey(spec, chosen_series(spec, arguments.patches))
     text = "\n".join(map(str, found)) or f"No extension of {spec.release} can be compiled."
     report(arguments, {"extensions": [extension._asdict() for extension in found]}, text)
@@ -63,16 +64,11 @@ def _pin(arguments: Arguments) -> None:
         raise UsageError("a lane's name holds lower-case letters, digits and underscores only")
     path = (workspace_root() or Path()) / LANES / f"{arguments.lane}.json"
     with transaction.changing(path.parent):
-        spec = chosen_spec(arguments)
-        # What the user chose outlasts a new lock, but a damaged lane does not stand in its way.
-        earlier = None
-        with suppress(InputError, FileNotFoundError):
-            earlier = Lane.read(path)
-        needs = patched_requirements(spec, read_series_if_any(earlier.patches) if earlier else [])
-        target = spec.target._replace(python=arguments.python)
-        lane = pin_lane(path, spec.release, target, earlier, needs)
-        transaction.write_all({path: lane.render()})
-    report(arguments, {"path": path, "release": str(spec.release)}, path)
+        spec, target = chosen_spec(arguments, any_lock=True), chosen_target(arguments)
+        target = target if spec.lane else spec.target
+        locks = locking.pin(path, spec, target, partial(resolve, arguments.spec))
+    paths = [lock.path for lock in locks]
+    report(arguments, {"path": paths[0], "paths": paths, "release": str(spec.release)}, *paths)
 
 
 def register(commands: Commands) -> None:
@@ -101,7 +97,7 @@ def register(commands: Commands) -> None:
     add_spec(command)
     add_patches(command)
 
-    text = "write a lane: a release with its whole runtime locked"
+    text = "write a lane, or add a CPU to one: a release with its whole runtime locked"
     command = add_command(commands, "pin", _pin, text)
     add_lane(command, "the name of the file in third_party/lanes")
     add_spec(command)

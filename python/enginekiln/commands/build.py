@@ -5,13 +5,14 @@ from pathlib import Path
 from enginekiln.base import atomic
 from enginekiln.base.derived import kept
 from enginekiln.base.errors import InputError
-from enginekiln.base.reporting import say
+from enginekiln.base.reporting import say, warn
 from enginekiln.build.assembly import Changes, patch_wheel, prune_wheel
 from enginekiln.build.audit import audit
 from enginekiln.build.overlay import Overlay, make_overlay
 from enginekiln.build.plan import Plan, make_plan
 from enginekiln.engines.source import SourceTree
 from enginekiln.gpu.arch import Arch
+from enginekiln.lanes.platforms import PLATFORMS
 from enginekiln.lanes.releases import Spec, derived_folder, open_release
 from enginekiln.lanes.target import Target
 from enginekiln.patches.series import Patch
@@ -21,8 +22,19 @@ from enginekiln.wheels.wheel import Wheel
 def build_wheel(spec: Spec, patches: list[Patch], arch: Arch, out: Path) -> Path:
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is not a folder. Give -o the folder to write the wheel into.")
+    warn_of_no_machine(spec, arch)
     with open_release(spec.release) as tree:
         return assemble_wheel(spec, tree, overlay_of(spec, tree, patches, arch), arch, out)
+
+
+def warn_of_no_machine(spec: Spec, arch: Arch) -> None:
+    is_pure = spec.release.wheel.file.endswith("-any.whl")
+    for cpu, platform in PLATFORMS.items():
+        if arch in platform.own_gpus and cpu != spec.target.cpu and not is_pure:
+            warn(
+                f"this is for {spec.target.cpu}, and every {arch} machine has an {cpu} CPU. "
+                f"Build for those with --cpu {cpu}."
+            )
 
 
 def overlay_of(spec: Spec, tree: SourceTree, patches: list[Patch], arch: Arch) -> Overlay:
@@ -56,11 +68,12 @@ def assemble_wheel(
 def _bazel_instead(spec: Spec, plan: Plan) -> str:
     step = next(step for step in plan.steps if step.compiled)
     lane, wheel = spec.lane.name if spec.lane else "mine", spec.release.wheel
-    init = f"run `enginekiln init {lane} {wheel.name}=={wheel.version}`. In that folder, "
+    cpu = f" --cpu {plan.target.cpu}" if plan.target.suffix else ""
+    init = f"run `enginekiln init {lane} {wheel.name}=={wheel.version}{cpu}`. In that folder, "
     return (
         f"{step.patch.source} changes the sources of {step.compiled[0]}, and only Bazel compiles. "
         f"To build it, {'' if spec.lane else init}with the series in patches/{lane}, run:\n"
-        f"  tools/bazel build //:{lane}_wheel_{plan.target.arch}"
+        f"  tools/bazel build //:{lane}_wheel_{plan.target.arch}{plan.target.suffix}"
     )
 
 

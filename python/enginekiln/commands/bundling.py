@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from enginekiln.base import atomic
+from enginekiln.base import atomic, host
 from enginekiln.base.derived import kept
 from enginekiln.base.errors import UsageError
 from enginekiln.base.folders import cache_folder
@@ -19,11 +19,11 @@ from enginekiln.build.prebuilt.choice import (
 )
 from enginekiln.build.prebuilt.local import built_modules, collected
 from enginekiln.build.wheelhouse import earlier_wheels, require_wheels, write_bundle
-from enginekiln.commands.build import assemble_wheel, overlay_of
+from enginekiln.commands.build import assemble_wheel, overlay_of, warn_of_no_machine
 from enginekiln.commands.checking import patched_requirements
 from enginekiln.fetch.store import fetch_all
 from enginekiln.gpu.arch import Arch
-from enginekiln.lanes.lane import Lane, Release, companion_folders, lane_files
+from enginekiln.lanes.lane import Lane, Release, all_locks, companion_folders
 from enginekiln.lanes.pinning import pin_lane
 from enginekiln.lanes.releases import Spec, derived_folder, open_release
 from enginekiln.patches.series import Patch, read_series
@@ -35,7 +35,9 @@ def build_bundle(
 ) -> None:
     """`series` is the folder of `patches`, whose subfolders hold the companions'."""
     earlier_wheels(out)
+    warn_of_no_machine(spec, arch)
     lane = _lane_of(spec, patches)
+    lane.require_one_cpu()
     require_wheels(lane)
     modules = chosen_modules(lane, arch)
     folders = companion_folders(series) if series else {}
@@ -51,9 +53,11 @@ def build_bundle(
         ]
         pins = [pin for pin in lane.runtime if pin.name not in parts]
         runtime = {pin.file: path for pin, path in zip(pins, fetch_all(pins), strict=True)}
-        if seeded := seed_of(lane):
+        # Collecting runs the engine, and the answers hold for any CPU.
+        runnable = lane.lock_for(host.cpu())
+        if runnable and (seeded := seed_of(runnable)):
             seed, name = seeded
-            packing.write_seed_wheel(seed.installer, collected(seed, lane), scratch / name)
+            packing.write_seed_wheel(seed.installer, collected(seed, runnable), scratch / name)
             wheels.append(scratch / name)
         with exclusive_folder(out):
             write_bundle(lane, wheels, runtime, out)
@@ -66,7 +70,7 @@ def _lane_of(spec: Spec, patches: list[Patch]) -> Lane:
     if spec.lane:
         return spec.lane
     needs = patched_requirements(spec, patches)
-    for lane in () if needs else map(Lane.read, lane_files().values()):
+    for lane in () if needs else all_locks():
         if lane.release == spec.release and lane.target[:2] == spec.target[:2]:
             return lane
     key = hashlib.sha256(repr((spec.target[:2], needs)).encode()).hexdigest()[:16]

@@ -11,7 +11,7 @@ from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder, lock_path, tool_folder
 from enginekiln.fetch.pin import read_lock
 from enginekiln.fetch.store import DOWNLOADS, stored_path
-from enginekiln.lanes.lane import Lane, lane_files
+from enginekiln.lanes.lane import all_locks
 from enginekiln.lanes.releases import derived_folder
 
 # Nothing else in the folder is counted or removed: ENGINEKILN_CACHE may name a shared one.
@@ -58,9 +58,8 @@ def sizes() -> dict[str, int]:
 
 def _needed() -> set[Path]:
     """By the lanes that can be named here, and by this enginekiln's tools."""
-    lanes = list(map(Lane.read, lane_files().values()))
     toolchains = [path.stem for path in lock_path("bazel").parent.glob("*.json")]
-    pins = [pin for lane in lanes for pin in (*lane.release, *lane.runtime) if pin]
+    pins = [pin for lane in all_locks() for pin in (*lane.release, *lane.runtime) if pin]
     pins += [pin for name in toolchains for pin in read_lock(lock_path(name))]
     return {
         *(stored_path(pin.sha256).parent for pin in pins),

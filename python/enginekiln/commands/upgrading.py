@@ -1,5 +1,6 @@
 """Moves a lane to another release. Nothing of it changes until every series has been merged."""
 
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,9 +10,10 @@ from enginekiln.base.reporting import say
 from enginekiln.base.transaction import Writes, write_all
 from enginekiln.commands.checking import Verdict, patched_requirements
 from enginekiln.commands.editing import Part, exported, open_part, require_exportable
+from enginekiln.commands.locking import moved
 from enginekiln.commands.parts import part_of, patched_parts
 from enginekiln.engines import find_engine
-from enginekiln.lanes.lane import Lane
+from enginekiln.lanes.lane import Lane, later_locks, later_path
 from enginekiln.lanes.pinning import pin_lane
 from enginekiln.lanes.releases import Spec, find_release, open_release
 from enginekiln.patches.series_writer import rewrite
@@ -22,6 +24,7 @@ class Pending(NamedTuple):
 
     lane: Lane
     roots: dict[str, str]  # The new release's commit, for each part that moves.
+    later: tuple[Lane, ...] = ()  # The locks for the lane's other CPUs.
 
 
 def _pending_file(lane: Lane) -> Path:
@@ -41,7 +44,11 @@ def pending_upgrade(lane: Lane) -> Pending | None:
         return None
 
     def build(fields: document.Fields) -> Pending:
-        return Pending(Lane.from_fields(lane.path, fields["lane"]), fields["roots"])
+        later = (
+            Lane.from_fields(later_path(lane.path, cpu), lock)
+            for cpu, lock in fields.get("later", {}).items()
+        )
+        return Pending(Lane.from_fields(lane.path, fields["lane"]), fields["roots"], tuple(later))
 
     pending = document.parse(path.read_bytes(), str(path), build)
     trees = {name: part_of(lane, name.partition("/")[2]).tree for name in pending.roots}
@@ -55,7 +62,8 @@ def pending_upgrade(lane: Lane) -> Pending | None:
 def begin(lane: Lane, version: str) -> Pending | None:
     """None if the lane is there already."""
     engine = lane.release.wheel.name
-    release = find_release(find_engine(engine), version.removeprefix(f"{engine}=="), lane.target)
+    release_for = partial(find_release, find_engine(engine), version.removeprefix(f"{engine}=="))
+    release = release_for(lane.target)
     if (pending := pending_upgrade(lane)) and pending.lane.release == release:
         return pending
     if release == lane.release:
@@ -68,9 +76,8 @@ def begin(lane: Lane, version: str) -> Pending | None:
             )
     say(f"Locking the runtime of {release}")
     needs = patched_requirements(Spec(lane.release, lane.target), part_of(lane).series)
-    target = pin_lane(lane.path, release, lane.target, lane, needs)
-    still_there = {pin.name for pin in target.runtime}.intersection(lane.pruned)
-    target = target._replace(pruned=tuple(sorted({*target.pruned, *still_there})))
+    target = _pruning_as(lane, pin_lane(lane.path, release, lane.target, lane, needs))
+    later = [_pruning_as(old, moved(old, release_for, needs, target)) for old in lane.locks()[1:]]
     moving, roots = _moving(lane, target), {}
     for old, new in moving:
         say(f"Merging {old.patches} into {new.release}")
@@ -80,7 +87,12 @@ def begin(lane: Lane, version: str) -> Pending | None:
     for old, _ in moving:
         old.tree.start_moving()
         old.tree.rebase(old.tree.root, roots[old.name])
-    return Pending(target, roots)
+    return Pending(target, roots, tuple(later))
+
+
+def _pruning_as(old: Lane, new: Lane) -> Lane:
+    still_there = {pin.name for pin in new.runtime}.intersection(old.pruned)
+    return new._replace(pruned=tuple(sorted({*new.pruned, *still_there})))
 
 
 def finish(lane: Lane, pending: Pending, force: bool = False) -> list[Verdict]:
@@ -88,7 +100,8 @@ def finish(lane: Lane, pending: Pending, force: bool = False) -> list[Verdict]:
     try:
         writes, verdicts = _merged(lane, pending, force)
     except InputError:
-        fields = {"lane": pending.lane.fields(), "roots": pending.roots}
+        later = {lock.cpu: lock.fields() for lock in pending.later}
+        fields = {"lane": pending.lane.fields(), "roots": pending.roots, "later": later}
         writes = {_pending_file(lane): document.render(fields)}
         for name in pending.roots:
             tree = part_of(lane, name.partition("/")[2]).tree
@@ -96,20 +109,25 @@ def finish(lane: Lane, pending: Pending, force: bool = False) -> list[Verdict]:
                 writes[tree.sync_file] = sync._replace(moving="").render()
         write_all(writes)
         raise
-    write_all({lane.path: pending.lane.render(), **writes, _pending_file(lane): None})
+    # A lock that the user has removed since stays away.
+    locks = [lock for lock in (pending.lane, *pending.later) if lock.path.exists()]
+    write_all({**{lock.path: lock.render() for lock in locks}, **writes, _pending_file(lane): None})
     return verdicts
 
 
 def _merged(lane: Lane, pending: Pending, force: bool) -> tuple[Writes, list[Verdict]]:
     moving = _moving(lane, pending.lane)
+    locked = {lock.path for lock in pending.later}
+    added = [path for path in later_locks(lane.path).values() if path not in locked]
+    added += [old.patches for old, _ in moving if old.name not in pending.roots]
+    if added:
+        raise InputError(
+            f"{added[0]} is newer than this upgrade. Move {_pending_file(lane).parent} "
+            "away, and start again."
+        )
     writes: Writes = {}
     verdicts = []
     for old, new in moving:
-        if old.name not in pending.roots:
-            raise InputError(
-                f"{old.patches} is newer than this upgrade. Move {_pending_file(lane).parent} "
-                "away, and start again."
-            )
         require_exportable(old, force)
         files = exported(old, new.release)
         changes = rewrite(old.patches, files)

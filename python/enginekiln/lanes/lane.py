@@ -1,4 +1,8 @@
-"""A lane: one engine release, its exact runtime, and where its patches are."""
+"""A lane: one engine release, its exact runtime, and where its patches are.
+
+It has one series, and a lock for each CPU. `NAME.json` is its first lock, and each later one is
+`CPU/NAME.json`. A `Lane` is the lane as one of them has it.
+"""
 
 import os
 from collections.abc import Mapping
@@ -9,9 +13,11 @@ from typing import NamedTuple
 from enginekiln.base import document, transaction
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.folders import project_folder
+from enginekiln.base.host import DEFAULT_CPU
 from enginekiln.engines import engine_named, find_engine
 from enginekiln.fetch.pin import Pin
-from enginekiln.lanes.target import DEFAULT_CPU, Target
+from enginekiln.lanes.platforms import PLATFORMS, installs_on
+from enginekiln.lanes.target import Target
 
 LANES = Path("third_party/lanes")
 CUDA_RUNTIME = "nvidia-cuda-runtime"
@@ -106,7 +112,12 @@ class Lane(NamedTuple):
 
     @property
     def root(self) -> Path:
-        return self.path.parents[len(LANES.parts)]
+        return self.first_path.parents[len(LANES.parts)]
+
+    @property
+    def first_path(self) -> Path:
+        folder = self.path.parent
+        return folder.with_name(self.path.name) if folder.name in PLATFORMS else self.path
 
     @property
     def patches(self) -> Path:
@@ -115,6 +126,37 @@ class Lane(NamedTuple):
     @property
     def patched_companions(self) -> list[str]:
         return list(companion_folders(self.patches))
+
+    def locks(self) -> list["Lane"]:
+        """That of each CPU, from the first on."""
+        paths = [self.first_path, *later_locks(self.first_path).values()]
+        return [self if path == self.path else Lane.read(path) for path in paths]
+
+    def lock_for(self, cpu: str) -> "Lane | None":
+        first = self if self.path == self.first_path else Lane.read(self.first_path)
+        if first.cpu == cpu:
+            return first
+        if not (path := later_locks(first.path).get(cpu)):
+            return None
+        lock = Lane.read(path)
+        if (lock.cpu, str(lock.release)) != (cpu, str(first.release)):
+            raise InputError(
+                f"{path} locks {lock.release} for {lock.cpu}, and the lane is at {first.release}. "
+                f"Lock it anew with `{first.pin_command(cpu)}`."
+            )
+        return lock
+
+    def pin_command(self, cpu: str) -> str:
+        wheel = self.release.wheel
+        return f"enginekiln pin {self.name} {wheel.name}=={wheel.version} --cpu {cpu}"
+
+    def require_one_cpu(self) -> None:
+        for pin in (self.release.wheel, *self.runtime):
+            if not installs_on(pin.file, self.cpu):
+                raise InputError(
+                    f"{pin.file} does not install on {self.target}, which {self.path} is for. "
+                    f"Lock it with `{self.pin_command(self.cpu)}`, or name another --cpu."
+                )
 
     def pin_of(self, name: str) -> Pin | None:
         return next((pin for pin in self.runtime if pin.name == name), None)
@@ -125,6 +167,15 @@ class Lane(NamedTuple):
         if pin := self.pin_of(name):
             return pin, companion_folders(self.patches).get(name, self.patches / name)
         raise InputError(f"the runtime of {self.release} has no {name}. Remove its series.")
+
+
+def later_path(first: Path, cpu: str) -> Path:
+    return first.parent / cpu / first.name
+
+
+def later_locks(first: Path) -> dict[str, Path]:
+    """The files that exist, by CPU."""
+    return {cpu: path for cpu in PLATFORMS if (path := later_path(first, cpu)).is_file()}
 
 
 def companion_folders(series: Path) -> dict[str, Path]:
@@ -144,6 +195,10 @@ def lane_files() -> dict[str, Path]:
     """The built-in lanes, overridden by the workspace's."""
     roots = filter(None, (project_folder(), workspace_root()))
     return {path.stem: path for root in roots for path in sorted((root / LANES).glob("*.json"))}
+
+
+def all_locks() -> list[Lane]:
+    return [lock for path in lane_files().values() for lock in Lane.read(path).locks()]
 
 
 def find_lane(name: str) -> Lane:

@@ -36,19 +36,29 @@ def pin_lane(
     target: Target,
     earlier: Lane | None = None,
     patched: Sequence[str] = (),
+    first: Lane | None = None,
 ) -> Lane:
     """The modules of an `earlier` lane stay, and so do its constraints if the release does.
 
-    `patched` are the requirements that a series adds or changes.
+    `patched` are the requirements that a series adds or changes. A lock for a further CPU
+    takes the versions of the lane's `first` lock, wherever they fit.
     """
     engine = release.wheel
-    constraints = earlier.constraints if earlier and earlier.release == release else {}
+    Lane(path, release, target.python, (), (), {}, cpu=target.cpu).require_one_cpu()
+    earlier = earlier or first
+    constraints = earlier.constraints if earlier and str(earlier.release) == str(release) else {}
     if earlier and earlier.constraints and not constraints:
         note(f"the constraints for {earlier.release} are dropped: {', '.join(earlier.constraints)}")
     with open_release(release) as tree:
         listed = map(Requirement, tree.wheel.header_values("METADATA", "Requires-Dist"))
         needs = [need for need in listed if "extra" not in str(need.marker)]
-        policy = Policy(_tested_versions(tree), _checked(constraints, path), wheels_only=True)
+        known = tuple(f"{pin.name}=={pin.version}" for pin in first.runtime) if first else ()
+        preferred = known or _tested_versions(tree)
+        policy = Policy(
+            preferred,
+            _checked(constraints, path),
+            wheels_only=True,
+        )
     wanted = [f"{engine.name}=={engine.version}"]
     if files := tuple(pip_client().constraints):
         note(f"pip's constraints bind this lock: {' '.join(map(redact, files))}")

@@ -28,7 +28,8 @@ from enginekiln.fetch.origins import origins
 from enginekiln.fetch.origins.origin import Origin
 from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.fetch.pip_client import is_remote, pip_client
-from enginekiln.lanes.lane import Lane, Release, find_lane, lane_files
+from enginekiln.lanes.lane import Lane, Release, all_locks, find_lane
+from enginekiln.lanes.platforms import PLATFORMS, installs_on
 from enginekiln.lanes.target import Target
 from enginekiln.wheels.wheel import Wheel, WheelName
 
@@ -44,13 +45,16 @@ class Spec(NamedTuple):
 
 
 def resolve(spec: str, target: Target) -> Spec:
-    """A lane has its own target."""
+    """A lane has its own target. So has a wheel its CPU, and a lane with no lock for this one."""
     for origin in reversed(origins().values()):
         if origin.spec and (match := re.fullmatch(origin.spec, spec, re.S)):
-            return Spec(Release(_wheel_at(origin, match[1])), target)
+            wheel = _wheel_at(origin, match[1])
+            cpus = (cpu for cpu in (target.cpu, *PLATFORMS) if installs_on(wheel.file, cpu))
+            return Spec(Release(wheel), target._replace(cpu=next(cpus, target.cpu)))
     if not re.search(r"[=<>~@]", spec):
         name, _, companion = spec.partition("/")
         lane = find_lane(name)
+        lane = lane.lock_for(target.cpu) or lane
         if companion:
             pin, folder = lane.companion(companion)
             return Spec(Release(pin), lane.target, lane, folder)
@@ -66,7 +70,7 @@ def find_release(engine: Engine, version_text: str, target: Target) -> Release:
         version = Version(version_text)
     except InvalidVersion:
         raise UsageError(f"{version_text!r} is not a version. Write it like 0.28.0") from None
-    for lane in map(Lane.read, lane_files().values()):
+    for lane in all_locks():
         pin = lane.release.wheel
         if (pin.name, Version(pin.version), lane.target[:2]) == (engine.name, version, target[:2]):
             return lane.release
@@ -124,7 +128,7 @@ def companion_release(spec: Spec, name: str) -> Release:
 
 def cached_releases(engine: Engine) -> list[Release]:
     """Those of the lanes, and those asked for before, whose wheel is on disk."""
-    known = [Lane.read(path).release for path in lane_files().values()]
+    known = [lane.release for lane in all_locks()]
     known += filter(None, map(_last_answer, sorted(cache_folder().glob("releases/[0-9a-f]*"))))
     own = (release for release in dict.fromkeys(known) if release.wheel.name == engine.name)
     return [release for release in own if store.stored_path(release.wheel.sha256).is_file()]
@@ -182,8 +186,10 @@ def _choose_files(
     if best := best_wheel(offered, target) or best_wheel(usable, target):
         return [wheels[best], *sorted(sdists, key=lambda link: link.yanked is not None)[:1]]
     newest = " ".join(map(str, sorted(versions)[-8:]))
+    cpus = [cpu for cpu in PLATFORMS if best_wheel(usable, target._replace(cpu=cpu))]
     hints = [
         *failures,
+        *(f"It has one for {cpu}. Give --cpu {cpu}, or choose another release." for cpu in cpus),
         *(f"{f} needs Python {w.requires_python}" for f, w in wheels.items() if f not in usable),
         f"The newest releases are: {newest}" if newest else "See `pip config list`.",
     ]

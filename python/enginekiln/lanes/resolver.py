@@ -17,6 +17,7 @@ from enginekiln.base.errors import InputError
 from enginekiln.fetch import store
 from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.pip_client import PipClient, is_remote, pip_client
+from enginekiln.lanes.platforms import find_platform
 from enginekiln.lanes.releases import best_wheel
 from enginekiln.lanes.target import Target
 
@@ -114,7 +115,8 @@ def _environment(pip: PipClient) -> dict[str, str]:
 
 def _compile(requirements: list[str], target: Target, options: list[str]) -> str:
     pip = pip_client()
-    platform = f"{target.cpu}-manylinux_{target.glibc.replace('.', '_')}"
+    manylinux = f"{target.cpu}-manylinux_{target.glibc.replace('.', '_')}"
+    platform = find_platform(target.cpu).uv_name or manylinux
     command = [
         *(sys.executable, "-P", "-m", "uv", "pip", "compile", "-", "--no-config", "--no-header"),
         *(f"--python={sys.executable}", f"--python-version={target.python}"),
@@ -132,6 +134,11 @@ def _compile(requirements: list[str], target: Target, options: list[str]) -> str
     )
     if result.returncode:
         said = re.sub(r"(?m)^warning: .*\n", "", result.stderr).strip()
+        if "matching platform tag" in " ".join(said.split()):
+            said += (
+                f"\nThat package has no wheel for {target}. Put one where pip's find-links "
+                "points, remove the requirement with a patch, or pin another release."
+            )
         raise UnresolvableError(f"cannot resolve {requirements[0]}:\n{said}")
     return result.stdout
 

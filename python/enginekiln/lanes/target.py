@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
+from enginekiln.base.host import DEFAULT_CPU
 from enginekiln.gpu.arch import ARCHITECTURES, Arch, parse_arch
 from enginekiln.lanes.platforms import find_platform
 from enginekiln.lanes.platforms.platform import Toolchain
 
-# That of a lane which names none.
-DEFAULT_CPU = "x86_64"
 # The pinned interpreter's.
 DEFAULT_PYTHON = "3.12"
 
@@ -32,6 +31,11 @@ class Target(NamedTuple):
         """For the steps that serve one architecture."""
         (arch,) = self.archs
         return arch
+
+    @property
+    def suffix(self) -> str:
+        """Ends the names of Bazel's targets."""
+        return "" if self.cpu == DEFAULT_CPU else f"_{self.cpu}"
 
     @property
     def glibc(self) -> str:

@@ -1,7 +1,9 @@
 """The runtime packages that a lane prunes, patches or prebuilds modules for."""
 
 load("//rules/private:architectures.bzl", "ARCHITECTURES")
-load(":download.bzl", "abandon", "download", "read_document", "try_python", "watch_python")
+load("//rules/private:cpus.bzl", "host_cpu", "lane_prefix")
+load(":download.bzl", "abandon", "download", "try_python", "watch_python")
+load(":lane_lock.bzl", "has_lock", "read_lock")
 load(":release.bzl", "runtime_of")
 load(":series.bzl", "build_file", "series_target")
 
@@ -22,7 +24,7 @@ def _modules_targets(package, by_arch):
     return text
 
 def _companions_repository_impl(ctx):
-    lane = read_document(ctx, ctx.workspace_root.get_child(ctx.attr.lane))
+    file, lane = read_lock(ctx, ctx.attr.lane, ctx.attr.cpu)
     if not lane:
         return None
     runtime = {pin.get("name"): pin for pin in lane.get("runtime", [])}
@@ -32,7 +34,7 @@ def _companions_repository_impl(ctx):
     folders = [path.basename for path in entries if path.is_dir and not path.basename.startswith(".")]
     patched = {folder + "-python" if folder + "-python" in runtime else folder: folder for folder in folders}
     watch_python(ctx)
-    answer = try_python(ctx, ["-m", "enginekiln.build.prebuilt.choice", ctx.workspace_root.get_child(ctx.attr.lane)])
+    answer = try_python(ctx, ["-m", "enginekiln.build.prebuilt.choice", ctx.workspace_root.get_child(file)])
     if answer.return_code:
         return abandon(ctx, answer.stderr.strip().removeprefix("error: "))
     tools, modules, seed = json.decode(answer.stdout)
@@ -40,18 +42,23 @@ def _companions_repository_impl(ctx):
     for name in names:
         if name not in runtime:
             return abandon(ctx, "%s/%s names no package of the lane's runtime. Rename or remove it." % (ctx.attr.patches, name))
-    if not download(ctx, [runtime[name] for name in names + tools], ctx.attr.lane):
+    if not download(ctx, [runtime[name] for name in names + tools], file):
         return None
-    text = "filegroup(name = 'tools', srcs = %r)\n" % [runtime[tool]["file"] for tool in tools]
+    text = "filegroup(name = 'tools', srcs = %r)\n" % ([runtime[tool]["file"] for tool in tools] + ["@enginekiln_ninja//:files"])
     for name in names:
         text += series_target(ctx, name + "_series", "%s/%s" % (ctx.attr.patches, patched.get(name, name)))[0]
         text += "engine_release(name = %r, wheel = %r, runtime = %r)\n" % (name, runtime[name]["file"], runtime_of(lane))
-        text += "wheels_of(%r, %r, %r, modules = %r)\n" % (name, name, name + "_series", name + "_modules_" if name in modules else None)
-    release, series = ["@%s_%s//:%s" % (ctx.attr.lane_name, part, part) for part in ["release", "series"]]
-    if seed:
+        text += "wheels_of(%r, %r, %r, %r, modules = %r)\n" % (name, name, name + "_series", ctx.attr.cpu, name + "_modules_" if name in modules else None)
+    prefix = lane_prefix(ctx.attr.lane, ctx.attr.cpu)
+    release, series = ["@%s_%s//:%s" % (prefix, part, part) for part in ["release", "series"]]
+    if ctx.attr.cpu != host_cpu(ctx):
+        # Collecting runs the engine, and the answers hold for any CPU.
+        runnable = ["@%s_companions//:bundled" % lane_prefix(ctx.attr.lane, host_cpu(ctx))]
+        text += "filegroup(name = 'bundled', srcs = %r)\n" % (runnable if has_lock(ctx, ctx.attr.lane, host_cpu(ctx)) else [])
+    elif seed:
         collector, installer, wheel = seed
         collector = str(Label("//python:enginekiln/engines/embedded/%s.py" % collector))
-        text += "seed_wheel(name = 'bundled', collector = %r, installer = %r, release = %r, runtime = '@%s_wheels//:files', wheel = %r)\n" % (collector, installer, release, ctx.attr.lane_name, wheel)
+        text += "seed_wheel(name = 'bundled', collector = %r, installer = %r, release = %r, runtime = '@%s_wheels//:files', wheel = %r)\n" % (collector, installer, release, prefix, wheel)
     else:
         text += "filegroup(name = 'bundled')\n"
     outputs = [name + "_wheel_" for name in names]
@@ -67,8 +74,8 @@ def _companions_repository_impl(ctx):
 companions_repository = repository_rule(
     implementation = _companions_repository_impl,
     attrs = {
+        "cpu": attr.string(mandatory = True),
         "lane": attr.string(mandatory = True),
-        "lane_name": attr.string(mandatory = True),
         "patches": attr.string(mandatory = True),
     },
 )

@@ -3,6 +3,7 @@
 load(":conda_tool.bzl", "conda_tool")
 load(":gcc.bzl", "gcc_repository")
 load(":lanes.bzl", "lanes_repository")
+load(":pinned_files.bzl", "pinned_files")
 load(":python_packages.bzl", "python_packages")
 load(":python_runtime.bzl", "python_runtime")
 
@@ -68,6 +69,7 @@ def enginekiln_dependencies():
         prefixes = ["auditwheel/__init__.py", "auditwheel/policy/manylinux-policy.json", "elftools/", "packaging/"],
     )
     python_packages(name = "enginekiln_cli", lock = _lock("cli"))
+    pinned_files(name = "enginekiln_ninja", lock = _lock("ninja"))
     gcc_repository(name = "enginekiln_gcc", lock = _lock("gcc"))
     native.register_toolchains(str(Label("//rules/private:gcc")))
     python_packages(name = "enginekiln_cuda", lock = _lock("cuda"), extra_build = _CUDA)

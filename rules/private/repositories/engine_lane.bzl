@@ -1,6 +1,7 @@
 """The repositories of one lane. They are apart so that a patch edit downloads nothing."""
 
 load("//rules/private:architectures.bzl", "ARCHITECTURES")
+load("//rules/private:cpus.bzl", "CPUS", "lane_prefix")
 load(":companions.bzl", "companions_repository")
 load(":native.bzl", "native_repository")
 load(":pinned_files.bzl", "pinned_files")
@@ -20,30 +21,35 @@ cc_library(
 """
 _CURAND = 'cc_library(name = "headers", textual_hdrs = glob(["site/**"]), includes = ["site/nvidia/cu13/include"])'
 
+def _repositories_for(name, cpu):
+    prefix, patches = lane_prefix(name, cpu), "patches/" + name
+    lock = "@%s_release//:lane.json" % prefix
+    release_repository(name = prefix + "_release", lane = name, cpu = cpu)
+    series_repository(name = prefix + "_series", lane = prefix, patches = patches)
+    companions_repository(name = prefix + "_companions", lane = name, cpu = cpu, patches = patches)
+    pinned_files(name = prefix + "_wheels", lock = lock)
+    python_packages(
+        name = prefix + "_torch",
+        lock = lock,
+        only = _WITH_HEADERS,
+        prefixes = ["torch/include/", "nvidia/cu13/include/"],
+        extra_build = _TORCH,
+    )
+    python_packages(
+        name = prefix + "_curand",
+        lock = lock,
+        only = ["nvidia-curand"],
+        prefixes = ["nvidia/cu13/include/"],
+        extra_build = _CURAND,
+    )
+    for arch in ARCHITECTURES:
+        native_repository(name = "%s_native_%s" % (prefix, arch), arch = arch, lane = prefix, patches = patches)
+
 def engine_lane(name):
     """Declares the lane in `third_party/lanes/<name>.json`, with the patches in `patches/<name>`.
 
     Args:
       name: The lane's name. Give the same one to `engine_wheels` in a BUILD file.
     """
-    lane, patches = "third_party/lanes/%s.json" % name, "patches/" + name
-    release_repository(name = name + "_release", lane = lane)
-    series_repository(name = name + "_series", lane = name, patches = patches)
-    companions_repository(name = name + "_companions", lane = lane, lane_name = name, patches = patches)
-    pinned_files(name = name + "_wheels", lock = "@%s_release//:lane.json" % name)
-    python_packages(
-        name = name + "_torch",
-        lock = "@%s_release//:lane.json" % name,
-        only = _WITH_HEADERS,
-        prefixes = ["torch/include/", "nvidia/cu13/include/"],
-        extra_build = _TORCH,
-    )
-    python_packages(
-        name = name + "_curand",
-        lock = "@%s_release//:lane.json" % name,
-        only = ["nvidia-curand"],
-        prefixes = ["nvidia/cu13/include/"],
-        extra_build = _CURAND,
-    )
-    for arch in ARCHITECTURES:
-        native_repository(name = "%s_native_%s" % (name, arch), arch = arch, lane = name, patches = patches)
+    for cpu in CPUS:
+        _repositories_for(name, cpu)

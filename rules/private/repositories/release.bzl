@@ -1,26 +1,27 @@
 """A lane's upstream wheel and sdist."""
 
-load(":download.bzl", "download", "read_document")
+load("//rules/private:cpus.bzl", "DEFAULT_CPU")
+load(":download.bzl", "download")
+load(":lane_lock.bzl", "read_lock")
 load(":series.bzl", "build_file")
 
 def runtime_of(lane):
     """The lane's part of a target, as `Lane.target` has it."""
     cuda = [pin.get("version", "") for pin in lane.get("runtime", []) if pin.get("name") == "nvidia-cuda-runtime"]
     return {
-        "cpu": lane.get("cpu", "x86_64"),
+        "cpu": lane.get("cpu", DEFAULT_CPU),
         "cuda": ".".join("".join(cuda).split(".")[:2]),
         "python": lane.get("python", ""),
     }
 
 def _release_repository_impl(ctx):
-    path = ctx.workspace_root.get_child(ctx.attr.lane)
-    lane = read_document(ctx, path)
+    file, lane = read_lock(ctx, ctx.attr.lane, ctx.attr.cpu)
     if not lane:
         return
     wheel, sdist = lane.get("wheel", {}), lane.get("sdist")
-    if not download(ctx, [wheel] + ([sdist] if sdist else []), ctx.attr.lane):
+    if not download(ctx, [wheel] + ([sdist] if sdist else []), file):
         return
-    ctx.file("lane.json", ctx.read(path, watch = "yes"), legacy_utf8 = False, executable = False)
+    ctx.file("lane.json", ctx.read(ctx.workspace_root.get_child(file), watch = "yes"), legacy_utf8 = False, executable = False)
     needs = ["%s==%s" % (item.get("name"), item.get("version")) for item in lane.get("replaced", [])]
     build_file(ctx, {"engine_release.bzl": "engine_release"}, """
 exports_files(["lane.json"])
@@ -30,5 +31,5 @@ filegroup(name = "sdist", srcs = glob(["*.tar.gz"]))
 
 release_repository = repository_rule(
     implementation = _release_repository_impl,
-    attrs = {"lane": attr.string(mandatory = True)},
+    attrs = {"cpu": attr.string(mandatory = True), "lane": attr.string(mandatory = True)},
 )

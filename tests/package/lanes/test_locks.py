@@ -10,7 +10,8 @@ from enginekiln.gpu import gpus
 from enginekiln.gpu.arch import ARCHITECTURES
 from enginekiln.lanes.lane import Lane, lane_files
 
-LOCKS = sorted(Path("third_party").glob("*/*.json"))
+LOCKS = sorted(Path("third_party").rglob("*.json"))
+LANE_LOCKS = sorted(Path("third_party/lanes").rglob("*.json"))
 
 
 @pytest.mark.parametrize("path", LOCKS, ids=str)
@@ -18,7 +19,7 @@ def test_a_lock_names_no_location(path):
     assert "://" not in path.read_text()
 
 
-@pytest.mark.parametrize("path", lane_files().values(), ids=str)
+@pytest.mark.parametrize("path", LANE_LOCKS, ids=str)
 def test_a_lane_is_rewritten_unchanged(path):
     assert Lane.read(path).render() == path.read_bytes()
 
@@ -47,11 +48,19 @@ def test_bazel_and_the_package_pin_the_same_compressor():
     assert f"{pin.name}=={pin.version}" in project["dependencies"]
 
 
+@pytest.mark.parametrize("cpu", ["x86_64", "aarch64"])
+@pytest.mark.parametrize("path", lane_files().values(), ids=str)
+def test_a_lane_has_a_lock_for_each_cpu_with_only_its_files(path, cpu):
+    lock = Lane.read(path).lock_for(cpu)
+    files = [pin.file for pin in (lock.release.wheel, *lock.runtime)]
+    assert [file for file in files if not file.endswith((f"_{cpu}.whl", "-any.whl"))] == []
+
+
 def test_the_gpu_check_knows_every_architecture():
     assert tuple(map(str, ARCHITECTURES)) == gpus._BUILT
 
 
-@pytest.mark.parametrize("path", lane_files().values(), ids=str)
+@pytest.mark.parametrize("path", LANE_LOCKS, ids=str)
 def test_a_lane_locks_wheels_alone_and_one_cuda_toolkit(path):
     lane = Lane.read(path)
     assert all(pin.file.endswith(".whl") for pin in lane.runtime)

@@ -76,7 +76,8 @@ def tool_pins(lane: Lane) -> list[Pin]:
         for package, modules in chosen_modules(lane, arch).items():
             generators = generators_of(package)
             names.update(generators.tools, generators.tools_for_listed if modules.listed else ())
-    return [pin for pin in lane.runtime if pin.name in names]
+    # The lane's ninja may be for another CPU than the one that builds.
+    return [pin for pin in lane.runtime if pin.name in names - {"ninja"}]
 
 
 def own_wheel_name(package: str, version: str, target: Target) -> str:

@@ -21,6 +21,7 @@ from enginekiln.build.prebuilt.recipes import HEADERS, INDEX, Recipe, read_index
 from enginekiln.engines import embedded
 from enginekiln.engines.engine import Seed
 from enginekiln.fetch import unpacking
+from enginekiln.fetch.pin import read_lock
 from enginekiln.fetch.toolchains import installed, relocate_gcc
 from enginekiln.gpu.arch import Arch
 from enginekiln.lanes.lane import Lane
@@ -46,7 +47,7 @@ def built_modules(
 ) -> tuple[dict[str, Recipe], dict[str, Path]]:
     """Each module's recipe and library."""
     with atomic.scratch_beside(cache_folder() / "prebuilt/recipes") as folder:
-        tools = list(map(named_file, tool_pins(lane)))
+        tools = list(map(named_file, [*tool_pins(lane), *read_lock(lock_path("ninja"))]))
         write_recipes(package, overlay, tools, modules, lane.target.on(arch), folder)
         shared = [lock_path("cuda"), lock_path("gcc"), Path(compiler.__file__), folder / HEADERS]
         hashes = list(map(sha256_of, shared))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 
+from enginekiln.base import host
 from enginekiln.commands.doctor import (
     bytecode,
     compilers,
@@ -35,6 +36,7 @@ def examine(
     cards = [gpus.Gpu("GPU", "", str(arch))] if arch else gpus.candidate_gpus()
     driver = gpus.driver_cuda_version()
     expected, lane = lane, lane or _lane_of(main)
+    lane = lane and (lane.lock_for(host.cpu()) or lane)
     for engine in environment.engines:
         built = engine.manifest
         yield from _check_origin(engine, built, engine is main, lane, bool(expected))
@@ -107,7 +109,7 @@ def _check_origin(
             f"and the lane {lane.name} has {wanted}"
         )
         fix = (
-            f"build and install //:{lane.name}_bundle_{built.arch}, "
+            f"build and install //:{lane.name}_bundle_{built.arch}{lane.target.suffix}, "
             f"if that lane is the one you mean"
         )
         yield Finding("error" if expected else "note", "engine", problem, fix)

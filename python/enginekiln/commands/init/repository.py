@@ -7,7 +7,7 @@ from string import Template
 from enginekiln.base import git, transaction
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import note, say
-from enginekiln.lanes.lane import LANES, Lane
+from enginekiln.lanes.lane import LANES, Lane, later_path
 from enginekiln.lanes.pinning import pin_lane
 from enginekiln.lanes.releases import Spec
 
@@ -50,18 +50,23 @@ def write_repository(folder: Path, spec: Spec, source: str | None) -> Lane:
             f"{taken[0]} is there already. Name another folder or, to add a lane to a repository, "
             "run `enginekiln pin` in it."
         )
+    later: list[Lane] = []
     if spec.lane and spec.lane.release == spec.release:
-        lane = spec.lane._replace(path=path)
+        first, *rest = spec.lane.locks()
+        lane = first._replace(path=path)
+        later = [lock._replace(path=later_path(path, lock.cpu)) for lock in rest]
     else:
         say(f"Locking the runtime of {spec.release}")
         lane = pin_lane(path, spec.release, spec.target)
+    suffix = spec.target.suffix
     values = {"lane": name, "release": str(lane.release), "source": source or "git+URL@COMMIT"}
+    values |= {"cpu": f" --cpu {spec.target.cpu}" if suffix else "", "suffix": suffix}
     files = {file: _rendered(wanted[file], values) for file in wanted if file not in kept}
     files[series / "series"] = b"# One patch a line, in the order in which they apply.\n"
     for file in spec.patches.rglob("*") if spec.patches else ():
         if spec.patches and file.is_file():
             files[series / file.relative_to(spec.patches)] = file.read_bytes()
-    transaction.write_all(files | {path: lane.render()})
+    transaction.write_all(files | {lock.path: lock.render() for lock in (lane, *later)})
     (folder / "tools/bazel").chmod(0o755)
     if not any((parent / ".git").exists() for parent in (folder, *folder.resolve().parents)):
         git.output(folder, "init", "--quiet", "--initial-branch=main")

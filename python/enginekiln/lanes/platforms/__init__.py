@@ -4,7 +4,7 @@ from enginekiln.base import registry
 from enginekiln.base.errors import UsageError
 from enginekiln.lanes.platforms.platform import Platform
 
-_MODULES = ("x86_64",)
+_MODULES = ("x86_64", "aarch64")
 
 PLATFORMS: dict[str, Platform] = registry.members(__name__, _MODULES, "PLATFORM")
 
@@ -13,3 +13,10 @@ def find_platform(cpu: str) -> Platform:
     if cpu not in PLATFORMS:
         raise UsageError(f"unknown CPU {cpu!r}. Choose one of: {' '.join(PLATFORMS)}")
     return PLATFORMS[cpu]
+
+
+def installs_on(file: str, cpu: str) -> bool:
+    """By the name of a wheel. An sdist installs anywhere."""
+    platforms = file.removesuffix(".whl").rpartition("-")[2].split(".")
+    fits = (tag == "any" or ("linux" in tag and tag.endswith(f"_{cpu}")) for tag in platforms)
+    return not file.endswith(".whl") or any(fits)

@@ -1,0 +1,31 @@
+"""The CPUs that wheels are built for, as in enginekiln.lanes.platforms."""
+
+# That of every target, and every lock, which names none.
+DEFAULT_CPU = "x86_64"
+CPUS = [DEFAULT_CPU, "aarch64"]
+
+# No machine has these GPUs with another CPU.
+_OWN_GPUS = {"sm121": "aarch64"}
+
+def host_cpu(repository_ctx):
+    return repository_ctx.os.arch if repository_ctx.os.arch in CPUS else DEFAULT_CPU
+
+def cpu_suffix(cpu):
+    """Ends the name of a target or of a toolchain's repository."""
+    return "" if cpu == DEFAULT_CPU else "_" + cpu
+
+def lane_prefix(lane, cpu):
+    """Starts the names of a lane's repositories. No lane has a dot in its own name."""
+    return lane if cpu == DEFAULT_CPU else "%s.%s" % (lane, cpu)
+
+def for_cpu(attributes, cpu):
+    """Keeps the other CPUs' targets out of `//...`, as a lane need not have their locks."""
+    tags = attributes.get("tags") or []
+    return attributes if cpu == DEFAULT_CPU or "manual" in tags else attributes | {"tags": tags + ["manual"]}
+
+def warning(stem, arch, cpu):
+    """For `deprecation`, the one warning that Bazel repeats for a cached target."""
+    own = _OWN_GPUS.get(arch, cpu)
+    if own == cpu:
+        return {}
+    return {"deprecation": "it is for %s, and every %s machine has an %s CPU. Build :%s%s" % (cpu, arch, own, stem, cpu_suffix(own))}
