@@ -147,7 +147,11 @@ def register(commands: Commands) -> None:
         help="for each of its processes (default: %(default)s)",
     )
     command.add_argument("--no-sandbox", action="store_true", help="run the script unconfined")
-    command.add_argument("--force", action="store_true", help="take an overlay of another release")
+    command.add_argument(
+        "--force",
+        action="store_true",
+        help="take an overlay of another release, or a script in doubt",
+    )
 
     command = add_command(commands, "check", _check, "report how each patch fits a release")
     add_spec(command)

@@ -56,6 +56,20 @@ def test_a_lone_new_file_goes_to_its_folder_or_is_refused(importer):
     assert importer.changes() == {"vllm/models/loader.py": LOADER}
 
 
+def test_tuned_configurations_join_those_that_are_named_alike(importer):
+    importer.release({"vllm/moe/E=8,N=64,device=A.json": "{}\n", "vllm/fp8/N=4,K=8.json": "{}\n"})
+    tuned = {"E=4,N=32,device=B.json": "[1]\n", "N=2,K=2.json": "[2]\n"}
+    importer.write(tuned | {"README.md": "Hi\n"}, "tuned")
+    assert "warning" not in importer.run("tuned")
+    assert importer.changes() == {
+        "vllm/moe/E=4,N=32,device=B.json": "[1]\n",
+        "vllm/fp8/N=2,K=2.json": "[2]\n",
+    }
+    importer.release({"vllm/v1/N=4,K=8.json": "{}\n", "vllm/v2/N=4,K=8.json": "{}\n"})
+    importer.write({"two/N=2,K=2.json": "{}\n"})
+    assert "is ambiguous" in importer.run("two", expect=1)
+
+
 def test_bare_names_go_to_the_files_that_they_resemble(importer):
     importer.release(NAMESAKES | {"vllm/other/engine.py": "OTHER = 1\n" * 40})
     importer.write({"engine.py": PATCHED, "loader.py": LOADER + "X = 1\n"}, "overlay")

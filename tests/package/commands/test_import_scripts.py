@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from support import toy
 
+from enginekiln.commands.importing.scripts import sandbox
 from enginekiln.commands.importing.scripts.output import skipped
 
 PATCHED = {"vllm/engine.py": toy.ENGINE.replace("return 5", "return 55")}
@@ -137,6 +138,21 @@ def test_backups_are_named_and_left_out_but_copies_stay(importer):
     }
 
 
+@pytest.mark.parametrize(
+    "folder", ["vllm/backup_$(date +%s)", "vllm/.orig/1", "fix-backups/today/vllm"]
+)
+def test_a_folder_of_backups_is_left_out_but_one_in_use_stays(importer, folder):
+    code = (
+        f"cd {SITE}; to={folder}; mkdir -p $to vllm/old; cp vllm/engine.py vllm/vendored.py $to\n"
+    )
+    code += "cp vllm/engine.py vllm/old; echo 'from .old import engine' >> vllm/engine.py"
+    assert "left backups" in importer.text("fix.sh", code)
+    assert importer.changes() == {
+        "vllm/engine.py": toy.ENGINE + "from .old import engine\n",
+        "vllm/old/engine.py": toy.ENGINE,
+    }
+
+
 def test_an_edit_that_hides_its_time_and_a_new_mode_are_found(importer):
     code = f"cd {SITE}/vllm; sed 's/return 5/return 6/' engine.py > /tmp/new\n"
     code += "touch -r engine.py /tmp/new; cp -p /tmp/new engine.py; chmod +x vendored.py"
@@ -179,6 +195,56 @@ def test_own_files_that_a_dockerfile_puts_in_other_folders(importer):
     code = f"FROM=/opt/mine\nfor name in ops/a.py b.py; do cp $FROM/$name {SITE}/vllm; done"
     assert "warning" not in importer.text("fix/run.sh", code)
     assert importer.changes() == {"vllm/a.py": "A = 1\n", "vllm/b.py": "B = 1\n"}
+
+
+def test_own_files_that_the_repositorys_recipes_rename(importer):
+    compose = "volumes:\n  - ${ROOT}/fix/new/a.py:/etc/fixes/first.py:ro\n"
+    compose += "  # - ./fix/old.py:/etc/fixes/first.py\n  - ./fix/hf_token.txt:/etc/fixes/third\n"
+    files = {
+        "deploy/compose.yml": compose,
+        "Dockerfile.gpu": "COPY --chmod=644 fix/b.txt /srv/second.py\n",
+        "mine/fix/new/a.py": "A = 1\n",
+        "other/fix/new/a.py": "A = 2\n",
+        "mine/fix/old.py": "A = 0\n",
+        "mine/fix/b.txt": "B = 1\n",
+        "mine/fix/hf_token.txt": "secret",
+    }
+    importer.write(files, "repo")
+    subprocess.run("git init -q && git add .", shell=True, cwd="repo", check=True)
+    code = f"cp /etc/fixes/first.py /srv/second.py /etc/fixes/third {SITE}/vllm; true"
+    importer.text("repo/mine/fix/run.sh", code)
+    assert importer.changes() == {"vllm/first.py": "A = 1\n", "vllm/second.py": "B = 1\n"}
+
+
+def test_what_a_script_installs_is_named_and_left_to_the_image(importer):
+    importer.write({"fix/needs.txt": "# Ours\nlisted>=2\nvllm>=8\n"})
+    code = f"""set -e; apt-get -y update && sudo apt-get install -y numactl
+pip install -q -i https://index.invalid msgpack vllm==9.0 -r needs.txt
+uv pip install --system git+https://me:hunter2@git.invalid/o/plugin.git
+python3 -m pip uninstall -y old; {SED}{SITE}/vllm/engine.py"""
+    said = importer.text("fix/run.sh", code)
+    assert "installs or removes numactl, msgpack, listed>=2, plugin.git, old, which" in said
+    assert importer.changes() == PATCHED
+
+
+@pytest.mark.parametrize(
+    "wanted", ["vllm==8.0", "-U vllm", "-e .", "/tmp/vllm-9.1-py3-none-any.whl", "git+file:///vllm"]
+)
+def test_a_script_that_installs_another_engine_is_refused(importer, wanted):
+    code = f"pip install {wanted}; {SED}{SITE}/vllm/engine.py"
+    assert "another build of the engine" in importer.text("fix.sh", code, expect=1)
+
+
+def test_only_folders_with_a_link_that_leads_up_are_hidden_from_a_search(tmp_path):
+    for link, target in {
+        "llvm/build/Release": "..",
+        "llvm/include/c": "../lib",
+        "X11": ".",
+    }.items():
+        (tmp_path / link).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / link).symlink_to(target)
+    (tmp_path / "llvm/lib").mkdir()
+    assert sandbox._loops(tmp_path) == [str(tmp_path / "llvm/build")]
 
 
 SETTINGS = """import enum, pathlib, torch

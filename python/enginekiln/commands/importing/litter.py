@@ -8,6 +8,9 @@ SOURCES = (
     *(".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl"),
 )
 _BACKUP = re.compile(r"~|[._-](orig(inal)?|bak|backup|old|saved?|swp|tmp|rej)(?![a-z])")
+_BACKUP_FOLDER = re.compile(
+    r"(?i)(?<![a-z])(orig(inal)?s?|bak|backups?|old|saved?|pristine|unpatched)(?![a-z])"
+)
 _SECRET = r"secrets?|credentials?|passw(or)?ds?|tokens?|(api|access|private)[_-]?keys?|netrc"
 _KEY_FILE = re.compile(r"^\.|^id_(rsa|dsa|ecdsa|ed25519)|\.(env|pem|key|p12|pfx|kdbx)$")
 
@@ -26,7 +29,21 @@ def is_private(name: str) -> bool:
 
 
 def backups(written: Mapping[str, bytes], before: Callable[[str], bytes | None]) -> list[str]:
-    """The new files that are named after another, and that no written file refers to."""
+    """The new files that are named after another or put aside, and that no written file names."""
+
+    def is_put_aside(path: str) -> bool:
+        parts = path.split("/")
+        for at in (at for at, name in enumerate(parts[:-1]) if _BACKUP_FOLDER.search(name)):
+            tails = [parts[start:] for start in range(at + 1, len(parts))]
+            originals = ["/".join([*top, *tail]) for tail in tails for top in (parts[:at], [])]
+            if written[path] in map(before, [*originals, *written]):
+                name = re.escape(parts[at])
+                use = rf"[./]{name}\b|\b{name}[./]\w|(import|from) +{name}\b".encode(
+                    errors="replace"
+                )
+                others = (p for p in edited if parts[at] not in p.split("/"))
+                return not any(re.search(use, written[p]) for p in others)
+        return False
 
     def is_backup(path: str) -> bool:
         for original, name, ending in _namings(path):
@@ -40,7 +57,8 @@ def backups(written: Mapping[str, bytes], before: Callable[[str], bytes | None])
         return False
 
     edited = [path for path in written if not _BACKUP.search(path) or before(path) is not None]
-    return [path for path in written if before(path) is None and is_backup(path)]
+    new = (path for path in written if before(path) is None)
+    return [path for path in new if is_backup(path) or is_put_aside(path)]
 
 
 def _namings(path: str) -> Iterator[tuple[str, str, str]]:

@@ -12,6 +12,8 @@ from enginekiln.engines.engine import SITE, Role
 from enginekiln.patches.patching import PatchedTree
 
 _ABOUT_THE_OVERLAY = re.compile(r"\.(md|sh|patch|diff)$|(^|/)(Dockerfile|LICENSE|NOTICE)[^/]*$")
+# Tuned configurations are found by name, as in `E=8,N=3584,device_name=NVIDIA_H200.json`.
+_KEY = re.compile(r"(?:^|,)(\w+)=")
 _ENOUGH_LINES = 10
 
 
@@ -119,7 +121,7 @@ class _Placer:
         return places
 
     def _likely_roots(self, path: str, votes: dict[str, _Root]) -> list[_Root]:
-        """Those of its neighbours, or else of the package's folders that are named like its own."""
+        """Those of its neighbours, or else the folders that are named, or name files, alike."""
         folder = posixpath.dirname(path)
         near = {root for other, root in votes.items() if posixpath.dirname(other) == folder}
         if roots := near or {root for root in votes.values() if path.startswith(root.given)}:
@@ -127,6 +129,10 @@ class _Placer:
         named = posixpath.join(self._folder.resolve().name, folder).rstrip("/")
         if ends := [known for known in self._folders if known.endswith(f"/{named}/")]:
             return [_Root(f"{folder}/" if folder else "", known) for known in ends]
+        if keys := _KEY.findall(posixpath.basename(path)):
+            alike = (p for p in self._paths if _KEY.findall(posixpath.basename(p)) == keys)
+            if homes := {f"{posixpath.dirname(known)}/" for known in alike}:
+                return [_Root(f"{folder}/" if folder else "", home) for home in homes]
         top = self._package + path.partition("/")[0]
         return (
             [_Root("", self._package)] if f"{top}/" in self._folders or top in self._paths else []

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import stat
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from enginekiln.engines.source import File
 from enginekiln.patches.patching import Files, PatchedTree
 from enginekiln.patches.series import read_patch_bytes
 
+_FOR_READERS = re.compile(r"\.md$|(^|/)(README|LICENSE|NOTICE)[^/]*$")
 _MAX_FILES = 20_000
 
 
@@ -33,7 +35,10 @@ def import_overlay(tree: PatchedTree, folder: Path, force: bool) -> Change:
         files[place] = _over(tree.get(place), file, folder / name)
     written = {place: file.data for place, file in files.items()}
     spare += backups(written, lambda path: old.data if (old := tree.get(path)) else None)
-    if beside := [name for name in [*given, *overlay.open_links] if name not in places]:
+    unplaced = [name for name in [*given, *overlay.open_links] if name not in places]
+    if words := [name for name in unplaced if _FOR_READERS.search(name)]:
+        note(f"{folder} has documents, which stay out of the patch: {listing(words)}")
+    if beside := [name for name in unplaced if name not in words]:
         warn(f"{folder} has files outside the package, which are left out: {listing(beside)}")
     if overlay.private:
         warn(

@@ -10,10 +10,12 @@ from typing import NamedTuple
 from enginekiln.base import git
 from enginekiln.base.text import decode
 from enginekiln.commands.importing.litter import SOURCES, is_bytecode, is_private
+from enginekiln.commands.importing.scripts import recipes
 from enginekiln.engines.source import File
 
 _PROGRAMS, _DIFFS = (".py", ".sh", ".bash"), (".patch", ".diff")
 _CLIMBS = re.compile(r"(?<!\.)\.\.(?!\.)|\.parents\b|parent\.parent|dirname[^\n]*dirname")
+_FOR_GIT = (".gitignore", ".gitkeep", ".gitattributes")
 _LEVELS_WITHOUT_GIT = 3
 _MAX_FILES, _MAX_BYTES = 5000, 4 << 20
 
@@ -26,6 +28,7 @@ class Belongings(NamedTuple):
     text: str  # Its arguments, its code, and that of the scripts and diffs that it names.
     withheld: list[str]  # Those that it names, or whose folder it names, and does not get.
     in_repository: bool
+    renamed: dict[str, str]  # By the fixed path at which the repository's recipes put each.
 
 
 def without_comments(text: str) -> str:
@@ -48,6 +51,7 @@ def belongings(script: Path, text: str, arguments: str) -> Belongings:
         search.text,
         sorted(map(name, search.withheld - search.files.keys())),
         bool(search.tracked),
+        {target: name(path) for target, path in search.renamed.items() if path in search.files},
     )
 
 
@@ -86,6 +90,8 @@ class _Search:
                 self.tracked, self._ignored = _listed(top), ignored
         if not self.tracked:
             del self.folders[_LEVELS_WITHOUT_GIT + 1 :]
+        self.renamed: dict[str, Path] = {}
+        self._renamings = recipes.renamings(self.tracked)
 
     def look(self) -> bool:
         """Whether it met more helpers, which may name more files."""
@@ -95,6 +101,10 @@ class _Search:
         for folder in self.folders if climbs else self.folders[:1]:
             for path, is_reached in self._walk(folder, True, ()):
                 self._offer(path, folder, is_reached)
+        for target in self._renamings.keys() & set(re.findall(r"/[\w.+@/-]+", self.text)):
+            if file := recipes.nearest(self._renamings[target], self.tracked, self._script):
+                self.renamed[target] = file
+                self._take(file, is_allowed=True, is_wanted=True, is_named=True)
         return len(self._read) > known
 
     def _is_named(self, path: Path) -> bool:
@@ -106,6 +116,8 @@ class _Search:
         """Each file, and whether the script names every folder on the way to it."""
         for path in sorted(folder.iterdir()) if os.access(folder, os.R_OK | os.X_OK) else ():
             is_named = self._is_named(path)
+            if path.name in _FOR_GIT:
+                continue
             if not os.path.isdir(path):
                 yield path, is_reached
             elif (is_named or passed) and path not in self.folders and not is_bytecode(path.name):
@@ -147,7 +159,10 @@ class _Search:
             is_named = is_reached and self._is_named(path)
             is_wanted = is_named or f"../{path.relative_to(start).parts[0]}" in self.text
             is_allowed = is_source and is_wanted
-        if path not in self.files and is_allowed and (file := self._file(path, is_source)):
+        self._take(path, is_allowed, is_wanted, is_named)
+
+    def _take(self, path: Path, is_allowed: bool, is_wanted: bool, is_named: bool) -> None:
+        if path not in self.files and is_allowed and (file := self._file(path)):
             self.files[path] = file
         if path not in self.files:
             self.withheld.update([path] if is_wanted else [])
@@ -158,10 +173,10 @@ class _Search:
                 text = "\n".join(re.findall(r"^(?:---|\+\+\+) .*", text, re.M))
             self.text += f"\n{without_comments(text)}"
 
-    def _file(self, path: Path, is_source: bool) -> File | None:
+    def _file(self, path: Path) -> File | None:
         if self._is_barred(path) or not (os.path.isfile(path) and os.access(path, os.R_OK)):
             return None
-        status = path.stat()
+        status, is_source = path.stat(), path.name.endswith(SOURCES)
         # Others may read the script, and its owner keeps them from this file.
         is_guarded = self._script.stat().st_mode & ~status.st_mode & stat.S_IROTH and not is_source
         if is_guarded or status.st_size > _MAX_BYTES or len(self.files) >= _MAX_FILES:

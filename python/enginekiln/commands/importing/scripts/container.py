@@ -37,6 +37,16 @@ cd "$ENGINEKILN_SITE" && find . -type l -exec sh -c '
   echo "link ${1#./}" >>"$ENGINEKILN_LOG"' sh {} ';' 2>/dev/null
 exit $status
 """
+_COMMANDS = {
+    "sudo": 'exec "$@"',
+    **dict.fromkeys(("pip", "pip3"), 'exec python3 -m pip "$@"'),
+    "uv": '[ "$1" = pip ] && exec python3 -m "$@"; echo "uv cannot $1 here" >&2; exit 1',
+    **dict.fromkeys(
+        ("apt", "apt-get", "apk", "dnf", "microdnf", "yum"),
+        """for word; do case $word in -*) ;; install|add) named=1 ;;
+  *) [ -z "$named" ] || echo "installs $word" >>"$ENGINEKILN_LOG" ;; esac; done""",
+    ),
+}
 
 
 class Launch(NamedTuple):
@@ -86,9 +96,8 @@ class Container:
         """A virtual environment, and the modules that the script finds there."""
         program = Path(getattr(sys, "_base_executable", sys.executable)).resolve().name
         real = self._python_home / "bin" / program
-        for name in ("pip", "pip3"):
-            write_file(kit / "bin" / name, File(b'#!/bin/sh\nexec python3 -m pip "$@"\n', True))
-        write_file(kit / "bin/sudo", File(b'#!/bin/sh\nexec "$@"\n', True))
+        for name, code in _COMMANDS.items():
+            write_file(kit / "bin" / name, File(f"#!/bin/sh\n{code}\n".encode(), True))
         for name in {"python", "python3", PYTHON, *(f"python3.{n}" for n in range(9, 15))}:
             (kit / "bin" / name).symlink_to(real)
         settings = f"home = {real.parent}\ninclude-system-site-packages = false\n"

@@ -155,6 +155,9 @@ def own_files(engine: Engine, paths: list[str], own: Belongings) -> dict[str, st
                 sources.setdefault(start, source.removesuffix(f"/{tail}"))
         elif re.fullmatch(r"\*\.\w+", parts[-1]) and engine.package not in parts:
             sources.setdefault(posixpath.dirname(path), folder)
+    for path, name in own.renamed.items():
+        if "-packages" not in path and f"/{engine.package}/" not in path:
+            sources[path] = name
     return {
         path + name.removeprefix(source): name
         for path, source in sorted(sources.items())

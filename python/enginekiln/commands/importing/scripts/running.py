@@ -22,6 +22,7 @@ from enginekiln.engines.source import File
 from enginekiln.patches.patching import Files, PatchedTree
 
 _SHOWN_LINES = 40
+_FOLLOWS_LINKS = re.compile(r"/\*\*|\*\*/|recursive *= *True|followlinks|find -L")
 _UNKNOWN = re.compile(rb"<unknown to enginekiln: [^>]*>")
 
 
@@ -52,10 +53,11 @@ def is_python(name: str, text: str) -> bool:
 
 
 def import_script(tree: PatchedTree, script: Path, options: Options, force: bool) -> Change:
-    confinement = sandbox.confinement() if options.confined else None
     text = decode_saved(script.read_bytes(), script)
     python = is_python(script.name, text)
     own = belongings(script, text, " ".join([*options.arguments, *options.variables.values()]))
+    follows_links = bool(_FOLLOWS_LINKS.search(own.text))
+    confinement = sandbox.confinement(follows_links) if options.confined else None
     if not python:
         own.files[own.script] = File(encode(text.replace("\r\n", "\n")), executable=True)
     with tempfile.TemporaryDirectory(prefix="enginekiln-import-") as scratch:
@@ -177,6 +179,12 @@ def _check_values(script: Path, attempt: _Attempt, ours: str, force: bool) -> No
         if file and encode(ours) in file.data:
             cause = f"writes a path of this run into {path}, and a wheel can be installed anywhere"
             raise _error(script, f"{cause}. Make that path relative", attempt.result)
+    if (others := attempt.result.logged("replaces")) and not force:
+        cause = (
+            f"installs {listing(others)}, which may be another build of the engine. Import it on "
+            "that build or, if it is none, add --force"
+        )
+        raise _error(script, cause, attempt.result)
     if (asked := attempt.result.logged("needs")) and not force:
         cause = f"asks for {listing(asked)}, which is not known here, and went on without it"
         raise _error(
@@ -194,6 +202,8 @@ def _report(script: Path, own: Belongings, attempt: _Attempt) -> None:
         warn(f"{script} left {path}, so a hunk of its diff did not fit")
     if result.outside:
         warn(f"{script} wrote {listing(result.outside)}, which no wheel holds")
+    if packages := result.logged("installs") + result.logged("replaces"):
+        warn(f"{script} installs or removes {listing(packages)}, which is left to your image")
     used = [name for name in result.logged("text") if f": {name}>" not in said]
     if used := used + result.logged("needs"):
         warn(f"{script} may have acted on {listing(used)}, which is not known here")

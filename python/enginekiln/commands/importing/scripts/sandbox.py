@@ -65,8 +65,21 @@ class Confinement(NamedTuple):
         return [self.program, "--bind", str(root), "/", *self.options]
 
 
-def confinement() -> Confinement:
+def _loops(folder: Path) -> list[str]:
+    """The folders below it with a link that leads up. A search that follows those never ends."""
+    found = []
+    for parent, folders, _ in os.walk(folder):
+        links = (Path(parent, name) for name in folders if os.path.islink(f"{parent}/{name}"))
+        if parent != str(folder) and any(Path(parent).is_relative_to(x.resolve()) for x in links):
+            found.append(parent)
+            folders.clear()
+    return found
+
+
+def confinement(hides_loops: bool = False) -> Confinement:
     program, options = bubblewrap(), [*_ISOLATION, "--cap-drop", "ALL", *_system()]
+    for name in ("lib", "share") if hides_loops else ():
+        options += [word for loop in _loops(Path("/usr", name)) for word in ("--tmpfs", loop)]
     complaint = ""
     # Containers often forbid a new /proc, and few scripts miss it.
     for extra in (["--proc", "/proc"], []):

@@ -16,10 +16,10 @@ _REQUIRED: dict[str, str] = json.loads(os.environ["ENGINEKILN_REQUIRED"])
 evaluating: list[str] = []
 
 
-def _log(kind: str, name: str) -> None:
+def log(kind: str, name: str) -> None:
     if not evaluating:
-        with open(os.environ["ENGINEKILN_LOG"], "a") as log:
-            print(kind, name, file=log)
+        with open(os.environ["ENGINEKILN_LOG"], "a") as file:
+            print(kind, name, file=file)
 
 
 class Unknown:
@@ -40,13 +40,13 @@ class Unknown:
         return self
 
     def _refuse(self, *arguments: object) -> NoReturn:
-        _log("needs", self.__name)
+        log("needs", self.__name)
         raise SystemExit(f"{self.__name} is not known: only the engine's own files are installed")
 
     def _text(self, *arguments: object) -> str:
         if evaluating:
             self._refuse()
-        _log("text", self.__name)
+        log("text", self.__name)
         return f"<unknown to enginekiln: {self.__name}>"
 
     __call__ = __getitem__ = __or__ = __ror__ = __truediv__ = __add__ = __radd__ = _same
@@ -76,7 +76,7 @@ class _TorchVersion(str):
 class StandIn(Loader):
     def exec_module(self, module: ModuleType) -> None:
         name, whole = module.__name__, Unknown(module.__name__)
-        _log("stand-in", name.partition(".")[0])
+        log("stand-in", name.partition(".")[0])
         version = _REQUIRED.get(name) or Unknown(f"{name}.__version__")
         vars(module)["__version__"] = (
             _TorchVersion(version) if name == "torch" and _REQUIRED[name] else version
