@@ -2,14 +2,15 @@
 
 load("//rules/private:python.bzl", "python_binary", "python_test")
 
-def _pytest(rule, name, srcs, deps, data, **kwargs):
+def _pytest(rule, name, srcs, deps, data, files, env, **kwargs):
     rule(
         name = name,
         srcs = srcs,
         module = "pytest",
         arguments = ["-ra", "--config-file=$(rootpath //:pyproject.toml)"] +
                     ["$(rootpath %s)" % src for src in srcs if "test_" in src],
-        data = ["//:pyproject.toml"] + data,
+        data = ["//:pyproject.toml"] + data + files.values(),
+        env = env | {key: "$(rlocationpath %s)" % label for key, label in files.items()},
         deps = ["//tests:support"] + deps,
         testonly = True,
         **kwargs
@@ -27,12 +28,11 @@ def pytest_test(name, srcs, deps = [], data = [], files = {}, env = {}, **kwargs
       env: Other variables.
       **kwargs: Common attributes.
     """
-    locations = {key: "$(rlocationpath %s)" % label for key, label in files.items()}
-    _pytest(python_test, name, srcs, deps, data + files.values(), env = env | locations, **kwargs)
+    _pytest(python_test, name, srcs, deps, data, files, env, **kwargs)
 
-def pytest_binary(name, srcs, deps = [], data = [], **kwargs):
+def pytest_binary(name, srcs, deps = [], data = [], files = {}, env = {}, **kwargs):
     """For tests that run Bazel themselves or use the network, through `bazel run`."""
-    _pytest(python_binary, name, srcs, deps, data, **kwargs)
+    _pytest(python_binary, name, srcs, deps, data, files, env, **kwargs)
 
 # buildifier: disable=unnamed-macro
 def package_tests(exclude):

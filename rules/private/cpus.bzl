@@ -14,6 +14,9 @@ def cpu_suffix(cpu):
     """Ends the name of a target or of a toolchain's repository."""
     return "" if cpu == DEFAULT_CPU else "_" + cpu
 
+def triple(cpu):
+    return cpu + "-conda-linux-gnu"
+
 def lane_prefix(lane, cpu):
     """Starts the names of a lane's repositories. No lane has a dot in its own name."""
     return lane if cpu == DEFAULT_CPU else "%s.%s" % (lane, cpu)

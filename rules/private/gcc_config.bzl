@@ -2,8 +2,8 @@
 
 load("@bazel_tools//tools/build_defs/cc:action_names.bzl", "ACTION_NAMES")
 load("@bazel_tools//tools/cpp:cc_toolchain_config_lib.bzl", "feature", "flag_group", "flag_set", "tool_path")
+load(":cpus.bzl", "triple")
 
-_TRIPLE = "x86_64-conda-linux-gnu"
 _COMPILE = [ACTION_NAMES.c_compile, ACTION_NAMES.cpp_compile, ACTION_NAMES.preprocess_assemble]
 _LINK = [ACTION_NAMES.cpp_link_executable, ACTION_NAMES.cpp_link_dynamic_library, ACTION_NAMES.cpp_link_nodeps_dynamic_library]
 
@@ -11,7 +11,7 @@ def _flags(name, actions, flags, enabled = True):
     return feature(name = name, enabled = enabled, flag_sets = [flag_set(actions = actions, flag_groups = [flag_group(flags = flags)])])
 
 def _gcc_config_impl(ctx):
-    root = ctx.label.workspace_root
+    root, system = ctx.label.workspace_root, triple(ctx.attr.cpu)
     tools = ["ar", "cpp", "gcc", "gcov", "ld", "nm", "objcopy", "objdump", "strip"]
     features = [
         _flags("relative_paths", _COMPILE, ["-no-canonical-prefixes", "-fno-canonical-system-headers", "-Wdate-time"]),
@@ -30,13 +30,13 @@ def _gcc_config_impl(ctx):
         ctx = ctx,
         toolchain_identifier = "gcc",
         compiler = "gcc",
-        target_cpu = "k8",
+        target_cpu = "k8" if ctx.attr.cpu == "x86_64" else ctx.attr.cpu,
         target_libc = "glibc_2.28",
-        target_system_name = _TRIPLE,
-        builtin_sysroot = "%s/%s/sysroot" % (root, _TRIPLE),
+        target_system_name = system,
+        builtin_sysroot = "%s/%s/sysroot" % (root, system),
         cxx_builtin_include_directories = [root],
-        tool_paths = [tool_path(name = name, path = "bin/%s-%s" % (_TRIPLE, name)) for name in tools],
+        tool_paths = [tool_path(name = name, path = "bin/%s-%s" % (system, name)) for name in tools],
         features = features,
     )
 
-gcc_config = rule(implementation = _gcc_config_impl, provides = [CcToolchainConfigInfo])
+gcc_config = rule(implementation = _gcc_config_impl, attrs = {"cpu": attr.string(mandatory = True)}, provides = [CcToolchainConfigInfo])

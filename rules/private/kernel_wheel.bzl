@@ -1,14 +1,14 @@
 """The YuE2 kernels and their runtime, for one architecture."""
 
 load(":architectures.bzl", "ARCHITECTURES")
+load(":cpus.bzl", "CPUS", "cpu_suffix", "for_cpu", "warning")
 load(":cuda_arch.bzl", "for_arch")
 load(":run_action.bzl", "ACTION_ATTRS", "run_action", "target_text")
 
-# The wheel serves any Python, and links the CUDA runtime statically.
-_TARGET = struct(cpu = "x86_64", python = "", cuda = "")
-
 def _kernel_wheel_impl(ctx):
-    name = "yue2_kernels-%s+%s-py3-none-manylinux_2_28_%s.whl" % (ctx.attr.version, ctx.attr.arch, _TARGET.cpu)
+    # The wheel serves any Python, and links the CUDA runtime statically.
+    target = struct(cpu = ctx.attr.cpu, python = "", cuda = "")
+    name = "yue2_kernels-%s+%s-py3-none-manylinux_2_28_%s.whl" % (ctx.attr.version, ctx.attr.arch, target.cpu)
     wheel = ctx.actions.declare_file("%s/%s" % (ctx.label.name, name))
     members = ["%s=%s" % (src.owner.name, src.path) for src in ctx.files.srcs]
     for library in ctx.files.libraries:
@@ -25,7 +25,7 @@ def _kernel_wheel_impl(ctx):
     passed = ctx.actions.declare_file(ctx.label.name + ".audited")
     run_action(
         ctx,
-        ["audit_kernels", wheel, target_text(_TARGET, ctx.attr.arch), passed],
+        ["audit_kernels", wheel, target_text(target, ctx.attr.arch), passed],
         inputs = [wheel],
         outputs = [passed],
         mnemonic = "AuditWheel",
@@ -33,12 +33,20 @@ def _kernel_wheel_impl(ctx):
     )
     return [DefaultInfo(files = depset([wheel])), OutputGroupInfo(_validation = depset([passed]))]
 
-kernel_wheel = rule(
+_kernel_wheel = rule(
     implementation = _kernel_wheel_impl,
     attrs = ACTION_ATTRS | {
         "arch": attr.string(values = ARCHITECTURES, mandatory = True),
+        "cpu": attr.string(values = CPUS, mandatory = True),
         "libraries": attr.label_list(cfg = for_arch, doc = "Each `lib<name>.so` goes to `kernels/<name>`."),
         "srcs": attr.label_list(allow_files = True, doc = "Named in the wheel as in their package."),
         "version": attr.string(mandatory = True),
     },
 )
+
+def kernel_wheels(name, **kwargs):
+    """Declares `<name>_<arch>`, for each CPU as `engine_wheels` does."""
+    for cpu in CPUS:
+        for arch in ARCHITECTURES:
+            stem = "%s_%s" % (name, arch)
+            _kernel_wheel(name = stem + cpu_suffix(cpu), arch = arch, cpu = cpu, **(warning(stem, arch, cpu) | for_cpu(kwargs, cpu)))

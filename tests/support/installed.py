@@ -13,6 +13,9 @@ _TESTS = Path(__file__).absolute().parent.parent
 
 
 class Installed:
+    before = ()  # Starts each command.
+    test_tools = (Path(pytest.__file__).parent.parent,)
+
     def __init__(self, root, bytecode):
         self.bundle = runfile("BUNDLE")
         self.environment = Environment.install(self.bundle, root / "env", bytecode)
@@ -20,7 +23,7 @@ class Installed:
 
     def run(self, *words, before=(), **variables):
         done = subprocess.run(
-            [*before, self.environment.python, *words],
+            [*self.before, *before, self.environment.python, *words],
             env=self.variables | variables,
             capture_output=True,
             text=True,
@@ -36,7 +39,7 @@ class Installed:
 
     def pytest(self, *files, options=(), **variables):
         """The test tools come after the runtime, so that none hides a locked package."""
-        tools = [str(_TESTS), str(Path(pytest.__file__).parent.parent)]
+        tools = list(map(str, (_TESTS, *self.test_tools)))
         start = f"import sys; sys.path += {tools}; import pytest; sys.exit(pytest.main())"
         found = {k: v for k, v in os.environ.items() if k.startswith(("RUNFILES_", "TEST_TMPDIR"))}
         options = [*options, "-q", f"--config-file={_TESTS.parent / 'pyproject.toml'}"]

@@ -4,6 +4,8 @@ import hashlib
 import os
 from pathlib import Path
 
+from enginekiln.base import host
+
 # The default of rules/enginekiln.bazelrc too.
 USUAL_CACHE = "~/.cache/enginekiln"
 
@@ -32,11 +34,17 @@ def project_folder() -> Path:
     return package / "data" if (package / "data").is_dir() else package.parent.parent
 
 
+def toolchains_folder() -> Path:
+    return project_folder() / "third_party/toolchains"
+
+
 def lock_path(toolchain: str) -> Path:
-    return project_folder() / f"third_party/toolchains/{toolchain}.json"
+    """That for this machine's CPU, which need not exist."""
+    folder = "" if host.cpu() == host.DEFAULT_CPU else host.cpu()
+    return toolchains_folder() / folder / f"{toolchain}.json"
 
 
-def tool_folder(toolchain: str) -> Path:
+def tool_folder(lock: Path) -> Path:
     """Where this exact lock is unpacked."""
-    digest = hashlib.sha256(lock_path(toolchain).read_bytes()).hexdigest()
-    return cache_folder() / "tools" / f"{toolchain}-{digest[:16]}"
+    digest = hashlib.sha256(lock.read_bytes()).hexdigest()
+    return cache_folder() / "tools" / f"{lock.stem}-{digest[:16]}"

@@ -103,7 +103,7 @@ def make_plan(
     compiles = bool(base.engine.compiles and target.toolchain and base.get("CMakeLists.txt"))
     steps = [_apply(tree, patch, compiles) for patch in patches]
     requirements, listing = _requirements(tree, steps)
-    native = _native(tree, steps, cmake, survey) if compiles else None
+    native = _native(tree, steps, cmake, target.cpu, survey) if compiles else None
     return Plan(
         target, tree, [_settle(tree, s, listing, native) for s in steps], requirements, native
     )
@@ -171,7 +171,7 @@ def _requirements(tree: PatchedTree, steps: list[Step]) -> tuple[Requirements, s
 
 
 def _native(
-    tree: PatchedTree, steps: list[Step], cmake: Callable[[], Path], survey: bool
+    tree: PatchedTree, steps: list[Step], cmake: Callable[[], Path], cpu: str, survey: bool
 ) -> "Choice | None":
     """For the series as a whole: one patch may add a source that the next one lists."""
     touched = [path for path in tree.changes if is_cmake_source(path) and not path.endswith(".md")]
@@ -182,7 +182,7 @@ def _native(
 
     if not survey and not choice.reaches_cuda(touched, tree):
         return None
-    tools = Tools(cmake())
+    tools = Tools(cmake(), cpu)
     try:
         return choice.choose(touched, tree, tools)
     except InputError as error:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from enginekiln.base.errors import InputError
-from enginekiln.base.folders import cache_folder, lock_path, tool_folder
+from enginekiln.base.folders import cache_folder, tool_folder, toolchains_folder
 from enginekiln.fetch.pin import read_lock
 from enginekiln.fetch.store import DOWNLOADS, stored_path
 from enginekiln.lanes.lane import all_locks
@@ -58,9 +58,9 @@ def sizes() -> dict[str, int]:
 
 def _needed() -> set[Path]:
     """By the lanes that can be named here, and by this enginekiln's tools."""
-    toolchains = [path.stem for path in lock_path("bazel").parent.glob("*.json")]
+    toolchains = list(toolchains_folder().rglob("*.json"))
     pins = [pin for lane in all_locks() for pin in (*lane.release, *lane.runtime) if pin]
-    pins += [pin for name in toolchains for pin in read_lock(lock_path(name))]
+    pins += [pin for lock in toolchains for pin in read_lock(lock)]
     return {
         *(stored_path(pin.sha256).parent for pin in pins),
         *map(derived_folder, pins),

@@ -1,5 +1,6 @@
 """The pinned tools that the rules run."""
 
+load("//rules/private:cpus.bzl", "CPUS", "cpu_suffix")
 load(":conda_tool.bzl", "conda_tool")
 load(":gcc.bzl", "gcc_repository")
 load(":lanes.bzl", "lanes_repository")
@@ -21,16 +22,21 @@ cc_library(
     includes = ["site/nvidia/cu13/include", "site/nvidia/cu13/include/cccl"],
 )
 
-filegroup(name = "shared_runtime", srcs = ["site/nvidia/cu13/lib/libcudart.so.13"])
+[alias(name = name, actual = select({"@platforms//cpu:" + cpu: repository + "//:" + name for cpu, repository in %r.items()})) for name in ["shared_runtime", "static_runtime"]]
 
 # Static, so that a library works whichever CUDA version its host program brings.
 cc_library(
     name = "runtime",
-    srcs = ["site/nvidia/cu13/lib/libcudart_static.a"],
+    srcs = [":static_runtime"],
     linkopts = ["-ldl", "-lpthread", "-lrt"],
     linkstatic = True,
     deps = [":headers"],
 )
+""" % {cpu: "@enginekiln_cudart" + cpu_suffix(cpu) for cpu in CPUS}
+
+_CUDART = """
+filegroup(name = "shared_runtime", srcs = ["site/nvidia/cu13/lib/libcudart.so.13"])
+filegroup(name = "static_runtime", srcs = ["site/nvidia/cu13/lib/libcudart_static.a"])
 """
 
 _TORCH_ABI = """
@@ -70,8 +76,18 @@ def enginekiln_dependencies():
     )
     python_packages(name = "enginekiln_cli", lock = _lock("cli"))
     pinned_files(name = "enginekiln_ninja", lock = _lock("ninja"))
-    gcc_repository(name = "enginekiln_gcc", lock = _lock("gcc"))
-    native.register_toolchains(str(Label("//rules/private:gcc")))
+    for cpu in CPUS:
+        gcc = "gcc" + cpu_suffix(cpu)
+        gcc_repository(name = "enginekiln_" + gcc, cpu = cpu, lock = _lock(gcc))
+        native.register_toolchains(str(Label("//rules/private:" + gcc)))
+        python_packages(
+            name = "enginekiln_cudart" + cpu_suffix(cpu),
+            cpu = cpu,
+            lock = _lock("cuda"),
+            only = ["nvidia-cuda-runtime"],
+            prefixes = ["nvidia/cu13/lib/"],
+            extra_build = _CUDART,
+        )
     python_packages(name = "enginekiln_cuda", lock = _lock("cuda"), extra_build = _CUDA)
     python_packages(
         name = "enginekiln_torch_abi",

@@ -1,5 +1,7 @@
 """Downloads by hash alone. The user's pip and conda settings say from where."""
 
+load("//rules/private:cpus.bzl", "DEFAULT_CPU", "host_cpu")
+
 _FORMAT = 1
 _DEEPEST_PACKAGE = 3
 _NOT_IMPORTED = ["__pycache__", "cli", "commands"]
@@ -46,6 +48,30 @@ def read_document(ctx, path):
     if type(fields) != "dict" or fields.get("format") != _FORMAT:
         return abandon(ctx, "%s is not JSON in format %d. Restore it, or upgrade enginekiln." % (path, _FORMAT))
     return fields
+
+def lock_for(ctx, lock, cpu = None):
+    """As `lock_path` in enginekiln.base.folders.
+
+    Args:
+      ctx: The repository's context.
+      lock: The label of a toolchain's lock for x86_64. Any other stays as it is.
+      cpu: By default, this machine's.
+
+    Returns:
+      The lock for that CPU, or None after abandoning the repository.
+    """
+    cpu, (folder, _, file) = cpu or host_cpu(ctx), lock.name.rpartition("/")
+    if cpu == DEFAULT_CPU or folder != "toolchains":
+        return lock
+    own = ctx.path(lock).dirname.get_child(cpu, file)
+    ctx.watch(own)
+    if own.exists:
+        return own
+    text = ctx.read(lock)
+    if DEFAULT_CPU not in text and "linux-64" not in text:
+        return lock
+    fix = "python3 tools/relock.py third_party/toolchains/%s/%s" % (cpu, file)
+    return abandon(ctx, "enginekiln pins no %s for %s machines. Pin it in enginekiln's checkout, with:\n  %s" % (file.removesuffix(".json"), cpu, fix))
 
 def download(ctx, pins, source, folder = "."):
     """Puts each pinned file into `folder`.
@@ -104,7 +130,8 @@ def unpack_conda(ctx, lock):
     Returns:
       True, or False after abandoning the repository.
     """
-    fields = read_document(ctx, lock)
+    lock = lock_for(ctx, lock)
+    fields = lock and read_document(ctx, lock)
     pins = fields and [pin for pin in fields["packages"] if "subdir" in pin]
     if not fields or not download(ctx, pins, lock, "downloads"):
         return False

@@ -1,25 +1,26 @@
 """The pinned GCC, binutils and glibc 2.28."""
 
+load("//rules/private:cpus.bzl", "triple")
 load(":download.bzl", "run_python", "unpack_conda")
 load(":series.bzl", "build_file")
 
-_TRIPLE = "x86_64-conda-linux-gnu"
 _RELOCATE = "import pathlib, enginekiln.fetch.toolchains as c; c.relocate_gcc(pathlib.Path())"
 _BUILD = """
 filegroup(name = "compiler", srcs = glob([
-    "bin/{triple}-gcc", "bin/{triple}-as", "{triple}/bin/as", "libexec/gcc/**/cc1*",
+    "bin/{triple}-gcc", "bin/{triple}-as", "{triple}/bin/as", "libexec/gcc/**/cc1*", "lib/libzstd.so.*",
     "lib/gcc/**/include*/**", "{triple}/include/**", "{triple}/sysroot/usr/include/**",
 ], exclude = ["{triple}/sysroot/usr/include/linux/netfilter*/**"]))
 
 filegroup(name = "linker", srcs = glob([
     "bin/{triple}-*", "{triple}/bin/*", "libexec/gcc/**/collect2", "libexec/gcc/**/liblto*", "libexec/gcc/**/lto-wrapper",
     "lib/gcc/{triple}/*/*.a", "lib/gcc/{triple}/*/*.o", "lib/libstdc++.so.6", "lib/libgcc_s.so*",
+    "lib/gcc/{triple}/*/libgcc_s.so*", "lib/libzstd.so.*",
     "{triple}/lib/libgcc_s.so*", "{triple}/sysroot/lib*/*", "{triple}/sysroot/usr/lib*/*",
 ]))
 
 filegroup(name = "all", srcs = [":compiler", ":linker"])
 filegroup(name = "nothing")
-gcc_config(name = "config")
+gcc_config(name = "config", cpu = "{cpu}")
 
 cc_toolchain(
     name = "toolchain",
@@ -40,9 +41,9 @@ def _gcc_repository_impl(ctx):
     if not unpack_conda(ctx, ctx.attr.lock):
         return
     run_python(ctx, ["-c", _RELOCATE])
-    build_file(ctx, {"gcc_config.bzl": "gcc_config"}, _BUILD.format(triple = _TRIPLE))
+    build_file(ctx, {"gcc_config.bzl": "gcc_config"}, _BUILD.format(cpu = ctx.attr.cpu, triple = triple(ctx.attr.cpu)))
 
 gcc_repository = repository_rule(
     implementation = _gcc_repository_impl,
-    attrs = {"lock": attr.label(mandatory = True)},
+    attrs = {"cpu": attr.string(mandatory = True, doc = "That which it compiles for."), "lock": attr.label(mandatory = True)},
 )

@@ -1,6 +1,6 @@
 """The files of a lock, or of a lane's runtime, as they are."""
 
-load(":download.bzl", "download", "read_document")
+load(":download.bzl", "download", "lock_for", "read_document")
 
 _BUILD = """\
 package(default_visibility = ["//visibility:public"])
@@ -11,11 +11,12 @@ filegroup(name = "files", srcs = {files})
 """
 
 def _pinned_files_impl(ctx):
-    fields = read_document(ctx, ctx.attr.lock)
+    lock = lock_for(ctx, ctx.attr.lock)
+    fields = lock and read_document(ctx, lock)
     if not fields:
         return
     pins = [pin for pin in fields.get("packages", fields.get("runtime")) if not ctx.attr.only or pin["name"] in ctx.attr.only]
-    if download(ctx, pins, ctx.attr.lock):
+    if download(ctx, pins, lock):
         ctx.file("BUILD.bazel", _BUILD.format(files = [pin["file"] for pin in pins]))
 
 pinned_files = repository_rule(

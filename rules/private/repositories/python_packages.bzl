@@ -1,6 +1,6 @@
 """Pinned wheels, unpacked as one python_library."""
 
-load(":download.bzl", "download", "read_document", "run_python")
+load(":download.bzl", "download", "lock_for", "read_document", "run_python")
 
 _BUILD = """\
 load({rules}, "python_library")
@@ -17,13 +17,14 @@ python_library(
 def _python_packages_impl(ctx):
     script = ctx.path(Label("//python:enginekiln/fetch/unpacking.py"))
     run_python(ctx, ["-c", ""])  # Fetches Python first, so that this rule restarts early.
-    fields = read_document(ctx, ctx.attr.lock)
+    lock = lock_for(ctx, ctx.attr.lock, ctx.attr.cpu)
+    fields = lock and read_document(ctx, lock)
     if not fields:
         return
     pins = [pin for pin in fields.get("packages", fields.get("runtime")) if "subdir" not in pin]
     pins = [pin for pin in pins if pin["name"] not in ctx.attr.without]
     pins = [pin for pin in pins if not ctx.attr.only or pin["name"] in ctx.attr.only]
-    if not download(ctx, pins, ctx.attr.lock, "wheels"):
+    if not download(ctx, pins, lock, "wheels"):
         return
     ctx.report_progress("Unpacking %d wheels" % len(pins))
     run_python(ctx, [script, "wheels", "site"] + ctx.attr.prefixes)
@@ -34,6 +35,7 @@ def _python_packages_impl(ctx):
 python_packages = repository_rule(
     implementation = _python_packages_impl,
     attrs = {
+        "cpu": attr.string(doc = "That of a toolchain's files; by default, this machine's."),
         "exclude": attr.string_list(doc = "Globs of files that nothing reads."),
         "extra_build": attr.string(doc = "More targets."),
         "lock": attr.label(mandatory = True, doc = "A lock, or a lane for its runtime."),

@@ -25,12 +25,12 @@ def _targets(base: SourceTree, request: dict[str, str]) -> tuple[str, list[str],
 
     There are none for a series that is refused: the action that makes its plan says why.
     """
-    arch, tools = parse_arch(request["arch"]), Tools(Path(request["tools"]))
     try:
         patches = read_series_if_any(Path(request["patches"]))
     except InputError:
         return "", [], []
     target = Lane.read(Path(request["lock"])).target
+    arch, tools = parse_arch(request["arch"]), Tools(Path(request["tools"]), target.cpu)
     plan = make_plan(base, patches, target, lambda: tools.site, survey=True)
     if plan.refusal or not plan.native:
         return "", [], []

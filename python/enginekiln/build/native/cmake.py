@@ -15,6 +15,7 @@ from enginekiln.base import atomic
 from enginekiln.base.derived import kept
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder
+from enginekiln.base.host import DEFAULT_CPU
 from enginekiln.base.text import decode
 from enginekiln.build.native.recipe import Recipe, Unit
 from enginekiln.gpu.arch import Arch
@@ -36,9 +37,10 @@ _TORCH = {
 
 
 class Tools(NamedTuple):
-    """third_party/toolchains/cmake.json, unpacked."""
+    """third_party/toolchains/cmake.json, unpacked, and the CPU that it configures for."""
 
     site: Path
+    cpu: str = DEFAULT_CPU
 
     @property
     def cmake(self) -> Path:
@@ -59,6 +61,7 @@ def derive(sources: Sources, archs: Iterable[Arch], tools: Tools) -> Recipe:
     gencodes = " ".join(f"-gencode arch=compute_{n},code=sm_{n}" for n in numbers)
     digest = hashlib.sha256(gencodes.encode() + _SHIM.read_bytes() + Path(__file__).read_bytes())
     digest.update(repr(sorted(path.name for path in tools.site.glob("*.dist-info"))).encode())
+    digest.update(tools.cpu.encode())
     for path in sorted(sources):
         digest.update(repr((path, is_build_file(path) and sources[path])).encode())
 
@@ -84,6 +87,7 @@ def _configure(sources: Sources, gencodes: str, tools: Tools, scratch: Path) -> 
             *(tools.cmake.absolute(), "-S", root, "-B", scratch / "build", "-G", "Unix Makefiles"),
             *("-DCMAKE_MAKE_PROGRAM=none", "-DCMAKE_BUILD_TYPE=Release", "-Wno-dev"),
             *(f"-DVLLM_PYTHON_EXECUTABLE={sys.executable}", f"-DGENCODES={gencodes}"),
+            f"-DTARGET_CPU={tools.cpu}",
         ],
         env={
             "PATH": os.environ.get("PATH", os.defpath),

@@ -3,10 +3,10 @@ cmake_minimum_required(VERSION 3.26)
 project(enginekiln NONE)
 
 set(CMAKE_CXX_COMPILER_ID GNU)
-# Ours is 12. Later releases ask for 13, but only for other repositories' code, which is left out.
+# Ours for x86_64 is 12. Later releases ask for 13, but only for other repositories' code, which is left out.
 set(CMAKE_CXX_COMPILER_VERSION 13.0.0)
 set(CMAKE_CUDA_COMPILER_VERSION 13.0.88)
-set(CMAKE_SYSTEM_PROCESSOR x86_64)
+set(CMAKE_SYSTEM_PROCESSOR "${TARGET_CPU}")
 set(FETCHCONTENT_BASE_DIR "${CMAKE_BINARY_DIR}/fetched")
 set(NVCC_EXECUTABLE nvcc)
 

@@ -100,7 +100,9 @@ def _print_for_bazel(lane: Lane) -> None:
     rules: dict[str, dict[str, object]] = {}
     for arch in ARCHITECTURES:
         for package, modules in chosen_modules(lane, arch).items():
+            assert lane.target.toolchain
             rules.setdefault(package, {})[str(arch)] = {
+                "gcc": f"@enginekiln_{lane.target.toolchain.lock}//:all",
                 "modules": json.dumps(modules),
                 "stems": list(map(file_stem, modules.names)),
                 "suffix": modules.suffix,

@@ -22,13 +22,6 @@ SONAMES = {
     "nvrtc": "libnvrtc.so.13",
 }
 PARALLEL_COMPILES = 4
-_TRIPLE = "x86_64-conda-linux-gnu"
-_GCC = f"gcc/bin/{_TRIPLE}-gcc"
-_HOST = [
-    f"--sysroot=gcc/{_TRIPLE}/sysroot",
-    "-no-canonical-prefixes",
-    "-fno-canonical-system-headers",
-]
 _SHOWN_LINES = 40
 
 
@@ -36,14 +29,21 @@ class CompileError(Exception):
     pass
 
 
-def _compile_command(source: str, flags: list[str], out: str) -> list[str]:
+def _host_compiler(gcc: Path) -> list[str]:
+    """The folder holds the compiler for one CPU."""
+    (triple,) = (sysroot.parent.name for sysroot in gcc.glob("*/sysroot"))
+    relative = ["-no-canonical-prefixes", "-fno-canonical-system-headers"]
+    return [f"gcc/bin/{triple}-gcc", f"--sysroot=gcc/{triple}/sysroot", *relative]
+
+
+def _compile_command(gcc: list[str], source: str, flags: list[str], out: str) -> list[str]:
     rest = ["-I.", "-isystem", "site/nvidia/cu13/include", "-c", source, "-o", out]
     if not source.endswith(".cu"):
-        return [_GCC, *_HOST, *flags, "-isystem", "cuda/include/cccl", *rest]
+        return [*gcc, *flags, "-isystem", "cuda/include/cccl", *rest]
     # nvcc puts the source's absolute path, and its own process id, into symbol names.
     path = f"--orig_src_path_name={source}"
     stable = ["-objtemp", f"--frandom-seed={source}", "-Xcudafe", path, "-Xcicc", path]
-    host = ["-ccbin", _GCC, *(f"-Xcompiler={flag}" for flag in _HOST)]
+    host = ["-ccbin", gcc[0], *(f"-Xcompiler={flag}" for flag in gcc[1:])]
     return ["cuda/bin/nvcc", *host, *stable, *flags, *rest]
 
 
@@ -74,13 +74,14 @@ def compile_module(recipe: Path, headers: Path, cuda: Path, gcc: Path, out: Path
                     "Mend the patch that changes these files, or take the module off the lane."
                 )
 
+        host = _host_compiler(gcc)
         units = {f"{index}.o": unit for index, unit in enumerate(plan["units"])}
         commands = [
-            _compile_command(source, flags, name) for name, (source, flags) in units.items()
+            _compile_command(host, source, flags, name) for name, (source, flags) in units.items()
         ]
         with ThreadPoolExecutor(min(PARALLEL_COMPILES, len(os.sched_getaffinity(0)))) as pool:
             list(pool.map(run, commands))
-        link = [_GCC, *_HOST, "-shared", "-Wl,--strip-all,--gc-sections,-z,relro"]
+        link = [*host, "-shared", "-Wl,--strip-all,--gc-sections,-z,relro"]
         # Empty libraries only name what the module loads.
         needed = [SONAMES[name] for name in plan["libraries"]]
         for soname in needed:

@@ -12,7 +12,7 @@ from pathlib import Path
 from enginekiln.base import atomic, reporting
 from enginekiln.base.derived import kept, sha256_of
 from enginekiln.base.errors import InputError
-from enginekiln.base.folders import cache_folder, lock_path
+from enginekiln.base.folders import cache_folder
 from enginekiln.base.text import decode
 from enginekiln.build.overlay import Overlay
 from enginekiln.build.prebuilt import compiler
@@ -22,7 +22,7 @@ from enginekiln.engines import embedded
 from enginekiln.engines.engine import Seed
 from enginekiln.fetch import unpacking
 from enginekiln.fetch.pin import read_lock
-from enginekiln.fetch.toolchains import installed, relocate_gcc
+from enginekiln.fetch.toolchains import installed, relocate_gcc, required_lock
 from enginekiln.gpu.arch import Arch
 from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.releases import named_file
@@ -47,14 +47,16 @@ def built_modules(
 ) -> tuple[dict[str, Recipe], dict[str, Path]]:
     """Each module's recipe and library."""
     with atomic.scratch_beside(cache_folder() / "prebuilt/recipes") as folder:
-        tools = list(map(named_file, [*tool_pins(lane), *read_lock(lock_path("ninja"))]))
+        tools = list(map(named_file, [*tool_pins(lane), *read_lock(required_lock("ninja"))]))
         write_recipes(package, overlay, tools, modules, lane.target.on(arch), folder)
-        shared = [lock_path("cuda"), lock_path("gcc"), Path(compiler.__file__), folder / HEADERS]
+        assert lane.target.toolchain
+        gcc = lane.target.toolchain.lock
+        shared = [*map(required_lock, ("cuda", gcc)), Path(compiler.__file__), folder / HEADERS]
         hashes = list(map(sha256_of, shared))
 
         def library(name: str) -> Path:
             recipe = folder / f"{file_stem(name)}.zip"
-            make = partial(_compile, recipe, folder / HEADERS)
+            make = partial(_compile, gcc, recipe, folder / HEADERS)
             return _kept([*hashes, sha256_of(recipe)], ".so", f"Compiling {name} for {arch}", make)
 
         is_wide = generators_of(package.name.distribution).has_many_sources
@@ -71,9 +73,9 @@ def built_modules(
         return read_index(folder / INDEX), libraries
 
 
-def _compile(recipe: Path, headers: Path, out: Path) -> None:
+def _compile(lock: str, recipe: Path, headers: Path, out: Path) -> None:
     with _SETTING_UP:
-        cuda, gcc = installed("cuda") / "nvidia/cu13", installed("gcc", finish=relocate_gcc)
+        cuda, gcc = installed("cuda") / "nvidia/cu13", installed(lock, finish=relocate_gcc)
     try:
         compiler.compile_module(recipe, headers, cuda, gcc, out)
     except compiler.CompileError as error:

@@ -9,7 +9,7 @@ from urllib.request import url2pathname
 
 from enginekiln.base import git
 from enginekiln.base.errors import InputError
-from enginekiln.base.folders import lock_path
+from enginekiln.base.folders import toolchains_folder
 
 
 def _commit_of(folder: Path) -> str | None:
@@ -22,7 +22,7 @@ def _commit_of(folder: Path) -> str | None:
 def own_source() -> str | None:
     """As `git+URL@COMMIT`. None after an install from a package, which does not say."""
     # Bazel's runfiles link to the checkout.
-    if checkout := _commit_of(lock_path("bazel").resolve().parents[2]):
+    if checkout := _commit_of((toolchains_folder() / "bazel.json").resolve().parents[2]):
         return checkout
     with suppress(metadata.PackageNotFoundError):
         # Installers write this record, and leave any password out of it.
