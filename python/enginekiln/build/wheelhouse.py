@@ -13,7 +13,8 @@ from enginekiln.base.text import decode
 from enginekiln.build.assembly import read_manifest
 from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.lanes.lane import Lane
-from enginekiln.wheels.wheel import Wheel, WheelName
+from enginekiln.lanes.platforms import installs_on
+from enginekiln.wheels.wheel import Wheel, WheelName, rewrite
 
 _REQUIREMENTS = "requirements.txt"
 _HEADING = "and its whole runtime, for"
@@ -27,7 +28,24 @@ def write_wheelhouse(lane: Lane, wheels: list[Path], folder: Path) -> None:
 def write_bundle(lane: Lane, wheels: list[Path], runtime: Mapping[str, Path], folder: Path) -> None:
     """The built wheels, and the rest of `runtime`: the lane's pinned files by their names."""
     require_wheels(lane)
-    _fill(lane, wheels, runtime, folder)
+    with atomic.scratch_beside(folder / _REQUIREMENTS) as scratch:
+        files = (pin.file for pin in lane.runtime if pin.file in runtime)
+        mended = [_mended(runtime[file], scratch / file, lane.cpu) for file in files]
+        _fill(lane, [*filter(None, mended), *wheels], runtime, folder)
+
+
+def _mended(source: Path, path: Path, cpu: str) -> Path | None:
+    """A copy with the tags of its name, if it has none for the CPU inside, which fails `pip check`.
+
+    NVIDIA's cuSPARSELt for aarch64 says `sbsa` there.
+    """
+    if path.name.endswith("-any.whl"):
+        return None
+    with Wheel(source) as wheel:
+        if any(installs_on(f"{tag}.whl", cpu) for tag in wheel.header_values("WHEEL", "Tag")):
+            return None
+        rewrite(wheel, {}, path)
+    return path
 
 
 def require_wheels(lane: Lane) -> None:

@@ -1,10 +1,12 @@
 """A lane has one series, and a lock for each CPU."""
 
+import hashlib
 import json
 import os
 
 import pytest
 from support import toy
+from support.runfiles import validate_record
 
 CPUS = ("x86_64", "aarch64")
 FIRST, ARM = "third_party/lanes/toy.json", "third_party/lanes/aarch64/toy.json"
@@ -88,6 +90,19 @@ def test_a_lock_that_mixes_cpus_gives_no_bundle(project, lane):
     said = project.run("bundle", "toy", "--arch=sm90", "-obundle", expect=1).stderr
     assert files("aarch64")[1] in said
     assert not (project.root / "bundle").exists()
+
+
+def test_a_bundle_mends_a_wheel_whose_own_tag_fails_pip_check(project):
+    release(project, cpus=["x86_64"])
+    wheel = toy.write_wheel(project.index, {"part.py": "X = 1\n"}, "part", "1", cpu="sbsa")
+    wheel.rename(project.index / files("x86_64")[1])
+    project.run("bundle", "vllm==9.0", "--arch=sm90", "-obundle")
+    validate_record(mended := project.root / "bundle" / files("x86_64")[1])
+    members = toy.members(mended)
+    assert b"Tag: cp38-abi3-manylinux_2_28_x86_64\n" in members["part-1.dist-info/WHEEL"]
+    assert members["part.py"] == b"X = 1\n"
+    listed = (project.root / "bundle/requirements.txt").read_text()
+    assert hashlib.sha256(mended.read_bytes()).hexdigest() in listed
 
 
 @pytest.mark.parametrize("need", ["lonely", "lonely==1"])
