@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
+from enginekiln.base.folders import lock_path
 from enginekiln.fetch.toolchains import installed
 
 PROGRAM_VARIABLE = "ENGINEKILN_BWRAP"
@@ -35,6 +36,8 @@ def bubblewrap() -> str:
     """The system's first: some distributions allow namespaces to that one alone."""
     if program := os.environ.get(PROGRAM_VARIABLE) or shutil.which("bwrap"):
         return os.path.abspath(program)
+    if not lock_path("bubblewrap").exists():
+        raise InputError("the sandbox needs bwrap. Install your distribution's bubblewrap package.")
     return str(installed("bubblewrap") / "bin/bwrap")
 
 
