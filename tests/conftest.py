@@ -30,3 +30,13 @@ def site(monkeypatch, tmp_path):
     from support.sites import sites
 
     yield from sites(monkeypatch, tmp_path)
+
+
+@pytest.fixture
+def server(project):
+    from support.file_server import FileServer
+
+    served = FileServer(project.root / "served")
+    project.environment |= {"PIP_RETRIES": "0", "GIT_TERMINAL_PROMPT": "0"}
+    yield served
+    served.stop()

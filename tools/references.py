@@ -108,7 +108,9 @@ def flags(root: Path) -> dict[str, str]:
         if default := (own := _keywords(call)).get("build_setting_default"):
             comment = lines[call.lineno - 2].removeprefix("# ")
             found[ast.literal_eval(own["name"])] = (
-                f"{comment} Default: `{ast.literal_eval(default)}`."
+                f"{comment} Default: `{value}`."
+                if (value := ast.literal_eval(default)) != ""
+                else comment
             )
     return found
 

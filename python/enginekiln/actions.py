@@ -32,14 +32,38 @@ def name_series(folder: str, original: str) -> None:
         print("invalid")
 
 
+def describe_lane(lock: str, patches: str = "") -> None:
+    """Print the wheels that ask for the lane's own packages, and its companions' series."""
+    import json
+
+    from enginekiln.lanes.lane import Lane
+    from enginekiln.patches.series import companion_folders
+    from enginekiln.wheels.manifest import packages_suffix
+
+    lane = Lane.read(Path(lock))
+    chosen = lane.packages_for(lane.release.wheel.name)
+    folders = companion_folders(Path(patches)) if patches else {}
+    series = {lane.companion(name)[0].name: folder.name for name, folder in folders.items()}
+    print(json.dumps([{"packages": json.dumps(chosen), "suffix": packages_suffix(chosen)}, series]))
+
+
+def graft(binaries: str, built_from: str, source: str, version: str, folder: str) -> None:
+    from enginekiln.lanes import grafting
+
+    grafting.graft(Path(binaries), Path(built_from), Path(source), version, Path(folder))
+
+
 def index(sdist: str, out: str) -> None:
     from enginekiln.engines.sdist import index_sdist
 
     index_sdist(Path(sdist), Path(out))
 
 
-def plan(folder: str, shown_as: str, target: str, cmake: str, out: str, *base: str) -> None:
+def plan(
+    folder: str, shown_as: str, target: str, cmake: str, packages: str, out: str, *base: str
+) -> None:
     """`base` is the wheel and any sdist. `cmake` is given for a series that may compile."""
+    import json
     import tempfile
 
     from enginekiln.build.overlay import make_overlay
@@ -51,7 +75,7 @@ def plan(folder: str, shown_as: str, target: str, cmake: str, out: str, *base: s
     with open_tree(*map(Path, base)) as tree, tempfile.TemporaryDirectory() as cache:
         os.environ["ENGINEKILN_CACHE"] = cache
         planned = make_plan(tree, patches, Target.parse(target), lambda: Path(cmake))
-        make_overlay(planned).write(Path(out))
+        make_overlay(planned, json.loads(packages)).write(Path(out))
 
 
 def prune(upstream: str, target: str, folder: str, *needs: str) -> None:
@@ -59,7 +83,7 @@ def prune(upstream: str, target: str, folder: str, *needs: str) -> None:
     from enginekiln.wheels.wheel import Wheel
 
     with Wheel(Path(upstream)) as wheel:
-        prune_wheel(wheel, Target.parse(target).arch, Path(folder), needs)
+        prune_wheel(wheel, Target.parse(target).archs, Path(folder), needs)
 
 
 def pack_extension(library: str, name: str, out: str, notice: str) -> None:
@@ -141,6 +165,12 @@ def pack_modules(package: str, index: str, target: str, out: str) -> None:
         packing.write_own_wheel(package, recipes, libraries, Target.parse(target), Path(out))
     else:
         Overlay("", None, [], packing.package_files(recipes, libraries)).write(Path(out))
+
+
+def join_modules(out: str, *parts: str) -> None:
+    from enginekiln.build.prebuilt.packing import join_own_wheels
+
+    join_own_wheels(list(map(Path, parts)), Path(out))
 
 
 def pack_seed(installer: str, index: str, out: str) -> None:

@@ -2,6 +2,15 @@
 
 ARCHITECTURES = ["sm80", "sm86", "sm89", "sm90", "sm100", "sm120", "sm121"]
 
+# In a target's name, it stands for those that the flag `--archs` lists.
+SEVERAL = "several"
+CHOICES = ARCHITECTURES + [SEVERAL]
+
+def for_choice(attributes, choice):
+    """Keeps the targets that need the flag out of `//...`."""
+    tags = attributes.get("tags") or []
+    return attributes if choice != SEVERAL or "manual" in tags else attributes | {"tags": tags + ["manual"]}
+
 def canonical_arch(text):
     """Turns `sm_120`, `120` or `12.0` into `sm120`."""
     return "sm" + text.strip().lower().removeprefix("sm").removeprefix("_").replace(".", "")

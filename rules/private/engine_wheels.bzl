@@ -1,6 +1,6 @@
 """The targets of one lane."""
 
-load(":architectures.bzl", "ARCHITECTURES")
+load(":architectures.bzl", "CHOICES", "SEVERAL", "for_choice")
 load(":cpus.bzl", "CPUS", "cpu_suffix", "for_cpu", "lane_prefix", "warning")
 load(":patched_wheel.bzl", "patched_wheel")
 load(":pruned_wheel.bzl", "pruned_wheel")
@@ -23,24 +23,24 @@ def wheels_of(name, release, series, cpu, extensions = None, modules = None, is_
     suffix = cpu_suffix(cpu) if is_lane else ""
     plan = "%s_overlay%s" % (name, suffix)
     wheel_plan(name = plan, release = release, series = series, **kwargs)
-    for arch in ARCHITECTURES:
+    for arch in CHOICES:
         pruned, stem = "%s_pruned_%s%s" % (name, arch, suffix), "%s_wheel_%s" % (name, arch)
-        pruned_wheel(name = pruned, arch = arch, plan = plan, **kwargs)
+        pruned_wheel(name = pruned, arch = arch, plan = plan, **for_choice(kwargs, arch))
         patched_wheel(
             name = stem + suffix,
             arch = arch,
             cpu = cpu,
-            extensions = [extensions + arch] if extensions else [],
+            extensions = [extensions + arch] if extensions and arch != SEVERAL else [],
             modules = modules and modules + arch,
             plan = plan,
             pruned = pruned,
-            **((warning(stem, arch, cpu) if is_lane else {}) | kwargs)
+            **((warning(stem, arch, cpu) if is_lane else {}) | for_choice(kwargs, arch))
         )
 
 def _targets_for(name, cpu, attributes):
     lane, suffix = "@" + lane_prefix(name, cpu), cpu_suffix(cpu)
     wheels_of(name, lane + "_release//:release", lane + "_series//:series", cpu, lane + "_series//:extensions_", is_lane = True, **attributes)
-    for arch in ARCHITECTURES:
+    for arch in CHOICES:
         for kind, runtime in {"bundle": lane + "_wheels//:files", "wheelhouse": None}.items():
             stem = "%s_%s_%s" % (name, kind, arch)
             wheelhouse(
@@ -49,13 +49,14 @@ def _targets_for(name, cpu, attributes):
                 runtime = runtime,
                 wheels = ["%s_wheel_%s%s" % (name, arch, suffix), lane + "_companions//:" + arch] +
                          ([lane + "_companions//:bundled"] if runtime else []),
-                **(warning(stem, arch, cpu) | attributes)
+                **(warning(stem, arch, cpu) | for_choice(attributes, arch))
             )
 
 def engine_wheels(name, **kwargs):
     """Declares `<name>_wheel_<arch>`, `<name>_wheelhouse_<arch>` and `<name>_bundle_<arch>`.
 
-    They are for x86_64. Each has a twin that ends in `_aarch64`, and is tagged `manual`.
+    They are for x86_64. Each has a twin that ends in `_aarch64`, and is tagged `manual`. With
+    `several` for `<arch>`, one wheel serves all the architectures that `--archs` lists.
 
     Args:
       name: A lane that WORKSPACE declares, with `engine_lanes` or `engine_lane`.

@@ -1,6 +1,6 @@
 """A pruned wheel with a series' changes laid over it."""
 
-load(":architectures.bzl", "ARCHITECTURES")
+load(":archs_flag.bzl", "ARCH_ATTRS", "archs_of")
 load(":cpus.bzl", "CPUS")
 load(":cuda_arch.bzl", "for_arch")
 load(":providers.bzl", "FlagInfo", "ModulesInfo", "PlanInfo")
@@ -22,12 +22,11 @@ def _patched_wheel_impl(ctx):
         mnemonic = "AssembleWheel",
         progress_message = "Assembling " + wheel.basename,
     )
-    return [DefaultInfo(files = depset([wheel])), audit(ctx, wheel, ctx.file.pruned, target_text(plan.target, ctx.attr.arch))]
+    return [DefaultInfo(files = depset([wheel])), audit(ctx, wheel, ctx.file.pruned, target_text(plan.target, archs_of(ctx)))]
 
 patched_wheel = rule(
     implementation = _patched_wheel_impl,
-    attrs = ACTION_ATTRS | {
-        "arch": attr.string(values = ARCHITECTURES, mandatory = True),
+    attrs = ACTION_ATTRS | ARCH_ATTRS | {
         "cpu": attr.string(values = CPUS, mandatory = True),
         "extensions": attr.label_list(cfg = for_arch, doc = "Compiled, to replace upstream's."),
         "modules": attr.label(providers = [ModulesInfo]),

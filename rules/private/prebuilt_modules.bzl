@@ -1,6 +1,6 @@
 """The modules that a package would compile at start-up, one action each."""
 
-load(":architectures.bzl", "ARCHITECTURES")
+load(":archs_flag.bzl", "ARCH_ATTRS", "archs_of")
 load(":providers.bzl", "ModulesInfo", "PlanInfo")
 load(":run_action.bzl", "ACTION_ATTRS", "run_action", "target_text", "wheel_version")
 
@@ -28,14 +28,14 @@ def _compile(ctx, recipe, headers, stem, resource_set):
         tools = depset(ctx.files._python_files + ctx.files._compiler + ctx.files._cuda + ctx.files.gcc),
         outputs = [library],
         mnemonic = "CompileModule",
-        progress_message = "Compiling %s for %s" % (stem.partition(".")[0], ctx.attr.arch),
+        progress_message = "Compiling %s for %s" % (stem.partition(".")[0], archs_of(ctx)),
         resource_set = resource_set,
     )
     return library
 
 def _prebuilt_modules_impl(ctx):
     plan = ctx.attr.plan[PlanInfo]
-    upstream, target = plan.upstream, target_text(plan.target, ctx.attr.arch)
+    upstream, target = plan.upstream, target_text(plan.target, archs_of(ctx))
     index, headers = [ctx.actions.declare_file("%s/%s" % (ctx.label.name, name)) for name in ["index.json", "headers.zip"]]
     recipes = [ctx.actions.declare_file("%s/%s.zip" % (ctx.label.name, stem)) for stem in ctx.attr.stems]
 
@@ -51,7 +51,7 @@ def _prebuilt_modules_impl(ctx):
     )
     resource_set = _many_sources if ctx.attr.many_sources else _one_source
     libraries = [_compile(ctx, recipe, headers, stem, resource_set) for recipe, stem in zip(recipes, ctx.attr.stems)]
-    version = wheel_version(upstream, ctx.attr.arch, plan.patch_set)
+    version = wheel_version(upstream, archs_of(ctx), plan.patch_set)
     name = ctx.attr.own_wheel.format(version = version) or "modules.zip"
     packed = ctx.actions.declare_file("%s/%s" % (ctx.label.name, name))
     run_action(
@@ -67,8 +67,7 @@ def _prebuilt_modules_impl(ctx):
 prebuilt_modules = rule(
     implementation = _prebuilt_modules_impl,
     doc = "Files for the package's wheel or, with `own_wheel`, a wheel of their own.",
-    attrs = ACTION_ATTRS | {
-        "arch": attr.string(values = ARCHITECTURES, mandatory = True),
+    attrs = ACTION_ATTRS | ARCH_ATTRS | {
         "gcc": attr.label(mandatory = True, doc = "All of that for the plan's CPU."),
         "modules": attr.string(mandatory = True, doc = "As enginekiln.build.prebuilt.choice prints them."),
         "many_sources": attr.bool(),

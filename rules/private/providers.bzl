@@ -12,8 +12,10 @@ ReleaseInfo = provider(
     doc = "An upstream release.",
     fields = {
         "needs": "list of str: exact versions that replace pins in its metadata",
+        "packages": "str: as JSON, the lane's own choices that this wheel must ask for",
         "runtime": "dict of str: the `cpu`, `python` and `cuda` of its lane",
         "sdist": "File or None: the sdist, repacked as a zip",
+        "suffix": "str: what those choices add to a wheel's version",
         "wheel": "File",
     },
 )
@@ -34,13 +36,15 @@ PlanInfo = provider(
     fields = {
         "needs": "list of str: as in ReleaseInfo",
         "overlay": "File: the plan's changes",
-        "patch_set": "str: as in SeriesInfo",
+        "patch_set": "str: as in SeriesInfo, and then the release's suffix",
         "target": "struct(cpu, python, cuda, archs), as enginekiln.lanes.target",
         "upstream": "File: the release's wheel",
     },
 )
 
 CudaArchInfo = provider(doc = "The GPU architecture being built.", fields = {"arch": "str, such as sm120"})
+
+ArchsInfo = provider(doc = "The architectures of a wheel for several.", fields = {"archs": "list of str"})
 
 FlagInfo = provider(doc = "A build setting.", fields = {"value": "bool"})
 

@@ -1,13 +1,13 @@
 """Upstream's wheel with one architecture's GPU code, and no patches."""
 
-load(":architectures.bzl", "ARCHITECTURES")
+load(":archs_flag.bzl", "ARCH_ATTRS", "archs_of")
 load(":providers.bzl", "PlanInfo")
 load(":run_action.bzl", "ACTION_ATTRS", "audit", "declare_wheel", "holds_a_library", "run_action", "target_text")
 
 def _pruned_wheel_impl(ctx):
     # Its actions take nothing of the series, so no edit repeats them.
     plan = ctx.attr.plan[PlanInfo]
-    upstream, target = plan.upstream, target_text(plan.target, ctx.attr.arch)
+    upstream, target = plan.upstream, target_text(plan.target, archs_of(ctx))
     wheel = declare_wheel(ctx, upstream, "stock")
     run_action(
         ctx,
@@ -15,7 +15,7 @@ def _pruned_wheel_impl(ctx):
         inputs = [upstream],
         outputs = [wheel],
         mnemonic = "PruneWheel",
-        progress_message = "Pruning %s for %s" % (upstream.basename, ctx.attr.arch),
+        progress_message = "Pruning %s for %s" % (upstream.basename, archs_of(ctx)),
         resource_set = holds_a_library,
     )
     return [
@@ -25,8 +25,7 @@ def _pruned_wheel_impl(ctx):
 
 pruned_wheel = rule(
     implementation = _pruned_wheel_impl,
-    attrs = ACTION_ATTRS | {
-        "arch": attr.string(values = ARCHITECTURES, mandatory = True),
+    attrs = ACTION_ATTRS | ARCH_ATTRS | {
         "plan": attr.label(providers = [PlanInfo], mandatory = True),
     },
 )

@@ -1,5 +1,6 @@
 """Runs one step of enginekiln.actions on the pinned Python."""
 
+load(":archs_flag.bzl", "archs_of")
 load(":providers.bzl", "PythonInfo")
 load(":python.bzl", "PYTHON_ATTRS")
 
@@ -34,18 +35,18 @@ def holds_a_library(_os, _inputs):
     """The resources of an action that unpacks a whole library; the largest has 1.1 GB."""
     return {"cpu": 1, "memory": 2000}
 
-def target_text(target, arch = None):
-    """As Target.parse reads it: for one architecture, or else for all of the target's."""
-    return "/".join([target.cpu, target.python, target.cuda, arch or ",".join(target.archs)])
+def target_text(target, archs = None):
+    """As Target.parse reads it: for these architectures, or else for all of the target's."""
+    return "/".join([target.cpu, target.python, target.cuda, archs or ",".join(target.archs)])
 
-def wheel_version(upstream, arch, patch_set):
+def wheel_version(upstream, archs, patch_set):
     """As enginekiln.wheels.manifest writes it."""
     version = upstream.basename.split("-")[1]
-    return "%s%s%s.%s" % (version, "." if "+" in version else "+", arch, patch_set)
+    return "%s%s%s.%s" % (version, "." if "+" in version else "+", archs.replace(",", "."), patch_set)
 
 def declare_wheel(ctx, upstream, patch_set):
     distribution, _, tags = upstream.basename.split("-", 2)
-    version = wheel_version(upstream, ctx.attr.arch, patch_set)
+    version = wheel_version(upstream, archs_of(ctx), patch_set)
     return ctx.actions.declare_file("%s/%s-%s-%s" % (ctx.label.name, distribution, version, tags))
 
 def audit(ctx, wheel, parent, target, **kwargs):

@@ -12,7 +12,7 @@ def _wheel_plan_impl(ctx):
     cmake = series.cmake[0].owner.workspace_root + "/site" if series.cmake else ""
     run_action(
         ctx,
-        ["plan", series.folder, series.shown_as, target_text(target), cmake, overlay] + sources,
+        ["plan", series.folder, series.shown_as, target_text(target), cmake, release.packages, overlay] + sources,
         inputs = series.files + series.cmake + sources,
         outputs = [overlay],
         mnemonic = "ApplyPatches",
@@ -20,7 +20,7 @@ def _wheel_plan_impl(ctx):
     )
     return [
         DefaultInfo(files = depset([overlay])),
-        PlanInfo(target = target, upstream = release.wheel, needs = release.needs, patch_set = series.patch_set, overlay = overlay),
+        PlanInfo(target = target, upstream = release.wheel, needs = release.needs, patch_set = series.patch_set + release.suffix, overlay = overlay),
     ]
 
 wheel_plan = rule(

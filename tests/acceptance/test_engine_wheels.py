@@ -1,11 +1,28 @@
 import filecmp
+import hashlib
 import json
 import os
 import sys
+import zipfile
 
 import pytest
 
+from enginekiln.gpu import fatbin
+from enginekiln.lanes.lane import find_lane
+from enginekiln.lanes.releases import named_file
+
 WHEEL = "//:vllm_wheel_sm120"
+
+
+def images_of(wheel):
+    found = set()
+    with zipfile.ZipFile(wheel) as archive:
+        for name in filter(fatbin.is_library, archive.namelist()):
+            data = archive.read(name)
+            for container in fatbin.containers(data, name):
+                codes = (data[image.span.start : image.span.stop] for image in container.images)
+                found |= {(name, container.offset, hashlib.sha256(c).digest()) for c in codes}
+    return found
 
 
 def test_checkouts_and_installed_clis_give_the_same_bytes(clone, tmp_path):
@@ -19,6 +36,14 @@ def test_checkouts_and_installed_clis_give_the_same_bytes(clone, tmp_path):
         command = (home / "bin/enginekiln", "build", "vllm", "--arch", "sm120", "-o", "out")
         first.run(*command, cwd=home, ENGINEKILN_CACHE=home / "cache")
         assert filecmp.cmp(home / "out" / expected.name, expected, shallow=False)
+
+
+def test_a_wheel_for_two_gpus_has_the_code_of_each_ones_own(clone):
+    checkout, upstream = clone(), named_file(find_lane("vllm").release.wheel)
+    both = checkout.build("//:vllm_wheel_several", "--archs=sm89,sm120")
+    own = [images_of(checkout.build(f"//:vllm_wheel_{arch}")) for arch in ("sm89", "sm120")]
+    assert images_of(both) == own[0] | own[1] != own[0]
+    assert both.stat().st_size < upstream.stat().st_size
 
 
 @pytest.mark.parametrize("lane", ["vllm_0_22", "sglang"])
@@ -74,11 +99,7 @@ def test_bad_input_stops_bazel_without_a_traceback(clone):
         (patch.with_name("stray.patch"), patch.read_text(), "stray.patch is not in"),
         (lane, lane.read_text().replace(pinned, "0" * 64), f"its sha256 is {pinned}"),
         (lane, "{", "is not JSON"),
-        (patch.parent / "fixes/more.patch", "", "fixes/more.patch would be left out"),
     ]:
-        if not path.parent.exists():
-            path.parent.mkdir()
-            patch.with_name("series").unlink()
         path.write_text(text)
         output = checkout.run("tools/bazel", "build", "//:sglang_wheel_sm120", expect=1).stderr
         assert cause in output

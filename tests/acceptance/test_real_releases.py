@@ -10,7 +10,8 @@ import pytest
 from support.toy import GIT_USER, diff, members
 
 from enginekiln.lanes.lane import Lane
-from enginekiln.lanes.releases import named_file, resolve
+from enginekiln.lanes.releases import named_file
+from enginekiln.lanes.specs import resolve
 from enginekiln.lanes.target import Target
 
 

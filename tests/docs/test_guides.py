@@ -20,7 +20,7 @@ SCRIPT = (
 RUN_HERE = {
     *("README", "add-a-patch", "contributing", "dockerfile-to-wheel", "doctor"),
     *("downloads-and-cache", "edit-a-series", "own-repository", "serving"),
-    *("tutorial", "upgrade-a-lane"),
+    *("bases", "find-a-fault", "packages", "tutorial", "upgrade-a-lane"),
 }
 
 
@@ -51,8 +51,8 @@ def released(project):
     return project
 
 
-def built_file(folder, name):
-    (wheel,) = folder.glob("vllm-*.whl")
+def built_file(folder, name, package="vllm"):
+    (wheel,) = folder.glob(f"{package}-*.whl")
     return toy.members(wheel)[name].decode()
 
 
@@ -142,3 +142,40 @@ def test_upgrade_a_lane(project):
     assert "conflict   fixed.patch" in run_guide(project, "upgrade-a-lane")
     expected = toy.ENGINE.replace("return 5", "return 6").replace("return 9", "return 99")
     assert lane.built("vllm")["vllm/engine.py"].decode() == expected
+
+
+def test_bases(project):
+    toy.publish(project.index, "0.28.0")
+    for name, text in (toy.PACKAGE | toy.SDIST_ONLY | {"vllm/forked.py": "X = 1\n"}).items():
+        (project.root / "my-fork" / name).parent.mkdir(parents=True, exist_ok=True)
+        (project.root / "my-fork" / name).write_text(text)
+    run_guide(project, "bases")
+    assert built_file(project.root / "dist", "vllm/forked.py") == "X = 1\n"
+
+
+def test_packages(project):
+    toy.publish(project.index, requires=["transformers", "torchaudio"])
+    for name, version in (("transformers", "5.9.1"), ("transformers", "6"), ("torchaudio", "2")):
+        toy.write_wheel(project.index, {f"{name}/__init__.py": "X = 1\n"}, name, version)
+    (wheels := project.root / "wheels").mkdir()
+    plugin = toy.write_wheel(wheels, {}, "my_plugin", "1.0")
+    plugin.rename(wheels / "my_plugin-1.0-py3-none-any.whl")
+    (project.root / "fix.diff").write_text(
+        toy.diff("transformers/__init__.py", "X = 1\n", "X = 2\n")
+    )
+    toy.Lane(project, "mine")
+    run_guide(project, "packages")
+    assert (
+        built_file(project.root / "bundle", "transformers/__init__.py", "transformers") == "X = 2\n"
+    )
+    locked = {pin["name"]: pin["version"] for pin in project.lock("mine")["runtime"]}
+    assert locked == {"my-plugin": "1.0", "torchaudio": "2", "transformers": "5.9.1"}
+
+
+def test_find_a_fault(project):
+    edits = (toy.engine_diff(f"return {n}", f"return -{n}") for n in (3, 7))
+    toy.Lane(project, "mine", **dict(zip(("first", "second"), edits, strict=True)))
+    (project.root / "try.py").write_text("from vllm import engine\nassert engine.step_7() == 7\n")
+    said = run_guide(project, "find-a-fault")
+    assert "Patches:\n  - second.patch" in said
+    assert "second.patch is the first bad patch" in said

@@ -1,6 +1,7 @@
 """A vLLM release of a few files, on a package index in a folder."""
 
 import difflib
+import importlib.util
 import io
 import json
 import os
@@ -84,11 +85,23 @@ def members(wheel):
         return {name: archive.read(name) for name in archive.namelist()}
 
 
+def manifest(wheel):
+    return json.loads(next(v for k, v in members(wheel).items() if k.endswith("/enginekiln.json")))
+
+
 def read_or_empty(path):
     try:
         return path.read_bytes()
     except OSError:
         return b""
+
+
+def _pips_folder(root):
+    """With pip alone, which would take the tests' other packages for installed ones."""
+    if not (link := root / "pip alone/pip").exists():
+        link.parent.mkdir()
+        link.symlink_to(importlib.util.find_spec("pip").submodule_search_locations[0])
+    return str(link.parent)
 
 
 class Project:
@@ -147,15 +160,37 @@ class Project:
         assert not list(self.root.glob("out/*"))
         return result.stderr
 
+    def wheel(self, *words, arch="sm120"):
+        return self.root / self.run("build", *words, "--arch", arch, "-o", "out").stdout.strip()
+
+    def refusal(self, *words, expect=1):
+        return self.run("build", *words, "--arch", "sm120", "-o", "no", expect=expect).stderr
+
+    def lock(self, name="toy"):
+        return json.loads((self.root / f"third_party/lanes/{name}.json").read_text())
+
+    def install(self, lane="toy", folder="env"):
+        """The lane's bundle, by stock pip, in a new environment. Gives its Python."""
+        self.run("bundle", lane, "--arch", "sm120", "-o", "bundle")
+        python = self.root / folder / "bin/python"
+        venv = [sys.executable, "-m", "venv", "--without-pip", python.parent.parent]
+        pip = [sys.executable, "-m", "pip", "--python", python]
+        for words in (venv, [*pip, "install", "-r", "bundle/requirements.txt"], [*pip, "check"]):
+            variables = self.environment | {"PYTHONPATH": _pips_folder(self.root)}
+            done = subprocess.run(
+                words, cwd=self.root, env=variables, capture_output=True, check=False
+            )
+            assert not done.returncode, (done.stdout + done.stderr).decode()
+        return python
+
     def import_text(self, name, text, *options, spec="vllm==9.0", expect=0):
         (self.root / name).write_bytes(text.encode())
         return self.run("import", spec, name, "--patches", "patches", *options, expect=expect)
 
     def changed_files(self):
         """What the series changes in the built wheel."""
-        files = members(self.build())
-        manifest = json.loads(next(v for k, v in files.items() if k.endswith("enginekiln.json")))
-        paths = [file["path"] for file in manifest["changed_files"] if file["origin"] == "patched"]
+        files, changed = members(wheel := self.build()), manifest(wheel)["changed_files"]
+        paths = [file["path"] for file in changed if file["origin"] == "patched"]
         return {path: files[path].decode() if path in files else None for path in paths}
 
 

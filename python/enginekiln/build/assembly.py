@@ -6,12 +6,13 @@ from pathlib import Path
 
 from enginekiln.base.errors import InputError
 from enginekiln.build.overlay import Overlay
-from enginekiln.engines import find_engine, guard
+from enginekiln.engines import engine_of, guard
+from enginekiln.engines.engine import Engine
 from enginekiln.gpu import fatbin
-from enginekiln.gpu.arch import Arch
+from enginekiln.gpu.arch import Arch, Archs
 from enginekiln.patches.series import UNPATCHED
-from enginekiln.wheels import manifest
-from enginekiln.wheels.manifest import ChangedFile, Manifest, Upstream
+from enginekiln.wheels import ancestry, manifest
+from enginekiln.wheels.manifest import ChangedFile, Manifest, Upstream, packages_suffix
 from enginekiln.wheels.wheel import Recorded, Wheel, rewrite
 
 Changes = Mapping[str, Recorded | None]
@@ -22,28 +23,51 @@ def read_manifest(wheel: Wheel) -> Manifest | None:
     return Manifest.parse(wheel.read(name), f"{wheel.path}: {name}") if name in wheel else None
 
 
-def prune_wheel(upstream: Wheel, arch: Arch, folder: Path, needs: Iterable[str] = ()) -> Path:
-    """Write the unpatched wheel for one architecture. `needs` replace pins of its own."""
+def prune_wheel(upstream: Wheel, archs: Archs, folder: Path, needs: Iterable[str] = ()) -> Path:
+    """Write the unpatched wheel for these architectures. `needs` replace pins of its own."""
     if read_manifest(upstream):
         raise InputError(f"{upstream.path} was built by enginekiln. Start from upstream's wheel.")
-    engine = find_engine(upstream.name.distribution)
-    libraries = filter(fatbin.is_library, upstream.names)
-    code: list[fatbin.Container] = []
-    pruned = {name: file for name in libraries if (file := _pruned(upstream, name, arch, code))}
-    _require_code(upstream, code, arch)
-    init = guard.init_path(engine)
-    guards = _compressed(
-        {
-            init: guard.with_import(bytes(upstream.read(init))),
-            guard.module_path(engine): guard.module_source(engine, arch),
-            **guard.jit_modules(engine, UNPATCHED),
-        }
-    )
+    engine, pruned, guards = engine_of(upstream), {}, {}
     with upstream.path.open("rb") as data:
         origin = Upstream(upstream.path.name, hashlib.file_digest(data, "sha256").hexdigest())
+    sources = [origin, *(ancestry.read(upstream) or ())]
+    if engine.is_pruned:
+        libraries = filter(fatbin.is_library, upstream.names)
+        code: list[fatbin.Container] = []
+        pruned = {n: file for n in libraries if (file := _pruned(upstream, n, archs, code))}
+        for arch in archs:
+            _require_code(upstream, code, arch)
+        init = guard.init_path(engine)
+        guards = _compressed(
+            {
+                init: guard.with_import(bytes(upstream.read(init))),
+                guard.module_path(engine): guard.module_source(engine, archs),
+                **_jit_modules(engine, upstream, origin, UNPATCHED, False),
+            }
+        )
     changed = _describe(upstream, pruned, "pruned") + _describe(upstream, guards, "guard")
-    described = Manifest(engine.name, upstream.name.version, arch, UNPATCHED, [origin], [], changed)
-    return _write(upstream, pruned | guards, described, folder, needs)
+    described = Manifest(engine.name, upstream.name.version, archs, UNPATCHED, sources, [], changed)
+    return _write(upstream, _deflated(upstream, pruned) | guards, described, folder, needs)
+
+
+def _deflated(upstream: Wheel, changes: Changes) -> dict[str, Recorded | None]:
+    """A copy of an install comes uncompressed, as only that has the same bytes with every zlib."""
+    names = upstream.names if ancestry.read(upstream) == [] else []
+    return {
+        name: Recorded.compress(name, upstream.read(name), upstream.is_executable(name))
+        for name in names
+        if name not in changes
+    } | dict(changes)
+
+
+def _jit_modules(
+    engine: Engine, wheel: Wheel, base: Upstream, patch_set: str, changes_kernels: bool
+) -> dict[str, bytes]:
+    if ancestry.read(wheel) is None:
+        return guard.jit_modules(engine, patch_set, changes_kernels)
+    # It reports a release's version, so it would find that release's compiled code.
+    key = "p" + hashlib.sha256(f"{base.sha256} {patch_set}".encode()).hexdigest()[:10]
+    return guard.jit_modules(engine, key, changes_kernels=True)
 
 
 def _compressed(files: Mapping[str, bytes]) -> dict[str, Recorded]:
@@ -67,12 +91,12 @@ def _require_code(upstream: Wheel, code: list[fatbin.Container], arch: Arch) -> 
 
 
 def _pruned(
-    upstream: Wheel, name: str, arch: Arch, code: list[fatbin.Container]
+    upstream: Wheel, name: str, archs: Archs, code: list[fatbin.Container]
 ) -> Recorded | None:
     """`code` gains the library's containers, as they were."""
     data, source = upstream.read(name), f"{name} in {upstream.path.name}"
     code += fatbin.containers(data, source)
-    if not fatbin.prune(data, arch, source):
+    if not fatbin.prune(data, archs, source):
         return None
     return Recorded.compress(name, data, upstream.is_executable(name))
 
@@ -84,24 +108,28 @@ def patch_wheel(
 
     `suffix` ends the version, where the same patches can give other bytes.
     """
-    if overlay.needs_compiler and not compiled:
-        raise InputError("the series changes native sources, and no extension was compiled.")
     base = read_manifest(pruned)
     assert base
+    if overlay.needs_compiler and not compiled:
+        raise InputError(
+            "the series changes native sources, which are compiled for one architecture at a "
+            "time. Build a wheel for each."
+        )
     changed = {file.path: file for file in base.changed_files}
-    engine = find_engine(base.name)
-    guards = _compressed(guard.jit_modules(engine, overlay.patch_set, overlay.changes_kernels))
+    isolation = base.upstream[0], overlay.patch_set, overlay.changes_kernels
+    guards = _compressed(_jit_modules(engine_of(pruned), pruned, *isolation))
     layers = {"patched": overlay.files, "compiled": compiled, "guard": guards}
     for origin, files in layers.items():
         for file in _describe(pruned, files, origin):
             original = changed.get(file.path, file).upstream_sha256
             changed[file.path] = file._replace(upstream_sha256=original)
     described = base._replace(
-        patch_set=overlay.patch_set + suffix,
-        upstream=base.upstream + ([overlay.sdist] if overlay.sdist else []),
+        patch_set=overlay.patch_set + packages_suffix(overlay.packages) + suffix,
+        upstream=list(dict.fromkeys(filter(None, [*base.upstream, overlay.sdist]))),
         patches=overlay.patches,
         changed_files=list(changed.values()),
         requirements=overlay.requirements or None,
+        packages=overlay.packages or None,
     )
     return _write(pruned, {**overlay.files, **compiled, **guards}, described, folder)
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from enginekiln.base.errors import InputError
 from enginekiln.build.assembly import read_manifest
-from enginekiln.engines import find_engine, guard
+from enginekiln.engines import engine_of, guard
 from enginekiln.gpu import fatbin, manylinux
-from enginekiln.gpu.arch import Arch
+from enginekiln.gpu.arch import Archs, spelled
 from enginekiln.lanes.target import Target
 from enginekiln.wheels.manifest import Manifest
 from enginekiln.wheels.wheel import Row, Wheel
@@ -25,7 +25,7 @@ def audit(wheel: Wheel, parent: Wheel, target: Target) -> None:
         findings = ["it has no manifest"]
     else:
         findings = [
-            *_naming(wheel, described, target.arch),
+            *_naming(wheel, described, target.archs),
             *_guard(wheel, described),
             *_members(wheel, parent, described, target),
             *_accounting(wheel, parent, described),
@@ -35,10 +35,10 @@ def audit(wheel: Wheel, parent: Wheel, target: Target) -> None:
         raise InputError(f"{wheel.path.name} fails its audit, so do not install it:{listed}")
 
 
-def _naming(wheel: Wheel, described: Manifest, arch: Arch) -> Iterator[str]:
+def _naming(wheel: Wheel, described: Manifest, archs: Archs) -> Iterator[str]:
     name = wheel.name
     for what, found, expected in (
-        ("the manifest's architecture", str(described.arch), str(arch)),
+        ("the manifest's architecture", spelled(described.archs), spelled(archs)),
         ("the file name's version", name.version, described.version),
         ("the dist-info folder", wheel.dist_info, name.dist_info),
         ("METADATA's version", wheel.header_values("METADATA", "Version"), [name.version]),
@@ -49,17 +49,19 @@ def _naming(wheel: Wheel, described: Manifest, arch: Arch) -> Iterator[str]:
 
 
 def _guard(wheel: Wheel, described: Manifest) -> Iterator[str]:
-    engine = find_engine(described.name)
+    if not (engine := engine_of(wheel)).is_pruned:
+        return
     init, module = guard.init_path(engine), guard.module_path(engine)
     if init not in wheel or guard.IMPORT not in wheel.read(init).splitlines():
         yield f"{init} does not import the GPU check"
-    if module not in wheel or wheel.read(module) != guard.module_source(engine, described.arch):
-        yield f"{module} is not the GPU check for {described.arch}"
+    if module not in wheel or wheel.read(module) != guard.module_source(engine, described.archs):
+        yield f"{module} is not the GPU check for {spelled(described.archs)}"
 
 
 def _members(wheel: Wheel, parent: Wheel, described: Manifest, target: Target) -> Iterator[str]:
     audited = read_manifest(parent)
-    trusted = parent.record if audited and audited.arch == described.arch else {}
+    trusted = parent.record if audited and audited.archs == described.archs else {}
+    is_pruned = engine_of(wheel).is_pruned
     compiled = {file.path for file in described.changed_files if file.origin == "compiled"}
     for name in sorted(wheel.record.keys() ^ set(wheel.names)):
         yield f"{name} is {'missing from RECORD' if name in wheel else 'in RECORD only'}"
@@ -74,8 +76,8 @@ def _members(wheel: Wheel, parent: Wheel, described: Manifest, target: Target) -
             yield f"{name} does not match its RECORD row"
         if name in compiled:
             yield from compiled_findings(name, wheel.read(name), target)
-        elif fatbin.is_library(name):
-            yield from _gpu_code(name, found, parent, described.arch)
+        elif is_pruned and fatbin.is_library(name):
+            yield from _gpu_code(name, found, parent, described.archs)
 
 
 def compiled_findings(name: str, data: bytes | bytearray, target: Target) -> Iterator[str]:
@@ -84,7 +86,7 @@ def compiled_findings(name: str, data: bytes | bytearray, target: Target) -> Ite
     major = target.toolchain.cuda.partition(".")[0]
     cuda = {"libcuda.so.1", *(f"lib{library}.so.{major}" for library in _CUDA_LIBRARIES)}
     yield from (f"{name} {finding}" for finding in foreign_needs(data, target, cuda))
-    yield from _gpu_code(name, fatbin.containers(data, name), None, target.arch)
+    yield from _gpu_code(name, fatbin.containers(data, name), None, target.archs)
 
 
 def foreign_needs(data: bytes | bytearray, target: Target, provided: set[str]) -> Iterator[str]:
@@ -101,13 +103,14 @@ def _read(wheel: Wheel, name: str) -> tuple[Row, list[fatbin.Container]]:
 
 
 def _gpu_code(
-    name: str, found: list[fatbin.Container], parent: Wheel | None, arch: Arch
+    name: str, found: list[fatbin.Container], parent: Wheel | None, archs: Archs
 ) -> Iterator[str]:
-    if foreign := {str(i) for c in found for i in c.images if not i.runs_on(arch)}:
-        yield f"{name} holds code that {arch} cannot run: {' '.join(sorted(foreign))}"
-    if parent and name in parent:
+    if foreign := {str(i) for c in found for i in c.images if not any(map(i.runs_on, archs))}:
+        yield f"{name} holds code that {spelled(archs)} cannot run: {' '.join(sorted(foreign))}"
+    before = fatbin.containers(parent.read(name), name) if parent and name in parent else []
+    for arch in archs:
         served = {c.offset for c in found if c.serving(arch)}
-        for container in fatbin.containers(parent.read(name), name):
+        for container in before:
             if container.serving(arch) and container.offset not in served:
                 yield f"{name} lost the last image for {arch} at offset {container.offset:#x}"
 

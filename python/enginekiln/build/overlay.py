@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from enginekiln.engines import guard
 from enginekiln.patches.series import patch_set
 from enginekiln.wheels.archive import Archive, Member, write_archive
-from enginekiln.wheels.manifest import AppliedPatch, Requirements, Upstream
+from enginekiln.wheels.manifest import AppliedPatch, Packages, Requirements, Upstream
 from enginekiln.wheels.wheel import Recorded, Row
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ class Overlay(NamedTuple):
     needs_compiler: bool = False
     changes_kernels: bool = False  # Those that the package compiles at run time.
     requirements: Requirements = {}  # noqa: RUF012 - never changed
+    packages: Packages = {}  # noqa: RUF012 - never changed
 
     def write(self, path: Path) -> None:
         rows = {name: file and file.row for name, file in self.files.items()}
@@ -39,11 +40,17 @@ class Overlay(NamedTuple):
         return cls(name, sdist and Upstream(*sdist), applied, files, *flags)
 
 
-def make_overlay(plan: "Plan") -> Overlay:
+def make_overlay(plan: "Plan", packages: Packages | None = None) -> Overlay:
+    """`packages` are the lane's own choices, for a wheel that must ask for them."""
     tree, changed = plan.accepted().tree, plan.files
     engine, patches = tree.source.engine, [step.patch for step in plan.steps]
-    if first := changed.get(init := guard.init_path(engine)):
+    if engine.is_pruned and (first := changed.get(init := guard.init_path(engine))):
         changed[init] = first._replace(data=guard.with_import(first.data))
+    needs = plan.requirements
+    if packages:
+        from enginekiln.patches import requirements  # noqa: PLC0415 - seldom needed
+
+        needs = needs | requirements.chosen(tree.source.wheel, packages, adds=engine.serves)
     return Overlay(
         patch_set(patches),
         tree.source.sdist,
@@ -51,5 +58,6 @@ def make_overlay(plan: "Plan") -> Overlay:
         {path: file and Recorded.compress(path, *file) for path, file in changed.items()},
         bool(plan.stale),
         any(engine.steers_jit(path, file and file.data) for path, file in changed.items()),
-        plan.requirements,
+        needs,
+        packages or {},
     )

@@ -159,7 +159,7 @@ def _requirements(tree: PatchedTree, steps: list[Step]) -> tuple[Requirements, s
     """The changes, and the files that list requirements. A fault refuses its step."""
     role, listing = tree.source.engine.role, set[str]()
     if touching := _touching(tree, steps, lambda path: role(path) is Role.REQUIREMENTS):
-        from enginekiln.build import requirements
+        from enginekiln.patches import requirements
 
         try:
             requirements.listed(tree, listing)

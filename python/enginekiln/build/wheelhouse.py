@@ -108,10 +108,23 @@ def _fill(lane: Lane, wheels: list[Path], runtime: Mapping[str, Path] | None, fo
 def _require_needs(path: Path, lane: Lane) -> None:
     with Wheel(path) as wheel:
         described = read_manifest(wheel)
-    if described and described.requirements:
-        from enginekiln.build.requirements import require_locked  # noqa: PLC0415 - seldom needed
+    if not (described and described.requirements):
+        return
+    # Seldom needed, and an action imports without bytecode.
+    from packaging.requirements import Requirement  # noqa: PLC0415
 
-        require_locked(described.requirements, lane)
+    from enginekiln.patches.requirements import applies  # noqa: PLC0415
+
+    for name, lines in described.requirements.items():
+        for need in map(Requirement, lines):
+            pin = lane.pin_of(name)
+            met = pin and need.specifier.contains(pin.version, prereleases=True)
+            if not met and applies(need, lane.python, lane.cpu):
+                raise InputError(
+                    f"a patch requires {need}, and {lane.path} locks "
+                    f"{f'{name} {pin.version}' if pin else 'no such package'}. "
+                    f"Lock it anew with `enginekiln pin {lane.name} {lane.name}`."
+                )
 
 
 def _share(source: Path, target: Path) -> None:

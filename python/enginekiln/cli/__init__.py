@@ -11,7 +11,7 @@ import sys
 from enginekiln import __version__
 from enginekiln.base import reporting
 from enginekiln.base.errors import exit_code_of
-from enginekiln.cli import doctor, executor, housekeeping, patches, wheels
+from enginekiln.cli import doctor, executor, faults, housekeeping, patches, wheels
 from enginekiln.commands import caching
 
 
@@ -21,7 +21,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for group in (wheels, patches, doctor, executor, housekeeping):
+    for group in (wheels, patches, faults, doctor, executor, housekeeping):
         group.register(commands)
     return parser
 
@@ -41,8 +41,10 @@ def main(argv: list[str] | None = None) -> int:
 
         argcomplete.autocomplete(parser)
     words = sys.argv[1:] if argv is None else argv
-    # What follows `--` is an imported script's.
-    end = words.index("--") if words[:1] == ["import"] and "--" in words else len(words)
+    # What follows `--` is the user's script's or command's.
+    end = (
+        words.index("--") if words[:1] in (["import"], ["bisect"]) and "--" in words else len(words)
+    )
     defaults = argparse.Namespace(rest=words[end + 1 :], json=False, alone=False)
     arguments = parser.parse_args(words[:end], defaults)
     if sys.stderr.isatty():

@@ -11,15 +11,23 @@ from typing import TypeAlias
 from enginekiln.base import host
 from enginekiln.base.document import FORMAT
 from enginekiln.base.errors import InputError, UsageError
+from enginekiln.commands.selection import Series, with_companions, without
+from enginekiln.fetch import access
+from enginekiln.fetch.pip_client import as_url
 from enginekiln.gpu.arch import ARCHITECTURES
 from enginekiln.lanes.lane import Lane, lane_files
 from enginekiln.lanes.platforms import PLATFORMS
-from enginekiln.lanes.releases import Spec, resolve
+from enginekiln.lanes.specs import Spec, resolve
 from enginekiln.lanes.target import DEFAULT_PYTHON, Target
-from enginekiln.patches.series import Patch, read_series, read_series_if_any
+from enginekiln.patches.series import Patch, companion_folders, read_series, read_series_if_any
 
 Arguments = argparse.Namespace
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+SPEC_HELP = (
+    "a lane, a package in it (vllm/flashinfer), a release (vllm==0.28.0), a wheel's path or URL, "
+    "git+URL@COMMIT, a folder, or env:PATH"
+)
 
 
 def add_command(
@@ -77,7 +85,7 @@ def _python_version(text: str) -> str:
 
 
 def add_spec(command: argparse.ArgumentParser, default: str | None = None) -> None:
-    text = "a lane, a companion (vllm/flashinfer), a release (vllm==0.28.0), or a wheel"
+    text = SPEC_HELP
     if default:
         spec = command.add_argument(
             "spec", nargs="?", default=default, help=f"{text} (default: {default})"
@@ -85,6 +93,23 @@ def add_spec(command: argparse.ArgumentParser, default: str | None = None) -> No
     else:
         spec = command.add_argument("spec", help=text)
     completing(spec, lane_files)
+    add_target(command)
+
+
+def add_bases(command: argparse.ArgumentParser) -> None:
+    text = "for a source tree: the release or wheel whose binaries it takes"
+    command.add_argument("--binaries", metavar="SPEC", help=text)
+    text = "a package index to search before pip's; give it once for each"
+    command.add_argument("--index", action="append", default=[], metavar="URL", help=text)
+
+
+def add_without(command: argparse.ArgumentParser) -> None:
+    text = "leave this patch out; give it once for each"
+    command.add_argument("--without", action="append", default=[], metavar="PATCH", help=text)
+
+
+def add_target(command: argparse.ArgumentParser) -> None:
+    add_bases(command)
     command.add_argument(
         "--python",
         type=_python_version,
@@ -103,10 +128,18 @@ def chosen_target(arguments: Arguments) -> Target:
     return Target(arguments.cpu or usual, arguments.python)
 
 
+def chosen_indexes(arguments: Arguments) -> list[str]:
+    return [as_url(access.set_login_aside(url)) for url in arguments.index]
+
+
+def spec_for(arguments: Arguments, target: Target) -> Spec:
+    return resolve(arguments.spec, target, arguments.binaries, chosen_indexes(arguments))
+
+
 def chosen_spec(arguments: Arguments, any_lock: bool = False) -> Spec:
     """With `any_lock`, a lane that has no lock for the CPU gives its first."""
     target = chosen_target(arguments)
-    spec = resolve(arguments.spec, target)
+    spec = spec_for(arguments, target)
     cpu, own = target.cpu, spec.target.cpu
     if own != cpu and spec.lane and not any_lock:
         raise InputError(
@@ -124,7 +157,7 @@ def chosen_series(spec: Spec, folder: Path | None) -> list[Patch]:
     """That of --patches, or else the lane's."""
     if folder:
         patches = read_series(folder)
-        if not patches and not (folder / "series").exists():
+        if not (patches or (folder / "series").exists() or companion_folders(folder)):
             raise InputError(
                 f"{folder} has no series, *.patch or *.diff file. "
                 "Turn a script or an overlay folder into a patch with `enginekiln import`."
@@ -134,3 +167,8 @@ def chosen_series(spec: Spec, folder: Path | None) -> list[Patch]:
     if spec.lane and Lane.read(spec.lane.path) != spec.lane:
         raise InputError(f"the lane {spec.lane.name} changed while it was read. Run this again.")
     return patches
+
+
+def all_chosen_series(spec: Spec, arguments: Arguments) -> list[Series]:
+    patches, folder = chosen_series(spec, arguments.patches), arguments.patches or spec.patches
+    return without(with_companions(spec, patches, folder), vars(arguments).get("without", []))

@@ -1,5 +1,8 @@
 """The commands that bring patches in, and keep them fitting."""
 
+import re
+from functools import partial
+
 from enginekiln.base import transaction
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.reporting import say, warn
@@ -7,11 +10,14 @@ from enginekiln.base.size import parse_size
 from enginekiln.cli.options import (
     Arguments,
     Commands,
+    add_bases,
     add_command,
     add_lane,
     add_patches,
     add_spec,
-    chosen_series,
+    add_without,
+    all_chosen_series,
+    chosen_indexes,
     chosen_spec,
     report,
 )
@@ -23,9 +29,10 @@ from enginekiln.commands.importing.scripts import running, sandbox
 from enginekiln.commands.importing.sources import opened
 from enginekiln.commands.importing.workflow import import_patch
 from enginekiln.commands.parts import changing, part_of
-from enginekiln.lanes.lane import Lane, companion_folders, workspace_root
-from enginekiln.lanes.releases import Spec, companion_release, open_release
-from enginekiln.patches.series import read_series, read_series_if_any
+from enginekiln.lanes.lane import Lane, workspace_root
+from enginekiln.lanes.releases import open_release
+from enginekiln.lanes.specs import Spec, resolve
+from enginekiln.patches.series import read_series_if_any
 
 _LANE_HELP = "a lane, or a companion's series in it, such as vllm/flashinfer"
 
@@ -65,10 +72,7 @@ def _check(arguments: Arguments) -> int:
     spec = chosen_spec(arguments, any_lock=True)
     if not (folder := arguments.patches or spec.patches):
         raise UsageError("give --patches the series to check, such as patches/vllm")
-    verdicts = check_series(spec, chosen_series(spec, arguments.patches))
-    for name, inner in companion_folders(folder).items():
-        companion = spec._replace(release=companion_release(spec, name))
-        verdicts += check_series(companion, read_series(inner), f"{inner.name}/")
+    verdicts = [v for series in all_chosen_series(spec, arguments) for v in check_series(*series)]
     fields = {"release": str(spec.release), "patches": [v.fields() for v in verdicts]}
     report(arguments, fields, "\n".join(map(str, verdicts)) or f"{folder} has no patches.")
     return int(any(verdict.status != "applies" for verdict in verdicts))
@@ -98,7 +102,13 @@ def _export(arguments: Arguments) -> None:
 
 def _upgrade(arguments: Arguments) -> None:
     with changing(arguments.lane) as lane:
-        if pending := upgrading.begin(lane, arguments.version):
+        is_version = re.fullmatch(r"v?\d[\w.+!]*", arguments.version)
+        spec = (
+            f"{lane.release.wheel.name}=={arguments.version}" if is_version else arguments.version
+        )
+        indexes = chosen_indexes(arguments) or lane.indexes
+        spec_for = partial(resolve, spec, binaries=arguments.binaries, indexes=indexes)
+        if pending := upgrading.begin(lane, spec_for):
             _report(arguments, pending.lane, upgrading.finish(lane, pending))
         else:
             fields = {"release": str(lane.release), "patches": [], "extensions": []}
@@ -156,6 +166,7 @@ def register(commands: Commands) -> None:
     command = add_command(commands, "check", _check, "report how each patch fits a release")
     add_spec(command)
     add_patches(command)
+    add_without(command)
 
     command = add_command(commands, "edit", _edit, "open a series as a git work tree")
     add_lane(command, _LANE_HELP)
@@ -167,4 +178,5 @@ def register(commands: Commands) -> None:
     text = "move a lane, its lock and its patches to another release"
     command = add_command(commands, "upgrade", _upgrade, text)
     add_lane(command, "a lane of this workspace")
-    command.add_argument("version", help="such as 0.31.0")
+    command.add_argument("version", help="such as 0.31.0, or any other base")
+    add_bases(command)

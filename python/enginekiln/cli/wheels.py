@@ -6,6 +6,7 @@ from pathlib import Path
 
 from enginekiln.base import transaction
 from enginekiln.base.errors import UsageError
+from enginekiln.base.reporting import note
 from enginekiln.cli.options import (
     Arguments,
     Commands,
@@ -14,34 +15,44 @@ from enginekiln.cli.options import (
     add_lane,
     add_patches,
     add_spec,
+    add_without,
+    all_chosen_series,
     chosen_series,
     chosen_spec,
     chosen_target,
     report,
+    spec_for,
 )
 from enginekiln.commands import locking
 from enginekiln.commands.build import build_wheel
 from enginekiln.commands.bundling import build_bundle
 from enginekiln.commands.checking import survey
 from enginekiln.commands.inspection import inspect_wheel
-from enginekiln.gpu.arch import parse_arch
+from enginekiln.commands.selection import Series, without
+from enginekiln.gpu.arch import parse_arch, parse_archs
 from enginekiln.lanes.lane import LANES, workspace_root
-from enginekiln.lanes.releases import resolve
+from enginekiln.lanes.wishes import Changes
+from enginekiln.patches.series import companion_folders
 from enginekiln.wheels.wheel import Wheel
 
 
 def _build(arguments: Arguments) -> None:
-    arch = parse_arch(arguments.arch)
+    archs = parse_archs(arguments.arch)
     spec = chosen_spec(arguments)
-    wheel = build_wheel(spec, chosen_series(spec, arguments.patches), arch, arguments.out)
+    patches, folder = chosen_series(spec, arguments.patches), arguments.patches or spec.patches
+    for name, inner in (companion_folders(folder) if folder else {}).items():
+        if spec.lane:
+            spec.lane.companion(name)
+        else:
+            note(f"{inner} is for another package, so only a bundle has those patches")
+    (series,) = without([Series(spec, patches)], arguments.without)
+    wheel = build_wheel(spec, series.patches, archs, arguments.out)
     report(arguments, {"path": wheel}, wheel)
 
 
 def _bundle(arguments: Arguments) -> None:
-    arch = parse_arch(arguments.arch)
-    spec = chosen_spec(arguments)
-    patches, series = chosen_series(spec, arguments.patches), arguments.patches or spec.patches
-    build_bundle(spec, patches, series, arch, arguments.out)
+    archs = parse_archs(arguments.arch)
+    build_bundle(all_chosen_series(chosen_spec(arguments), arguments), archs, arguments.out)
     report(arguments, {"path": arguments.out}, arguments.out)
 
 
@@ -66,14 +77,15 @@ def _pin(arguments: Arguments) -> None:
     with transaction.changing(path.parent):
         spec, target = chosen_spec(arguments, any_lock=True), chosen_target(arguments)
         target = target if spec.lane else spec.target
-        locks = locking.pin(path, spec, target, partial(resolve, arguments.spec))
+        changes = Changes.parse(arguments.added, arguments.remove, arguments.reset)
+        locks = locking.pin(path, spec, target, partial(spec_for, arguments), changes)
     paths = [lock.path for lock in locks]
     report(arguments, {"path": paths[0], "paths": paths, "release": str(spec.release)}, *paths)
 
 
 def register(commands: Commands) -> None:
     for name, run, text in (
-        ("build", _build, "build a patched wheel for one architecture"),
+        ("build", _build, "build a patched wheel"),
         (
             "bundle",
             _bundle,
@@ -83,7 +95,8 @@ def register(commands: Commands) -> None:
         command = add_command(commands, name, run, text)
         add_spec(command)
         add_patches(command)
-        add_arch(command, "the GPU", required=True)
+        add_without(command)
+        add_arch(command, "the GPU, or several with commas between them", required=True)
         command.add_argument(
             "-o", "--out", type=Path, required=True, metavar="DIR", help="the folder to write into"
         )
@@ -101,3 +114,9 @@ def register(commands: Commands) -> None:
     command = add_command(commands, "pin", _pin, text)
     add_lane(command, "the name of the file in third_party/lanes")
     add_spec(command)
+    for flag, name, value, text in (
+        ("--with", "added", "PACKAGE", "add or replace a package: a requirement, or a wheel"),
+        ("--remove", "remove", "NAME", "take a package out of the runtime"),
+        ("--reset", "reset", "NAME", "undo an earlier --with or --remove"),
+    ):
+        command.add_argument(flag, dest=name, action="append", default=[], metavar=value, help=text)

@@ -11,35 +11,37 @@ from enginekiln.build.audit import audit
 from enginekiln.build.overlay import Overlay, make_overlay
 from enginekiln.build.plan import Plan, make_plan
 from enginekiln.engines.source import SourceTree
-from enginekiln.gpu.arch import Arch
+from enginekiln.gpu.arch import Archs, spelled
 from enginekiln.lanes.platforms import PLATFORMS
-from enginekiln.lanes.releases import Spec, derived_folder, open_release
+from enginekiln.lanes.releases import derived_folder, open_release
+from enginekiln.lanes.specs import Spec
 from enginekiln.lanes.target import Target
 from enginekiln.patches.series import Patch
 from enginekiln.wheels.wheel import Wheel
 
 
-def build_wheel(spec: Spec, patches: list[Patch], arch: Arch, out: Path) -> Path:
+def build_wheel(spec: Spec, patches: list[Patch], archs: Archs, out: Path) -> Path:
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is not a folder. Give -o the folder to write the wheel into.")
-    warn_of_no_machine(spec, arch)
+    warn_of_no_machine(spec, archs)
     with open_release(spec.release) as tree:
-        return assemble_wheel(spec, tree, overlay_of(spec, tree, patches, arch), arch, out)
+        return assemble_wheel(spec, tree, overlay_of(spec, tree, patches, archs), archs, out)
 
 
-def warn_of_no_machine(spec: Spec, arch: Arch) -> None:
+def warn_of_no_machine(spec: Spec, archs: Archs) -> None:
     is_pure = spec.release.wheel.file.endswith("-any.whl")
     for cpu, platform in PLATFORMS.items():
-        if arch in platform.own_gpus and cpu != spec.target.cpu and not is_pure:
+        arch = next(filter(platform.own_gpus.__contains__, archs), None)
+        if arch and cpu != spec.target.cpu and not is_pure:
             warn(
                 f"this is for {spec.target.cpu}, and every {arch} machine has an {cpu} CPU. "
                 f"Build for those with --cpu {cpu}."
             )
 
 
-def overlay_of(spec: Spec, tree: SourceTree, patches: list[Patch], arch: Arch) -> Overlay:
-    plan = make_plan(tree, patches, spec.target.on(arch))
-    overlay = make_overlay(plan)
+def overlay_of(spec: Spec, tree: SourceTree, patches: list[Patch], archs: Archs) -> Overlay:
+    plan = make_plan(tree, patches, spec.target.on(*archs))
+    overlay = make_overlay(plan, spec.packages)
     if plan.stale:
         raise InputError(_bazel_instead(spec, plan))
     return overlay
@@ -49,19 +51,18 @@ def assemble_wheel(
     spec: Spec,
     tree: SourceTree,
     overlay: Overlay,
-    arch: Arch,
+    archs: Archs,
     out: Path,
     compiled: Changes | None = None,
     suffix: str = "",
 ) -> Path:
-    is_engine = spec.lane and spec.lane.release == spec.release
-    needs = list(map(str, spec.lane.replaced)) if spec.lane and is_engine else []
-    cached = derived_folder(spec.release.wheel) / " ".join([str(arch), *needs])
-    pruned = _pruned(tree.wheel, spec.target.on(arch), needs, cached)
+    needs = list(map(str, spec.lane.replaced)) if spec.lane and spec.is_whole_lane else []
+    cached = derived_folder(*spec.release) / " ".join([spelled(archs), *needs])
+    pruned = _pruned(tree.wheel, spec.target.on(*archs), needs, cached)
     with Wheel(pruned) as parent, atomic.scratch_beside(out / "wheel") as scratch:
         built = patch_wheel(parent, overlay, compiled or {}, scratch, suffix)
         with Wheel(built) as wheel:
-            audit(wheel, parent, spec.target.on(arch))
+            audit(wheel, parent, spec.target.on(*archs))
         return built.replace(out / built.name)
 
 
@@ -73,7 +74,7 @@ def _bazel_instead(spec: Spec, plan: Plan) -> str:
     return (
         f"{step.patch.source} changes the sources of {step.compiled[0]}, and only Bazel compiles. "
         f"To build it, {'' if spec.lane else init}with the series in patches/{lane}, run:\n"
-        f"  tools/bazel build //:{lane}_wheel_{plan.target.arch}{plan.target.suffix}"
+        f"  tools/bazel build //:{lane}_wheel_{plan.target.archs[0]}{plan.target.suffix}"
     )
 
 
@@ -81,8 +82,8 @@ def _pruned(upstream: Wheel, target: Target, needs: list[str], cached: Path) -> 
     """The slow step is kept, so that the next patch edit does not pay for it."""
 
     def prune(folder: Path) -> None:
-        say(f"Pruning {upstream.path.name} for {target.arch}")
-        with Wheel(prune_wheel(upstream, target.arch, folder, needs)) as wheel:
+        say(f"Pruning {upstream.path.name} for {spelled(target.archs)}")
+        with Wheel(prune_wheel(upstream, target.archs, folder, needs)) as wheel:
             audit(wheel, upstream, target)
 
     return next(kept(cached, prune).glob("*.whl"))

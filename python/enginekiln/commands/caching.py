@@ -64,6 +64,7 @@ def _needed() -> set[Path]:
     return {
         *(stored_path(pin.sha256).parent for pin in pins),
         *map(derived_folder, pins),
+        *(derived_folder(*lane.release) for lane in all_locks()),
         *map(tool_folder, toolchains),
         cache_folder() / "tools/buildbox",
     }

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from enginekiln.build.plan import Plan, make_plan
-from enginekiln.lanes.releases import Spec, open_release
+from enginekiln.lanes.releases import open_release
+from enginekiln.lanes.specs import Spec
 from enginekiln.patches.mismatch import Mismatch
 from enginekiln.patches.series import Patch
 

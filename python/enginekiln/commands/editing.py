@@ -37,7 +37,8 @@ class Part(NamedTuple):
         return self.digest_of({p.name: (self.patches / p.name).read_bytes() for p in self.series})
 
     def digest_of(self, files: dict[str, bytes]) -> str:
-        state = self.release.wheel.sha256, list(files.items())
+        wheel, _, source = self.release
+        state = wheel.sha256 + (source.sha256 if source else ""), list(files.items())
         return hashlib.sha256(repr(state).encode()).hexdigest()
 
     @property

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from enginekiln.build.assembly import read_manifest
 from enginekiln.gpu import fatbin
-from enginekiln.gpu.arch import Arch
+from enginekiln.gpu.arch import Arch, spelled
 from enginekiln.wheels.manifest import Manifest
 from enginekiln.wheels.wheel import Wheel
 
@@ -39,11 +39,13 @@ class Inspection(NamedTuple):
     def __str__(self) -> str:
         lines = [f"{self.name} {self.version}"]
         if self.manifest:
-            lines += [f"Built for {self.manifest.arch} from:"]
+            lines += [f"Built for {spelled(self.manifest.archs)} from:"]
             lines += [f"  {item.file}  sha256:{item.sha256}" for item in self.manifest.upstream]
             lines += ["Patches:" if self.manifest.patches else "Patches: none"]
             for patch in self.manifest.patches:
                 lines += [f"  {patch.name}: {patch.subject}", *(f"    {f}" for f in patch.files)]
+            for name, version in (self.manifest.packages or {}).items():
+                lines += [f"Its lane has {f'{name} {version}' if version else f'no {name}'}."]
         else:
             lines += ["It has no enginekiln manifest, so it lists no patches."]
         if not self.libraries:
@@ -60,7 +62,7 @@ class Inspection(NamedTuple):
 
 def inspect_wheel(wheel: Wheel, arch: Arch | None) -> Inspection:
     described = read_manifest(wheel)
-    arch = arch or (described.arch if described else None)
+    arch = arch or (described.archs[0] if described and len(described.archs) == 1 else None)
     origins = {file.path: file.origin for file in described.changed_files} if described else {}
     libraries = []
     for name in filter(fatbin.is_library, wheel.names):

@@ -1,55 +1,71 @@
 """Writes a lane's locks, and keeps those of all its CPUs on one release."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from enginekiln.base import transaction
-from enginekiln.base.errors import InputError
-from enginekiln.base.reporting import say
+from enginekiln.base.derived import kept
+from enginekiln.base.errors import InputError, UsageError
+from enginekiln.base.reporting import note, say
 from enginekiln.commands.checking import patched_requirements
-from enginekiln.engines import find_engine
-from enginekiln.lanes.lane import Lane, Release, later_locks, later_path
+from enginekiln.fetch.origins import origin_of
+from enginekiln.lanes.lane import Lane, all_locks, later_locks, later_path
 from enginekiln.lanes.pinning import pin_lane
-from enginekiln.lanes.releases import Spec, find_release
+from enginekiln.lanes.releases import derived_folder, find_release
+from enginekiln.lanes.specs import Spec
 from enginekiln.lanes.target import Target
-from enginekiln.patches.series import read_series_if_any
+from enginekiln.lanes.wishes import Changes, stored
+from enginekiln.patches.series import Patch, read_series_if_any
+
+SpecFor = Callable[[Target], Spec]
 
 
-def pin(path: Path, spec: Spec, target: Target, spec_for: Callable[[Target], Spec]) -> list[Lane]:
+def pin(path: Path, spec: Spec, target: Target, spec_for: SpecFor, changes: Changes) -> list[Lane]:
     """The target's lock, and then those that must move with it. `path` is the lane's first."""
     later, first = later_locks(path), _readable(path)
     earlier = {lock.cpu: lock for lock in (*map(_readable, later.values()), first) if lock}
     series = read_series_if_any(next(iter(earlier.values())).patches) if earlier else []
-    needs, release = patched_requirements(spec, series), _release_for(spec, target)
+    needs, spec = patched_requirements(spec, series), for_target(spec, target)
+    if unknown := set(changes.forgotten).difference(*(old.packages for old in earlier.values())):
+        raise UsageError(f"the lane has no choice of its own for {min(unknown)}. Check the name.")
 
     def follow(old: Lane, first: Lane | None) -> Lane:
-        if str(old.release) == str(release):
+        if str(old.release) == str(spec.release) and stored(changes.over(old)) == old.packages:
             return old
-        return moved(old, lambda own: _release_for(spec_for(own), own), needs, first)
+        return moved(old, spec_for, needs, first, changes)
 
     own = earlier.pop(target.cpu, None)
     writes: transaction.Writes = {}
     if first and first.cpu != target.cpu:
         first = follow(earlier[first.cpu], None)
-        lock = pin_lane(later_path(path, target.cpu), release, target, own, needs, first)
+        lock = pin_lane(later_path(path, target.cpu), spec, own, needs, first, changes)
     else:
-        first = lock = pin_lane(path, release, target, own, needs)
+        first = lock = pin_lane(path, spec, own, needs, None, changes)
         # It takes the place of a first lock that is damaged or gone.
         writes = {later[target.cpu]: None} if target.cpu in later else {}
     others = [first if cpu == first.cpu else follow(old, first) for cpu, old in earlier.items()]
     locks = [lock, *(other for other in others if other != earlier[other.cpu])]
     transaction.write_all({**{lock.path: lock.render() for lock in locks}, **writes})
+    for copied in (lock.release.source, lock.release.wheel):
+        if copied and copied.origin != "path" and origin_of(copied).is_local:
+            note(f"the lane has {copied.location} as it is now. After a change there, pin it again")
     return locks
 
 
 def moved(
-    old: Lane, release_for: Callable[[Target], Release], needs: Sequence[str], first: Lane | None
+    old: Lane,
+    spec_for: SpecFor,
+    needs: Sequence[str],
+    first: Lane | None,
+    changes: Changes | None = None,
 ) -> Lane:
-    """A lock that follows another of its lane to a new release."""
+    """A lock that follows another of its lane."""
     say(f"Locking the runtime for {old.cpu} too")
     try:
-        return pin_lane(old.path, release_for(old.target), old.target, old, needs, first)
+        spec = for_target(spec_for(old.target), old.target)
+        return pin_lane(old.path, spec, old, needs, first, changes)
     except InputError as error:
         raise InputError(
             f"{error}\nThe locks of a lane are all for one release, so none has changed. "
@@ -64,10 +80,32 @@ def _readable(path: Path) -> Lane | None:
     return None
 
 
-def _release_for(spec: Spec, target: Target) -> Release:
+def for_target(spec: Spec, target: Target) -> Spec:
+    """A lane's release for a CPU that it has no lock for."""
     wheel = spec.release.wheel
     if spec.target.cpu == target.cpu:
-        return spec.release
-    if not spec.lane:
-        raise InputError(f"{wheel.file} does not install on {target.cpu}.")
-    return find_release(find_engine(wheel.name), wheel.version, target)
+        return spec._replace(target=target)
+    if not spec.lane or wheel.origin not in (None, "path"):
+        raise InputError(f"{wheel.file} does not install on {target.cpu}. Name a wheel that does.")
+    found = find_release(wheel.name, wheel.version, target, spec.indexes)
+    release = spec.release._replace(wheel=found.wheel) if spec.release.source else found
+    return spec._replace(release=release, target=target)
+
+
+def lock_of(spec: Spec, patches: list[Patch]) -> Lane:
+    """The lane that was named, or else a plain one with this release, or else a new lock."""
+    if spec.lane:
+        return spec.lane
+    needs = patched_requirements(spec, patches)
+    for lane in () if needs else all_locks():
+        is_same = (lane.release.hashes, lane.target[:2]) == (spec.release.hashes, spec.target[:2])
+        if is_same and not lane.packages:
+            return lane
+    key = hashlib.sha256(repr((spec.target[:2], needs, spec.indexes)).encode()).hexdigest()[:16]
+    path = derived_folder(*spec.release) / f"lock-{key}.json"
+
+    def lock(out: Path) -> None:
+        say(f"Locking the runtime of {spec.release}")
+        out.write_bytes(pin_lane(path, spec, patched=needs).render())
+
+    return Lane.read(kept(path, lock))

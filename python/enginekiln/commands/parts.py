@@ -7,7 +7,8 @@ from enginekiln.base import atomic, transaction
 from enginekiln.base.errors import InputError
 from enginekiln.commands.editing import Part
 from enginekiln.commands.worktree import WorkTree
-from enginekiln.lanes.lane import LANES, Lane, Release, companion_folders, find_lane, workspace_root
+from enginekiln.lanes.lane import LANES, Lane, Release, find_lane, workspace_root
+from enginekiln.patches.series import companion_folders
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Moves a lane to another release. Nothing of it changes until every series has been merged."""
 
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,12 +9,12 @@ from enginekiln.base.reporting import say
 from enginekiln.base.transaction import Writes, write_all
 from enginekiln.commands.checking import Verdict, patched_requirements
 from enginekiln.commands.editing import Part, exported, open_part, require_exportable
-from enginekiln.commands.locking import moved
+from enginekiln.commands.locking import SpecFor, for_target, moved
 from enginekiln.commands.parts import part_of, patched_parts
-from enginekiln.engines import find_engine
 from enginekiln.lanes.lane import Lane, later_locks, later_path
 from enginekiln.lanes.pinning import pin_lane
-from enginekiln.lanes.releases import Spec, find_release, open_release
+from enginekiln.lanes.releases import open_release
+from enginekiln.lanes.specs import Spec
 from enginekiln.patches.series_writer import rewrite
 
 
@@ -34,7 +33,7 @@ def _pending_file(lane: Lane) -> Path:
 def _moving(lane: Lane, target: Lane) -> list[tuple[Part, Part]]:
     parts = patched_parts(lane)
     pairs = [(part, part_of(target, part.name.partition("/")[2])) for part in parts]
-    return [(old, new) for old, new in pairs if old.release != new.release]
+    return [(old, new) for old, new in pairs if old.release.hashes != new.release.hashes]
 
 
 def pending_upgrade(lane: Lane) -> Pending | None:
@@ -59,14 +58,14 @@ def pending_upgrade(lane: Lane) -> Pending | None:
     return None
 
 
-def begin(lane: Lane, version: str) -> Pending | None:
+def begin(lane: Lane, spec_for: SpecFor) -> Pending | None:
     """None if the lane is there already."""
-    engine = lane.release.wheel.name
-    release_for = partial(find_release, find_engine(engine), version.removeprefix(f"{engine}=="))
-    release = release_for(lane.target)
-    if (pending := pending_upgrade(lane)) and pending.lane.release == release:
+    spec = for_target(spec_for(lane.target), lane.target)
+    if (release := spec.release).wheel.name != lane.release.wheel.name:
+        raise InputError(f"{lane.name} has {lane.release}. Make another lane for {release}.")
+    if (pending := pending_upgrade(lane)) and pending.lane.release.hashes == release.hashes:
         return pending
-    if release == lane.release:
+    if release.hashes == lane.release.hashes:
         return None
     for part in patched_parts(lane):
         if part.has_unsaved_work:
@@ -76,8 +75,8 @@ def begin(lane: Lane, version: str) -> Pending | None:
             )
     say(f"Locking the runtime of {release}")
     needs = patched_requirements(Spec(lane.release, lane.target), part_of(lane).series)
-    target = _pruning_as(lane, pin_lane(lane.path, release, lane.target, lane, needs))
-    later = [_pruning_as(old, moved(old, release_for, needs, target)) for old in lane.locks()[1:]]
+    target = _pruning_as(lane, pin_lane(lane.path, spec, lane, needs))
+    later = [_pruning_as(old, moved(old, spec_for, needs, target)) for old in lane.locks()[1:]]
     moving, roots = _moving(lane, target), {}
     for old, new in moving:
         say(f"Merging {old.patches} into {new.release}")

@@ -75,14 +75,17 @@ class Engine(NamedTuple):
     package: str
     aliases: tuple[str, ...] = ()
     serves: bool = False  # A companion does not.
+    is_pruned: bool = True  # Otherwise it keeps all its GPU code, and gets no check at import.
     # (repository prefix, wheel prefix), for the folders that the wheel moves.
     moved: tuple[tuple[str, str], ...] = ()
     native: tuple[str, ...] = ()
+    is_compiled: Callable[[str], bool] = lambda _path: False  # Beyond `native`, wherever it is.
     other_devices: tuple[str, ...] = ()  # The parts of `native` that no CUDA wheel holds.
     # False where the wheel holds every source that a patch can use.
     uses_sdist: bool = False
     compiles: bool = False  # Whether `build.native` can build what its CMake files describe.
     requirements: tuple[str, ...] = ()  # The files that its metadata's requirements come from.
+    generated: tuple[str, ...] = ("/_version.py", "/_build_meta.py")  # The ends of such paths.
     tested_locks: tuple[str, ...] = ()  # Where its sdist may list what upstream tested.
     image_paths: tuple[str, ...] = ()  # The folders that hold the package in upstream's images.
     # For a package that compiles at run time: the call that ends `embedded.jit_isolation`, and
@@ -111,6 +114,8 @@ class Engine(NamedTuple):
         return path
 
     def role(self, path: str) -> Role:
+        if self.is_compiled(path):
+            return Role.NATIVE
         if path.startswith((self.package + "/", SITE)):
             return Role.PACKAGING if _INSTALLERS_OWN.match(path) else Role.SHIPPED
         if path.startswith(self.other_devices):

@@ -6,10 +6,17 @@ from pathlib import Path
 from enginekiln.engines import embedded
 from enginekiln.engines.engine import Engine
 from enginekiln.gpu import gpus
-from enginekiln.gpu.arch import Arch
+from enginekiln.gpu.arch import Archs, spelled
 
 _MODULE, _TOOLKIT, _JIT = "_enginekiln_guard", "_enginekiln_toolkit", "_enginekiln_jit"
 IMPORT = f"from . import {_MODULE}".encode()
+# Every wheel holds gpus.py, so a new parameter there would change the bytes of all released ones.
+_SEVERAL = """class AnyOf(str):
+    def __ne__(self, arch):
+        return arch not in self.split(" and ")
+
+
+"""
 
 
 def module_path(engine: Engine) -> str:
@@ -24,9 +31,11 @@ def _copy(file: Path, call: str) -> bytes:
     return file.read_bytes() + f"\n\n{call}\n".encode()
 
 
-def module_source(engine: Engine, arch: Arch) -> bytes:
+def module_source(engine: Engine, archs: Archs) -> bytes:
     others = f"\nfrom . import {_TOOLKIT}, {_JIT}" if engine.isolation else ""
-    return _copy(Path(gpus.__file__), f'require("{engine.name}", "{arch}"){others}')
+    names = f'"{spelled(archs, " and ")}"'
+    before, held = (_SEVERAL, f"AnyOf({names})") if len(archs) > 1 else ("", names)
+    return _copy(Path(gpus.__file__), f'{before}require("{engine.name}", {held}){others}')
 
 
 def jit_modules(engine: Engine, patch_set: str, changes_kernels: bool = False) -> dict[str, bytes]:

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from enginekiln.engines import find_engine
+from enginekiln.engines import engine_of
 from enginekiln.engines.engine import SITE, Engine
 from enginekiln.wheels.archive import Archive
 from enginekiln.wheels.manifest import Upstream
@@ -24,7 +24,7 @@ class SourceTree:
 
     def __init__(self, wheel: Wheel, sdist: Archive | None) -> None:
         self.wheel, self._sdist = wheel, sdist
-        self.engine: Engine = find_engine(wheel.name.distribution)
+        self.engine: Engine = engine_of(wheel)
 
     def __str__(self) -> str:
         return f"{self.engine.name} {self.wheel.name.version}"
@@ -35,7 +35,13 @@ class SourceTree:
 
     @property
     def paths(self) -> list[str]:
-        names = {*self.wheel.names, *(self._sdist.names if self._sdist else ())}
+        # An engine's wheel is one folder. Another package's may have modules beside its own.
+        own = (
+            self.wheel.names
+            if self.engine.is_pruned
+            else map(self.engine.tree_path, self.wheel.names)
+        )
+        names = {*own, *(self._sdist.names if self._sdist else ())}
         return sorted(names - {SDIST_PIN})
 
     def get(self, path: str) -> File | None:

@@ -6,17 +6,20 @@ from pathlib import Path
 
 from enginekiln.base import document
 from enginekiln.base.errors import exit_code_of
+from enginekiln.fetch.origins import anchored
 from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.store import fetch_all
 
 
-def main(request: Path, answer: Path, source: str) -> None:
+def main(request: Path, answer: Path, source: str, workspace: Path) -> None:
     pins = document.parse(
         request.read_bytes(), source, lambda lock: list(map(Pin.from_fields, lock["packages"]))
     )
+    pins = [anchored(pin, workspace) for pin in pins]
     answer.write_text("".join(f"{path.resolve().as_uri()}\n" for path in fetch_all(pins)))
 
 
-code = exit_code_of(lambda: main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]))
+request, answer, source, workspace = sys.argv[1:]
+code = exit_code_of(lambda: main(Path(request), Path(answer), source, Path(workspace)))
 sys.stderr.flush()
 os._exit(code)  # rattler's threads sometimes crash a normal exit.

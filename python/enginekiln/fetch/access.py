@@ -10,12 +10,42 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from urllib.parse import SplitResult, unquote, urlsplit
 
+from enginekiln.base.errors import UsageError
+
 _PORTS = {"http": 80, "https": 443}
+# The addresses that this command was given with a login, which only they keep.
+given: list[str] = []
 
 
 def host_of(address: SplitResult) -> str:
     """With its port, and without its login."""
     return address.netloc.rpartition("@")[2]
+
+
+def set_login_aside(url: str) -> str:
+    """The address as it may be stored or shown. This process still uses its login."""
+    try:
+        address = urlsplit(url)
+        _ = address.port
+    except ValueError:
+        # Not Python's own words, which may quote a password.
+        raise UsageError(
+            f"the address that ends in {url.rpartition('@')[2]} is malformed. Correct it, and "
+            "escape a login's signs, such as / as %2F."
+        ) from None
+    if "@" not in address.netloc:
+        return url
+    given.append(url)
+    # SSH takes no password, and its user's name is part of the address.
+    user = f"{address.username}@" if address.scheme == "ssh" else ""
+    return address._replace(netloc=user + host_of(address)).geturl()
+
+
+def with_login(url: str) -> str:
+    """For another program, which cannot ask this one."""
+    address = urlsplit(url)
+    owners = (owner for owner in map(urlsplit, given) if _shares_login(owner, address))
+    return address._replace(netloc=next(owners, address).netloc).geturl()
 
 
 def basic_login(address: SplitResult) -> str:
@@ -39,7 +69,7 @@ def login_for(address: SplitResult, earlier: list[SplitResult], known: Iterable[
     def shared_path(other: SplitResult) -> int:
         return len(posixpath.commonpath([f"/{address.path}", f"/{other.path}"]))
 
-    nearest = sorted(map(urlsplit, known), key=shared_path, reverse=True)
+    nearest = sorted(map(urlsplit, (*given, *known)), key=shared_path, reverse=True)
     owners = [u for u in (address, *earlier, *nearest) if u.username and _shares_login(u, address)]
     if owners and owners[0].password is not None:
         return basic_login(owners[0])

@@ -5,6 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base import document
+from enginekiln.base.errors import InputError
+
+# In the dist-info folder of a base that enginekiln put together, and no one published.
+ANCESTRY = "enginekiln-base.json"
 
 
 def canonical_name(name: str) -> str:
@@ -36,6 +40,14 @@ class Pin(NamedTuple):
             if not re.fullmatch(r"\w[\w.+!-]*", word):
                 raise ValueError(f"{word!r} is not a package name, version or file name")
         return pin
+
+    @classmethod
+    def of_wheel(cls, file: str) -> "Pin":
+        """With no hash yet."""
+        match = re.fullmatch(r"(\w[\w.]*)-(\w[\w.+!]*)(-[\w.]+){3,4}\.whl", file, re.A)
+        if not match:
+            raise InputError(f"{file} is not named like a wheel. Restore its original name.")
+        return cls(canonical_name(match[1]), match[2], file, "")
 
     def fields(self) -> dict[str, str]:
         return {key: value for key, value in self._asdict().items() if value is not None}

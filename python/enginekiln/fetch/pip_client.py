@@ -8,7 +8,7 @@ import sys
 import threading
 import urllib.parse
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,6 +36,10 @@ class PipClient(NamedTuple):
     find_links: list[str]
     constraints: list[str]  # The addresses of files.
     transport: Transport
+
+    def including(self, indexes: Iterable[str]) -> "PipClient":
+        """These come first."""
+        return self._replace(indexes=list(dict.fromkeys([*indexes, *self.indexes])))
 
     def links(self, project: str, failures: list[str]) -> Iterator[Link]:
         """The project's files, local places first. Unreadable places go to `failures`."""
@@ -66,7 +70,7 @@ def is_remote(url: str) -> bool:
     return not url.startswith("file:")
 
 
-def _as_url(place: str) -> str:
+def as_url(place: str) -> str:
     if "://" not in place and is_remote(place):
         return Path(os.path.expanduser(place)).resolve().as_uri()
     try:
@@ -102,7 +106,7 @@ def _ask_pip() -> PipClient:
     bundles = (options["cert"], *map(os.environ.get, ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")))
     named = [] if options["no_index"] else [options["index_url"], *options["extra_index_urls"]]
     indexes, find_links, constraints = (
-        list(map(_as_url, filter(None, places)))
+        list(map(as_url, filter(None, places)))
         for places in (named, options["find_links"], options["constraints"])
     )
     own_proxy = options["proxy"] or options.get("no_proxy_env")

@@ -1,7 +1,8 @@
 """The download cache. It has the layout of Bazel's repository cache, so both share it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from enginekiln.base import atomic
@@ -43,22 +44,28 @@ def hashed(pin: Pin) -> Pin:
     return pin if pin.sha256 else pin._replace(sha256=_download(pin))
 
 
+def add(write: Callable[[Path], None], expected: str = "") -> str:
+    """Keep the file that `write` makes, if it has the hash that is expected. Gives its hash."""
+    with atomic.scratch_beside(cache_folder() / "repository/download") as scratch:
+        write(scratch)
+        found = sha256_of(scratch)
+        if expected in ("", found):
+            stored_path(found).parent.mkdir(parents=True, exist_ok=True)
+            scratch.replace(stored_path(found))
+        return found
+
+
 def _download(pin: Pin) -> str:
     origin, failures = origin_of(pin), list[str]()
     for transport, url in origin.sources(pin, failures):
         try:
-            with atomic.scratch_beside(cache_folder() / "repository" / pin.file) as scratch:
-                transport.download(url, scratch, pin.file)
-                found = sha256_of(scratch)
-                if pin.sha256 and found != pin.sha256:
-                    raise TransferError(
-                        f"{redact(url)}: its sha256 is {found}, but the pin is {pin.sha256}"
-                    )
-                stored_path(found).parent.mkdir(parents=True, exist_ok=True)
-                scratch.replace(stored_path(found))
-                return found
+            found = add(partial(transport.download, url, name=pin.file), pin.sha256)
         except TransferError as error:
             failures.append(str(error))
+            continue
+        if pin.sha256 in ("", found):
+            return found
+        failures.append(f"{redact(url)}: its sha256 is {found}, but the pin is {pin.sha256}")
     causes = "".join(f"\n  {cause}" for cause in failures or ["no configured index lists it"])
     raise InputError(
         f"cannot get {pin.file}:{causes}\nCheck the pin, the network and {origin.settings}."

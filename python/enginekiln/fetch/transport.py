@@ -24,6 +24,7 @@ _PASSING_STATUSES = (408, 416, 425, 429)
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 30
 _LONGEST_PAUSE = 120
+_BRIEF_SECONDS = 5
 
 
 class TransferError(Exception):
@@ -54,6 +55,23 @@ class Transport(NamedTuple):
     timeout: float = 60
     retries: int = 5
     logins: tuple[str, ...] = ()  # Addresses whose login serves their whole server.
+
+    def brief(self) -> "Transport":
+        """For a question whose last answer is at hand, which is worth no long wait."""
+        return self._replace(retries=0, timeout=min(self.timeout, _BRIEF_SECONDS))
+
+    def stamp(self, url: str) -> str:
+        """A text that changes with the file. Empty if the server has none that must."""
+
+        def ask() -> str:
+            with self._open(url, {"Range": "bytes=0-0"}) as response:
+                headers = response.headers
+            tag, modified = headers.get("ETag", "W/"), headers.get("Last-Modified", "")
+            # A file can change twice within the second that its time names.
+            is_settled = modified != headers.get("Date", modified)
+            return str(tag if not tag.startswith("W/") else modified if is_settled else "")
+
+        return self._retrying(ask, url)
 
     def page(self, url: str, accepted: str) -> Page:
         headers = {"Accept": accepted, "Accept-Encoding": "gzip", "Cache-Control": "max-age=0"}

@@ -18,6 +18,7 @@ class Arch(NamedTuple):
         return f"sm{self.major}{self.minor}"
 
 
+Archs = tuple[Arch, ...]
 ARCHITECTURES = tuple(map(Arch.from_number, (80, 86, 89, 90, 100, 120, 121)))
 
 
@@ -28,3 +29,13 @@ def parse_arch(text: str) -> Arch:
         return arch
     known = " ".join(map(str, ARCHITECTURES))
     raise UsageError(f"unknown architecture {text!r}. Choose one of: {known}")
+
+
+def parse_archs(text: str) -> Archs:
+    """Read one, or a list such as `sm89,sm120`, whose order does not matter."""
+    words = re.split(r"[\s,;]+", text.strip(" ,;"))
+    return tuple(sorted(set(map(parse_arch, words))))
+
+
+def spelled(archs: Archs, joint: str = ",") -> str:
+    return joint.join(map(str, archs))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
 from enginekiln.gpu import elf
-from enginekiln.gpu.arch import Arch
+from enginekiln.gpu.arch import Arch, Archs
 
 _SECTIONS = (".nv_fatbin", "__nv_relfatbin")
 _MAGIC = 0xBA55ED50
@@ -114,15 +114,16 @@ def _images(data: bytes | bytearray, body: range) -> Iterator[Image]:
         at = span.stop
 
 
-def prune(data: bytearray, gpu: Arch, source: str) -> bool:
-    """Keep the images that serve `gpu`, and say whether anything was dropped.
+def prune(data: bytearray, gpus: Archs, source: str) -> bool:
+    """Keep the images that serve one of `gpus`, and say whether anything was dropped.
 
     Host code points at the containers, so each stays at its offset. Its kept images move
     to the front, and the rest becomes zeros. The driver accepts an empty container.
     """
     dropped = False
     for container in containers(data, source):
-        kept = container.serving(gpu)
+        wanted = {image for gpu in gpus for image in container.serving(gpu)}
+        kept = [image for image in container.images if image in wanted]
         if len(kept) == len(container.images):
             continue
         dropped = True

@@ -5,7 +5,7 @@ It has one series, and a lock for each CPU. `NAME.json` is its first lock, and e
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,29 +14,54 @@ from enginekiln.base import document, transaction
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.folders import project_folder
 from enginekiln.base.host import DEFAULT_CPU
-from enginekiln.engines import engine_named, find_engine
+from enginekiln.engines import package_name
+from enginekiln.fetch.origins import anchored, unanchored
 from enginekiln.fetch.pin import Pin
 from enginekiln.lanes.platforms import PLATFORMS, installs_on
 from enginekiln.lanes.target import Target
+from enginekiln.patches.series import companion_folders
+from enginekiln.wheels.manifest import Packages
 
 LANES = Path("third_party/lanes")
 CUDA_RUNTIME = "nvidia-cuda-runtime"
+# Until CUDA 13, a package's name had its major version. Where a lock has two, torch's is the older.
+CUDA_RUNTIMES = (f"{CUDA_RUNTIME}-cu11", f"{CUDA_RUNTIME}-cu12", CUDA_RUNTIME)
 
 
 class Release(NamedTuple):
     wheel: Pin
-    sdist: Pin | None = None
+    sdist: Pin | None = None  # What the wheel was built from.
+    source: Pin | None = None  # A source tree, whose Python takes the place of the wheel's.
 
     @classmethod
     def from_fields(cls, fields: document.Fields) -> "Release":
-        sdist = fields.get("sdist")
-        return cls(Pin.from_fields(fields["wheel"]), Pin.from_fields(sdist) if sdist else None)
+        others = (fields.get("sdist"), fields.get("source"))
+        if others[1] and not others[0]:
+            raise KeyError("sdist")
+        return cls(Pin.from_fields(fields["wheel"]), *(p and Pin.from_fields(p) for p in others))
 
     def fields(self) -> dict[str, object]:
-        return {"wheel": self.wheel.fields(), "sdist": self.sdist and self.sdist.fields()}
+        source = {"source": self.source.fields()} if self.source else {}
+        return {"wheel": self.wheel.fields(), "sdist": self.sdist and self.sdist.fields(), **source}
+
+    def moved(self, move: Callable[[Pin], Pin]) -> "Release":
+        return Release(move(self.wheel), *(pin and move(pin) for pin in self[1:]))
+
+    @property
+    def version(self) -> str:
+        return (self.source or self.wheel).version
+
+    @property
+    def hashes(self) -> list[str]:
+        """They tell one release from another, wherever its files came from."""
+        return [pin.sha256 for pin in self if pin]
+
+    @property
+    def is_on_an_index(self) -> bool:
+        return not (self.source or self.wheel.origin)
 
     def __str__(self) -> str:
-        return f"{self.wheel.name} {self.wheel.version}"
+        return f"{self.wheel.name} {self.version}"
 
 
 class Replacement(NamedTuple):
@@ -62,14 +87,22 @@ class Lane(NamedTuple):
     modules: tuple[str, ...] = ()  # To prebuild, beyond those that the engine loads by default.
     constraints: Mapping[str, str] = {}  # What the user asks of this release's lock, and why.
     cpu: str = DEFAULT_CPU
+    indexes: tuple[str, ...] = ()  # Searched before the user's own.
+    # What the user asks for in the runtime: a requirement, the name of a pinned wheel, or nothing.
+    packages: Mapping[str, str | None] = {}
+    loosened: tuple[str, ...] = ()  # The runtime's packages whose own requirements clash with that.
 
     @classmethod
     def from_fields(cls, path: Path, fields: document.Fields) -> "Lane":
-        runtime = tuple(map(Pin.from_fields, fields["runtime"]))
-        pruned = tuple(fields["pruned"])
-        if unknown := set(pruned) - {pin.name for pin in runtime}:
-            raise ValueError(f"{min(unknown)} is in 'pruned' but not in 'runtime'")
-        release, extras = Release.from_fields(fields), dict(fields.get("extras", {}))
+        anchor = partial(anchored, workspace=_workspace_of(path))
+        runtime = tuple(anchor(Pin.from_fields(pin)) for pin in fields["runtime"])
+        pruned, loosened = tuple(fields["pruned"]), tuple(fields.get("loosened", ()))
+        packages = dict(fields.get("packages", {}))
+        asked = [name for name, text in packages.items() if text]
+        for key, names in {"pruned": pruned, "loosened": loosened, "packages": asked}.items():
+            if unknown := set(names) - {pin.name for pin in runtime}:
+                raise ValueError(f"{min(unknown)} is in {key!r} but not in 'runtime'")
+        release, extras = Release.from_fields(fields).moved(anchor), dict(fields.get("extras", {}))
         replaced = tuple(Replacement(**item) for item in fields.get("replaced", []))
         locked = {pin[:2] for pin in runtime}
         if stray := [item for item in replaced if (item.name, item.version) not in locked]:
@@ -78,7 +111,9 @@ class Lane(NamedTuple):
         if not isinstance(modules, list) or not all(isinstance(name, str) for name in modules):
             raise ValueError("'modules' is not a list of names")
         chosen = tuple(modules), dict(fields.get("constraints", {})), fields.get("cpu", DEFAULT_CPU)
-        return cls(path, release, fields["python"], pruned, runtime, extras, replaced, *chosen)
+        lane = cls(path, release, fields["python"], pruned, runtime, extras, replaced, *chosen)
+        indexes = tuple(fields.get("indexes", ()))
+        return lane._replace(indexes=indexes, packages=packages, loosened=loosened)
 
     @classmethod
     def read(cls, path: Path) -> "Lane":
@@ -86,7 +121,8 @@ class Lane(NamedTuple):
         return document.parse(path.read_bytes(), str(path), partial(cls.from_fields, path))
 
     def fields(self) -> dict[str, object]:
-        return self.release.fields() | {
+        stored = partial(unanchored, workspace=self.root)
+        return self.release.moved(stored).fields() | {
             "python": self.python,
             **({"cpu": self.cpu} if self.cpu != DEFAULT_CPU else {}),
             "pruned": self.pruned,
@@ -94,7 +130,10 @@ class Lane(NamedTuple):
             **({"replaced": [item._asdict() for item in self.replaced]} if self.replaced else {}),
             **({"constraints": self.constraints} if self.constraints else {}),
             **({"modules": self.modules} if self.modules else {}),
-            "runtime": [pin.fields() for pin in self.runtime],
+            **({"indexes": self.indexes} if self.indexes else {}),
+            **({"packages": self.packages} if self.packages else {}),
+            **({"loosened": self.loosened} if self.loosened else {}),
+            "runtime": [stored(pin).fields() for pin in self.runtime],
         }
 
     def render(self) -> bytes:
@@ -106,13 +145,13 @@ class Lane(NamedTuple):
 
     @property
     def target(self) -> Target:
-        runtime = self.pin_of(CUDA_RUNTIME)
+        runtime = next(filter(None, map(self.pin_of, CUDA_RUNTIMES)), None)
         cuda = ".".join(runtime.version.split(".")[:2]) if runtime else ""
         return Target(self.cpu, self.python, cuda)
 
     @property
     def root(self) -> Path:
-        return self.first_path.parents[len(LANES.parts)]
+        return _workspace_of(self.path)
 
     @property
     def first_path(self) -> Path:
@@ -147,8 +186,9 @@ class Lane(NamedTuple):
         return lock
 
     def pin_command(self, cpu: str) -> str:
-        wheel = self.release.wheel
-        return f"enginekiln pin {self.name} {wheel.name}=={wheel.version} --cpu {cpu}"
+        wheel, is_usual = self.release.wheel, self.release.is_on_an_index and not self.indexes
+        spec = f"{wheel.name}=={wheel.version}" if is_usual else self.name
+        return f"enginekiln pin {self.name} {spec} --cpu {cpu}"
 
     def require_one_cpu(self) -> None:
         for pin in (self.release.wheel, *self.runtime):
@@ -161,12 +201,26 @@ class Lane(NamedTuple):
     def pin_of(self, name: str) -> Pin | None:
         return next((pin for pin in self.runtime if pin.name == name), None)
 
+    def packages_for(self, name: str) -> Packages:
+        """The user's choices as they are locked, if this package's wheel must ask for them."""
+        if name not in (self.release.wheel.name, *self.loosened):
+            return {}
+        return {name: (pin := self.pin_of(name)) and pin.version for name in self.packages}
+
     def companion(self, name: str) -> tuple[Pin, Path]:
         """Its pin, and the folder of its series."""
-        name = find_engine(name).name
+        name = package_name(name)
         if pin := self.pin_of(name):
             return pin, companion_folders(self.patches).get(name, self.patches / name)
-        raise InputError(f"the runtime of {self.release} has no {name}. Remove its series.")
+        raise InputError(
+            f"the runtime of {self.release} has no {name}. Remove its series, or add the package "
+            f"with `enginekiln pin LANE LANE --with {name}`."
+        )
+
+
+def _workspace_of(lock: Path) -> Path:
+    folder = lock.parent.parent if lock.parent.name in PLATFORMS else lock.parent
+    return folder.parent.parent
 
 
 def later_path(first: Path, cpu: str) -> Path:
@@ -176,12 +230,6 @@ def later_path(first: Path, cpu: str) -> Path:
 def later_locks(first: Path) -> dict[str, Path]:
     """The files that exist, by CPU."""
     return {cpu: path for cpu in PLATFORMS if (path := later_path(first, cpu)).is_file()}
-
-
-def companion_folders(series: Path) -> dict[str, Path]:
-    """A series' subfolders that are named after an engine, by that engine's full name."""
-    folders = (path for path in sorted(series.glob("*")) if path.is_dir())
-    return {engine.name: path for path in folders if (engine := engine_named(path.name))}
 
 
 def workspace_root() -> Path | None:

@@ -10,18 +10,24 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
-from enginekiln.base.errors import InputError
-from enginekiln.base.reporting import note
+from enginekiln.base.errors import InputError, UsageError
+from enginekiln.base.reporting import note, warn
 from enginekiln.base.text import decode
 from enginekiln.engines import ENGINES
 from enginekiln.engines.source import SourceTree
-from enginekiln.fetch.pin import canonical_name
+from enginekiln.fetch.origins import install
+from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.fetch.pip_client import pip_client
 from enginekiln.fetch.transport import redact
-from enginekiln.lanes.lane import CUDA_RUNTIME, Lane, Release, Replacement
-from enginekiln.lanes.releases import best_wheel, open_release, runs_on
+from enginekiln.lanes.lane import CUDA_RUNTIME, CUDA_RUNTIMES, Lane, Release, Replacement
+from enginekiln.lanes.releases import base_wheel, best_wheel, named_file, open_release, runs_on
 from enginekiln.lanes.resolver import Policy, Resolution, UnresolvableError, resolve_requirements
+from enginekiln.lanes.specs import Spec
 from enginekiln.lanes.target import Target
+from enginekiln.lanes.wishes import Changes, stored
+from enginekiln.patches.requirements import applies, needs_of, with_extras
+from enginekiln.wheels.binaries import cuda_major_of
+from enginekiln.wheels.wheel import Wheel
 
 _COMPILER = ("nvidia-cuda-nvcc", "nvidia-cuda-cccl", "nvidia-cuda-crt", "nvidia-nvvm")
 # These carry the toolkit's own version. CCCL refuses a compiler and headers that differ in it.
@@ -32,48 +38,100 @@ _GRACE = timedelta(days=1)
 
 def pin_lane(
     path: Path,
-    release: Release,
-    target: Target,
+    spec: Spec,
     earlier: Lane | None = None,
     patched: Sequence[str] = (),
     first: Lane | None = None,
+    changes: Changes | None = None,
 ) -> Lane:
-    """The modules of an `earlier` lane stay, and so do its constraints if the release does.
+    """An `earlier` lane's modules and wishes stay, and so do its constraints if the release does.
 
     `patched` are the requirements that a series adds or changes. A lock for a further CPU
     takes the versions of the lane's `first` lock, wherever they fit.
     """
-    engine = release.wheel
-    Lane(path, release, target.python, (), (), {}, cpu=target.cpu).require_one_cpu()
-    earlier = earlier or first
+    release, target, earlier = spec.release, spec.target, earlier or first
+    wishes, engine = (changes or Changes()).over(earlier), release.wheel.name
+    if engine in wishes:
+        raise UsageError(f"{engine} is the lane's own package. Name its base as the SPEC.")
+    given = tuple(wish for wish in wishes.values() if isinstance(wish, Pin))
+    lane = Lane(path, release, target.python, (), given, {}, cpu=target.cpu, indexes=spec.indexes)
+    lane.require_one_cpu()
     constraints = earlier.constraints if earlier and str(earlier.release) == str(release) else {}
     if earlier and earlier.constraints and not constraints:
         note(f"the constraints for {earlier.release} are dropped: {', '.join(earlier.constraints)}")
     with open_release(release) as tree:
-        listed = map(Requirement, tree.wheel.header_values("METADATA", "Requires-Dist"))
-        needs = [need for need in listed if "extra" not in str(need.marker)]
+        needs, cuda = needs_of(tree.wheel), cuda_major_of(tree.wheel)
         known = tuple(f"{pin.name}=={pin.version}" for pin in first.runtime) if first else ()
-        preferred = known or _tested_versions(tree)
-        policy = Policy(
-            preferred,
-            _checked(constraints, path),
-            wheels_only=True,
-        )
-    wanted = [f"{engine.name}=={engine.version}"]
+        preferred = known or _installed_versions(release) or _tested_versions(tree)
+    policy = Policy(preferred, _checked(constraints, path), wheels_only=True, indexes=spec.indexes)
     if files := tuple(pip_client().constraints):
         note(f"pip's constraints bind this lock: {' '.join(map(redact, files))}")
-    policy = policy._replace(before=_release_date(wanted, target), constraint_files=files)
+    policy = policy._replace(before=_release_date(spec), constraint_files=files, given=given)
+    asked = [_requirement(name, wish, needs) for name, wish in wishes.items() if wish]
+    exempt = [text for text in patched if canonical_name(Requirement(text).name) not in wishes]
+    if release.is_on_an_index:
+        wanted = [f"{engine}=={release.version}"]
+        # That would also take a local version, whose requirements may differ.
+        policy = policy._replace(constraints=(*policy.constraints, f"{engine}==={release.version}"))
+    else:  # A plugin that requires it must get this one too.
+        wanted = [f"{engine} @ {base_wheel(release).absolute().as_uri()}"]
+        policy = policy._replace(given=(*given, release.wheel), overrides=tuple(wanted))
     # uv allows a pre-release only where a direct requirement names one.
-    wanted += [str(need) for need in needs if need.specifier.prereleases]
-    wanted += patched
-    locking = _Locking(needs, target, policy._replace(overrides=tuple(patched)))
-    pins, extras, _ = locking.with_one_toolkit(wanted, locking.resolve(wanted))
-    runtime = tuple(pin for pin in pins if pin.name != engine.name)
+    early = (need for need in needs if need.specifier.prereleases)
+    wanted += [str(need) for need in early if canonical_name(need.name) not in wishes]
+    wanted += [*exempt, *asked]
+    policy = policy._replace(overrides=(*policy.overrides, *exempt, *asked))
+    locking = _Locking([n for n in needs if canonical_name(n.name) not in wishes], target, policy)
+    found = locking.resolve(wanted)
+    users = {user for name in wishes for user in found.users.get(name, ())} - {engine}
+    if removed := [name for name, wish in wishes.items() if not wish]:
+        found = locking.without(removed, found, wanted, changes or Changes())
+    found = locking.with_one_toolkit(wanted, found, cuda)
+    runtime = tuple(pin for pin in found.pins if pin.name != engine)
     # FlashInfer compiles at run time, so it has nothing to prune.
     pruned = tuple(p.name for p in runtime if p.name in ENGINES and not p.file.endswith("-any.whl"))
-    replaced, modules = tuple(locking.replaced.values()), earlier.modules if earlier else ()
-    locked = Lane(path, release, target.python, pruned, runtime, extras, replaced, modules)
-    return locked._replace(constraints=constraints, cpu=target.cpu)
+    lane = lane._replace(
+        pruned=pruned, runtime=runtime, extras=found.extras, packages=stored(wishes)
+    )
+    return lane._replace(
+        replaced=tuple(locking.replaced.values()),
+        modules=earlier.modules if earlier else (),
+        constraints=constraints,
+        loosened=tuple(p.name for p in runtime if p.name in users and _clashes(p, lane)),
+    )
+
+
+def _requirement(name: str, wish: str | Pin, needs: list[Requirement]) -> str:
+    """With the extras that the engine asks for, as it takes the place of that requirement."""
+    if isinstance(wish, Pin):
+        return f"{with_extras(name, needs)} @ {named_file(wish).absolute().as_uri()}"
+    need = Requirement(wish)
+    return f"{with_extras(name, [*needs, need])}{need.specifier}"
+
+
+def _clashes(user: Pin, lane: Lane) -> bool:
+    """pip would refuse to install it beside what the user asked for."""
+    with Wheel(named_file(user)) as wheel:
+        needs = list(map(Requirement, wheel.header_values("METADATA", "Requires-Dist")))
+    extras = ["", *lane.extras.get(user.name, ())]
+    for need in needs:
+        name = canonical_name(need.name)
+        if name in lane.packages and any(applies(need, lane.python, lane.cpu, e) for e in extras):
+            pin = lane.pin_of(name)
+            if not (pin and need.specifier.contains(pin.version, prereleases=True)):
+                warn(f"{user.name} requires {need}. The bundle's copy of it will not, as you ask")
+                return True
+    return False
+
+
+def _installed_versions(release: Release) -> tuple[str, ...]:
+    """Those beside a base that comes from an environment, while that is still there."""
+    if release.wheel.origin != install.ORIGIN.name:
+        return ()
+    with suppress(InputError):
+        packages = install.installed_in(str(release.wheel.location).rpartition("#")[0])
+        return tuple(f"{name}=={package.version}" for name, package in packages.items())
+    return ()
 
 
 def _checked(constraints: Iterable[str], path: Path) -> tuple[str, ...]:
@@ -91,10 +149,14 @@ def _tested_versions(tree: SourceTree) -> tuple[str, ...]:
     return tuple(re.findall(r"(?m)^[\w.-]+==[\w.!]+", decode(file.data))) if file else ()
 
 
-def _release_date(engine: list[str], target: Target) -> datetime | None:
-    uploaded = resolve_requirements(engine, target, Policy(alone=True, wheels_only=True)).uploaded
-    if not uploaded:
-        note(f"the index gives no upload time for {engine[0]}, so newer packages count too")
+def _release_date(spec: Spec) -> datetime | None:
+    """Only an index has one. A source tree is newer than its binaries."""
+    if not spec.release.is_on_an_index:
+        return None
+    engine = f"{spec.release.wheel.name}=={spec.release.version}"
+    policy = Policy(alone=True, wheels_only=True, indexes=spec.indexes)
+    if not (uploaded := resolve_requirements([engine], spec.target, policy).uploaded):
+        note(f"the index gives no upload time for {engine}, so newer packages count too")
     return min(uploaded.values()) + _GRACE if uploaded else None
 
 
@@ -122,10 +184,33 @@ class _Locking:
             self.policy = self.policy._replace(before=None)
             return found
 
-    def with_one_toolkit(self, wanted: list[str], first: Resolution) -> Resolution:
-        """Add the compiler for torch's CUDA runtime, and hold the rest to its version."""
+    def without(
+        self, names: list[str], first: Resolution, wanted: list[str], changes: Changes
+    ) -> Resolution:
+        if absent := [name for name in names if name not in first.users and name in changes.wishes]:
+            raise InputError(
+                f"the runtime has no {absent[0]} to remove. Check the name. To undo --with, give "
+                "--reset."
+            )
+        never = tuple(f"{name} ; sys_platform == 'never'" for name in names)
+        self.policy = self.policy._replace(overrides=self.policy.overrides + never)
+        return self.resolve(wanted)
+
+    def with_one_toolkit(
+        self, wanted: list[str], first: Resolution, cuda: int | None
+    ) -> Resolution:
+        """Add the compiler for torch's CUDA runtime, and hold the rest to its version.
+
+        `cuda` is the major version that the base's binaries need.
+        """
         versions = {pin.name: pin.version for pin in first.pins}
-        if CUDA_RUNTIME not in versions:
+        own = next(filter(versions.__contains__, CUDA_RUNTIMES), None)
+        if own and cuda and Version(versions[own]).major != cuda:
+            raise InputError(
+                f"the base is built for CUDA {cuda}, and the indexes give it {own} "
+                f"{versions[own]}. Give --index the one that has torch's builds for CUDA {cuda}."
+            )
+        if own != CUDA_RUNTIME:  # pip has no nvcc for the older ones.
             return first
         runtime = f"{CUDA_RUNTIME}=={versions[CUDA_RUNTIME]}"
         series = "{}.{}.*".format(*Version(versions[CUDA_RUNTIME]).release)
@@ -148,17 +233,19 @@ class _Locking:
             exact = re.fullmatch(r"==([\w.!]+)", str(need.specifier))
             if not exact or name in self.replaced or f"{name}==" not in complaint:
                 continue
-            if version := _nearest_with_wheel(name, Version(exact[1]), self.target):
+            if version := _nearest_with_wheel(name, Version(exact[1]), self.target, self.policy):
                 reason = f"{exact[1]} has no wheel, and its sdist runs code while it installs"
                 self.replaced[name] = Replacement(name, exact[1], str(version), reason)
                 note(f"{name} {version} is locked, because {reason}")
         return len(self.replaced) > count
 
 
-def _nearest_with_wheel(name: str, version: Version, target: Target) -> Version | None:
+def _nearest_with_wheel(
+    name: str, version: Version, target: Target, policy: Policy
+) -> Version | None:
     """For a version with no wheel, the next one of the same minor release that has one."""
     files: dict[Version, list[str]] = {}
-    links = pip_client().links(name, [])
+    links = pip_client().including(policy.indexes).links(name, [])
     for link in (link for link in links if link.yanked is None and runs_on(link, target)):
         with suppress(InvalidWheelFilename, InvalidVersion):
             project, found, _, _ = parse_wheel_filename(link.file)

@@ -1,12 +1,11 @@
-"""Turns a lane's name, a release or a wheel's path into files on disk."""
+"""Finds a release on the indexes, and gives its files on disk."""
 
 import functools
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from packaging import tags
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -17,80 +16,63 @@ from enginekiln.base import atomic, document
 from enginekiln.base.derived import kept
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.folders import cache_folder
-from enginekiln.base.reporting import note, warn
-from enginekiln.engines import find_engine
+from enginekiln.base.reporting import note, say, warn
+from enginekiln.engines import engine_named
 from enginekiln.engines.engine import Engine
 from enginekiln.engines.sdist import index_sdist
 from enginekiln.engines.source import SourceTree, open_tree
 from enginekiln.fetch import store
 from enginekiln.fetch.index_page import Link
-from enginekiln.fetch.origins import origins
-from enginekiln.fetch.origins.origin import Origin
 from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.fetch.pip_client import is_remote, pip_client
-from enginekiln.lanes.lane import Lane, Release, all_locks, find_lane
-from enginekiln.lanes.platforms import PLATFORMS, installs_on
+from enginekiln.lanes.grafting import SOURCES, graft
+from enginekiln.lanes.lane import Release, all_locks
+from enginekiln.lanes.platforms import PLATFORMS
 from enginekiln.lanes.target import Target
-from enginekiln.wheels.wheel import Wheel, WheelName
+from enginekiln.wheels.wheel import Wheel
 
 _OLDEST_GLIBC, _NEWEST_GLIBC = 5, 39
-_BRIEF_SECONDS = 5
 
 
-class Spec(NamedTuple):
-    release: Release
-    target: Target
-    lane: Lane | None = None
-    patches: Path | None = None  # The lane's series for it.
-
-
-def resolve(spec: str, target: Target) -> Spec:
-    """A lane has its own target. So has a wheel its CPU, and a lane with no lock for this one."""
-    for origin in reversed(origins().values()):
-        if origin.spec and (match := re.fullmatch(origin.spec, spec, re.S)):
-            wheel = _wheel_at(origin, match[1])
-            cpus = (cpu for cpu in (target.cpu, *PLATFORMS) if installs_on(wheel.file, cpu))
-            return Spec(Release(wheel), target._replace(cpu=next(cpus, target.cpu)))
-    if not re.search(r"[=<>~@]", spec):
-        name, _, companion = spec.partition("/")
-        lane = find_lane(name)
-        lane = lane.lock_for(target.cpu) or lane
-        if companion:
-            pin, folder = lane.companion(companion)
-            return Spec(Release(pin), lane.target, lane, folder)
-        return Spec(lane.release, lane.target, lane, lane.patches)
-    match = re.fullmatch(r"\s*([\w.-]+)\s*==\s*([^\s*,]+)\s*", spec)
-    if not match:
-        raise UsageError(f"{spec!r} is not one exact release. Write it like vllm==0.28.0")
-    return Spec(find_release(find_engine(match[1]), match[2], target), target)
-
-
-def find_release(engine: Engine, version_text: str, target: Target) -> Release:
+def find_release(
+    name: str, version_text: str, target: Target, indexes: Sequence[str] = ()
+) -> Release:
+    """`indexes` are searched before the user's own."""
     try:
         version = Version(version_text)
     except InvalidVersion:
         raise UsageError(f"{version_text!r} is not a version. Write it like 0.28.0") from None
-    for lane in all_locks():
-        pin = lane.release.wheel
-        if (pin.name, Version(pin.version), lane.target[:2]) == (engine.name, version, target[:2]):
+    for lane in () if indexes else all_locks():
+        pin, is_usual = lane.release.wheel, lane.release.is_on_an_index and not lane.indexes
+        if is_usual and (pin.name, Version(pin.version), lane.target[:2]) == (
+            name,
+            version,
+            target[:2],
+        ):
             return lane.release
-    pip = pip_client()
-    question = repr((engine.name, str(version), *target[:2], pip.indexes, pip.find_links))
+    pip = pip_client().including(indexes)
+    question = repr((name, str(version), *target[:2], pip.indexes, pip.find_links))
     answer = cache_folder() / "releases" / hashlib.sha256(question.encode()).hexdigest()
     # Files are added to a release and withdrawn, so the last answer only stands in for an index
     # that gives none. With one at hand, no index is worth a long wait.
     last = _last_answer(answer)
     at_hand = [pin for pin in last or () if pin]
     if at_hand and all(store.stored_path(pin.sha256).is_file() for pin in at_hand):
-        timeout = min(pip.transport.timeout, _BRIEF_SECONDS)
-        pip = pip._replace(transport=pip.transport._replace(retries=0, timeout=timeout))
+        pip = pip._replace(transport=pip.transport.brief())
     else:
         at_hand = []
     failures: list[str] = []
-    listed = list(pip.links(engine.name, failures))
+    places: dict[str, str | None] = {}  # The index that a file's pin names.
+    listed: list[Link] = []
+    for index in indexes:
+        listed += pip._replace(indexes=[index], find_links=[]).links(name, failures)
+        places = {link.file: index for link in listed} | places
+    others = [index for index in pip.indexes if index not in indexes]
+    listed += pip._replace(indexes=others).links(name, failures)
     if failures:
         listed += (Link(pin.file, "", pin.sha256) for pin in at_hand)
-    links = _choose_files(listed, engine, version, target, failures)
+        places = {pin.file: pin.location for pin in at_hand} | places
+    links = _choose_files(listed, name, version, target, failures, places.keys())
     if failures:
         instead = (
             "its last answer is used" if not all(link.url for link in links) else "it is skipped"
@@ -99,7 +81,10 @@ def find_release(engine: Engine, version_text: str, target: Target) -> Release:
     if (reason := links[0].yanked) is not None:
         warn(f"{links[0].file} was withdrawn from the index: {reason or 'it gives no reason'}")
     spelled = str(parse_wheel_filename(links[0].file)[1])
-    pins = (Pin(engine.name, spelled, link.file, link.sha256 or "") for link in links)
+    pins = (
+        Pin(name, spelled, link.file, link.sha256 or "", location=places.get(link.file))
+        for link in links
+    )
     release = Release(*map(store.hashed, pins))
     if release != last and all(link.sha256 or is_remote(link.url) for link in links):
         atomic.write_bytes(answer, document.render(release.fields()))
@@ -112,18 +97,18 @@ def _last_answer(path: Path) -> Release | None:
     return None
 
 
-def companion_release(spec: Spec, name: str) -> Release:
-    """The lane's pin, or else the one that the engine asks for."""
-    if spec.lane:
-        return Release(spec.lane.companion(name)[0])
-    with Wheel(named_file(spec.release.wheel)) as wheel:
+def pinned_companion(
+    release: Release, name: str, target: Target, indexes: Sequence[str]
+) -> Release | None:
+    """The release of another package, if this one asks for it exactly."""
+    with Wheel(base_wheel(release)) as wheel:
         needs = "\n".join(wheel.header_values("METADATA", "Requires-Dist"))
-    for needed, version in re.findall(r"^([\w.-]+)(?:\[.*\])? *== *([\w.]+)", needs, re.M):
+    for needed, version in re.findall(
+        r"^([\w.-]+)(?:\[.*\])? *== *([\w.+]+) *(?:;|$)", needs, re.M
+    ):
         if canonical_name(needed) == name:
-            return find_release(find_engine(name), version, spec.target)
-    raise InputError(
-        f"{spec.release} pins no version of {name}. Check that series alone, against {name}==X."
-    )
+            return find_release(name, version, target, indexes)
+    return None
 
 
 def cached_releases(engine: Engine) -> list[Release]:
@@ -165,22 +150,37 @@ def runs_on(link: Link, target: Target) -> bool:
 
 
 def _choose_files(
-    listed: list[Link], engine: Engine, version: Version, target: Target, failures: list[str]
+    listed: list[Link],
+    name: str,
+    version: Version,
+    target: Target,
+    failures: list[str],
+    preferred: Collection[str],
 ) -> list[Link]:
     """The wheel, and any sdist. A withdrawn file counts only if there is no other."""
-    wheels: dict[str, Link] = {}
+    by_version: dict[Version, dict[str, Link]] = {}
     sdists = []
-    versions = set()
+    uses_sdist = (engine := engine_named(name)) and engine.uses_sdist
     for link in listed:
         with suppress(ValueError):  # Not the name of a package's file.
-            if link.file.endswith(".tar.gz") and engine.uses_sdist:
-                if parse_sdist_filename(link.file) == (engine.name, version):
-                    sdists.append(link)
-            elif (named := parse_wheel_filename(link.file))[0] == engine.name:
-                if link.yanked is None:
-                    versions.add(named[1])
-                if named[1] == version:
-                    wheels.setdefault(link.file, link)
+            if link.file.endswith(".tar.gz") and uses_sdist:
+                sdists += [link] if parse_sdist_filename(link.file)[0] == name else []
+            elif (named := parse_wheel_filename(link.file))[0] == name:
+                by_version.setdefault(named[1], {}).setdefault(link.file, link)
+    versions = [
+        v for v, links in by_version.items() if any(x.yanked is None for x in links.values())
+    ]
+    # As for pip, 1.0 also means 1.0+cu129.
+    meant = [v for v in by_version if version in (v, Version(v.public))]
+    version = max(
+        meant,
+        key=lambda v: (any(file in preferred for file in by_version[v]), v == version, v),
+        default=version,
+    )
+    wheels = by_version.get(version, {})
+    # A build for another CUDA has the release's sources, and any other local version may not.
+    own = Version(version.public) if re.fullmatch(r"cu\d+", version.local or "") else version
+    sdists = [link for link in sdists if parse_sdist_filename(link.file)[1] in (version, own)]
     usable = [file for file, link in wheels.items() if runs_on(link, target)]
     offered = [file for file in usable if wheels[file].yanked is None]
     if best := best_wheel(offered, target) or best_wheel(usable, target):
@@ -194,17 +194,8 @@ def _choose_files(
         f"The newest releases are: {newest}" if newest else "See `pip config list`.",
     ]
     raise InputError(
-        f"no configured index has a wheel of {engine.name} {version} for {target}.\n"
-        + "\n".join(hints)
+        f"no configured index has a wheel of {name} {version} for {target}.\n" + "\n".join(hints)
     )
-
-
-def _wheel_at(origin: Origin, location: str) -> Pin:
-    file = location.rpartition("/")[2]
-    name = WheelName.parse(file)
-    pin = Pin(find_engine(name.distribution).name, name.version, file, "")
-    found = store.hashed(pin._replace(origin=origin.name, location=location))
-    return found if origin.portable else pin._replace(sha256=found.sha256)
 
 
 @functools.cache
@@ -213,9 +204,10 @@ def _own_digest() -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
-def derived_folder(pin: Pin) -> Path:
-    """For what is made from a pinned file. Any change to this tool starts a new folder."""
-    digest = hashlib.sha256(f"{pin.sha256} {pin.file} {_own_digest()}".encode())
+def derived_folder(*pins: Pin | None) -> Path:
+    """For what is made from pinned files. Any change to this tool starts a new folder."""
+    files = " ".join(f"{pin.sha256} {pin.file}" for pin in pins if pin)
+    digest = hashlib.sha256(f"{files} {_own_digest()}".encode())
     return cache_folder() / "derived" / digest.hexdigest()[:32]
 
 
@@ -228,7 +220,23 @@ def named_file(pin: Pin) -> Path:
     return path
 
 
+def base_wheel(release: Release) -> Path:
+    if not (release.source and release.sdist):
+        return named_file(release.wheel)
+    pins = release.wheel, release.sdist, release.source
+
+    def make(folder: Path) -> None:
+        say(f"Laying {release} over the binaries of {release.wheel.file}")
+        binaries, built_from, source = map(named_file, pins)
+        graft(binaries, built_from, source, release.version, folder)
+
+    return next(kept(derived_folder(*release) / "base", make).glob("*.whl"))
+
+
 def open_release(release: Release) -> AbstractContextManager[SourceTree]:
+    if release.source:
+        wheel = base_wheel(release)
+        return open_tree(wheel, wheel.with_name(SOURCES))
     indexed = None
     if sdist := release.sdist:
         path = derived_folder(sdist) / "sdist.zip"

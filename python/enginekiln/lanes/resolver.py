@@ -7,6 +7,7 @@ import sys
 import tempfile
 import urllib.parse
 from datetime import datetime
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,15 +15,19 @@ import tomllib
 
 from enginekiln.base.document import Fields
 from enginekiln.base.errors import InputError
-from enginekiln.fetch import store
+from enginekiln.fetch import access, store
 from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.pip_client import PipClient, is_remote, pip_client
+from enginekiln.fetch.transport import redact
 from enginekiln.lanes.platforms import find_platform
 from enginekiln.lanes.releases import best_wheel
 from enginekiln.lanes.target import Target
 
 # uv's other variables choose indexes and versions, which is for pip's settings and the policy.
 _UV_SETTINGS = ("UV_CACHE_DIR", "UV_NO_CACHE", "UV_CONCURRENT_", "UV_HTTP_", "UV_KEYRING_")
+
+# A package, its extras, its version unless it is a file, and the comments below it.
+_ENTRY = r"^([\w.-]+)(?:\[(.*)\])?(?:==([^\s;]+)| @ ).*\n((?: +#.*\n)*)"
 
 
 class UnresolvableError(InputError):
@@ -39,12 +44,15 @@ class Policy(NamedTuple):
     wheels_only: bool = False
     alone: bool = False  # Without what the requirements need.
     constraint_files: tuple[str, ...] = ()  # Their addresses.
+    indexes: tuple[str, ...] = ()  # Searched before the user's own.
+    given: tuple[Pin, ...] = ()  # Wheels on no index, which the requirements name as files.
 
 
 class Resolution(NamedTuple):
     pins: list[Pin]
     extras: dict[str, list[str]]
     uploaded: dict[str, datetime]  # For the packages whose index says so.
+    users: dict[str, list[str]]  # The packages that require each one.
 
 
 def resolve_requirements(requirements: list[str], target: Target, policy: Policy) -> Resolution:
@@ -66,29 +74,47 @@ def resolve_requirements(requirements: list[str], target: Target, policy: Policy
         ]
         both = ["--only-binary=:all:"] if policy.wheels_only else []
         # Only this format has the extras, and only the other one has the files.
-        listed = _compile(requirements, target, [*options, *both, "--no-strip-extras", "--refresh"])
-        if direct := re.search(r"^([\w.-]+)(?:\[.*\])? @ ", listed, re.M):
-            raise InputError(
-                f"a requirement or a constraint names {direct[1]} by its address, and a lock holds "
-                "only an index's files. Name its version, and add the place to pip's find-links."
-            )
-        chosen = re.findall(r"^([\w.-]+)(?:\[(.*)\])?==([^\s;]+)", listed, re.M)
-        exact = [f"{name}=={version}" for name, _, version in chosen]
-        lock = _compile(exact, target, [*both, "--no-deps", "--format=pylock.toml"])
-    files = [(package, _file_of(package, target)) for package in tomllib.loads(lock)["packages"]]
+        options += [*both, "--no-strip-extras", "--refresh", "--emit-index-annotation"]
+        listed = _compile(requirements, target, policy, options)
+        entries = re.findall(_ENTRY, listed, re.M)
+        given = {pin.name: pin for pin in policy.given}
+        for name, _, version, _ in entries:
+            if not version and name not in given:
+                raise InputError(
+                    f"a requirement or a constraint names {name} by its address. Name its version, "
+                    "or give `enginekiln pin` its wheel with --with."
+                )
+        exact = [f"{name}=={version}" for name, _, version, _ in entries if version]
+        lock = _compile(exact, target, policy, [*both, "--no-deps", "--format=pylock.toml"])
+    packages = tomllib.loads(lock).get("packages", [])
+    files = [(package, _file_of(package, target)) for package in packages]
+    notes = {
+        name: re.findall(r"# +(?:via |from )?(\S+)$", text, re.M) for name, *_, text in entries
+    }
+    pins = [_pin_of(p, file, _index_of(notes[p["name"]], policy)) for p, file in files]
     return Resolution(
-        [_pin_of(package, file) for package, file in files],
-        {name: extras.replace(" ", "").split(",") for name, extras, _ in chosen if extras},
+        sorted([*pins, *(pin for name, pin in given.items() if name in notes)], key=itemgetter(0)),
+        {name: extras.replace(" ", "").split(",") for name, extras, *_ in entries if extras},
         {p["name"]: file["upload-time"] for p, file in files if "upload-time" in file},
+        {name: [word for word in words if word in notes] for name, words in notes.items()},
     )
 
 
-def _environment(pip: PipClient) -> dict[str, str]:
+def _index_of(notes: list[str], policy: Policy) -> str | None:
+    """Only a lane's own is recorded, never one of the user's settings."""
+    named = {redact(word).rstrip("/") for word in notes}
+    return next((index for index in policy.indexes if index.rstrip("/") in named), None)
+
+
+def _environment(pip: PipClient, own: tuple[str, ...]) -> dict[str, str]:
     """pip's settings in uv's words. Any user could read a login on the command line."""
     transport = pip.transport
     # A lock is for other machines too, so this one's local folders stay out if there is a choice.
     remote = list(filter(is_remote, pip.indexes))
-    indexes = [index.replace(" ", "%20") for index in remote or pip.indexes]
+    # uv asks its main index last.
+    usual = remote or pip.indexes
+    ordered = [*usual[:1], *map(access.with_login, own), *usual[1:]]
+    indexes = [index.replace(" ", "%20") for index in ordered]
     places = filter(is_remote, pip.find_links) if remote else pip.find_links
     bundle = "SSL_CERT_DIR" if os.path.isdir(transport.ca_bundle or "") else "SSL_CERT_FILE"
     settings = {
@@ -113,7 +139,7 @@ def _environment(pip: PipClient) -> dict[str, str]:
     return patience | inherited | {name: value for name, value in settings.items() if value}
 
 
-def _compile(requirements: list[str], target: Target, options: list[str]) -> str:
+def _compile(requirements: list[str], target: Target, policy: Policy, options: list[str]) -> str:
     pip = pip_client()
     manylinux = f"{target.cpu}-manylinux_{target.glibc.replace('.', '_')}"
     platform = find_platform(target.cpu).uv_name or manylinux
@@ -122,12 +148,12 @@ def _compile(requirements: list[str], target: Target, options: list[str]) -> str
         *(f"--python={sys.executable}", f"--python-version={target.python}"),
         *(f"--python-platform={platform}", "--index-strategy=unsafe-best-match"),
         *(f"--allow-insecure-host={host}" for host in pip.transport.unverified_hosts),
-        *([] if pip.indexes else ["--no-index"]),
+        *([] if pip.indexes or policy.indexes else ["--no-index"]),
     ]
     result = subprocess.run(
         [*command, *options],
         input="\n".join(requirements),
-        env=_environment(pip),
+        env=_environment(pip, policy.indexes),
         capture_output=True,
         text=True,
         check=False,
@@ -136,10 +162,10 @@ def _compile(requirements: list[str], target: Target, options: list[str]) -> str
         said = re.sub(r"(?m)^warning: .*\n", "", result.stderr).strip()
         if "matching platform tag" in " ".join(said.split()):
             said += (
-                f"\nThat package has no wheel for {target}. Put one where pip's find-links "
-                "points, remove the requirement with a patch, or pin another release."
+                f"\nThat package has no wheel for {target}. Give `pin` one with --with, "
+                "leave the package out with --remove, or pin another release."
             )
-        raise UnresolvableError(f"cannot resolve {requirements[0]}:\n{said}")
+        raise UnresolvableError(f"cannot resolve {requirements[0].partition(' @ ')[0]}:\n{said}")
     return result.stdout
 
 
@@ -156,7 +182,8 @@ def _file_of(package: Fields, target: Target) -> Fields:
     return chosen
 
 
-def _pin_of(package: Fields, file: Fields) -> Pin:
+def _pin_of(package: Fields, file: Fields, index: str | None) -> Pin:
     """Where the index gives another kind of hash, or none, the file is read."""
     sha256 = file.get("hashes", {}).get("sha256", "").lower()
-    return store.hashed(Pin(package["name"], package["version"], _file_name(file), sha256))
+    pin = Pin(package["name"], package["version"], _file_name(file), sha256, location=index)
+    return store.hashed(pin)

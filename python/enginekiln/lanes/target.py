@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from enginekiln.base.host import DEFAULT_CPU
-from enginekiln.gpu.arch import ARCHITECTURES, Arch, parse_arch
+from enginekiln.gpu.arch import ARCHITECTURES, Arch, parse_archs
 from enginekiln.lanes.platforms import find_platform
 from enginekiln.lanes.platforms.platform import Toolchain
 
@@ -21,10 +21,10 @@ class Target(NamedTuple):
     def parse(cls, text: str) -> "Target":
         """As Bazel's rules write it: `x86_64/3.12/13.0/sm89,sm120`."""
         cpu, python, cuda, archs = text.split("/")
-        return cls(cpu, python, cuda, tuple(map(parse_arch, archs.split(","))))
+        return cls(cpu, python, cuda, parse_archs(archs))
 
-    def on(self, arch: Arch) -> "Target":
-        return self._replace(archs=(arch,))
+    def on(self, *archs: Arch) -> "Target":
+        return self._replace(archs=archs)
 
     @property
     def arch(self) -> Arch:

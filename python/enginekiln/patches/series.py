@@ -13,7 +13,7 @@ from enginekiln.base.document import FORMAT
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import warn
 from enginekiln.base.text import decode_saved, encode
-from enginekiln.engines import engine_named
+from enginekiln.engines import engine_named, package_name
 from enginekiln.patches.diff import Diff
 from enginekiln.patches.diff_reader import read_diff
 
@@ -117,13 +117,31 @@ def comments_out(line: str, name: str) -> bool:
     return name in line and bool(re.match(rf"\s*#[#\s]*(\./)?{re.escape(name)}([\s:,;/]|$)", line))
 
 
+def _is_a_packages(folder: Path) -> bool:
+    return bool(engine_named(folder.name)) or (folder / "series").is_file()
+
+
+def companion_folders(folder: Path) -> dict[str, Path]:
+    """The subfolders that hold other packages' series, by each package's name in a lock."""
+    found = [
+        path for path in sorted(folder.glob("[!.]*")) if path.is_dir() and _is_a_packages(path)
+    ]
+    series = folder / "series"
+    lines = decode_saved(series.read_bytes(), series).splitlines() if series.is_file() else []
+    return {
+        package_name(path.name): path
+        for path in found
+        if engine_named(path.name) or not any(comments_out(line, path.name) for line in lines)
+    }
+
+
 def strays(folder: Path) -> Iterator[str]:
     """What looks like a patch and is not read: it has another suffix, or is in a subfolder."""
     for path in sorted(folder.glob("[!.]*")):
         if not path.is_dir():
             if re.search(_OTHER_SUFFIXES, path.name):
                 yield path.name
-        elif not engine_named(path.name):  # Not a companion's series.
+        elif not _is_a_packages(path):
             for parent, folders, files in os.walk(path):
                 folders[:] = sorted(name for name in folders if name[0] != ".")
                 for name in sorted(files):
@@ -133,7 +151,10 @@ def strays(folder: Path) -> Iterator[str]:
 
 
 def _where_patches_go(shown: str) -> str:
-    return f"To apply it, put it directly in {shown} as a .patch file."
+    return (
+        f"To apply it, put it directly in {shown} as a .patch file. Another package's patches need "
+        "a folder with its name, and a `series` of their own."
+    )
 
 
 def entry_of(line: str, where: str) -> str:

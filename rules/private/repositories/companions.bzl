@@ -1,15 +1,16 @@
 """The runtime packages that a lane prunes, patches or prebuilds modules for."""
 
-load("//rules/private:architectures.bzl", "ARCHITECTURES")
+load("//rules/private:architectures.bzl", "ARCHITECTURES", "CHOICES", "SEVERAL")
 load("//rules/private:cpus.bzl", "host_cpu", "lane_prefix")
-load(":download.bzl", "abandon", "download", "try_python", "watch_python")
+load(":download.bzl", "download")
 load(":lane_lock.bzl", "has_lock", "read_lock")
-load(":release.bzl", "runtime_of")
+load(":release.bzl", "ask_python", "call", "runtime_of")
 load(":series.bzl", "build_file", "series_target")
 
 _RULES = {
     "engine_release.bzl": "engine_release",
     "engine_wheels.bzl": "wheels_of",
+    "joined_modules.bzl": "joined_modules",
     "patch_series.bzl": "patch_series",
     "prebuilt_modules.bzl": "prebuilt_modules",
     "seed_wheel.bzl": "seed_wheel",
@@ -19,8 +20,12 @@ _RULES = {
 def _modules_targets(package, by_arch):
     text = ""
     for arch, fields in by_arch.items():
-        fields = fields | {"arch": arch, "name": "%s_modules_%s" % (package, arch), "plan": package + "_overlay", "tools": [":tools"]}
-        text += "prebuilt_modules(%s)\n" % ", ".join(["%s = %r" % field for field in fields.items()])
+        common = {"arch": arch, "name": "%s_modules_%s" % (package, arch), "plan": package + "_overlay"}
+        if arch == SEVERAL and fields["own_wheel"]:
+            parts = ["%s_modules_%s" % (package, one) for one in ARCHITECTURES]
+            text += call("joined_modules", common | {"own_wheel": fields["own_wheel"], "parts": parts})
+        else:
+            text += call("prebuilt_modules", fields | common | {"tools": [":tools"]})
     return text
 
 def _companions_repository_impl(ctx):
@@ -30,24 +35,23 @@ def _companions_repository_impl(ctx):
     runtime = {pin.get("name"): pin for pin in lane.get("runtime", [])}
     patches = ctx.workspace_root.get_child(ctx.attr.patches)
     ctx.watch(patches)
-    entries = patches.readdir(watch = "yes") if patches.is_dir else []
-    folders = [path.basename for path in entries if path.is_dir and not path.basename.startswith(".")]
-    patched = {folder + "-python" if folder + "-python" in runtime else folder: folder for folder in folders}
-    watch_python(ctx)
-    answer = try_python(ctx, ["-m", "enginekiln.build.prebuilt.choice", ctx.workspace_root.get_child(file)])
-    if answer.return_code:
-        return abandon(ctx, answer.stderr.strip().removeprefix("error: "))
-    tools, modules, seed = json.decode(answer.stdout)
-    names = sorted({name: None for name in lane.get("pruned", []) + patched.keys() + [n for n in modules if n in runtime]})
-    for name in names:
-        if name not in runtime:
-            return abandon(ctx, "%s/%s names no package of the lane's runtime. Rename or remove it." % (ctx.attr.patches, name))
+    for path in patches.readdir(watch = "yes") if patches.is_dir else []:
+        if path.is_dir or path.basename == "series":  # They decide which folders hold a series.
+            ctx.watch(path.get_child("series") if path.is_dir else path)
+    lock = ctx.workspace_root.get_child(file)
+    described = ask_python(ctx, ["enginekiln.actions", "describe_lane", lock, patches])
+    prebuilt = described and ask_python(ctx, ["enginekiln.build.prebuilt.choice", lock])
+    if not prebuilt:
+        return None
+    (chosen, patched), (tools, modules, seed), loosened = described, prebuilt, lane.get("loosened", [])
+    names = sorted({name: None for name in lane.get("pruned", []) + loosened + patched.keys() + [n for n in modules if n in runtime]})
     if not download(ctx, [runtime[name] for name in names + tools], file):
         return None
     text = "filegroup(name = 'tools', srcs = %r)\n" % ([runtime[tool]["file"] for tool in tools] + ["@enginekiln_ninja//:files"])
     for name in names:
         text += series_target(ctx, name + "_series", "%s/%s" % (ctx.attr.patches, patched.get(name, name)))[0]
-        text += "engine_release(name = %r, wheel = %r, runtime = %r)\n" % (name, runtime[name]["file"], runtime_of(lane))
+        pinned = {"name": name, "runtime": runtime_of(lane), "wheel": runtime[name]["file"]}
+        text += call("engine_release", pinned | (chosen if name in loosened else {}))
         text += "wheels_of(%r, %r, %r, %r, modules = %r)\n" % (name, name, name + "_series", ctx.attr.cpu, name + "_modules_" if name in modules else None)
     prefix = lane_prefix(ctx.attr.lane, ctx.attr.cpu)
     release, series = ["@%s_%s//:%s" % (prefix, part, part) for part in ["release", "series"]]
@@ -67,7 +71,7 @@ def _companions_repository_impl(ctx):
         if name not in runtime:  # The engine's own.
             text += "wheel_plan(name = %r, release = %r, series = %r)\n" % (name + "_overlay", release, series)
             outputs.append(name + "_modules_")
-    for arch in ARCHITECTURES:
+    for arch in CHOICES:
         text += "filegroup(name = %r, srcs = %r)\n" % (arch, [prefix + arch for prefix in outputs])
     return build_file(ctx, _RULES, text)
 

@@ -91,7 +91,7 @@ def download(ctx, pins, source, folder = "."):
     ctx.report_progress("Downloading %d files" % len(missing))
     ctx.file("request.json", json.encode({"format": _FORMAT, "packages": missing}))
     result = ctx.execute(
-        [_host_python(ctx), "-B", "-m", "enginekiln.fetch", "request.json", "answer.txt", str(source)],
+        [_host_python(ctx), "-B", "-m", "enginekiln.fetch", "request.json", "answer.txt", str(source), ctx.workspace_root],
         environment = {"PYTHONPATH": str(python_root(ctx))},
         quiet = False,
         timeout = 24 * 3600,

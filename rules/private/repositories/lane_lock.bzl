@@ -4,7 +4,7 @@ load("//rules/private:cpus.bzl", "DEFAULT_CPU")
 load(":download.bzl", "abandon", "read_document")
 
 def _release(lock):
-    wheel = lock.get("wheel", {})
+    wheel = lock.get("source") or lock.get("wheel", {})
     return "%s==%s" % (wheel.get("name"), wheel.get("version"))
 
 def _file(lane, cpu = None):
@@ -30,7 +30,8 @@ def read_lock(ctx, lane, cpu):
     first = read_document(ctx, ctx.workspace_root.get_child(_file(lane)))
     if not first or first.get("cpu", DEFAULT_CPU) == cpu:
         return _file(lane), first
-    file, fix = _file(lane, cpu), "`enginekiln pin %s %s --cpu %s`" % (lane, _release(first), cpu)
+    spec = lane if "source" in first or "indexes" in first else _release(first)
+    file, fix = _file(lane, cpu), "`enginekiln pin %s %s --cpu %s`" % (lane, spec, cpu)
     if not has_lock(ctx, lane, cpu):
         return file, abandon(ctx, "the lane %s has no lock for %s. Add one with %s." % (lane, cpu, fix))
     lock = read_document(ctx, ctx.workspace_root.get_child(file))

@@ -21,7 +21,7 @@ LIBRARY = "vllm/_C.abi3.so"
 def wheels(tmp_path):
     upstream = toy.publish(tmp_path)
     with Wheel(upstream) as wheel:
-        pruned = prune_wheel(wheel, SM120, tmp_path / "pruned")
+        pruned = prune_wheel(wheel, (SM120,), tmp_path / "pruned")
     with Wheel(pruned) as wheel:
         built = patch_wheel(wheel, Overlay("p1", None, [], {}), {}, tmp_path / "built")
     return upstream, pruned, built

@@ -110,7 +110,7 @@ def test_a_package_with_no_wheel_for_the_cpu_is_named(project, need):
     release(project, needs=[need])
     offer(project, "lonely", "1", ["x86_64"])
     said = project.run("pin", "toy", "vllm==9.0", "--cpu=aarch64", expect=1).stderr
-    assert all(word in said for word in ("lonely", "Linux aarch64", "find-links")), said
+    assert all(word in said for word in ("lonely", "Linux aarch64", "--remove")), said
     assert not (project.root / "third_party").exists()
 
 

@@ -3,9 +3,9 @@ import subprocess
 import sys
 
 import pytest
-from support import nvml
+from support import fatbins, nvml
 from support.runfiles import install
-from support.toy import Project
+from support.toy import Project, members
 
 BY_BUS = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
@@ -15,6 +15,16 @@ def site(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("project"))
     project.write_series()
     return install(project.build(), project.root / "site")
+
+
+def import_on(site, gpus, variables):
+    return subprocess.run(
+        [sys.executable, "-c", nvml.program(gpus, "import vllm")],
+        env={"PYTHONPATH": f"{site}:{os.environ['PYTHONPATH']}"} | variables,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
 
 
 @pytest.mark.parametrize(
@@ -36,12 +46,20 @@ def site(tmp_path_factory):
     ],
 )
 def test_import_on_other_gpus(site, gpus, variables, code, message):
-    result = subprocess.run(
-        [sys.executable, "-c", nvml.program(gpus, "import vllm")],
-        env={"PYTHONPATH": f"{site}:{os.environ['PYTHONPATH']}"} | variables,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+    result = import_on(site, gpus, variables)
     assert result.returncode == code, result.stderr
     assert message in result.stderr if message else not result.stderr
+
+
+def test_a_wheel_for_several_has_the_code_of_each_and_takes_each(project):
+    project.write_series()
+    wheel = project.build(arch="12.0, sm_89")
+    assert "+sm89.sm120.stock-" in wheel.name
+    wheels = (wheel, project.build(arch="sm89"), project.build(arch="sm120"))
+    both, *own = (fatbins.targets_in(members(path)["vllm/_C.abi3.so"]) for path in wheels)
+    assert sorted(both) == sorted([*own[0], *own[1]]) == ["compute_80", "sm_120", "sm_80", "sm_80"]
+    site = install(wheel, project.root / "site")
+    for gpus, complaint in (([89], ""), ([120, 89], ""), ([80], "for sm89 and sm120 only")):
+        result = import_on(site, gpus, {})
+        assert (bool(result.returncode), bool(result.stderr)) == (bool(complaint),) * 2
+        assert complaint in result.stderr

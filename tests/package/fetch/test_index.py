@@ -137,7 +137,7 @@ def indexes(site, monkeypatch):
 
 def release(version="9.0"):
     """As a build gets it: each file's name and bytes."""
-    pins = filter(None, find_release(find_engine("vllm"), version, Target()))
+    pins = filter(None, find_release("vllm", version, Target()))
     return {pin.file: store.fetch(pin).read_bytes() for pin in pins}
 
 
@@ -199,7 +199,7 @@ def test_the_latest_build_wins_unless_it_was_withdrawn(indexes, capsys):
 def test_a_version_finds_its_sdist_however_it_is_spelled(indexes):
     indexes[0].offer(WHEEL)
     indexes[0].offer(SDIST)
-    spelled = [find_release(find_engine("vllm"), version, Target()) for version in ("9", "9.0.0")]
+    spelled = [find_release("vllm", version, Target()) for version in ("9", "9.0.0")]
     assert {(found.wheel.version, found.sdist.file) for found in spelled} == {("9.0", SDIST)}
 
 

@@ -38,14 +38,14 @@ def test_pruning_keeps_what_the_driver_could_pick_and_moves_no_container(contain
             runnable = [t for t in targets if str(arch)[2:] in RUNS_ON[t].split()]
             expected.append([t for t in runnable if t.startswith("sm")] or runnable)
         data = bytearray(original)
-        assert fatbin.prune(data, arch, "x.so") == (expected != containers)
+        assert fatbin.prune(data, (arch,), "x.so") == (expected != containers)
         assert fatbins.targets_in(data) == [target for kept in expected for target in kept]
         assert len(data) == len(original)
         offset = 64
         for targets, kept in zip(containers, expected, strict=True):
             assert data.startswith(fatbins.container(kept), offset)
             offset += len(fatbins.container(targets))
-        assert not fatbin.prune(data, arch, "x.so")
+        assert not fatbin.prune(data, (arch,), "x.so")
 
 
 @pytest.mark.parametrize("offset", [64, 72, 64 + 16 + 8, 0x29])
@@ -53,7 +53,7 @@ def test_damaged_gpu_code_is_refused(offset):
     data = bytearray(fatbins.library(["sm_80"]))
     data[offset] = 0xFF
     with pytest.raises(InputError, match=r"GPU code of x\.so"):
-        fatbin.prune(data, parse_arch("sm80"), "x.so")
+        fatbin.prune(data, (parse_arch("sm80"),), "x.so")
 
 
 @pytest.mark.parametrize("text", ["sm120", "sm_120", "120", "12.0", "SM_120"])

@@ -19,7 +19,7 @@ from enginekiln.build.assembly import patch_wheel, prune_wheel
 from enginekiln.build.overlay import make_overlay
 from enginekiln.build.plan import make_plan
 from enginekiln.engines.source import open_tree
-from enginekiln.gpu.arch import parse_arch
+from enginekiln.gpu.arch import parse_archs
 from enginekiln.lanes.target import Target
 from enginekiln.patches.series import read_series
 from enginekiln.wheels.wheel import Wheel
@@ -183,7 +183,7 @@ def built(folder, tree):
         overlay = make_overlay(
             make_plan(source, read_series(folder / "patches"), Target()).accepted()
         )
-        with Wheel(prune_wheel(source.wheel, parse_arch("sm120"), folder / "pruned", [])) as base:
+        with Wheel(prune_wheel(source.wheel, parse_archs("sm120"), folder / "pruned", [])) as base:
             wheel = patch_wheel(base, overlay, {}, folder / "out")
     with zipfile.ZipFile(wheel) as archive:
         return {
@@ -234,6 +234,8 @@ def try_example(seed, folder):
         options = "--unidiff-zero" * ("-U0" in form) + " -p0" * ("no-prefix" in form)
         expected = git_applied(folder / "moved", base, text, options)
         causes = "context|would join two lines" if expected else "does not apply"
+        # Without context, git also finds a file's unended last line in one that has an end.
+        causes += "|does not apply" * ("-U0" in form and b"\n\\ No newline" in text)
     try:
         result = built(folder, base)
     except InputError as error:

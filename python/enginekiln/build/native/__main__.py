@@ -16,6 +16,7 @@ from enginekiln.build.plan import make_plan
 from enginekiln.engines.sdist import index_sdist
 from enginekiln.engines.source import SourceTree, open_tree
 from enginekiln.gpu.arch import parse_arch
+from enginekiln.lanes.grafting import SOURCES, graft
 from enginekiln.lanes.lane import Lane
 from enginekiln.patches.series import read_series_if_any
 
@@ -48,8 +49,18 @@ def _targets(base: SourceTree, request: dict[str, str]) -> tuple[str, list[str],
 
 def main(request: dict[str, str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        index_sdist(Path(request["sdist"]), indexed := Path(scratch, "sdist.zip"))
-        with open_tree(Path(request["wheel"]), indexed) as base:
+        lock, indexed = Path(request["lock"]), Path(scratch, SOURCES)
+        release, wheel, sdist = (
+            Lane.read(lock).release,
+            Path(request["wheel"]),
+            Path(request["sdist"]),
+        )
+        if release.source:
+            graft(wheel, sdist, lock.with_name(release.source.file), release.version, Path(scratch))
+            (wheel,) = Path(scratch).glob("*.whl")
+        else:
+            index_sdist(sdist, indexed)
+        with open_tree(wheel, indexed) as base:
             text, stale, possible = _targets(base, request)
     for name, members in (("stale", stale), ("possible", possible)):
         text += f"filegroup(name = {name!r}, srcs = {members!r})\n"

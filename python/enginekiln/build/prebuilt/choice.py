@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base.errors import InputError, exit_code_of
-from enginekiln.engines import find_engine, flashinfer
+from enginekiln.engines import engine_named, find_engine, flashinfer
 from enginekiln.engines.engine import Generators, Seed
 from enginekiln.fetch.pin import Pin
 from enginekiln.gpu.arch import ARCHITECTURES, Arch
@@ -43,8 +43,8 @@ def _suits_our_toolchain(lane: Lane) -> bool:
     return bool(has_tools and lane.target.cuda and lane.target.toolchain)
 
 
-def chosen_modules(lane: Lane, arch: Arch) -> dict[str, Modules]:
-    """By package."""
+def chosen_modules(lane: Lane, *archs: Arch) -> dict[str, Modules]:
+    """By package. Several architectures get those of all, which Bazel can know beforehand."""
     if not _suits_our_toolchain(lane):
         if lane.modules:
             raise InputError(
@@ -53,7 +53,10 @@ def chosen_modules(lane: Lane, arch: Arch) -> dict[str, Modules]:
             )
         return {}
     listed = {flashinfer.NAME: lane.modules} if lane.modules else {}
-    default = find_engine(lane.release.wheel.name).modules(arch)
+    engine, default = engine_named(lane.release.wheel.name), dict[str, tuple[str, ...]]()
+    for arch in ARCHITECTURES if len(archs) > 1 else archs:
+        for package, names in (engine.modules(arch) if engine else {}).items():
+            default[package] = tuple(dict.fromkeys([*default.get(package, ()), *names]))
     return {
         name: Modules(default.get(name, ()), listed.get(name, ())) for name in {**default, **listed}
     }
@@ -61,8 +64,8 @@ def chosen_modules(lane: Lane, arch: Arch) -> dict[str, Modules]:
 
 def seed_of(lane: Lane) -> tuple[Seed, str] | None:
     """What the bundles get beforehand, if anything, and the name of its wheel."""
-    release = lane.release.wheel
-    seed = find_engine(release.name).seed
+    release = lane.release
+    seed = engine.seed if (engine := engine_named(release.wheel.name)) else None
     # Asking takes the runtime, on the pinned Python.
     if not seed or lane.python != DEFAULT_PYTHON or not _suits_our_toolchain(lane):
         return None
@@ -98,10 +101,10 @@ def file_stem(name: str) -> str:
 def _print_for_bazel(lane: Lane) -> None:
     """The tools' names, each package's rule for each architecture, and the bundles' own wheel."""
     rules: dict[str, dict[str, object]] = {}
-    for arch in ARCHITECTURES:
-        for package, modules in chosen_modules(lane, arch).items():
+    for label, archs in {**{str(a): (a,) for a in ARCHITECTURES}, "several": ARCHITECTURES}.items():
+        for package, modules in chosen_modules(lane, *archs).items():
             assert lane.target.toolchain
-            rules.setdefault(package, {})[str(arch)] = {
+            rules.setdefault(package, {})[label] = {
                 "gcc": f"@enginekiln_{lane.target.toolchain.lock}//:all",
                 "modules": json.dumps(modules),
                 "stems": list(map(file_stem, modules.names)),

@@ -23,9 +23,9 @@ from enginekiln.engines.engine import Seed
 from enginekiln.fetch import unpacking
 from enginekiln.fetch.pin import read_lock
 from enginekiln.fetch.toolchains import installed, relocate_gcc, required_lock
-from enginekiln.gpu.arch import Arch
+from enginekiln.gpu.arch import Arch, spelled
 from enginekiln.lanes.lane import Lane
-from enginekiln.lanes.releases import named_file
+from enginekiln.lanes.releases import base_wheel, named_file
 from enginekiln.wheels.wheel import Wheel
 
 _SETTING_UP = threading.Lock()
@@ -43,12 +43,12 @@ def _kept(inputs: Iterable[str], suffix: str, doing: str, make: Callable[[Path],
 
 
 def built_modules(
-    lane: Lane, package: Wheel, overlay: Overlay, modules: Modules, arch: Arch
+    lane: Lane, package: Wheel, overlay: Overlay, modules: Modules, *archs: Arch
 ) -> tuple[dict[str, Recipe], dict[str, Path]]:
     """Each module's recipe and library."""
     with atomic.scratch_beside(cache_folder() / "prebuilt/recipes") as folder:
         tools = list(map(named_file, [*tool_pins(lane), *read_lock(required_lock("ninja"))]))
-        write_recipes(package, overlay, tools, modules, lane.target.on(arch), folder)
+        write_recipes(package, overlay, tools, modules, lane.target.on(*archs), folder)
         assert lane.target.toolchain
         gcc = lane.target.toolchain.lock
         shared = [*map(required_lock, ("cuda", gcc)), Path(compiler.__file__), folder / HEADERS]
@@ -57,13 +57,14 @@ def built_modules(
         def library(name: str) -> Path:
             recipe = folder / f"{file_stem(name)}.zip"
             make = partial(_compile, gcc, recipe, folder / HEADERS)
-            return _kept([*hashes, sha256_of(recipe)], ".so", f"Compiling {name} for {arch}", make)
+            doing = f"Compiling {name} for {spelled(archs)}"
+            return _kept([*hashes, sha256_of(recipe)], ".so", doing, make)
 
         is_wide = generators_of(package.name.distribution).has_many_sources
         width = compiler.PARALLEL_COMPILES if is_wide else 1
         pool = ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // width, 1))
         try:
-            libraries, label = {}, f"Compiling for {arch}"
+            libraries, label = {}, f"Compiling for {spelled(archs)}"
             with reporting.display.progress(label, len(modules.names), "modules") as advance:
                 for name, path in zip(modules.names, pool.map(library, modules.names), strict=True):
                     libraries[name] = path
@@ -85,15 +86,14 @@ def _compile(lock: str, recipe: Path, headers: Path, out: Path) -> None:
 def collected(seed: Seed, lane: Lane) -> Path:
     """It depends on the release and its lock, and on no patch."""
     script = embedded.path(seed.collector)
-    pins = [lane.release.wheel, *lane.runtime]
 
     def ask(out: Path) -> None:
         python = installed("python") / "bin/python3.12"
         command: list[str | Path] = [python, "-ISB", "-Wignore", script, unpacking.__file__, out]
-        command += map(named_file, pins)
+        command += [base_wheel(lane.release), *map(named_file, lane.runtime)]
         done = subprocess.run(command, capture_output=True, check=False)
         if done.returncode:
             raise InputError(decode(done.stderr).rpartition("error: ")[2].strip())
 
-    inputs = [sha256_of(script), *(pin.sha256 for pin in pins)]
+    inputs = [sha256_of(script), *lane.release.hashes, *(pin.sha256 for pin in lane.runtime)]
     return _kept(inputs, ".json", f"Inspecting the models of {lane.release}", ask)

@@ -10,7 +10,7 @@ from enginekiln.build.prebuilt.choice import generators_of
 from enginekiln.build.prebuilt.recipes import Recipe
 from enginekiln.engines import embedded
 from enginekiln.lanes.target import Target
-from enginekiln.wheels.wheel import Recorded, WheelName, write_new_wheel
+from enginekiln.wheels.wheel import Recorded, Wheel, WheelName, write_new_wheel
 
 _METADATA = """\
 Metadata-Version: 2.1
@@ -49,6 +49,25 @@ def write_own_wheel(
         for recipe in built.values()
     }
     _write(path, generators_of(package).lookup, json.dumps(index).encode(), files)
+
+
+def join_own_wheels(parts: list[Path], path: Path) -> None:
+    """For several architectures, each in a folder. A module's key holds its architecture."""
+    name = WheelName.parse(path.name)
+    package, index, files = name.distribution, dict[str, dict[str, object]](), {}
+    for number, part in enumerate(parts):
+        with Wheel(part) as wheel:
+            files[f"{package}/__init__.py"] = bytes(wheel.read(f"{package}/__init__.py"))
+            for key, entry in json.loads(wheel.read(f"{package}/index.json")).items():
+                library = f"{number}/{entry['library']}"
+                files[f"{package}/{library}"] = bytes(wheel.read(f"{package}/{entry['library']}"))
+                if index.setdefault(key, entry | {"library": library})["library"] != library:
+                    raise InputError(
+                        f"{package} cannot tell the architectures' builds of {entry['library']} "
+                        "apart. Build a bundle for each."
+                    )
+    files[f"{package}/index.json"] = json.dumps(index).encode()
+    write_new_wheel(path, files, _METADATA.format(name))
 
 
 def write_seed_wheel(installer: str, index: Path, path: Path) -> None:

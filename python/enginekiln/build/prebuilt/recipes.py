@@ -22,6 +22,7 @@ from enginekiln.build.prebuilt.choice import Modules, file_stem, generators_of
 from enginekiln.build.prebuilt.compiler import PLAN, SONAMES
 from enginekiln.engines import embedded, find_engine
 from enginekiln.engines.engine import Engine
+from enginekiln.gpu.arch import spelled
 from enginekiln.lanes.target import Target
 from enginekiln.wheels.archive import Member, write_archive
 from enginekiln.wheels.wheel import Wheel
@@ -58,7 +59,7 @@ def write_recipes(
             if "failed" in answer or ("absent" in answer and name in modules.listed):
                 cause = answer.get("failed") or answer["absent"]
                 raise InputError(
-                    f"cannot prebuild the module {name!r} for {target.arch}: {cause}\n"
+                    f"cannot prebuild the module {name!r} for {spelled(target.archs)}: {cause}\n"
                     "Correct the lane's 'modules', or the patch that changes its generator."
                 )
             if "absent" in answer:
@@ -91,14 +92,14 @@ def _unpack(engine: Engine, wheels: list[Wheel], overlay: Overlay, site: Path) -
 
 def _ask(package: str, names: list[str], target: Target, root: Path) -> dict[str, dict[str, str]]:
     guest = embedded.path("guest")
-    capability = f"{target.arch.major}{target.arch.minor}"
+    capabilities = ",".join(f"{arch.major}{arch.minor}" for arch in target.archs)
     assert target.toolchain
     command: list[str | Path] = [
         Path(sys.executable).absolute(),
         "-sSBP",
         guest,
         package,
-        capability,
+        capabilities,
         target.toolchain.cuda,
         *names,
     ]

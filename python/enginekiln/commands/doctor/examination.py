@@ -16,7 +16,7 @@ from enginekiln.commands.doctor import (
 from enginekiln.commands.doctor.environment import Environment, Installed
 from enginekiln.commands.doctor.finding import Finding
 from enginekiln.gpu import gpus
-from enginekiln.gpu.arch import Arch
+from enginekiln.gpu.arch import Arch, spelled
 from enginekiln.lanes.lane import Lane, lane_files
 from enginekiln.patches.series import patch_set, read_series_if_any
 from enginekiln.wheels.manifest import Manifest
@@ -37,16 +37,20 @@ def examine(
     driver = gpus.driver_cuda_version()
     expected, lane = lane, lane or _lane_of(main)
     lane = lane and (lane.lock_for(host.cpu()) or lane)
+    patched = lane.patched_companions if lane else []
+    others = [p for n, p in environment.packages.items() if n in patched or "+sm" in p.version]
+    for package in {p.name: p for p in (*environment.engines, *others)}.values():
+        built = package.manifest
+        yield from _check_origin(package, built, package is main, lane, bool(expected))
+        if built:
+            yield from files.check_files(environment, package, built)
     for engine in environment.engines:
         built = engine.manifest
-        yield from _check_origin(engine, built, engine is main, lane, bool(expected))
-        if built:
-            yield from files.check_files(environment, engine, built)
         yield from hardware.check_gpu_code(engine, built, cards, driver)
     if lock is None:
         lock = {pin.name: pin.version for pin in lane.runtime} if lane else {}
         if expected:
-            lock[expected.release.wheel.name] = expected.release.wheel.version
+            lock[expected.release.wheel.name] = expected.release.version
     if not lock:
         problem = (
             f"no lane has {main.name} {main.version}, so only its own requirements were checked"
@@ -55,7 +59,7 @@ def examine(
     yield from packages.check_packages(environment, main, lock, strict)
     archs = sorted({Arch.from_number(int(card.arch[2:])) for card in cards})
     # With no GPU in sight, the wheel still says which one it will serve on.
-    archs = archs or ([built.arch] if (built := main.manifest) else [])
+    archs = archs or (list(built.archs) if (built := main.manifest) else [])
     yield from torch_build.check_cuda_major(environment, lock)
     yield from torch_build.check_gpu_code(environment, archs)
     yield from flashinfer_parts.check_parts(environment, os.environ)
@@ -73,10 +77,9 @@ def examine(
 
 def _lane_of(engine: Installed) -> Lane | None:
     """Of the lanes with this release, the one with the same patches if there is one."""
-    release, built = (engine.name, engine.version.partition("+")[0]), engine.manifest
-    lanes = [
-        lane for lane in map(Lane.read, lane_files().values()) if lane.release.wheel[:2] == release
-    ]
+    built = engine.manifest
+    release = f"{engine.name} {built.upstream_version if built else engine.version}"
+    lanes = [lane for lane in map(Lane.read, lane_files().values()) if str(lane.release) == release]
     same = (lane for lane in lanes if built and _wanted(lane, engine.name) == _patches_of(built))
     return next(same, lanes[0] if lanes else None)
 
@@ -109,7 +112,7 @@ def _check_origin(
             f"and the lane {lane.name} has {wanted}"
         )
         fix = (
-            f"build and install //:{lane.name}_bundle_{built.arch}{lane.target.suffix}, "
+            f"install what `enginekiln bundle {lane.name} --arch {spelled(built.archs)}` builds, "
             f"if that lane is the one you mean"
         )
         yield Finding("error" if expected else "note", "engine", problem, fix)

@@ -12,7 +12,6 @@ from pathlib import Path, PurePosixPath
 
 from enginekiln.commands.doctor.environment import Environment, Installed
 from enginekiln.commands.doctor.finding import Finding
-from enginekiln.engines import ENGINES
 from enginekiln.wheels.manifest import Manifest
 
 _SHOWN = 20
@@ -38,9 +37,7 @@ def _recorded(engine: Installed) -> dict[str, str | None]:
     return {
         row[0]: base64.urlsafe_b64decode(row[1].removeprefix("sha256=") + "=").hex()
         for row in rows
-        if len(row) == 3
-        and len(row[1]) == 50
-        and row[0].startswith(f"{ENGINES[engine.name].package}/")
+        if len(row) == 3 and len(row[1]) == 50 and row[0].startswith(f"{engine.folder.name}/")
     }
 
 
@@ -86,7 +83,7 @@ def _check_imports(
         found = (Path(folder, top + ending) for ending in _endings(environment))
         if file := next(filter(os.path.isfile, found), None):
             first = file.parent if file.name.startswith("__init__.") else file
-            name = engine.name if top == ENGINES[engine.name].package else top
+            name = engine.name if top == engine.folder.name else top
             fix = "remove it, or take the folder that holds it off PYTHONPATH"
             if first.resolve() != (engine.site / first.name).resolve():
                 yield Finding("error", "files", f"{first} hides the installed {name}", fix)

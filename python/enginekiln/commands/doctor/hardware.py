@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from enginekiln.commands.doctor.environment import Installed
 from enginekiln.commands.doctor.finding import Finding
 from enginekiln.gpu import fatbin, gpus
-from enginekiln.gpu.arch import Arch
+from enginekiln.gpu.arch import Arch, spelled
 from enginekiln.wheels.manifest import Manifest
 
 Version = tuple[int, int]
@@ -37,13 +37,12 @@ def check_driver(torch_cuda: Version | None, driver: Version) -> Iterator[Findin
 def check_gpu_code(
     engine: Installed, built: Manifest | None, cards: list[gpus.Gpu], driver: Version | None
 ) -> Iterator[Finding]:
-    foreign = [card for card in cards if built and card.arch != str(built.arch)]
+    foreign = [card for card in cards if built and card.arch not in map(str, built.archs)]
     for card in {card.arch: card for card in foreign}.values():
         assert built
         level = "error" if len(foreign) == len(cards) else "warning"
-        problem = (
-            f"{engine.name} holds GPU code for {built.arch}, and the {card.name} is {card.arch}"
-        )
+        held = spelled(built.archs)
+        problem = f"{engine.name} holds GPU code for {held}, and the {card.name} is {card.arch}"
         yield Finding(level, "gpu", problem, gpus.advice(engine.name, card))
     archs = sorted({Arch.from_number(int(card.arch[2:])) for card in cards if card not in foreign})
     served: dict[Arch, list[fatbin.Image]] = {arch: [] for arch in archs}

@@ -57,7 +57,9 @@ def check_packages(
     for name in sorted({*required, *lock}, key=lambda name: (name not in _CRITICAL, name)):
         found = environment.packages.get(name)
         wanted = f"=={lock[name]}" if name in lock else str(required[name])
-        if found and _allows(wanted, found.version):
+        built = found and "+" in found.version and found.manifest
+        versions = [found.version, *([built.upstream_version] if built else [])] if found else []
+        if any(_allows(wanted, version) for version in versions):
             continue
         state = f"{name} {found.version} is installed" if found else f"{name} is not installed"
         broken = name in required and not (found and _allows(required[name], found.version))

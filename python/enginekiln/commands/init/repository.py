@@ -9,7 +9,7 @@ from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import note, say
 from enginekiln.lanes.lane import LANES, Lane, later_path
 from enginekiln.lanes.pinning import pin_lane
-from enginekiln.lanes.releases import Spec
+from enginekiln.lanes.specs import Spec
 
 PIN = "tools/requirements.txt"
 # Each file, and its template. Under their own names, Bazel and git would heed the templates.
@@ -51,13 +51,13 @@ def write_repository(folder: Path, spec: Spec, source: str | None) -> Lane:
             "run `enginekiln pin` in it."
         )
     later: list[Lane] = []
-    if spec.lane and spec.lane.release == spec.release:
+    if spec.lane and spec.is_whole_lane:
         first, *rest = spec.lane.locks()
         lane = first._replace(path=path)
         later = [lock._replace(path=later_path(path, lock.cpu)) for lock in rest]
     else:
         say(f"Locking the runtime of {spec.release}")
-        lane = pin_lane(path, spec.release, spec.target)
+        lane = pin_lane(path, spec)
     suffix = spec.target.suffix
     values = {"lane": name, "release": str(lane.release), "source": source or "git+URL@COMMIT"}
     values |= {"cpu": f" --cpu {spec.target.cpu}" if suffix else "", "suffix": suffix}

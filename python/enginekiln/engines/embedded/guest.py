@@ -117,7 +117,7 @@ class Struct:
         dataclasses.dataclass(cls)
 
 
-def _stand_in_for_the_rest(capability: tuple[int, int], cuda: str) -> None:
+def _stand_in_for_the_rest(capabilities: list[tuple[int, int]], cuda: str) -> None:
     torch, paths = stand_in("torch"), stand_in("tvm_ffi.libinfo")
     for name, size in _ITEM_SIZES.items():
         dtype = Dtype(f"torch.{name}")
@@ -127,8 +127,8 @@ def _stand_in_for_the_rest(capability: tuple[int, int], cuda: str) -> None:
     torch.dtype, torch.Tensor = Dtype, type("Tensor", (), {})
     torch._C._GLIBCXX_USE_CXX11_ABI = True
     torch.version.cuda, torch.version.hip, torch.version.musa = cuda, None, None
-    torch.cuda.device_count = lambda: 1
-    torch.cuda.get_device_capability = lambda *_: capability
+    torch.cuda.device_count = lambda: len(capabilities)
+    torch.cuda.get_device_capability = lambda index=0: capabilities[index or 0]
     paths.find_include_path = paths.find_dlpack_include_path = lambda: f"{SITE}/tvm_ffi/include"
     paths.find_libtvm_ffi = lambda: f"{SITE}/tvm_ffi/lib/libtvm_ffi.so"
     stand_in("msgspec").Struct = Struct
@@ -246,9 +246,9 @@ def _sglang() -> Callable[[str], Answer]:
     return describe
 
 
-def main(package: str, capability: str, cuda: str, *names: str) -> None:
+def main(package: str, capabilities: str, cuda: str, *names: str) -> None:
     os.environ |= {"HOME": os.getcwd(), "CUDA_HOME": os.path.abspath("cuda")}
-    _stand_in_for_the_rest(divmod(int(capability), 10), cuda)
+    _stand_in_for_the_rest([divmod(int(number), 10) for number in capabilities.split(",")], cuda)
     importlib.import_module("torch")
     describe = _sglang() if package == "sglang" else _flashinfer()
     answers = {}

@@ -1,14 +1,20 @@
 """How to get a pinned file."""
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 from enginekiln.fetch.pin import Pin
-from enginekiln.fetch.transport import Transport
+
+
+class Getter(Protocol):
+    """A `Transport`, or what makes a file where there is none to download."""
+
+    def download(self, url: str, path: Path, name: str) -> None: ...
 
 
 class Source(NamedTuple):
-    transport: Transport
+    transport: Getter
     url: str
 
 
@@ -17,7 +23,9 @@ class Origin(NamedTuple):
     settings: str  # What to check when no source has the file.
     # The places to try, in order. It adds those that it cannot read to the list of failures.
     sources: Callable[[Pin, list[str]], Iterable[Source]]
-    # A pattern for the SPECs that name a wheel here. Its one group is the pin's `location`,
-    # which ends in the file's name.
-    spec: str = ""
-    portable: bool = True  # Whether a location means the same on other machines, so is recorded.
+    spec: str = ""  # A pattern for the SPECs that name something here. Its one group says where.
+    # The pin for that group, given the packages that may be meant, the likeliest first. Without
+    # one, the group is the pin's `location`, and ends in a wheel's name.
+    identify: Callable[[str, Sequence[str]], Pin] | None = None
+    is_local: bool = False  # Its locations are paths, which a lane holds relative to its workspace.
+    is_source_tree: bool = False  # Its pins' `version` only tells one tree from another.

@@ -15,4 +15,4 @@ def _sources(pin: Pin, _: list[str]) -> list[Source]:
     return [Source(Transport({}), path.resolve().as_uri())]
 
 
-ORIGIN = Origin("path", "the path", _sources, spec=r"(.*\.whl)", portable=False)
+ORIGIN = Origin("path", "the path", _sources, spec=r"(.*\.whl)", is_local=True)

@@ -1,0 +1,37 @@
+"""Any other package of a runtime, such as transformers. All that we know of it is in its wheel."""
+
+import re
+from collections import Counter
+
+from enginekiln.engines.engine import SITE, Engine
+from enginekiln.fetch.pin import canonical_name
+from enginekiln.gpu.fatbin import is_library
+from enginekiln.wheels.wheel import Wheel
+
+# Where repositories keep their packages.
+_HOLDERS = ("src/", "python/", "lib/")
+_NATIVE = re.compile(r"\.(c|cc|cpp|cxx|cu|cuh|h|hh|hpp|inc|inl|pyx|pxd|pxi|rs|td|f90|cmake)$")
+_BUILD_FILES = ("CMakeLists.txt", "Cargo.toml", "Cargo.lock", "meson.build")
+_COMPILED_AT_RUN_TIME = re.compile(r"triton/backends/\w+/\w+\.c")
+
+
+def plain_package(wheel: Wheel) -> Engine:
+    name = canonical_name(wheel.name.distribution)
+    tops = Counter(top for path in wheel.names if "/" in path and (top := path.split("/")[0]))
+    folders = [top for top, _ in tops.most_common() if top.isidentifier()]
+    own = name.replace("-", "_")
+    package = own if own in folders or not folders else folders[0]
+    others = [f"{top}/" for top in folders if top != package]
+    others += [path for path in wheel.names if "/" not in path]
+    places = {f"{package}/": f"{package}/"} | {top: SITE + top for top in others}
+    # A module that Cython or mypyc has compiled hides its source.
+    compiled = {re.sub(r"(\.[\w-]+)?\.so$", ".py", n) for n in wheel.names if is_library(n)}
+
+    def is_compiled(path: str) -> bool:
+        path = path.removeprefix(SITE)
+        is_source = bool(_NATIVE.search(path)) or path.endswith(_BUILD_FILES)
+        in_binary = bool(compiled) and is_source and not _COMPILED_AT_RUN_TIME.fullmatch(path)
+        return in_binary or path in compiled
+
+    moved = tuple((holder + top, at) for holder in ("", *_HOLDERS) for top, at in places.items())
+    return Engine(name, package, is_pruned=False, moved=moved, is_compiled=is_compiled)

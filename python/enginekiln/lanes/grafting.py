@@ -1,0 +1,110 @@
+"""Makes a base of a source tree's Python and a release's binaries, if those still fit it."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from enginekiln.base.derived import sha256_of
+from enginekiln.base.errors import InputError
+from enginekiln.base.reporting import note
+from enginekiln.engines import engine_of, guard
+from enginekiln.engines.engine import SITE, Engine, Role
+from enginekiln.engines.sdist import index_sdist
+from enginekiln.engines.source import SDIST_PIN, File, SourceTree
+from enginekiln.fetch.pin import ANCESTRY
+from enginekiln.gpu.fatbin import is_library
+from enginekiln.patches import requirements
+from enginekiln.patches.patching import Files, PatchedTree
+from enginekiln.wheels import ancestry
+from enginekiln.wheels.archive import Archive, Member, write_archive
+from enginekiln.wheels.manifest import Requirements, Upstream
+from enginekiln.wheels.wheel import Recorded, Wheel, rewrite
+
+SOURCES = "sources.zip"
+_SHOWN = 20
+
+
+def graft(binaries: Path, built_from: Path, source: Path, version: str, folder: Path) -> None:
+    """Write the wheel and its `SOURCES`. The binaries' own sources are an sdist or a snapshot."""
+    with ExitStack() as stack:
+        if not built_from.name.endswith(".zip"):
+            indexed = Path(stack.enter_context(tempfile.TemporaryDirectory()), "sdist.zip")
+            index_sdist(built_from, indexed)
+            built_from = indexed
+        wheel = stack.enter_context(Wheel(binaries))
+        engine = engine_of(wheel)
+        old, new = (_files(stack.enter_context(Archive(p)), engine) for p in (built_from, source))
+        if engine.is_pruned and guard.init_path(engine) not in new:
+            raise InputError(
+                f"the source tree has no {engine.repository_path(guard.init_path(engine))}, so "
+                f"{binaries.name} does not belong to it. Give --binaries a release of its package."
+            )
+        differing = [path for path in sorted({*old, *new}) if old.get(path) != new.get(path)]
+        _require_same_natives(wheel, engine, differing)
+        needs = _requirements(wheel, old, new)
+        if lost := [path for path in differing if _is_lost(engine, path, new)]:
+            note(f"upstream's packaging is not run, so changes to {_some(lost)} have no effect")
+        changes = dict(_shipped(wheel, engine, old, new, differing))
+        parents = [Upstream(path.name, sha256_of(path)) for path in (binaries, source)]
+        mark = f"{wheel.dist_info}/{ANCESTRY}"
+        changes[mark] = Recorded.compress(mark, ancestry.render(parents))
+        out = folder / str(wheel.name._replace(version=version))
+        rewrite(wheel, changes, out, requirements=needs)
+    pin = Member.compress(SDIST_PIN, " ".join(parents[1]).encode())
+    members = (Member.compress(path, *file, level=1) for path, file in new.items())
+    write_archive(folder / SOURCES, [pin, *members])
+
+
+def _files(archive: Archive, engine: Engine) -> dict[str, File]:
+    """A library in a source tree is left from some other build."""
+    return {
+        engine.tree_path(name): File(bytes(archive.read(name)), archive.is_executable(name))
+        for name in archive.names
+        if name != SDIST_PIN and not is_library(name)
+    }
+
+
+def _some(paths: list[str], joint: str = ", ") -> str:
+    more = [f"and {len(paths) - _SHOWN} more"] if len(paths) > _SHOWN else []
+    return joint.join([*paths[:_SHOWN], *more])
+
+
+def _require_same_natives(wheel: Wheel, engine: Engine, differing: list[str]) -> None:
+    if stale := [p for p in differing if engine.role(p) is Role.NATIVE and not p.endswith(".md")]:
+        listed = _some(list(map(engine.repository_path, stale)), "\n  ")
+        raise InputError(
+            f"the binaries of {engine.name} {wheel.name.version} were compiled from other native "
+            f"sources than this tree's. These differ:\n  {listed}\n"
+            "Give --binaries the release or the nightly that the tree branched from. The tree's "
+            "own changes to these files must be patches, which Bazel compiles."
+        )
+
+
+def _requirements(wheel: Wheel, old: dict[str, File], new: dict[str, File]) -> Requirements:
+    before, after = (PatchedTree(SourceTree(wheel, None)) for _ in range(2))
+    before.changes, after.changes = Files(old), Files(new)
+    changed = requirements.changes(after, before)
+    if "torch" in changed and any(map(is_library, wheel.names)):
+        raise InputError(
+            f"the source tree requires {' '.join(changed['torch']) or 'no torch'}, and "
+            f"{wheel.path.name} was linked against another. Give --binaries a release with it."
+        )
+    return changed
+
+
+def _is_lost(engine: Engine, path: str, new: dict[str, File]) -> bool:
+    """An sdist has files of its own, which no tree has lost."""
+    return engine.role(path) is Role.PACKAGING and path in new
+
+
+def _shipped(
+    wheel: Wheel, engine: Engine, old: dict[str, File], new: dict[str, File], differing: list[str]
+) -> Iterator[tuple[str, Recorded | None]]:
+    """What only the wheel has stays, and what upstream's packaging leaves out stays out."""
+    for path in differing:
+        name, file = path.removeprefix(SITE), new.get(path)
+        if engine.role(path) is not Role.SHIPPED or (path in old and name not in wheel):
+            continue
+        if file or not path.endswith(engine.generated):
+            yield name, file and Recorded.compress(name, *file)

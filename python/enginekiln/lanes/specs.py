@@ -1,0 +1,123 @@
+"""What a SPEC names: a lane, a release, a wheel, a source tree or an install."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.version import Version
+
+from enginekiln.base.errors import InputError, UsageError
+from enginekiln.engines import ENGINES, engine_named, package_name
+from enginekiln.fetch import store
+from enginekiln.fetch.origins import origin_of, origins
+from enginekiln.fetch.origins.origin import Origin
+from enginekiln.fetch.pin import Pin
+from enginekiln.lanes.lane import Lane, Release, find_lane, lane_files
+from enginekiln.lanes.platforms import PLATFORMS, installs_on
+from enginekiln.lanes.releases import find_release
+from enginekiln.lanes.target import Target
+from enginekiln.wheels.manifest import Packages
+
+
+class Spec(NamedTuple):
+    release: Release
+    target: Target
+    lane: Lane | None = None
+    patches: Path | None = None  # The lane's series for it.
+    indexes: tuple[str, ...] = ()  # Searched before the user's own.
+
+    @property
+    def is_whole_lane(self) -> bool:
+        return bool(self.lane and self.lane.release.hashes == self.release.hashes)
+
+    @property
+    def packages(self) -> Packages:
+        return self.lane.packages_for(self.release.wheel.name) if self.lane else {}
+
+
+def resolve(
+    spec: str, target: Target, binaries: str | None = None, indexes: Sequence[str] = ()
+) -> Spec:
+    """A lane has its own target. So has a wheel its CPU, and a lane with no lock for this one."""
+    is_lane = spec.partition("/")[0] in lane_files() and not binaries
+    if not (place := place_of(spec)) and os.path.isdir(spec) and not is_lane:
+        place = place_of(f"{spec}/")
+    if place and place[0].is_source_tree:
+        if not binaries:
+            raise UsageError(
+                "a source tree has no binaries, so name the release or the wheel that it branched "
+                "from, as in --binaries vllm==0.28.0"
+            )
+        built = resolve(binaries, target, None, indexes)
+        return Spec(_with_source(built, pin_at(*place)), built.target, indexes=built.indexes)
+    if binaries:
+        raise UsageError("--binaries goes with a source tree: git+URL@COMMIT, or a folder")
+    if place:
+        wheel = pin_at(*place)
+        cpus = (cpu for cpu in (target.cpu, *PLATFORMS) if installs_on(wheel.file, cpu))
+        target = target._replace(cpu=next(cpus, target.cpu))
+        return Spec(Release(wheel), target, indexes=tuple(indexes))
+    if not re.search(r"[=<>~@]", spec):
+        name, _, companion = spec.partition("/")
+        lane = find_lane(name)
+        lane = lane.lock_for(target.cpu) or lane
+        searched = tuple(dict.fromkeys([*indexes, *lane.indexes]))
+        if companion:
+            pin, folder = lane.companion(companion)
+            return Spec(Release(pin), lane.target, lane, folder, searched)
+        return Spec(lane.release, lane.target, lane, lane.patches, searched)
+    match = re.fullmatch(r"\s*([\w.-]+)\s*==\s*([^\s*,]+)\s*", spec)
+    if not match:
+        shown = re.sub(r"//\S*@", "//", spec)
+        raise UsageError(f"{shown!r} is not one exact release. Write it like vllm==0.28.0")
+    release = find_release(package_name(match[1]), match[2], target, indexes)
+    return Spec(release, target, indexes=tuple(indexes))
+
+
+def place_of(spec: str) -> tuple[Origin, str] | None:
+    for origin in reversed(origins().values()):
+        if origin.spec and (match := re.fullmatch(origin.spec, spec, re.S)):
+            return origin, match[1]
+    return None
+
+
+def pin_at(origin: Origin, location: str) -> Pin:
+    if origin.identify:
+        return origin.identify(location, list(ENGINES))
+    location = os.path.abspath(location) if origin.is_local else location
+    pin = Pin.of_wheel(location.rpartition("/")[2])
+    return store.hashed(pin._replace(origin=origin.name, location=location))
+
+
+def _with_source(built: Spec, source: Pin) -> Release:
+    wheel, sdist, earlier = built.release
+    if earlier:
+        raise UsageError(f"{built.release} is a source tree too. Give --binaries a wheel.")
+    joint = "." if "+" in wheel.version else "+"
+    named = source._replace(name=wheel.name, version=f"{wheel.version}{joint}{source.version}")
+    return Release(wheel, sdist or _built_from(built, source), named)
+
+
+def _built_from(built: Spec, source: Pin) -> Pin:
+    """For a wheel that came with no sdist: the index's, or the commit that its version names."""
+    wheel = built.release.wheel
+    version, engine = Version(wheel.version), engine_named(wheel.name)
+    commit = re.search(r"\bg([0-9a-f]{7,40})\b", version.local or "")
+    if not commit and engine and engine.uses_sdist:
+        with suppress(InputError):
+            if sdist := find_release(wheel.name, version.public, built.target, built.indexes).sdist:
+                return sdist
+    name, location = commit[1] if commit else f"v{version.public}", str(source.location)
+    is_folder = origin_of(source).is_local
+    repository = Path(location).as_uri() if is_folder else location.rpartition("@")[0]
+    try:
+        found = pin_at(origins()["git"], f"{repository}@{name}")
+    except InputError as error:
+        raise InputError(
+            f"{wheel.file} has no sdist, so only the repository can show which native sources it "
+            f"was compiled from, at {name}. Fetch or push that there.\n{error}"
+        ) from None
+    return found._replace(name=wheel.name, version=wheel.version)

@@ -1,0 +1,20 @@
+"""What a wheel's libraries were built for."""
+
+import re
+
+from enginekiln.gpu import elf, fatbin
+from enginekiln.wheels.wheel import Wheel
+
+
+def cuda_major_of(wheel: Wheel) -> int | None:
+    """By its version, as in 1.0+cu129, or else by the smallest library that links the runtime."""
+    if named := re.search(r"[+.]cu(\d\d)\d\b", wheel.name.version):
+        return int(named[1])
+    for name in sorted(filter(fatbin.is_library, wheel.names), key=lambda n: wheel.member(n).size):
+        try:
+            needed = " ".join(elf.dynamic_needs(wheel.read(name)).libraries)
+        except ValueError:
+            continue
+        if linked := re.search(r"libcudart[\w-]*\.so\.(\d+)", needed):
+            return int(linked[1])
+    return None

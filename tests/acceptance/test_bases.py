@@ -1,0 +1,31 @@
+"""Bazel and the command line agree on a lane of a fork, with packages of its own."""
+
+import shutil
+
+from support import toy
+from support.fork import Fork
+
+
+def test_bazel_builds_a_forks_lane_for_several_gpus_as_the_cli_does(clone, project, server):
+    checkout, fork = clone(), Fork(project)
+    toy.write_wheel(project.index, {"torch/__init__.py": ""}, "torch", "2", ["triton==3.0"])
+    for version in ("3.0", "3.1"):
+        toy.write_wheel(project.index, {"triton/__init__.py": "X = 1\n"}, "triton", version)
+    commit = fork.commit({"vllm/forked.py": "X = 1\n"})
+    plugin = toy.write_wheel(checkout.root / "examples", {"plugin.py": ""}, "plugin", "1.0")
+    project.root, server.is_private = checkout.root, False
+    source = (f"{fork.publish(server)}@{commit}", "--binaries", "vllm==9.0")
+    project.run("pin", "toy", *source, "--with", plugin, "--with", "triton==3.1")
+    for spec, path in (("toy", "vllm/forked.py"), ("toy/triton", "triton/__init__.py")):
+        (checkout.root / "fix.diff").write_text(toy.diff(path, "X = 1\n", "X = 2\n"))
+        project.run("import", spec, "fix.diff")
+    project.run("bundle", "toy", "--arch", "sm89,sm120", "-o", "out")
+    assert len(list(checkout.root.glob("out/*+*sm89.sm120*.whl"))) == 3
+    # Bazel has another cache, so it fetches each origin itself.
+    build = ("tools/bazel", "build", "--archs=sm120,sm89", "//:toy_bundle_several")
+    checkout.run(*build, PIP_FIND_LINKS=project.index)
+    checkout.run("diff", "--recursive", "bazel-bin/toy_bundle_several", "out")
+    (checkout.root / "patches/toy/series").unlink()
+    shutil.copytree(checkout.root / "patches/toy/triton", checkout.root / "patches/toy/more")
+    (checkout.root / "patches/toy/more/series").unlink()
+    assert "more/fix.patch would be left out" in checkout.run(*build, expect=1).stderr
