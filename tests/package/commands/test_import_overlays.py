@@ -25,6 +25,15 @@ def test_whole_files_become_a_diff(importer, prefix):
     assert "another release" not in said
 
 
+@pytest.mark.parametrize("folder", ["vllm", "overlay"])
+def test_the_overlays_readme_does_not_replace_the_packages(importer, folder):
+    importer.release({"vllm/README.md": "The engine\n", "vllm/NOTES.md": "One\nTwo\n"})
+    edits = {"engine.py": PATCHED, "NOTES.md": "One\nTwo\nThree\n"}
+    importer.write(edits | {"README.md": "How to copy these\n"}, folder)
+    assert "stay out of the patch: README.md" in importer.run(folder)
+    assert importer.changes() == {f"vllm/{name}": text for name, text in edits.items()}
+
+
 LOADER = "".join(f"LOAD_{n} = {n}\n" for n in range(20))
 NAMESAKES = {"vllm/models/registry.py": toy.ENGINE, "vllm/lora/loader.py": LOADER}
 

@@ -197,6 +197,14 @@ def test_own_files_that_a_dockerfile_puts_in_other_folders(importer):
     assert importer.changes() == {"vllm/a.py": "A = 1\n", "vllm/b.py": "B = 1\n"}
 
 
+def test_a_script_runs_in_the_folder_that_its_relative_paths_start_at(importer):
+    importer.write({"repo/vendor/engine/step.diff": DIFF})
+    subprocess.run("git init -q && git add .", shell=True, cwd="repo", check=True)
+    code = f"cat ./vendor/engine/*.diff | patch -p1 -d {SITE}; echo 'A = 1' > {SITE}/vllm/a.py"
+    importer.text("repo/src/fix/run.sh", code)
+    assert importer.changes() == PATCHED | {"vllm/a.py": "A = 1\n"}
+
+
 def test_own_files_that_the_repositorys_recipes_rename(importer):
     compose = "volumes:\n  - ${ROOT}/fix/new/a.py:/etc/fixes/first.py:ro\n"
     compose += "  # - ./fix/old.py:/etc/fixes/first.py\n  - ./fix/hf_token.txt:/etc/fixes/third\n"

@@ -66,7 +66,7 @@ class _Placer:
             return engine.tree_path(SITE + installed[1])
         if name == engine.package and not any(p.startswith(self._package) for p in self._given):
             inside = self._package + path
-            return inside if self._tree.get(inside) or not _is_about(path) else None
+            return inside if not _is_about(path) or self._is_edit(path, inside) else None
         parts = path.split("/")
         tails = [engine.tree_path("/".join(parts[at:])) for at in range(len(parts))]
         if engine.role(tails[0]) not in (Role.SHIPPED, Role.UNKNOWN):
@@ -76,6 +76,11 @@ class _Placer:
         inside_package = [tail for tail in tails if tail.startswith(self._package)]
         known = (tail for tail in inside_package if f"{posixpath.dirname(tail)}/" in self._folders)
         return next(known, inside_package[-1] if inside_package else None)
+
+    def _is_edit(self, path: str, place: str) -> bool:
+        """An overlay's own README is no new version of the package's."""
+        old = self._tree.get(place)
+        return old is not None and _resembles(old.data, self._given[path])
 
     def beside(self, spelled: dict[str, str]) -> dict[str, str]:
         """What lies next to the package's folder, if Python or the overlay would load it."""
@@ -107,8 +112,8 @@ class _Placer:
             if len(roots) != 1:
                 roots = [votes[path]] if path in votes else self._likely_roots(path, votes)
             is_inside = len(roots) == 1 and "/" in path.removeprefix(roots[0].given)
-            exists = any(self._tree.get(root.place(path)) for root in roots)
-            if _is_about(path) and not is_inside and not exists:
+            is_edit = any(self._is_edit(path, root.place(path)) for root in roots)
+            if _is_about(path) and not is_inside and not is_edit:
                 continue
             if len(roots) != 1:
                 raise InputError(

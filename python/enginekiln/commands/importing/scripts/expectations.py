@@ -4,6 +4,7 @@ import posixpath
 import re
 import sys
 from collections.abc import Collection, Iterator
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from enginekiln.commands.importing.scripts.belongings import Belongings
@@ -165,6 +166,21 @@ def own_files(engine: Engine, paths: list[str], own: Belongings) -> dict[str, st
         if path and "*" not in path and f"{name}/".startswith(f"{source}/")
         if _is_free(path + name.removeprefix(source))
     }
+
+
+def working_folders(own: Belongings) -> list[str]:
+    """Its own, after one above it from which more of its relative paths lead to its files."""
+    words = set(re.findall(r"(?<![^\s\"'=<])[\w.][\w./+@-]*", own.text))
+    present = {*own.files, *(str(up) for name in own.files for up in PurePosixPath(name).parents)}
+
+    def found(folder: str) -> int:
+        paths = {posixpath.normpath(f"{folder}/{word}") for word in words if word.strip("./")}
+        return sum(
+            path in present and not f"{own.script}/".startswith(f"{path}/") for path in paths
+        )
+
+    folders = list(map(str, PurePosixPath(own.script).parents[:-1]))
+    return list(dict.fromkeys([max(folders, key=found), folders[0]]))
 
 
 def rearranged(paths: list[str], own: Belongings, missed: str) -> list[str]:

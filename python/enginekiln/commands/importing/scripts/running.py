@@ -92,8 +92,11 @@ def _attempts(
     readings += expectations.readings(engine, paths, stage.paths)
     places = {place.path for reading in readings for place in reading.places}
     launches: dict[Launch, Reading] = {}
+    folders = [container.path(f"{OWN}/{name}") for name in expectations.working_folders(own)]
     for reading in readings:
-        launches.setdefault(_launch(engine, reading, text, own, container, options), reading)
+        launch = _launch(engine, reading, text, own, container, options)
+        for folder in [launch.folder] if reading.inside else folders:
+            launches.setdefault(launch._replace(folder=folder), reading)
     attempts = []
     for launch, reading in launches.items():
         result = container.run(launch, copies, paths, options.limits)
