@@ -197,9 +197,11 @@ def test_own_files_that_a_dockerfile_puts_in_other_folders(importer):
     assert importer.changes() == {"vllm/a.py": "A = 1\n", "vllm/b.py": "B = 1\n"}
 
 
-def test_a_script_runs_in_the_folder_that_its_relative_paths_start_at(importer):
+@pytest.mark.parametrize("in_git", [True, False])
+def test_a_script_runs_in_the_folder_that_its_relative_paths_start_at(importer, in_git):
     importer.write({"repo/vendor/engine/step.diff": DIFF})
-    subprocess.run("git init -q && git add .", shell=True, cwd="repo", check=True)
+    if in_git:
+        subprocess.run("git init -q && git add .", shell=True, cwd="repo", check=True)
     code = f"cat ./vendor/engine/*.diff | patch -p1 -d {SITE}; echo 'A = 1' > {SITE}/vllm/a.py"
     importer.text("repo/src/fix/run.sh", code)
     assert importer.changes() == PATCHED | {"vllm/a.py": "A = 1\n"}

@@ -14,7 +14,7 @@ from enginekiln.commands.importing.scripts import recipes
 from enginekiln.engines.source import File
 
 _PROGRAMS, _DIFFS = (".py", ".sh", ".bash"), (".patch", ".diff")
-_CLIMBS = re.compile(r"(?<!\.)\.\.(?!\.)|\.parents\b|parent\.parent|dirname[^\n]*dirname")
+_CLIMBS = re.compile(r"(?<!\.)\.\.(?!\.)|\./\w+/|\.parents\b|parent\.parent|dirname[^\n]*dirname")
 _FOR_GIT = (".gitignore", ".gitkeep", ".gitattributes")
 _LEVELS_WITHOUT_GIT = 3
 _MAX_FILES, _MAX_BYTES = 5000, 4 << 20
@@ -157,7 +157,7 @@ class _Search:
         else:
             # Nothing shows that these belong with the script, so it must spell them out.
             is_named = is_reached and self._is_named(path)
-            is_wanted = is_named or f"../{path.relative_to(start).parts[0]}" in self.text
+            is_wanted = is_named or f"./{path.relative_to(start).parts[0]}" in self.text
             is_allowed = is_source and is_wanted
         self._take(path, is_allowed, is_wanted, is_named)
 
