@@ -82,7 +82,7 @@ def _pruned(upstream: Wheel, target: Target, needs: list[str], cached: Path) -> 
     """The slow step is kept, so that the next patch edit does not pay for it."""
 
     def prune(folder: Path) -> None:
-        say(f"Pruning {upstream.path.name} for {spelled(target.archs)}")
+        say(f"Preparing {upstream.path.name} for {spelled(target.archs)}")
         with Wheel(prune_wheel(upstream, target.archs, folder, needs)) as wheel:
             audit(wheel, upstream, target)
 

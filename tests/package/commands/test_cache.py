@@ -23,7 +23,7 @@ def test_prune_keeps_what_a_lane_needs_and_what_is_not_ours(project):
     project.run("cache", "prune")
     assert needed <= size(project) == full - planned < full
     shutil.rmtree(project.index)
-    assert "Pruning" not in project.run("build", "toy", "--arch=sm120", "-o", "out").stderr
+    assert "Preparing" not in project.run("build", "toy", "--arch=sm120", "-o", "out").stderr
     assert lane.built() == built
     project.run("cache", "prune", "--all")
     assert (size(project), theirs.read_text()) == (0, "mine")

@@ -11,6 +11,7 @@ from enginekiln.commands.doctor.programs import ask
 from enginekiln.engines.embedded.toolkit import chosen_toolkit, pips_toolkit
 from enginekiln.gpu.arch import Arch
 
+_FIRST_ON_PIP = 13  # The oldest CUDA whose nvcc is a package.
 _PIPS_PARTS = ("nvidia-cuda-runtime", "nvidia-cuda-nvcc", "nvidia-cuda-crt", "nvidia-nvvm")
 
 
@@ -38,11 +39,12 @@ def nvcc_fault(
     home = chosen_toolkit(environment.path if offered else (), variables)
     named = next((name for name in ("CUDA_HOME", "CUDA_PATH") if variables.get(name)), None)
     toolkit = f"a CUDA {cuda[0]}.{cuda[1]} toolkit" if cuda else "a CUDA toolkit"
-    fix = f"set CUDA_HOME to {toolkit}, or install a bundle, which brings nvcc"
+    bundle = " install a bundle, which brings nvcc" if not cuda or cuda[0] >= _FIRST_ON_PIP else ""
+    fix = f"set CUDA_HOME to {toolkit}" + (bundle and f", or{bundle}")
     if named and offered and pips_toolkit(environment.path):
         fix = f"unset {named}, so that pip's nvcc is used"
     elif named:
-        fix = f"set {named} to {toolkit}, or unset it and install a bundle, which brings nvcc"
+        fix = f"set {named} to {toolkit}" + (bundle and f", or unset it and{bundle}")
     nvcc = environment.packages.get("nvidia-cuda-nvcc")
     if nvcc and any(nvcc.site.glob("nvidia/cu*/bin/nvcc")) and not pips_toolkit([str(nvcc.site)]):
         is_pips = home and home.resolve().is_relative_to(nvcc.site.resolve())
