@@ -44,6 +44,8 @@ def _solve_conda(specs: list[str], cpu: str, glibc: str) -> list[Pin]:
     solving = rattler.solve([channel], specs, platforms=[subdir, "noarch"], virtual_packages=host)
     try:
         records = asyncio.run(solving)
+    except rattler.exceptions.InvalidMatchSpecError as error:
+        raise InputError(f"{error}. Write a requirement like name=1.2[build=h0_*].") from None
     except (rattler.exceptions.SolverError, rattler.exceptions.GatewayError) as error:
         raise InputError(f"your conda-forge fails for {subdir}: {error}") from None
     kept = {re.split(r"[=<>[]", spec)[0] for spec in specs}
