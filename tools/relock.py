@@ -16,6 +16,7 @@ import os
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 sys.path.append(str(Path(__file__).parent.parent / "python"))
 
@@ -41,7 +42,8 @@ def _solve_conda(specs: list[str], cpu: str, glibc: str) -> list[Pin]:
         for name, version in (_OLDEST_HOST | {"__glibc": glibc}).items()
     ]
     subdir = "linux-64" if cpu == DEFAULT_CPU else f"linux-{cpu}"
-    solving = rattler.solve([channel], specs, platforms=[subdir, "noarch"], virtual_packages=host)
+    platforms: list[Any] = [subdir, "noarch"]
+    solving = rattler.solve([channel], specs, platforms=platforms, virtual_packages=host)
     try:
         records = asyncio.run(solving)
     except rattler.exceptions.InvalidMatchSpecError as error:

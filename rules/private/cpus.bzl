@@ -29,6 +29,5 @@ def for_cpu(attributes, cpu):
 def warning(stem, arch, cpu):
     """For `deprecation`, the one warning that Bazel repeats for a cached target."""
     own = _OWN_GPUS.get(arch, cpu)
-    if own == cpu:
-        return {}
-    return {"deprecation": "it is for %s, and every %s machine has an %s CPU. Build :%s%s" % (cpu, arch, own, stem, cpu_suffix(own))}
+    text = "it is for %s, and every %s machine has an %s CPU. Build :%s%s" % (cpu, arch, own, stem, cpu_suffix(own))
+    return {} if own == cpu else {"deprecation": text}

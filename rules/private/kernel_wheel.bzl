@@ -45,7 +45,12 @@ _kernel_wheel = rule(
 )
 
 def kernel_wheels(name, **kwargs):
-    """Declares `<name>_<arch>`, for each CPU as `engine_wheels` does."""
+    """Declares `<name>_<arch>`, for each CPU as `engine_wheels` does.
+
+    Args:
+      name: The targets' prefix.
+      **kwargs: `srcs`, `libraries`, `version` and common attributes.
+    """
     for cpu in CPUS:
         for arch in ARCHITECTURES:
             stem = "%s_%s" % (name, arch)
