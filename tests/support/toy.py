@@ -112,7 +112,8 @@ class Project:
         self.index.mkdir()
         self.patches.mkdir()
         self.upstream = publish(self.index)
-        self.environment = {k: v for k, v in os.environ.items() if not k.startswith("PIP_")} | {
+        others = ("PIP_", "BUILD_WORKING_DIRECTORY")
+        self.environment = {k: v for k, v in os.environ.items() if not k.startswith(others)} | {
             "ENGINEKILN_CACHE": str(root / "cache"),
             "HOME": str(root / "home"),
             "PIP_CONFIG_FILE": os.devnull,
