@@ -32,6 +32,7 @@ def test_each_link_has_its_page_and_heading(page):
 def test_the_command_line_takes_each_command(page):
     for line in manual.command_lines(page, "enginekiln"):
         if len(words := shlex.split(line)) > 2:
+            words = words[: words.index("--")] if "--" in words else words
             assert make_parser().parse_args(words).run
         else:  # The text also names a command alone.
             with pytest.raises(SystemExit, match="0"):

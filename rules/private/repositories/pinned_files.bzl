@@ -15,7 +15,7 @@ def _pinned_files_impl(ctx):
     fields = lock and read_document(ctx, lock)
     if not fields:
         return
-    pins = [pin for pin in fields.get("packages", fields.get("runtime")) if not ctx.attr.only or pin["name"] in ctx.attr.only]
+    pins = [pin for pin in fields.get("runtime", fields.get("packages")) if not ctx.attr.only or pin["name"] in ctx.attr.only]
     if download(ctx, pins, lock):
         ctx.file("BUILD.bazel", _BUILD.format(files = [pin["file"] for pin in pins]))
 

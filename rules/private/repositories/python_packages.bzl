@@ -21,7 +21,7 @@ def _python_packages_impl(ctx):
     fields = lock and read_document(ctx, lock)
     if not fields:
         return
-    pins = [pin for pin in fields.get("packages", fields.get("runtime")) if "subdir" not in pin]
+    pins = [pin for pin in fields.get("runtime", fields.get("packages")) if "subdir" not in pin]
     pins = [pin for pin in pins if pin["name"] not in ctx.attr.without]
     pins = [pin for pin in pins if not ctx.attr.only or pin["name"] in ctx.attr.only]
     if not download(ctx, pins, lock, "wheels"):
