@@ -18,7 +18,14 @@ def _archs_flag_impl(ctx):
 archs_flag = rule(implementation = _archs_flag_impl, build_setting = config.string(flag = True))
 
 def archs_of(ctx):
-    """For a rule that has ARCH_ATTRS: one architecture, or a list such as `sm89,sm120`."""
+    """Those that a target is for.
+
+    Args:
+      ctx: Of a rule that has ARCH_ATTRS.
+
+    Returns:
+      One architecture, or a list such as `sm89,sm120`.
+    """
     archs = ctx.attr._archs[ArchsInfo].archs
     if ctx.attr.arch == SEVERAL and len(archs) < 2:
         fail("name two or more architectures, as in --archs=sm89,sm120")
