@@ -65,7 +65,8 @@ def _download(pin: Pin) -> str:
             continue
         if pin.sha256 in ("", found):
             return found
-        failures.append(f"{redact(url)}: its sha256 is {found}, but the pin is {pin.sha256}")
+        shown = redact(url).partition("?")[0]
+        failures.append(f"{shown}: its sha256 is {found}, but the pin is {pin.sha256}")
     causes = "".join(f"\n  {cause}" for cause in failures or ["no configured index lists it"])
     raise InputError(
         f"cannot get {pin.file}:{causes}\nCheck the pin, the network and {origin.settings}."

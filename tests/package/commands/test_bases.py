@@ -58,6 +58,15 @@ def test_a_url(project, server):
     assert engine_of(project.wheel(url)) == FORKED
 
 
+def test_a_token_in_a_query_is_sent_and_not_kept(project, server):
+    server.is_private = False
+    url = f"{server.url}/{toy.publish(server.folder).name}"
+    said = project.run("pin", "toy", f"{url}?X-Amz-Signature=s3cret").stderr
+    assert all(path.endswith("=s3cret") for path, _ in server.asked)
+    assert project.lock()["wheel"]["location"] == url
+    assert_no_login(project, said, project.refusal(f"{url}?token=s3cret#sha256={'0' * 64}"))
+
+
 def test_a_changed_file_behind_a_url(project, server):
     url = f"{server.with_login}/{toy.publish(server.folder).name}"
     project.run("pin", "toy", url)

@@ -1,5 +1,6 @@
 """A wheel at an address."""
 
+import re
 from collections.abc import Sequence
 
 from enginekiln.base.errors import InputError
@@ -11,14 +12,21 @@ from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.pip_client import pip_client
 from enginekiln.fetch.transport import TransferError, redact
 
+_IS_A_LOGIN = re.compile(r"(?i)\?.*(token|sig|key|credential|auth|secret|password)[\w-]*=")
+# For this command, the whole address of each one whose query is a login.
+_signed: dict[str, str] = {}
+
 
 def _sources(pin: Pin, _: list[str]) -> list[Source]:
-    return [Source(pip_client().transport, str(pin.location))]
+    url = str(pin.location)
+    return [Source(pip_client().transport, _signed.get(url, url))]
 
 
 def _identify(address: str, _: Sequence[str]) -> Pin:
     link = link_to(access.set_login_aside(address))
-    url = redact(link.url)
+    url = whole = redact(link.url)
+    if _IS_A_LOGIN.search(whole):
+        _signed[url := whole.partition("?")[0]] = whole
     if not link.file.endswith(".whl"):
         raise InputError(
             f"{url} is no wheel. Name a .whl file there, a repository as git+URL@COMMIT, or an "
@@ -39,7 +47,7 @@ def _as_first_seen(pin: Pin, url: str) -> str:
     seen, transport = sightings.last(url), pip_client().transport
     at_hand = seen if seen and seen.is_at_hand else None
     try:
-        stamp = transport.brief().stamp(url)
+        stamp = transport.brief().stamp(_signed.get(url, url))
     except TransferError as error:
         if at_hand:
             note(f"the server gave no answer, so its last one is used: {error}")
