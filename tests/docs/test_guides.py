@@ -20,7 +20,7 @@ SCRIPT = (
 RUN_HERE = {
     *("README", "add-a-patch", "contributing", "dockerfile-to-wheel", "doctor"),
     *("downloads-and-cache", "edit-a-series", "own-repository", "serving"),
-    *("bases", "find-a-fault", "packages", "tutorial", "upgrade-a-lane"),
+    *("bases", "dgx-spark", "find-a-fault", "packages", "tutorial", "upgrade-a-lane"),
 }
 
 
@@ -170,6 +170,17 @@ def test_packages(project):
     )
     locked = {pin["name"]: pin["version"] for pin in project.lock("mine")["runtime"]}
     assert locked == {"my-plugin": "1.0", "torchaudio": "2", "transformers": "5.9.1"}
+
+
+def test_the_dgx_spark(project):
+    for cpu in ("x86_64", "aarch64"):
+        toy.publish(project.index, "0.28.0", cpu=cpu)
+    toy.Lane(project, "vllm", "0.28.0", fix=toy.engine_diff("return 5", "return 55"))
+    project.run("pin", "vllm", "vllm", "--cpu=aarch64")
+    run_guide(project, "dgx-spark")
+    assert "return 55" in built_file(project.root / "spark", "vllm/engine.py")
+    wheels = [*project.root.glob("spark/*.whl"), *project.root.glob("dist/*.whl")]
+    assert [path.stem[-7:] for path in wheels] == ["aarch64"] * 2
 
 
 def test_find_a_fault(project):
