@@ -97,7 +97,8 @@ def _clear(layout: Layout) -> None:
     with suppress(FileNotFoundError):
         shutil.rmtree(layout.sockets)
     # Half-written files and uploads, and the inputs of actions that were cut off.
-    for pattern in (".*.part", "credentials/.*.part", "store/tmp", "worker/cas/staging", "run"):
+    scratch = (f"{folder}.*.{kind}" for folder in ("", "credentials/") for kind in ("part", "live"))
+    for pattern in (*scratch, "store/tmp", "worker/cas/staging", "run"):
         for leftover in layout.folder.glob(pattern):
             _remove(leftover)
 
