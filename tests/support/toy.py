@@ -73,7 +73,8 @@ def diff(path, before, after):
     old = "/dev/null" if before is None else f"a/{path}"
     new = "/dev/null" if after is None else f"b/{path}"
     sides = ((text or "").splitlines(keepends=True) for text in (before, after))
-    return "".join(difflib.unified_diff(*sides, old, new))
+    lines = difflib.unified_diff(*sides, old, new)
+    return "".join(x if x.endswith("\n") else x + "\n\\ No newline at end of file\n" for x in lines)
 
 
 def engine_diff(old, new, base=ENGINE):

@@ -169,7 +169,7 @@ def test_without_a_series_patches_apply_in_name_order(project):
         ("vllm==9.0", "sm75", 2, "unknown architecture 'sm75'"),
         ("vllm>=9", "sm120", 2, "not one exact release"),
         ("vllm==8.0", "sm120", 1, "The newest releases are: 9.0"),
-        ("numpy==1.0", "sm120", 1, "not an engine"),
+        ("vlm==9.0", "sm120", 1, "no configured index has a wheel of vlm 9.0"),
     ],
 )
 def test_unknown_names_list_the_known_ones(project, spec, arch, code, expected):
