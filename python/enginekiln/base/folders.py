@@ -38,9 +38,10 @@ def toolchains_folder() -> Path:
     return project_folder() / "third_party/toolchains"
 
 
-def lock_path(toolchain: str) -> Path:
-    """That for this machine's CPU, which need not exist."""
-    folder = "" if host.cpu() == host.DEFAULT_CPU else host.cpu()
+def lock_path(toolchain: str, cpu: str = "") -> Path:
+    """That for a CPU, by default this machine's. It need not exist."""
+    cpu = cpu or host.cpu()
+    folder = "" if cpu == host.DEFAULT_CPU else cpu
     return toolchains_folder() / folder / f"{toolchain}.json"
 
 

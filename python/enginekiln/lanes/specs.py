@@ -1,4 +1,4 @@
-"""What a SPEC names: a lane, a release, a wheel, a source tree or an install."""
+"""What a SPEC names: a lane, a release, a wheel, a source tree, an install or an image."""
 
 import os
 import re
@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
+from enginekiln.base import host
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.engines import ENGINES, engine_named, package_name
 from enginekiln.fetch import store
 from enginekiln.fetch.origins import origin_of, origins
-from enginekiln.fetch.origins.origin import Origin
+from enginekiln.fetch.origins.origin import Origin, Wanted
 from enginekiln.fetch.pin import Pin
 from enginekiln.lanes.lane import Lane, Release, find_lane, lane_files
 from enginekiln.lanes.platforms import PLATFORMS, installs_on
@@ -56,7 +57,7 @@ def resolve(
     if binaries:
         raise UsageError("--binaries goes with a source tree: git+URL@COMMIT, or a folder")
     if place:
-        wheel = pin_at(*place)
+        wheel = pin_at(*place, target.cpu)
         cpus = (cpu for cpu in (target.cpu, *PLATFORMS) if installs_on(wheel.file, cpu))
         target = target._replace(cpu=next(cpus, target.cpu))
         return Spec(Release(wheel), target, indexes=tuple(indexes))
@@ -84,9 +85,11 @@ def place_of(spec: str) -> tuple[Origin, str] | None:
     return None
 
 
-def pin_at(origin: Origin, location: str) -> Pin:
+def pin_at(origin: Origin, location: str, cpu: str = "") -> Pin:
     if origin.identify:
-        return origin.identify(location, list(ENGINES))
+        engines = [name for name, engine in ENGINES.items() if engine.serves]
+        companions = [name for name in ENGINES if name not in engines]
+        return origin.identify(location, Wanted(engines, companions, cpu or host.cpu()))
     location = os.path.abspath(location) if origin.is_local else location
     pin = Pin.of_wheel(location.rpartition("/")[2])
     return store.hashed(pin._replace(origin=origin.name, location=location))

@@ -8,7 +8,7 @@ from enginekiln.base import git
 from enginekiln.base.errors import InputError
 from enginekiln.base.text import decode
 from enginekiln.fetch import snapshot, store
-from enginekiln.fetch.origins.origin import Origin, Source
+from enginekiln.fetch.origins.origin import Origin, Source, Wanted
 from enginekiln.fetch.pin import Pin
 
 
@@ -25,7 +25,7 @@ class _Copier:
         snapshot.write(path, snapshot.files_in(root, entries))
 
 
-def _identify(folder: str, _: Sequence[str]) -> Pin:
+def _identify(folder: str, _: Wanted) -> Pin:
     pin = Pin("source", "", "source.zip", "", origin=ORIGIN.name, location=os.path.abspath(folder))
     digest = store.hashed(pin).sha256
     return pin._replace(version=f"d{digest[:12]}", sha256=digest)

@@ -14,7 +14,7 @@ from enginekiln.base.folders import cache_folder
 from enginekiln.base.reporting import note, say
 from enginekiln.base.text import decode
 from enginekiln.fetch import access, sightings, snapshot, store
-from enginekiln.fetch.origins.origin import Origin, Source
+from enginekiln.fetch.origins.origin import Origin, Source, Wanted
 from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.transport import NotFoundError, TransferError
 
@@ -134,7 +134,7 @@ def _sighting(url: str, name: str) -> sightings.Sighting:
         return sightings.Sighting(store.add(lambda out: _pack(folder, commit, out)), commit)
 
 
-def _identify(location: str, _: Sequence[str]) -> Pin:
+def _identify(location: str, _: Wanted) -> Pin:
     url, name = split(location)
     try:
         seen = _sighting(url, name)

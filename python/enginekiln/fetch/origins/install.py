@@ -6,7 +6,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -16,10 +16,10 @@ from enginekiln.base import document
 from enginekiln.base.derived import sha256_of
 from enginekiln.base.errors import InputError
 from enginekiln.fetch import snapshot, store
-from enginekiln.fetch.origins.origin import Origin, Source
+from enginekiln.fetch.origins.origin import Origin, Source, Wanted
 from enginekiln.fetch.pin import ANCESTRY, Pin, canonical_name
 
-_INSTALLERS_OWN = re.compile(
+INSTALLERS_OWN = re.compile(
     r"\.\./|__editable__|.*__pycache__/"
     r"|[^/]*\.dist-info/(RECORD|INSTALLER|REQUESTED|direct_url\.json|uv_\w+\.json)$"
 )
@@ -54,18 +54,25 @@ def chosen_package(place: str, wanted: Sequence[str]) -> tuple[str, metadata.Dis
     return f"{os.path.abspath(environment)}#{name}", packages[name]
 
 
-def files_of(package: metadata.Distribution) -> dict[str, Path]:
+def editable_folders(name: str, direct_url: str | None) -> list[Path]:
+    """Where a package may be, if its `direct_url.json` says that it runs from a checkout."""
+    source = json.loads(direct_url or "{}")
+    if not source.get("dir_info", {}).get("editable"):
+        return []
+    checkout = Path("/", url2pathname(urlsplit(source["url"]).path))
+    own = canonical_name(name).removesuffix("-python").replace("-", "_")
+    return [Path(os.path.normpath(checkout / holder / own)) for holder in ("", "python", "src")]
+
+
+def files_of(package: metadata.Distribution, root: Path = Path("/")) -> dict[str, Path]:
     """Those that its RECORD lists, and any that were added to its folders."""
     site = Path(str(package.locate_file("")))
     rows = csv.reader((package.read_text("RECORD") or "").splitlines())
-    listed = [row[0] for row in rows if row and not _INSTALLERS_OWN.match(row[0])]
+    listed = [row[0] for row in rows if row and not INSTALLERS_OWN.match(row[0])]
     files = {name: site / name for name in listed if (site / name).is_file()}
     tops = {site / name.partition("/")[0] for name in listed}
-    source = json.loads(package.read_text("direct_url.json") or "{}")
-    if source.get("dir_info", {}).get("editable"):
-        checkout = Path(url2pathname(urlsplit(source["url"]).path))
-        own = canonical_name(package.name).removesuffix("-python").replace("-", "_")
-        tops.update(checkout / holder / own for holder in ("", "python", "src"))
+    checkouts = editable_folders(package.name, package.read_text("direct_url.json"))
+    tops.update(root.joinpath(*folder.parts[1:]) for folder in checkouts)
     for top in sorted(top for top in tops if (top / "__init__.py").is_file()):
         files |= {f"{top.name}/{n}": f for n, f in snapshot.files_in(top, top.iterdir()).items()}
     if all(".dist-info/" in name or name.endswith(".pth") for name in files):
@@ -73,7 +80,7 @@ def files_of(package: metadata.Distribution) -> dict[str, Path]:
     return files
 
 
-def _wheel_name(package: metadata.Distribution) -> str:
+def wheel_name(package: metadata.Distribution) -> str:
     tags = re.findall(r"(?m)^Tag: *(\w+)-(\w+)-(\w+)", package.read_text("WHEEL") or "")
     if not tags:
         raise InputError(f"{package.name} was not installed from a wheel. Install it with pip.")
@@ -82,23 +89,31 @@ def _wheel_name(package: metadata.Distribution) -> str:
     return "-".join([name, package.version, *parts]) + ".whl"
 
 
+def repack(files: Mapping[str, Path], path: Path) -> None:
+    info = next(n for n in files if n.endswith(".dist-info/WHEEL")).removesuffix("/WHEEL")
+    record = io.StringIO()
+    rows = csv.writer(record, lineterminator="\n")
+    for member, file in sorted(files.items()):
+        digest = base64.urlsafe_b64encode(bytes.fromhex(sha256_of(file))).rstrip(b"=")
+        rows.writerow((member, f"sha256={digest.decode()}", file.stat().st_size))
+    own = {"RECORD": record.getvalue().encode(), ANCESTRY: document.render({"upstream": []})}
+    snapshot.write(path, {**files, **{f"{info}/{n}": data for n, data in own.items()}})
+
+
 class _Repacker:
     def download(self, url: str, path: Path, name: str) -> None:
-        files = files_of(chosen_package(url, ())[1])
-        info = next(n for n in files if n.endswith(".dist-info/WHEEL")).removesuffix("/WHEEL")
-        record = io.StringIO()
-        rows = csv.writer(record, lineterminator="\n")
-        for member, file in sorted(files.items()):
-            digest = base64.urlsafe_b64encode(bytes.fromhex(sha256_of(file))).rstrip(b"=")
-            rows.writerow((member, f"sha256={digest.decode()}", file.stat().st_size))
-        own = {"RECORD": record.getvalue().encode(), ANCESTRY: document.render({"upstream": []})}
-        snapshot.write(path, {**files, **{f"{info}/{n}": data for n, data in own.items()}})
+        repack(files_of(chosen_package(url, ())[1]), path)
 
 
-def _identify(place: str, wanted: Sequence[str]) -> Pin:
-    location, package = chosen_package(place, wanted)
-    pin = Pin.of_wheel(_wheel_name(package))
+def _identify(place: str, wanted: Wanted) -> Pin:
+    location, package = chosen_package(place, [*wanted.engines, *wanted.companions])
+    pin = Pin.of_wheel(wheel_name(package))
     return store.hashed(pin._replace(origin=ORIGIN.name, location=location))
+
+
+def _neighbours(pin: Pin) -> dict[str, str]:
+    packages = installed_in(str(pin.location).rpartition("#")[0])
+    return {name: package.version for name, package in packages.items()}
 
 
 ORIGIN = Origin(
@@ -108,4 +123,5 @@ ORIGIN = Origin(
     spec=r"env:(.+)",
     identify=_identify,
     is_local=True,
+    neighbours=_neighbours,
 )

@@ -7,7 +7,7 @@ from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import note, say
 from enginekiln.fetch import access, sightings, store
 from enginekiln.fetch.index_page import link_to
-from enginekiln.fetch.origins.origin import Origin, Source
+from enginekiln.fetch.origins.origin import Origin, Source, Wanted
 from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.pip_client import pip_client
 from enginekiln.fetch.transport import TransferError, redact
@@ -22,7 +22,7 @@ def _sources(pin: Pin, _: list[str]) -> list[Source]:
     return [Source(pip_client().transport, _signed.get(url, url))]
 
 
-def _identify(address: str, _: Sequence[str]) -> Pin:
+def _identify(address: str, _: Wanted) -> Pin:
     link = link_to(access.set_login_aside(address))
     url = whole = redact(link.url)
     if _IS_A_LOGIN.search(whole):

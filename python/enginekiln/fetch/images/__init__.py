@@ -1,0 +1,1 @@
+"""Reads container images: from a layout, an archive or a registry."""

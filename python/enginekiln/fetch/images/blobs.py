@@ -1,0 +1,36 @@
+"""The cache of images' blobs. Each is hashed when it arrives, and not again while it is unwritten."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from enginekiln.base.derived import kept, sha256_of, status_of
+from enginekiln.base.errors import InputError
+from enginekiln.base.folders import cache_folder
+
+FOLDER = "images"
+
+
+def hex_of(digest: str) -> str:
+    if not re.fullmatch(r"sha256:[0-9a-f]{64}", digest):
+        raise ValueError(f"{digest!r} is no sha256 digest")
+    return digest.removeprefix("sha256:")
+
+
+def cached(name: str) -> Path:
+    return cache_folder() / FOLDER / name
+
+
+def blob(digest: str, write: Callable[[Path], object], image: str) -> Path:
+    """`write` gets it from the image, if the cache lacks it."""
+
+    def verified(path: Path) -> None:
+        write(path)
+        if (found := sha256_of(path)) != hex_of(digest):
+            raise damaged(image, f"its blob {digest} has the hash {found}")
+
+    return kept(cached(hex_of(digest)), verified, status_of)
+
+
+def damaged(image: str, cause: object) -> InputError:
+    return InputError(f"the image {image} is damaged: {cause}. Pull or save it again.")

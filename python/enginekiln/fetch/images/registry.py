@@ -1,0 +1,61 @@
+"""Registries, through crane, which also knows Docker's and Podman's logins."""
+
+import functools
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from typing import IO
+
+from enginekiln.base.errors import InputError, UsageError
+from enginekiln.base.folders import lock_path
+from enginekiln.base.text import decode
+from enginekiln.fetch.toolchains import installed
+
+_REFERENCE = re.compile(
+    r"(?P<repository>(\w[\w.-]*(:\d+)?/)?[a-z0-9][a-z0-9._/-]*)(:(?P<tag>\w[\w.-]*))?"
+    r"(@(?P<digest>sha256:[0-9a-f]{64}))?",
+    re.A,
+)
+
+
+def parse(reference: str) -> re.Match[str]:
+    if not (parts := _REFERENCE.fullmatch(reference)):
+        shown = re.sub(r"^.*@(?!sha256:)", "", reference)  # Without a login.
+        raise UsageError(
+            f"there is no layout or archive {shown}, and no registry has such a name. Write one "
+            "like registry.example/team/vllm:v1, and log in with `docker login`."
+        )
+    return parts
+
+
+@functools.cache
+def _program() -> str | Path:
+    own = None if lock_path("crane").exists() else shutil.which("crane")
+    return own or installed("crane") / "bin/crane"
+
+
+def _crane(doing: str, *words: str | Path, out: IO[bytes] | None = None) -> bytes:
+    done = subprocess.run(
+        [_program(), *words], stdout=out or subprocess.PIPE, stderr=subprocess.PIPE, check=False
+    )
+    if done.returncode:
+        cause = decode(done.stderr).rpartition("Error: ")[2].strip()
+        raise InputError(
+            f"cannot {doing}: {cause}\nCheck the name, the network and your `docker login`."
+        )
+    return done.stdout
+
+
+def manifest(reference: str) -> bytes:
+    return _crane(f"get the image {reference}", "manifest", reference)
+
+
+def download(reference: str, path: Path) -> None:
+    with path.open("wb") as out:
+        _crane(f"get the blob {reference}", "blob", reference, out=out)
+
+
+def push(layout: Path, reference: str) -> None:
+    """Sends only the blobs that the registry lacks."""
+    _crane(f"push to {reference}", "push", layout.absolute(), reference)

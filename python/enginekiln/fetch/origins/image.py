@@ -1,0 +1,92 @@
+"""A package as it is installed in a container image."""
+
+import hashlib
+import json
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+from enginekiln.base import atomic
+from enginekiln.base.derived import kept
+from enginekiln.base.text import encode
+from enginekiln.fetch import store
+from enginekiln.fetch.images import blobs
+from enginekiln.fetch.images.filesystem import Filesystem, open_filesystem
+from enginekiln.fetch.images.packages import (
+    Installed,
+    chosen_package,
+    contents_of,
+    packages_in,
+    paths_of,
+)
+from enginekiln.fetch.origins import install
+from enginekiln.fetch.origins.origin import Origin, Source, Wanted
+from enginekiln.fetch.pin import Pin
+
+ON_DISK = "oci-file"
+_CPUS = ("x86_64", "aarch64")
+
+
+def is_in_an_image(pin: Pin) -> bool:
+    return pin.origin in (ORIGIN.name, ON_DISK)
+
+
+def place_of(pin: Pin) -> tuple[Filesystem, Installed]:
+    reference, _, choice = str(pin.location).rpartition("#")
+    # A package with no binaries is the same in each CPU's image.
+    cpu = next((cpu for cpu in _CPUS if cpu in pin.file), _CPUS[0])
+    files = open_filesystem(reference, cpu)
+    return files, chosen_package(files, choice, ())
+
+
+def pin_in(files: Filesystem, installed: Installed) -> Pin:
+    named = Pin.of_wheel(install.wheel_name(contents_of(files, installed).package))
+    key = hashlib.sha256(encode(f"{files.image.sha256} {installed.dist_info}")).hexdigest()
+
+    def hash_copy(path: Path) -> None:
+        path.write_text(json.dumps(store.add(partial(_repack, files, installed))))
+
+    return named._replace(
+        sha256=json.loads(kept(blobs.cached(f"pin-{key[:32]}.json"), hash_copy).read_bytes()),
+        origin=ON_DISK if files.image.is_local else ORIGIN.name,
+        location=f"{files.image.name}#/{installed.site}/{installed.name}",
+    )
+
+
+def _repack(files: Filesystem, installed: Installed, path: Path) -> None:
+    paths = paths_of(files, installed, contents_of(files, installed))
+    with atomic.scratch_beside(blobs.cached("files")) as root:
+        files.extract((path for path in paths if "/__pycache__/" not in path), root)
+        package = metadata.PathDistribution(root / installed.dist_info)
+        install.repack(install.files_of(package, root), path)
+
+
+class _Repacker(NamedTuple):
+    pin: Pin
+
+    def download(self, url: str, path: Path, name: str) -> None:
+        _repack(*place_of(self.pin), path)
+
+
+def _identify(place: str, wanted: Wanted) -> Pin:
+    reference, _, choice = place.rpartition("#") if "#" in place else (place, "", "")
+    if Path(place).exists():
+        reference, choice = place, ""
+    files = open_filesystem(reference, wanted.cpu)
+    return pin_in(files, chosen_package(files, choice, wanted.engines))
+
+
+def _neighbours(pin: Pin) -> dict[str, str]:
+    files, own = place_of(pin)
+    return {package.name: package.version for package in packages_in(files) if package.site == own.site}
+
+
+ORIGIN = Origin(
+    "oci",
+    "whether that image has changed since; if so, pin it again",
+    lambda pin, _: [Source(_Repacker(pin), str(pin.location))],
+    spec=r"oci:(.+)",
+    identify=_identify,
+    neighbours=_neighbours,
+)
