@@ -1,5 +1,6 @@
 """A folder from which stock pip or uv installs a lane in one command."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ from enginekiln.base import atomic
 from enginekiln.base.derived import sha256_of
 from enginekiln.base.errors import InputError
 from enginekiln.base.text import decode
+from enginekiln.build import attestation
 from enginekiln.build.assembly import read_manifest
 from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.lanes.lane import Lane
@@ -59,9 +61,10 @@ def require_wheels(lane: Lane) -> None:
 
 
 def earlier_wheels(folder: Path) -> list[Path]:
-    """Those of the bundle that is in a folder. Refuses a folder with other requirements."""
+    """Those of the bundle that is in a folder. Refuses one with the user's files in its way."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give -o the folder to write the bundle into.")
+    attestation.require_replaceable(folder)
     if not (folder / _REQUIREMENTS).exists():
         return []
     text = decode((folder / _REQUIREMENTS).read_bytes())
@@ -85,24 +88,38 @@ def _fill(lane: Lane, wheels: list[Path], runtime: Mapping[str, Path] | None, fo
         pins[name] = Pin(name, version, wheel.name, sha256_of(wheel))
     files = {**(runtime or {}), **{wheel.name: wheel for wheel in wheels}}
     files = {pin.file: files[pin.file] for pin in pins.values() if pin.file in files}
+    requirements = _requirements(lane, pins, is_whole=runtime is not None)
+    built = {wheel.name for wheel in wheels}
+    subjects = {pin.file: pin.sha256 for pin in pins.values() if pin.file in built}
+    subjects[_REQUIREMENTS] = hashlib.sha256(requirements).hexdigest()
+    kind = "wheelhouse" if runtime is None else "bundle"
+    documents = attestation.documents(
+        str(lane.release), subjects, lane.target, lane.runtime, wheels, kind
+    )
     for name, source in files.items():
         _share(source, folder / name)
+    for name, data in documents.items():
+        atomic.write_bytes(folder / name, data)
+    # Only now does the folder stand for the new wheels, so the old ones are safe to remove.
+    atomic.write_bytes(folder / _REQUIREMENTS, requirements)
+    for path in earlier:
+        if path.name not in files:
+            path.unlink()
+
+
+def _requirements(lane: Lane, pins: Mapping[str, Pin], is_whole: bool) -> bytes:
     lines = [
         f"# {lane.release} {_HEADING} {lane.target}.",
         "# Install with: pip install -r requirements.txt",
         "# Or, in this folder: uv pip install --compile-bytecode -r requirements.txt",
-        *([] if runtime is None else ["--no-index"]),
+        *(["--no-index"] if is_whole else []),
         "--find-links .",
     ]
     for name, pin in sorted(pins.items()):
         # pip 23.2 takes a package with extras for another one, which needs its own hash.
         extras = [f"{name}[{','.join(lane.extras[name])}]"] if name in lane.extras else []
         lines += [f"{form}=={pin.version} --hash=sha256:{pin.sha256}" for form in (name, *extras)]
-    # Only now does the folder stand for the new wheels, so the old ones are safe to remove.
-    atomic.write_bytes(folder / _REQUIREMENTS, "\n".join([*lines, ""]).encode())
-    for path in earlier:
-        if path.name not in files:
-            path.unlink()
+    return "\n".join([*lines, ""]).encode()
 
 
 def _require_needs(path: Path, lane: Lane) -> None:
