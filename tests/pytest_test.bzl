@@ -47,6 +47,8 @@ def package_tests(exclude):
         name = "commands_" + file.removeprefix("test_").removesuffix(".py") if layer == "commands" else layer
         groups.setdefault(name, []).append(path)
     for name, srcs in groups.items():
+        # For `support.attestation`. Not in every test, where they would hide an engine's protobuf.
+        validates = name.startswith(("commands_attestation", "commands_image"))
         pytest_test(
             name = name + "_test",
             size = "large",
@@ -54,7 +56,8 @@ def package_tests(exclude):
             data = ["@enginekiln_bubblewrap//:files"],
             files = {"BWRAP": "@enginekiln_bubblewrap//:program"},
             tags = ["cpu"],
-            deps = ["//python:enginekiln", "@enginekiln_bootstrap//:packages"],
+            deps = ["//python:enginekiln", "@enginekiln_bootstrap//:packages"] +
+                   (["@enginekiln_validators//:packages"] if validates else []),
         )
 
 def patch_tests(lane, srcs):

@@ -10,6 +10,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+from support.attestation import require_valid
 from support.runfiles import install, runfile, validate_record
 
 
@@ -62,6 +63,19 @@ def test_the_wheelhouse_has_the_built_wheels_and_the_same_pins():
     offline = (runfile("VLLM_BUNDLE") / "requirements.txt").read_text()
     online = re.sub(r"(?m)^(--no-index|vllm-prebuilt==.*)\n", "", offline)
     assert (folder / "requirements.txt").read_text() == online
+
+
+@pytest.mark.parametrize("variable", ["VLLM_BUNDLE", "VLLM_WHEELHOUSE"])
+def test_the_bill_has_what_the_requirements_pin(variable):
+    bill, _ = require_valid(folder := runfile(variable))
+    pinned = set(re.findall(r"--hash=sha256:(\w+)", (folder / "requirements.txt").read_text()))
+    assert {part["hashes"][0]["content"] for part in bill["components"]} == pinned
+    (engine,) = (part for part in bill["components"] if part["name"] == "vllm")
+    assert engine["pedigree"]["ancestors"][0]["hashes"][0]["content"] == sha256(
+        runfile("VLLM_UPSTREAM")
+    )
+    patches = {patch["diff"]["url"] for patch in engine["pedigree"]["patches"]}
+    assert patches == {path.name for path in Path("patches/vllm").glob("*.patch")}
 
 
 def test_the_installed_package_builds_the_same_bytes(tmp_path):
