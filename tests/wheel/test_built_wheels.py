@@ -10,6 +10,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 from support.attestation import require_valid
 from support.runfiles import install, runfile, validate_record
 
