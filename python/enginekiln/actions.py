@@ -135,6 +135,60 @@ def bundle(runtime: str, lane: str, folder: str, *wheels: str) -> None:
     write_bundle(Lane.read(Path(lane)), list(map(Path, wheels)), pinned, Path(folder))
 
 
+def pack_conda(kind: str, lock: str, archives: str, folder: str) -> None:
+    from enginekiln.build.image import system
+    from enginekiln.fetch.pin import read_lock
+
+    files = {pin: Path(archives, pin.file) for pin in read_lock(Path(lock))}
+    if kind == "system":
+        system.write_system(files, Path(folder))
+    else:
+        system.write_python(files, Path(sys.executable), Path(folder))
+
+
+def pack_runtime(lane: str, runtime: str, folder: str, *built: str) -> None:
+    """`built` are the distributions that we build, as wheels' names spell them."""
+    from enginekiln.build.image.wheels import write_runtime
+    from enginekiln.build.wheelhouse import require_wheels
+    from enginekiln.fetch.pin import canonical_name
+    from enginekiln.lanes.lane import Lane
+
+    lock, ours = Lane.read(Path(lane)), set(map(canonical_name, built))
+    lock.require_one_cpu()
+    require_wheels(lock)
+    paths = (Path(runtime, pin.file) for pin in lock.runtime if pin.name not in ours)
+    write_runtime(paths, Path(sys.executable), Path(folder))
+
+
+def pack_base(pruned: str, folder: str) -> None:
+    from enginekiln.build.image.wheels import write_base
+
+    write_base(Path(pruned), Path(sys.executable), Path(folder))
+
+
+def pack_changes(lane: str, folder: str, built: str, pruned: str = "") -> None:
+    from enginekiln.build.image.wheels import write_changes
+    from enginekiln.build.wheelhouse import require_needs
+    from enginekiln.lanes.lane import Lane
+
+    require_needs(Path(built), Lane.read(Path(lane)))
+    write_changes(Path(built), Path(pruned) if pruned else None, Path(sys.executable), Path(folder))
+
+
+def image(name: str, lane: str, target: str, folder: str, *parts: str) -> None:
+    from enginekiln.build.image.layer import Part
+    from enginekiln.build.image.layout import Contents, fill
+    from enginekiln.build.image.settings import settings
+    from enginekiln.lanes.lane import Lane
+
+    lock, read = Lane.read(Path(lane)), [Part.read(Path(part)) for part in parts]
+    started = settings(lock, None)
+    fill(
+        Contents(name, lock.release, Target.parse(target), read, lock.runtime, started),
+        Path(folder),
+    )
+
+
 def describe_modules(
     modules: str, target: str, folder: str, upstream: str, overlay: str, *tools: str
 ) -> None:

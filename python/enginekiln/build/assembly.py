@@ -23,8 +23,13 @@ def read_manifest(wheel: Wheel) -> Manifest | None:
     return Manifest.parse(wheel.read(name), f"{wheel.path}: {name}") if name in wheel else None
 
 
-def prune_wheel(upstream: Wheel, archs: Archs, folder: Path, needs: Iterable[str] = ()) -> Path:
-    """Write the unpatched wheel for these architectures. `needs` replace pins of its own."""
+def prune_wheel(
+    upstream: Wheel, archs: Archs, folder: Path, needs: Iterable[str] = (), keeps_code: bool = False
+) -> Path:
+    """Write the unpatched wheel for these architectures. `needs` replace pins of its own.
+
+    With `keeps_code`, the libraries stay whole: in an image that has them, cutting adds a copy.
+    """
     if read_manifest(upstream):
         raise InputError(f"{upstream.path} was built by enginekiln. Start from upstream's wheel.")
     engine, pruned, guards = engine_of(upstream), {}, {}
@@ -34,7 +39,11 @@ def prune_wheel(upstream: Wheel, archs: Archs, folder: Path, needs: Iterable[str
     if engine.is_pruned:
         libraries = filter(fatbin.is_library, upstream.names)
         code: list[fatbin.Container] = []
-        pruned = {n: file for n in libraries if (file := _pruned(upstream, n, archs, code))}
+        if keeps_code:
+            for name in libraries:
+                code += fatbin.containers(upstream.read(name), f"{name} in {upstream.path.name}")
+        else:
+            pruned = {n: file for n in libraries if (file := _pruned(upstream, n, archs, code))}
         for arch in archs:
             _require_code(upstream, code, arch)
         init = guard.init_path(engine)

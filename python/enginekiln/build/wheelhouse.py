@@ -84,7 +84,7 @@ def _fill(lane: Lane, wheels: list[Path], runtime: Mapping[str, Path] | None, fo
     for wheel in wheels:
         distribution, version, _ = WheelName.parse(wheel.name)
         name = canonical_name(distribution)
-        _require_needs(wheel, lane)
+        require_needs(wheel, lane)
         pins[name] = Pin(name, version, wheel.name, sha256_of(wheel))
     files = {**(runtime or {}), **{wheel.name: wheel for wheel in wheels}}
     files = {pin.file: files[pin.file] for pin in pins.values() if pin.file in files}
@@ -122,7 +122,7 @@ def _requirements(lane: Lane, pins: Mapping[str, Pin], is_whole: bool) -> bytes:
     return "\n".join([*lines, ""]).encode()
 
 
-def _require_needs(path: Path, lane: Lane) -> None:
+def require_needs(path: Path, lane: Lane) -> None:
     with Wheel(path) as wheel:
         described = read_manifest(wheel)
     if not (described and described.requirements):

@@ -26,7 +26,7 @@ Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 SPEC_HELP = (
     "a lane, a package in it (vllm/flashinfer), a release (vllm==0.28.0), a wheel's path or URL, "
-    "git+URL@COMMIT, a folder, or env:PATH"
+    "git+URL@COMMIT, a folder, env:PATH, or oci:IMAGE"
 )
 
 

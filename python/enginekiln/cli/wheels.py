@@ -1,4 +1,4 @@
-"""The commands that build and examine wheels."""
+"""The commands that build and examine wheels, bundles and images."""
 
 import re
 from functools import partial
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from enginekiln.base import transaction
 from enginekiln.base.errors import UsageError
-from enginekiln.base.reporting import note
+from enginekiln.base.reporting import note, say
 from enginekiln.cli.options import (
     Arguments,
     Commands,
@@ -27,8 +27,10 @@ from enginekiln.commands import locking
 from enginekiln.commands.build import build_wheel
 from enginekiln.commands.bundling import build_bundle
 from enginekiln.commands.checking import survey
+from enginekiln.commands.imaging.workflow import build_image
 from enginekiln.commands.inspection import inspect_wheel
 from enginekiln.commands.selection import Series, without
+from enginekiln.fetch.images import registry
 from enginekiln.gpu.arch import parse_arch, parse_archs
 from enginekiln.lanes.lane import LANES, workspace_root
 from enginekiln.lanes.wishes import Changes
@@ -54,6 +56,18 @@ def _bundle(arguments: Arguments) -> None:
     archs = parse_archs(arguments.arch)
     build_bundle(all_chosen_series(chosen_spec(arguments), arguments), archs, arguments.out)
     report(arguments, {"path": arguments.out}, arguments.out)
+
+
+def _image(arguments: Arguments) -> None:
+    archs = parse_archs(arguments.arch)
+    if arguments.push:
+        registry.parse(arguments.push)
+    all_series = all_chosen_series(chosen_spec(arguments), arguments)
+    digest, tag = build_image(all_series, archs, arguments.base, arguments.out)
+    if arguments.push:
+        registry.push(arguments.out, arguments.push)
+    say(f"{tag} is {digest}")
+    report(arguments, {"path": arguments.out, "digest": digest, "tag": tag}, arguments.out)
 
 
 def _inspect(arguments: Arguments) -> None:
@@ -91,6 +105,7 @@ def register(commands: Commands) -> None:
             _bundle,
             "build a folder with that wheel and its whole runtime, to install offline",
         ),
+        ("image", _image, "build an OCI image that serves, as a layout, with no Docker daemon"),
     ):
         command = add_command(commands, name, run, text)
         add_spec(command)
@@ -100,6 +115,10 @@ def register(commands: Commands) -> None:
         command.add_argument(
             "-o", "--out", type=Path, required=True, metavar="DIR", help="the folder to write into"
         )
+    text = "a layout, an archive or a registry's image to build on (default: pinned packages)"
+    command.add_argument("--base", metavar="IMAGE", help=text)
+    text = "also send it to this name in a registry, with Docker's or Podman's login"
+    command.add_argument("--push", metavar="IMAGE", help=text)
 
     command = add_command(commands, "inspect", _inspect, "show a wheel's patches and GPU code")
     command.add_argument("wheel", type=Path, help="any wheel, ours or upstream's")

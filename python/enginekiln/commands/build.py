@@ -15,7 +15,6 @@ from enginekiln.gpu.arch import Archs, spelled
 from enginekiln.lanes.platforms import PLATFORMS
 from enginekiln.lanes.releases import derived_folder, open_release
 from enginekiln.lanes.specs import Spec
-from enginekiln.lanes.target import Target
 from enginekiln.patches.series import Patch
 from enginekiln.wheels.wheel import Wheel
 
@@ -56,9 +55,7 @@ def assemble_wheel(
     compiled: Changes | None = None,
     suffix: str = "",
 ) -> Path:
-    needs = list(map(str, spec.lane.replaced)) if spec.lane and spec.is_whole_lane else []
-    cached = derived_folder(*spec.release) / " ".join([spelled(archs), *needs])
-    pruned = _pruned(tree.wheel, spec.target.on(*archs), needs, cached)
+    pruned = pruned_wheel(spec, tree.wheel, archs)
     with Wheel(pruned) as parent, atomic.scratch_beside(out / "wheel") as scratch:
         built = patch_wheel(parent, overlay, compiled or {}, scratch, suffix)
         with Wheel(built) as wheel:
@@ -78,12 +75,14 @@ def _bazel_instead(spec: Spec, plan: Plan) -> str:
     )
 
 
-def _pruned(upstream: Wheel, target: Target, needs: list[str], cached: Path) -> Path:
+def pruned_wheel(spec: Spec, upstream: Wheel, archs: Archs) -> Path:
     """The slow step is kept, so that the next patch edit does not pay for it."""
+    needs = list(map(str, spec.lane.replaced)) if spec.lane and spec.is_whole_lane else []
+    cached = derived_folder(*spec.release) / " ".join([spelled(archs), *needs])
 
     def prune(folder: Path) -> None:
-        say(f"Preparing {upstream.path.name} for {spelled(target.archs)}")
-        with Wheel(prune_wheel(upstream, target.archs, folder, needs)) as wheel:
-            audit(wheel, upstream, target)
+        say(f"Preparing {upstream.path.name} for {spelled(archs)}")
+        with Wheel(prune_wheel(upstream, archs, folder, needs)) as wheel:
+            audit(wheel, upstream, spec.target.on(*archs))
 
     return next(kept(cached, prune).glob("*.whl"))

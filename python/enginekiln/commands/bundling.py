@@ -1,6 +1,7 @@
 """Builds a lane's bundle without Bazel, through the same steps and to the same bytes."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from enginekiln.base import atomic, host
 from enginekiln.base.errors import UsageError
@@ -28,42 +29,61 @@ from enginekiln.patches.series import Patch
 from enginekiln.wheels.wheel import WheelName
 
 
+class Piece(NamedTuple):
+    """A package of a lane that we build, and do not take as it is."""
+
+    spec: Spec
+    patches: list[Patch]
+    modules: Modules | None
+
+
 def build_bundle(all_series: list[Series], archs: Archs, out: Path) -> None:
-    """The first series is the engine's."""
-    spec, patches, _ = all_series[0]
     earlier_wheels(out)
-    warn_of_no_machine(spec, archs)
-    if spec.lane and not spec.is_whole_lane:
-        raise UsageError(f"a bundle holds a whole lane. Name {spec.lane.name} alone.")
-    lane = lock_of(spec, patches)
-    lane.require_one_cpu()
-    require_wheels(lane)
-    modules = chosen_modules(lane, *archs)
-    own = {series.package: series.patches for series in all_series}
-    parts = {lane.release.wheel.name: (spec._replace(lane=lane, target=lane.target), patches)}
-    for name in sorted({*lane.pruned, *lane.loosened, *own, *modules} - parts.keys()):
-        parts[name] = Spec(Release(lane.companion(name)[0]), lane.target, lane), own.get(name, [])
+    lane = whole_lane(all_series[0], archs, "a bundle")
+    pieces = pieces_of(lane, all_series, archs)
     with atomic.scratch_beside(cache_folder() / "bundles/wheels") as scratch:
-        wheels = [
-            wheel
-            for name, (part, series) in parts.items()
-            for wheel in _wheels_of(lane, part, series, modules.get(name), archs, scratch)
-        ]
-        pins = [pin for pin in lane.runtime if pin.name not in parts]
+        wheels = [w for piece in pieces.values() for w in wheels_of(lane, piece, archs, scratch)]
+        pins = [pin for pin in lane.runtime if pin.name not in pieces]
         runtime = {pin.file: path for pin, path in zip(pins, fetch_all(pins), strict=True)}
-        # Collecting runs the engine, and the answers hold for any CPU.
-        runnable = lane.lock_for(host.cpu())
-        if runnable and (seeded := seed_of(runnable)):
-            seed, name = seeded
-            packing.write_seed_wheel(seed.installer, collected(seed, runnable), scratch / name)
-            wheels.append(scratch / name)
+        wheels += seed_wheels(lane, scratch)
         with exclusive_folder(out):
             write_bundle(lane, wheels, runtime, out)
 
 
-def _wheels_of(
-    lane: Lane, spec: Spec, patches: list[Patch], modules: Modules | None, archs: Archs, out: Path
-) -> list[Path]:
+def whole_lane(series: Series, archs: Archs, result: str) -> Lane:
+    spec = series.spec
+    warn_of_no_machine(spec, archs)
+    if spec.lane and not spec.is_whole_lane:
+        raise UsageError(f"{result} holds a whole lane. Name {spec.lane.name} alone.")
+    lane = lock_of(spec, series.patches)
+    lane.require_one_cpu()
+    require_wheels(lane)
+    return lane
+
+
+def pieces_of(lane: Lane, all_series: list[Series], archs: Archs) -> dict[str, Piece]:
+    """The first series, and the first piece, are the engine's."""
+    modules = chosen_modules(lane, *archs)
+    own = {series.package: series.patches for series in all_series}
+    specs = {lane.release.wheel.name: all_series[0].spec._replace(lane=lane, target=lane.target)}
+    for name in sorted({*lane.pruned, *lane.loosened, *own, *modules} - specs.keys()):
+        specs[name] = Spec(Release(lane.companion(name)[0]), lane.target, lane)
+    return {name: Piece(spec, own.get(name, []), modules.get(name)) for name, spec in specs.items()}
+
+
+def seed_wheels(lane: Lane, out: Path) -> list[Path]:
+    # Collecting runs the engine, and the answers hold for any CPU.
+    runnable = lane.lock_for(host.cpu())
+    if not (runnable and (seeded := seed_of(runnable))):
+        return []
+    seed, name = seeded
+    packing.write_seed_wheel(seed.installer, collected(seed, runnable), out / name)
+    return [out / name]
+
+
+def wheels_of(lane: Lane, piece: Piece, archs: Archs, out: Path) -> list[Path]:
+    """Its own, and any with its prebuilt modules."""
+    spec, patches, modules = piece
     name = spec.release.wheel.name
     with open_release(spec.release) as tree:
         overlay = overlay_of(spec, tree, patches, archs)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder, tool_folder, toolchains_folder
+from enginekiln.fetch.images import blobs
 from enginekiln.fetch.pin import read_lock
 from enginekiln.fetch.store import DOWNLOADS, stored_path
 from enginekiln.lanes.lane import all_locks
@@ -18,6 +19,7 @@ from enginekiln.lanes.releases import derived_folder
 PARTS = {
     "downloads": DOWNLOADS,
     "derived": "derived",
+    "images": blobs.FOLDER,
     "prebuilt": "prebuilt",
     "recipes": "recipes",
     "releases": "releases",
@@ -25,7 +27,7 @@ PARTS = {
     "actions": "actions",
 }
 # The others are small, took long to compile, or are bounded by Bazel.
-_USUALLY_PRUNED = ("downloads", "derived", "tools")
+_USUALLY_PRUNED = ("downloads", "derived", "images", "tools")
 
 
 @contextmanager

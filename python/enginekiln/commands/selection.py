@@ -7,6 +7,8 @@ from typing import NamedTuple
 from enginekiln.base.errors import UsageError
 from enginekiln.commands.locking import lock_of
 from enginekiln.engines import package_name
+from enginekiln.fetch.images.packages import chosen_package
+from enginekiln.fetch.origins import image
 from enginekiln.lanes.lane import Release
 from enginekiln.lanes.releases import pinned_companion
 from enginekiln.lanes.specs import Spec
@@ -27,11 +29,18 @@ def with_companions(spec: Spec, patches: list[Patch], folder: Path | None) -> li
     """`folder` is that of the patches. Its own series comes first."""
     found = [Series(spec, patches)]
     for name, inner in (companion_folders(folder) if folder else {}).items():
-        pinned = not spec.lane and pinned_companion(spec.release, name, spec.target, spec.indexes)
-        release = pinned or Release(lock_of(spec, patches).companion(name)[0])
+        release = _companion(spec, patches, name)
         companion = spec._replace(release=release, patches=inner)
         found.append(Series(companion, read_series(inner), f"{inner.name}/"))
     return found
+
+
+def _companion(spec: Spec, patches: list[Patch], name: str) -> Release:
+    if not spec.lane and image.is_in_an_image(spec.release.wheel):
+        files, engine = image.place_of(spec.release.wheel)
+        return Release(image.pin_in(files, chosen_package(files, f"{engine.site}/{name}", ())))
+    pinned = not spec.lane and pinned_companion(spec.release, name, spec.target, spec.indexes)
+    return pinned or Release(lock_of(spec, patches).companion(name)[0])
 
 
 def without(all_series: list[Series], names: Sequence[str]) -> list[Series]:

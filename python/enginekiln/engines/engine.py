@@ -70,6 +70,14 @@ class Seed(NamedTuple):
     installer: str
 
 
+class Server(NamedTuple):
+    """How upstream's image starts."""
+
+    command: tuple[str, ...]
+    port: int
+    runs_commands: bool = False  # Whether arguments that start with no flag are a whole command.
+
+
 class Engine(NamedTuple):
     name: str
     package: str
@@ -97,6 +105,7 @@ class Engine(NamedTuple):
     modules: Callable[[Arch], Mapping[str, tuple[str, ...]]] = lambda _arch: {}
     compiles_at_launch: Callable[[Launch], Iterable[Compile]] = lambda _launch: ()
     seed: Seed | None = None
+    server: Server | None = None
 
     def tree_path(self, path: str) -> str:
         """The one name of a file that patches may spell as in the repository or the wheel."""

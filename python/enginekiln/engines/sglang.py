@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from enginekiln.engines import flashinfer
-from enginekiln.engines.engine import Compile, Engine, Generators, Launch
+from enginekiln.engines.engine import Compile, Engine, Generators, Launch, Server
 from enginekiln.gpu.arch import Arch
 
 _HEAD_SIZES = (64, 128)
@@ -58,4 +58,5 @@ ENGINE = Engine(
     ),
     modules=_modules,
     compiles_at_launch=_compiles_at_launch,
+    server=Server(("python3", "-m", "sglang.launch_server"), 30000, runs_commands=True),
 )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from enginekiln.engines import flashinfer
-from enginekiln.engines.engine import CMAKE, Compile, Engine, Launch, Seed
+from enginekiln.engines.engine import CMAKE, Compile, Engine, Launch, Seed, Server
 
 _SAMPLER = "VLLM_USE_FLASHINFER_SAMPLER"
 
@@ -41,4 +41,5 @@ ENGINE = Engine(
     modules=lambda _arch: {flashinfer.NAME: ("sampling",)},
     compiles_at_launch=_compiles_at_launch,
     seed=Seed("vllm_prebuilt", collector="model_infos", installer="vllm_seed"),
+    server=Server(("vllm", "serve"), 8000),
 )

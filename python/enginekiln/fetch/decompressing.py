@@ -1,6 +1,5 @@
-"""Opens a stream that may be compressed with gzip, bzip2 or zstd, by its first bytes."""
+"""Opens a stream that may be compressed with gzip or zstd, by its first bytes."""
 
-import bz2
 import gzip
 import os
 import shutil
@@ -16,18 +15,22 @@ from enginekiln.fetch.toolchains import installed
 
 # Bazel's actions name the pinned zstd here. Python has none before 3.14.
 PROGRAM_VARIABLE = "ENGINEKILN_ZSTD"
-_GZIP, _BZIP2, _ZSTD = b"\x1f\x8b", b"BZh", b"\x28\xb5\x2f\xfd"
+_STARTS = {"gzip": b"\x1f\x8b", "zstd": b"\x28\xb5\x2f\xfd"}
 DAMAGE = (EOFError, gzip.BadGzipFile, tarfile.TarError, zlib.error)
+
+
+def compression_of(stream: IO[bytes]) -> str:
+    start = stream.read(4)
+    stream.seek(0)
+    return next((name for name, magic in _STARTS.items() if start.startswith(magic)), "")
 
 
 @contextmanager
 def decompressed(stream: IO[bytes]) -> Iterator[IO[bytes]]:
-    start = stream.read(len(_ZSTD))
-    stream.seek(0)
-    if start.startswith((_GZIP, _BZIP2)):
-        with (gzip.open if start.startswith(_GZIP) else bz2.open)(stream, "rb") as opened:
+    if (compression := compression_of(stream)) == "gzip":
+        with gzip.open(stream, "rb") as opened:
             yield cast(IO[bytes], opened)
-    elif start == _ZSTD:
+    elif compression == "zstd":
         program = os.environ.get(PROGRAM_VARIABLE) or installed("zstd") / "bin/zstd"
         pipe, silent = subprocess.PIPE, subprocess.DEVNULL
         with subprocess.Popen([program, "-dc"], stdin=pipe, stdout=pipe, stderr=silent) as zstd:

@@ -15,7 +15,7 @@ from enginekiln.base.reporting import note, warn
 from enginekiln.base.text import decode
 from enginekiln.engines import ENGINES
 from enginekiln.engines.source import SourceTree
-from enginekiln.fetch.origins import install
+from enginekiln.fetch.origins import origin_of
 from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.fetch.pip_client import pip_client
 from enginekiln.fetch.transport import redact
@@ -125,12 +125,12 @@ def _clashes(user: Pin, lane: Lane) -> bool:
 
 
 def _installed_versions(release: Release) -> tuple[str, ...]:
-    """Those beside a base that comes from an environment, while that is still there."""
-    if release.wheel.origin != install.ORIGIN.name:
-        return ()
-    with suppress(InputError):
-        packages = install.installed_in(str(release.wheel.location).rpartition("#")[0])
-        return tuple(f"{name}=={package.version}" for name, package in packages.items())
+    """Those beside a base that comes from an environment or an image, while that is still there."""
+    if neighbours := origin_of(release.wheel).neighbours:
+        with suppress(InputError):
+            return tuple(
+                f"{name}=={version}" for name, version in neighbours(release.wheel).items()
+            )
     return ()
 
 

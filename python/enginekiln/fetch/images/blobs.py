@@ -1,4 +1,4 @@
-"""The cache of images' blobs. Each is hashed when it arrives, and not again while it is unwritten."""
+"""The cache of images' blobs. Each is hashed when it arrives, and again only after a write."""
 
 import re
 from collections.abc import Callable

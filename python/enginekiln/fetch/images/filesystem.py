@@ -48,7 +48,11 @@ class Filesystem:
                 folder, parent = own_folder, self._made(own_folder)
             earlier = parent.children.get(name)
             kept = earlier.children if earlier and item.kind == FOLDER else {}
-            node = self.node(item.detail) if item.kind == HARD_LINK else Node(item, (layer, number), kept)
+            node = (
+                self.node(item.detail)
+                if item.kind == HARD_LINK
+                else Node(item, (layer, number), kept)
+            )
             if not node or (item.kind == HARD_LINK and node.item.kind == FOLDER):
                 raise blobs.damaged(self.image.name, f"{item.name} is a hard link to no file")
             parent.children[name] = node
@@ -101,7 +105,9 @@ class Filesystem:
                 out = root / posixpath.normpath(f"/{path}").lstrip("/")
                 wanted.setdefault(node.place[0], {}).setdefault(node.place[1], []).append(out)
         for layer, outs in wanted.items():
-            for number, (member, content) in enumerate(members(self.image.layers[layer], self.image.name)):
+            for number, (member, content) in enumerate(
+                members(self.image.layers[layer], self.image.name)
+            ):
                 for out in dict.fromkeys(outs.get(number, ())):
                     assert content
                     out.parent.mkdir(parents=True, exist_ok=True)

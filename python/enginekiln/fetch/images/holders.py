@@ -48,7 +48,9 @@ def _in_registry(reference: str) -> Holder:
     name = parts["repository"]
 
     def manifest(digest: str) -> Path:
-        return blobs.blob(digest, lambda p: p.write_bytes(registry.manifest(f"{name}@{digest}")), name)
+        return blobs.blob(
+            digest, lambda p: p.write_bytes(registry.manifest(f"{name}@{digest}")), name
+        )
 
     def download(digest: str, path: Path) -> None:
         say(f"Downloading {digest[:19]} of {name}")
@@ -60,7 +62,9 @@ def _in_registry(reference: str) -> Holder:
         blobs.blob(digest, lambda path: path.write_bytes(found), name)
         note(f"a tag can move. To get this image again, name it {name}@{digest}")
     first = manifest(digest).read_bytes()
-    return Holder(name, first, lambda d: blobs.blob(d, partial(download, d), name), manifest, "", False)
+    return Holder(
+        name, first, lambda d: blobs.blob(d, partial(download, d), name), manifest, "", False
+    )
 
 
 def _on_disk(path: Path, tag: str) -> Holder:

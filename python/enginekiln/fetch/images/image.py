@@ -15,7 +15,9 @@ _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _NAMES = ("org.opencontainers.image.ref.name", "io.containerd.image.name")
 
 
-class Layer(NamedTuple):
+class Blob(NamedTuple):
+    """A layer, in the cache."""
+
     path: Path  # Its name is its hash.
     diff_id: str  # The digest of its tar file.
 
@@ -25,7 +27,7 @@ class Image(NamedTuple):
     is_local: bool
     sha256: str
     config: Fields
-    layers: tuple[Layer, ...]
+    layers: tuple[Blob, ...]
 
     @property
     def cpu(self) -> str:
@@ -62,7 +64,7 @@ def _read(holder: Holder, cpu: str) -> Image:
     if len(diff_ids) != len(manifest["layers"]):
         raise ValueError("its configuration lists other layers than its manifest")
     layers = tuple(
-        Layer(holder.blob(layer["digest"]), f"sha256:{blobs.hex_of(diff_id)}")
+        Blob(holder.blob(layer["digest"]), f"sha256:{blobs.hex_of(diff_id)}")
         for layer, diff_id in zip(manifest["layers"], diff_ids, strict=True)
     )
     ending = (holder.tag and f":{holder.tag}") if holder.is_local else f"@sha256:{sha256}"

@@ -14,7 +14,7 @@ from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import say
 from enginekiln.fetch.decompressing import DAMAGE, decompressed
 from enginekiln.fetch.images import blobs
-from enginekiln.fetch.images.image import Layer
+from enginekiln.fetch.images.image import Blob
 
 FILE, FOLDER, LINK, HARD_LINK, OTHER = "fdlho"
 _KINDS = {tarfile.DIRTYPE: FOLDER, tarfile.SYMTYPE: LINK, tarfile.LNKTYPE: HARD_LINK}
@@ -38,7 +38,7 @@ class _Hashing:
         return data
 
 
-def members(layer: Layer, image: str) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]:
+def members(layer: Blob, image: str) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]:
     try:
         with layer.path.open("rb") as raw, decompressed(raw) as stream:
             hashing = _Hashing(stream)
@@ -54,7 +54,7 @@ def members(layer: Layer, image: str) -> Iterator[tuple[tarfile.TarInfo, IO[byte
         raise blobs.damaged(image, f"layer {layer.path.name[:12]} is not the one that it lists")
 
 
-def items_of(layer: Layer, image: str) -> list[Item]:
+def items_of(layer: Blob, image: str) -> list[Item]:
     def write(path: Path) -> None:
         say(f"Reading layer {layer.path.name[:12]} of {image}")
         try:

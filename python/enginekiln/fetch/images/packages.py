@@ -6,7 +6,6 @@ import posixpath
 import re
 from collections.abc import Sequence
 from importlib import metadata
-from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base.derived import kept
@@ -36,7 +35,9 @@ class Contents(NamedTuple):
 
 
 def packages_in(files: Filesystem) -> list[Installed]:
-    found = (_DIST_INFO.fullmatch(path) for path, node in files.walk() if "METADATA" in node.children)
+    found = (
+        _DIST_INFO.fullmatch(path) for path, node in files.walk() if "METADATA" in node.children
+    )
     return sorted(Installed(canonical_name(m[2]), m[3], m[1], m[0]) for m in found if m)
 
 

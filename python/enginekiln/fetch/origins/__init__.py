@@ -10,7 +10,18 @@ from enginekiln.fetch.origins.origin import Origin
 from enginekiln.fetch.pin import Pin
 
 # A SPEC belongs to the last one that takes it.
-_MODULES = ("index", "conda", "hub", "folder", "path", "url", "git", "install", "image_file", "image")
+_MODULES = (
+    "index",
+    "conda",
+    "hub",
+    "folder",
+    "path",
+    "url",
+    "git",
+    "install",
+    "image_file",
+    "image",
+)
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """A source tree on this machine, as it is now."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from enginekiln.base import git

@@ -79,7 +79,9 @@ def _identify(place: str, wanted: Wanted) -> Pin:
 
 def _neighbours(pin: Pin) -> dict[str, str]:
     files, own = place_of(pin)
-    return {package.name: package.version for package in packages_in(files) if package.site == own.site}
+    return {
+        package.name: package.version for package in packages_in(files) if package.site == own.site
+    }
 
 
 ORIGIN = Origin(

@@ -1,7 +1,6 @@
 """A wheel at an address."""
 
 import re
-from collections.abc import Sequence
 
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import note, say

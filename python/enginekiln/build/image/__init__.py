@@ -1,0 +1,1 @@
+"""From wheels and pinned packages to an OCI image."""

@@ -1,0 +1,1 @@
+"""Builds images without Bazel, through the same steps and to the same bytes."""
