@@ -1,5 +1,6 @@
 """CUDA sources as a library that ordinary cc targets can depend on."""
 
+load(":declared.bzl", "declared")
 load(":providers.bzl", "CudaArchInfo")
 
 _CC_TOOLCHAIN = "@bazel_tools//tools/cpp:toolchain_type"
@@ -88,11 +89,11 @@ cuda_library = rule(
         "gpu_code": attr.string_list(doc = "Such as `sm_90a` or `compute_80` (PTX), in place of the setting's."),
         "hdrs": attr.label_list(doc = "Also for the targets that depend on this one.", allow_files = True),
         "memory_gb": attr.int(default = 1, values = _MEMORY.keys(), doc = "What one compile may take: 1, 4 or 12."),
-        "runtime": attr.label(default = "@enginekiln_cuda//:runtime", providers = [CcInfo], doc = "The CUDA runtime to link."),
+        "runtime": attr.label(default = declared("@enginekiln_cuda//:runtime"), providers = [CcInfo], doc = "The CUDA runtime to link."),
         "srcs": attr.label_list(doc = "`.cu` files and their own headers.", allow_files = [".cu", ".cuh", ".h"]),
         "_arch": attr.label(default = "//rules:cuda_arch"),
-        "_nvcc": attr.label(default = "@enginekiln_cuda//:nvcc", allow_single_file = True),
-        "_nvcc_files": attr.label(default = "@enginekiln_cuda//:compiler"),
+        "_nvcc": attr.label(default = declared("@enginekiln_cuda//:nvcc"), allow_single_file = True),
+        "_nvcc_files": attr.label(default = declared("@enginekiln_cuda//:compiler")),
     },
     fragments = ["cpp"],
     provides = [CcInfo],

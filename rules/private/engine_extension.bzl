@@ -1,5 +1,6 @@
 """One of vLLM's extension modules, linked and then compressed for a wheel."""
 
+load(":declared.bzl", "declared")
 load(":run_action.bzl", "ACTION_ATTRS", "holds_a_library", "run_action")
 
 def _packed_extension_impl(ctx):
@@ -35,7 +36,7 @@ def engine_extension(name, deps, uses_torch, uses_driver, notice):
     """
 
     # The stubs only name what the extension loads. The CUDA runtime is torch's, as upstream's is.
-    needed = [Label(":libtorch.so"), Label("@enginekiln_cuda//:shared_runtime")] if uses_torch else []
+    needed = [Label(":libtorch.so"), Label(declared("@enginekiln_cuda//:shared_runtime"))] if uses_torch else []
     needed += [Label(":libcuda.so")] if uses_torch or uses_driver else []
     native.cc_binary(
         name = name + ".abi3.so",

@@ -2,6 +2,7 @@
 
 load(":architectures.bzl", "CHOICES", "SEVERAL", "for_choice")
 load(":cpus.bzl", "CPUS", "cpu_suffix", "for_cpu", "lane_prefix", "warning")
+load(":declared.bzl", "declared")
 load(":patched_wheel.bzl", "patched_wheel")
 load(":pruned_wheel.bzl", "pruned_wheel")
 load(":wheel_plan.bzl", "wheel_plan")
@@ -38,7 +39,7 @@ def wheels_of(name, release, series, cpu, extensions = None, modules = None, is_
         )
 
 def _targets_for(name, cpu, attributes):
-    lane, suffix = "@" + lane_prefix(name, cpu), cpu_suffix(cpu)
+    lane, suffix = declared("@" + lane_prefix(name, cpu)), cpu_suffix(cpu)
     wheels_of(name, lane + "_release//:release", lane + "_series//:series", cpu, lane + "_series//:extensions_", is_lane = True, **attributes)
     for arch in CHOICES:
         for kind, runtime in {"bundle": lane + "_wheels//:files", "wheelhouse": None}.items():
@@ -59,7 +60,7 @@ def engine_wheels(name, **kwargs):
     `several` for `<arch>`, one wheel serves all the architectures that `--archs` lists.
 
     Args:
-      name: A lane that WORKSPACE declares, with `engine_lanes` or `engine_lane`.
+      name: A lane that WORKSPACE or MODULE.bazel declares, with `engine_lanes` or `engine_lane`.
       **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     for cpu in CPUS:

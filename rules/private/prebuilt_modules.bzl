@@ -1,6 +1,7 @@
 """The modules that a package would compile at start-up, one action each."""
 
 load(":archs_flag.bzl", "ARCH_ATTRS", "archs_of")
+load(":declared.bzl", "declared")
 load(":providers.bzl", "ModulesInfo", "PlanInfo")
 load(":run_action.bzl", "ACTION_ATTRS", "run_action", "target_text", "wheel_version")
 
@@ -77,7 +78,7 @@ prebuilt_modules = rule(
         "suffix": attr.string(mandatory = True),
         "tools": attr.label_list(allow_files = [".whl"]),
         "_compiler": attr.label(default = "//python:enginekiln/build/prebuilt/compiler.py", allow_single_file = True),
-        "_cuda": attr.label(default = "@enginekiln_cuda//:toolkit"),
-        "_nvcc": attr.label(default = "@enginekiln_cuda//:nvcc", allow_single_file = True),
+        "_cuda": attr.label(default = declared("@enginekiln_cuda//:toolkit")),
+        "_nvcc": attr.label(default = declared("@enginekiln_cuda//:nvcc"), allow_single_file = True),
     },
 )

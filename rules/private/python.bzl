@@ -1,12 +1,13 @@
 """Python libraries and programs on the pinned interpreter."""
 
+load(":declared.bzl", "declared")
 load(":providers.bzl", "PythonInfo")
 
 PYTHON_ATTRS = {
-    "_git": attr.label(default = "@enginekiln_git//:program", allow_single_file = True),
-    "_git_files": attr.label(default = "@enginekiln_git//:files"),
-    "_python": attr.label(default = "@enginekiln_python//:bin/python3.12", allow_single_file = True),
-    "_python_files": attr.label(default = "@enginekiln_python//:runtime"),
+    "_git": attr.label(default = declared("@enginekiln_git//:program"), allow_single_file = True),
+    "_git_files": attr.label(default = declared("@enginekiln_git//:files")),
+    "_python": attr.label(default = declared("@enginekiln_python//:bin/python3.12"), allow_single_file = True),
+    "_python_files": attr.label(default = declared("@enginekiln_python//:runtime")),
 }
 
 _LIBRARY_ATTRS = {

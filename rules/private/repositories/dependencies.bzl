@@ -58,13 +58,8 @@ cc_library(
 )
 """.format(folders = ["site/" + folder[:-1] for folder in _CUTLASS_FOLDERS], examples = "site/" + _CUTLASS_EXAMPLES)
 
-# buildifier: disable=unnamed-macro
-def enginekiln_dependencies():
-    """Declares the tools, each of which is fetched only when a target needs it.
-
-    It also declares `@enginekiln_lanes//:lanes.bzl`. There, `LANES` names the files of
-    `third_party/lanes`, and `engine_lanes()` calls `engine_lane` for each.
-    """
+def tool_repositories():
+    """The one list of them, for WORKSPACE and for the module extension."""
     python_runtime(name = "enginekiln_python", lock = _lock("python"))
     conda_tool(name = "enginekiln_git", lock = _lock("git"), program = "bin/git")
     python_packages(name = "enginekiln_compressor", lock = _lock("compressor"))
@@ -79,7 +74,6 @@ def enginekiln_dependencies():
     for cpu in CPUS:
         gcc = "gcc" + cpu_suffix(cpu)
         gcc_repository(name = "enginekiln_" + gcc, cpu = cpu, lock = _lock(gcc))
-        native.register_toolchains(str(Label("//rules/private:" + gcc)))
         python_packages(
             name = "enginekiln_cudart" + cpu_suffix(cpu),
             cpu = cpu,
@@ -105,3 +99,13 @@ def enginekiln_dependencies():
         extra_build = _CUTLASS,
     )
     lanes_repository(name = "enginekiln_lanes")
+
+# buildifier: disable=unnamed-macro
+def enginekiln_dependencies():
+    """Declares the tools, each of which is fetched only when a target needs it.
+
+    It also declares `@enginekiln_lanes//:lanes.bzl`. There, `LANES` names the files of
+    `third_party/lanes`, and `engine_lanes()` calls `engine_lane` for each.
+    """
+    tool_repositories()
+    native.register_toolchains(str(Label("//rules/private:all")))

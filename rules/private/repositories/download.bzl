@@ -1,6 +1,7 @@
 """Downloads by hash alone. The user's pip and conda settings say from where."""
 
 load("//rules/private:cpus.bzl", "DEFAULT_CPU", "host_cpu")
+load("//rules/private:declared.bzl", "declared")
 
 _FORMAT = 1
 _DEEPEST_PACKAGE = 3
@@ -174,7 +175,7 @@ def try_python(ctx, arguments, sites = [], variables = {}):
     Returns:
       The result of `ctx.execute`.
     """
-    python = ctx.path(Label("@enginekiln_python//:bin/python3.12"))
+    python = ctx.path(Label(declared("@enginekiln_python//:bin/python3.12")))
     path = ":".join([str(site) for site in [python_root(ctx)] + sites])
     environment = {"PYTHONHOME": "", "PYTHONPATH": path, "PYTHONUTF8": "1"} | variables
     return ctx.execute([python, "-sSBP"] + arguments, environment = environment, timeout = 3600)

@@ -1,17 +1,18 @@
 """A lane's patched native sources, as cc targets for one architecture."""
 
+load("//rules/private:declared.bzl", "declared")
 load(":download.bzl", "abandon", "read_document", "try_python", "watch_python")
 load(":series.bzl", "build_file", "watched_patches")
 
 _RULES = {"cuda_library.bzl": "cuda_library", "engine_extension.bzl": "engine_extension"}
 
 def _folder_of(ctx, repository):
-    return ctx.path(Label("@%s//:BUILD.bazel" % repository)).dirname
+    return ctx.path(Label(declared("@%s//:BUILD.bazel" % repository))).dirname
 
 def _native_repository_impl(ctx):
     release = _folder_of(ctx, ctx.attr.lane + "_release")
     tools, compressor, libraries = [_folder_of(ctx, "enginekiln_" + name).get_child("site") for name in ["cmake", "compressor", "libraries"]]
-    git = ctx.path(Label("@enginekiln_git//:bin/git"))
+    git = ctx.path(Label(declared("@enginekiln_git//:bin/git")))
     watch_python(ctx)
     lane = read_document(ctx, release.get_child("lane.json"))
     if not lane.get("sdist"):
