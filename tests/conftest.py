@@ -18,6 +18,31 @@ def project(tmp_path):
     return Project(tmp_path)
 
 
+@pytest.fixture(scope="session")
+def image_cache(tmp_path_factory):
+    """One for all tests, as an image's Python takes a while to pack."""
+    from support import images
+
+    images.seed(cache := tmp_path_factory.mktemp("cache"))
+    return cache
+
+
+@pytest.fixture
+def tools(project, image_cache, monkeypatch):
+    from support import images
+
+    project.environment["ENGINEKILN_CACHE"] = str(image_cache)
+    monkeypatch.setenv("ENGINEKILN_CACHE", str(image_cache))
+    return images.Tools()
+
+
+@pytest.fixture
+def registry(project, tools):
+    started = tools.registry(project.root / "registry.log")
+    yield started
+    started.stop()
+
+
 @pytest.fixture
 def importer(project, monkeypatch, capsys):
     from support.imports import Importer

@@ -2,6 +2,15 @@
 
 load("//rules/private:python.bzl", "python_binary", "python_test")
 
+# For `support.images`.
+IMAGE_TOOLS = ["@enginekiln_%s//:files" % name for name in ["image", "system"]] + [
+    "@enginekiln_pinned_%s//:files" % name
+    for name in ["bootstrap", "crane", "python", "skopeo", "zstd"]
+]
+
+def pinned_variable(labels):
+    return {"PINNED": " ".join(["$(rootpaths %s)" % label for label in labels])}
+
 def _pytest(rule, name, srcs, deps, data, files, env, **kwargs):
     rule(
         name = name,
@@ -49,11 +58,13 @@ def package_tests(exclude):
     for name, srcs in groups.items():
         # For `support.attestation`. Not in every test, where they would hide an engine's protobuf.
         validates = name.startswith(("commands_attestation", "commands_image"))
+        pinned = IMAGE_TOOLS if name.startswith("commands_image") else []
         pytest_test(
             name = name + "_test",
             size = "large",
             srcs = srcs,
-            data = ["@enginekiln_bubblewrap//:files"],
+            data = ["@enginekiln_bubblewrap//:files"] + pinned,
+            env = pinned_variable(pinned),
             files = {"BWRAP": "@enginekiln_bubblewrap//:program"},
             tags = ["cpu"],
             deps = ["//python:enginekiln", "@enginekiln_bootstrap//:packages"] +

@@ -147,16 +147,17 @@ def pack_conda(kind: str, lock: str, archives: str, folder: str) -> None:
 
 
 def pack_runtime(lane: str, runtime: str, folder: str, *built: str) -> None:
-    """`built` are the distributions that we build, as wheels' names spell them."""
+    """`built` are the packages that we build."""
+    from enginekiln.build.image.settings import server_of
     from enginekiln.build.image.wheels import write_runtime
     from enginekiln.build.wheelhouse import require_wheels
-    from enginekiln.fetch.pin import canonical_name
     from enginekiln.lanes.lane import Lane
 
-    lock, ours = Lane.read(Path(lane)), set(map(canonical_name, built))
+    lock = Lane.read(Path(lane))
+    server_of(lock)
     lock.require_one_cpu()
     require_wheels(lock)
-    paths = (Path(runtime, pin.file) for pin in lock.runtime if pin.name not in ours)
+    paths = (Path(runtime, pin.file) for pin in lock.runtime if pin.name not in built)
     write_runtime(paths, Path(sys.executable), Path(folder))
 
 

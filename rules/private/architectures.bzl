@@ -6,10 +6,13 @@ ARCHITECTURES = ["sm80", "sm86", "sm89", "sm90", "sm100", "sm120", "sm121"]
 SEVERAL = "several"
 CHOICES = ARCHITECTURES + [SEVERAL]
 
+def as_manual(attributes):
+    tags = attributes.get("tags") or []
+    return attributes if "manual" in tags else attributes | {"tags": tags + ["manual"]}
+
 def for_choice(attributes, choice):
     """Keeps the targets that need the flag out of `//...`."""
-    tags = attributes.get("tags") or []
-    return attributes if choice != SEVERAL or "manual" in tags else attributes | {"tags": tags + ["manual"]}
+    return as_manual(attributes) if choice == SEVERAL else attributes
 
 def canonical_arch(text):
     """Turns `sm_120`, `120` or `12.0` into `sm120`."""

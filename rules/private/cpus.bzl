@@ -1,5 +1,7 @@
 """The CPUs that wheels are built for, as in enginekiln.lanes.platforms."""
 
+load(":architectures.bzl", "as_manual")
+
 # That of every target, and every lock, which names none.
 DEFAULT_CPU = "x86_64"
 CPUS = [DEFAULT_CPU, "aarch64"]
@@ -14,6 +16,10 @@ def cpu_suffix(cpu):
     """Ends the name of a target or of a toolchain's repository."""
     return "" if cpu == DEFAULT_CPU else "_" + cpu
 
+def lock_label(name, cpu):
+    """That of a toolchain's lock for a CPU."""
+    return Label("//third_party:toolchains/%s%s.json" % ("" if cpu == DEFAULT_CPU else cpu + "/", name))
+
 def triple(cpu):
     return cpu + "-conda-linux-gnu"
 
@@ -23,8 +29,7 @@ def lane_prefix(lane, cpu):
 
 def for_cpu(attributes, cpu):
     """Keeps the other CPUs' targets out of `//...`, as a lane need not have their locks."""
-    tags = attributes.get("tags") or []
-    return attributes if cpu == DEFAULT_CPU or "manual" in tags else attributes | {"tags": tags + ["manual"]}
+    return attributes if cpu == DEFAULT_CPU else as_manual(attributes)
 
 def warning(stem, arch, cpu):
     """For `deprecation`, the one warning that Bazel repeats for a cached target."""

@@ -1,8 +1,9 @@
 """The targets of one lane."""
 
-load(":architectures.bzl", "CHOICES", "SEVERAL", "for_choice")
+load(":architectures.bzl", "CHOICES", "SEVERAL", "as_manual", "for_choice")
 load(":cpus.bzl", "CPUS", "cpu_suffix", "for_cpu", "lane_prefix", "warning")
 load(":declared.bzl", "declared")
+load(":image.bzl", "image")
 load(":patched_wheel.bzl", "patched_wheel")
 load(":pruned_wheel.bzl", "pruned_wheel")
 load(":wheel_plan.bzl", "wheel_plan")
@@ -42,22 +43,34 @@ def _targets_for(name, cpu, attributes):
     lane, suffix = declared("@" + lane_prefix(name, cpu)), cpu_suffix(cpu)
     wheels_of(name, lane + "_release//:release", lane + "_series//:series", cpu, lane + "_series//:extensions_", is_lane = True, **attributes)
     for arch in CHOICES:
+        wheels = ["%s_wheel_%s%s" % (name, arch, suffix), lane + "_companions//:" + arch]
+        bundled, stem = [lane + "_companions//:bundled"], "%s_image_%s" % (name, arch)
+        image(
+            name = stem + suffix,
+            arch = arch,
+            lane = lane + "_release//:lane.json",
+            lane_name = name,
+            parts = [Label(":%s_layer%s" % (kind, suffix)) for kind in ["system", "image"]] + [lane + "_companions//:runtime_layers"],
+            plan = "%s_overlay%s" % (name, suffix),
+            pruned = ["%s_pruned_%s%s" % (name, arch, suffix), lane + "_companions//:pruned_" + arch],
+            wheels = wheels + bundled,
+            **(warning(stem, arch, cpu) | as_manual(attributes))
+        )
         for kind, runtime in {"bundle": lane + "_wheels//:files", "wheelhouse": None}.items():
             stem = "%s_%s_%s" % (name, kind, arch)
             wheelhouse(
                 name = stem + suffix,
                 lane = lane + "_release//:lane.json",
                 runtime = runtime,
-                wheels = ["%s_wheel_%s%s" % (name, arch, suffix), lane + "_companions//:" + arch] +
-                         ([lane + "_companions//:bundled"] if runtime else []),
+                wheels = wheels + (bundled if runtime else []),
                 **(warning(stem, arch, cpu) | for_choice(attributes, arch))
             )
 
 def engine_wheels(name, **kwargs):
-    """Declares `<name>_wheel_<arch>`, `<name>_wheelhouse_<arch>` and `<name>_bundle_<arch>`.
+    """Declares `<name>_wheel_<arch>`, and likewise `_wheelhouse_`, `_bundle_` and `_image_`.
 
-    They are for x86_64. Each has a twin that ends in `_aarch64`, and is tagged `manual`. With
-    `several` for `<arch>`, one wheel serves all the architectures that `--archs` lists.
+    They are for x86_64. Each has a twin that ends in `_aarch64`, and is tagged `manual`, as
+    every image is. With `several` for `<arch>`, one wheel serves all the architectures that `--archs` lists.
 
     Args:
       name: A lane that WORKSPACE or MODULE.bazel declares, with `engine_lanes` or `engine_lane`.

@@ -6,13 +6,17 @@ load(":python.bzl", "PYTHON_ATTRS")
 
 ACTION_ATTRS = PYTHON_ATTRS | {"_actions": attr.label(default = "//python:actions")}
 
-def run_action(ctx, arguments, inputs, **kwargs):
+# For outputs of gigabytes, or of hard links, which a sandbox, an executor or a cache would copy.
+IN_PLACE = {"local": "", "no-cache": ""}
+
+def run_action(ctx, arguments, inputs, env = {}, **kwargs):
     """Registers the action.
 
     Args:
       ctx: Of a rule that has ACTION_ATTRS.
       arguments: The step's name, then its arguments.
       inputs: A list of File.
+      env: More variables.
       **kwargs: For ctx.actions.run.
     """
     code = ctx.attr._actions[PythonInfo]
@@ -23,7 +27,7 @@ def run_action(ctx, arguments, inputs, **kwargs):
         arguments = [command],
         inputs = inputs,
         tools = depset(ctx.files._python_files + ctx.files._git_files, transitive = [code.files]),
-        env = {
+        env = env | {
             "ENGINEKILN_GIT": ctx.file._git.path,
             "PYTHONPATH": ":".join([root.path for root in code.roots.to_list()]),
             "PYTHONUTF8": "1",

@@ -1,6 +1,6 @@
 """A folder with a lane's wheels and a hashed lock. With the runtime's wheels too, it is a bundle."""
 
-load(":run_action.bzl", "ACTION_ATTRS", "run_action")
+load(":run_action.bzl", "ACTION_ATTRS", "IN_PLACE", "run_action")
 
 def _wheelhouse_impl(ctx):
     folder = ctx.actions.declare_directory(ctx.label.name)
@@ -12,8 +12,7 @@ def _wheelhouse_impl(ctx):
         outputs = [folder],
         mnemonic = "Wheelhouse",
         progress_message = "Filling %{label}",
-        # Its files are hard links. A sandbox, an executor or a cache would copy gigabytes.
-        execution_requirements = {"local": "", "no-cache": ""} if ctx.files.runtime else {},
+        execution_requirements = IN_PLACE if ctx.files.runtime else {},
     )
     return [DefaultInfo(files = depset([folder]))]
 

@@ -13,6 +13,7 @@ _RULES = {
     "joined_modules.bzl": "joined_modules",
     "patch_series.bzl": "patch_series",
     "prebuilt_modules.bzl": "prebuilt_modules",
+    "runtime_layers.bzl": "runtime_layers",
     "seed_wheel.bzl": "seed_wheel",
     "wheel_plan.bzl": "wheel_plan",
 }
@@ -73,6 +74,14 @@ def _companions_repository_impl(ctx):
             outputs.append(name + "_modules_")
     for arch in CHOICES:
         text += "filegroup(name = %r, srcs = %r)\n" % (arch, [prefix + arch for prefix in outputs])
+        text += "filegroup(name = 'pruned_%s', srcs = %r)\n" % (arch, ["%s_pruned_%s" % (name, arch) for name in names])
+    text += call("runtime_layers", {
+        "built": names,
+        "lane": "@%s_release//:lane.json" % prefix,
+        "name": "runtime_layers",
+        "origin": lane["wheel"].get("origin", ""),
+        "runtime": "@%s_wheels//:files" % prefix,
+    })
     return build_file(ctx, _RULES, text)
 
 companions_repository = repository_rule(

@@ -62,6 +62,7 @@ def tool_repositories():
     """The one list of them, for WORKSPACE and for the module extension."""
     python_runtime(name = "enginekiln_python", lock = _lock("python"))
     conda_tool(name = "enginekiln_git", lock = _lock("git"), program = "bin/git")
+    conda_tool(name = "enginekiln_zstd", lock = _lock("zstd"), program = "bin/zstd")
     python_packages(name = "enginekiln_compressor", lock = _lock("compressor"))
     python_packages(
         name = "enginekiln_libraries",
@@ -74,6 +75,8 @@ def tool_repositories():
     for cpu in CPUS:
         gcc = "gcc" + cpu_suffix(cpu)
         gcc_repository(name = "enginekiln_" + gcc, cpu = cpu, lock = _lock(gcc))
+        for name in ["image", "system"]:
+            pinned_files(name = "enginekiln_" + name + cpu_suffix(cpu), cpu = cpu, lock = _lock(name))
         python_packages(
             name = "enginekiln_cudart" + cpu_suffix(cpu),
             cpu = cpu,

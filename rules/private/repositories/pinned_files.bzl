@@ -11,7 +11,7 @@ filegroup(name = "files", srcs = {files})
 """
 
 def _pinned_files_impl(ctx):
-    lock = lock_for(ctx, ctx.attr.lock)
+    lock = lock_for(ctx, ctx.attr.lock, ctx.attr.cpu)
     fields = lock and read_document(ctx, lock)
     if not fields:
         return
@@ -22,6 +22,7 @@ def _pinned_files_impl(ctx):
 pinned_files = repository_rule(
     implementation = _pinned_files_impl,
     attrs = {
+        "cpu": attr.string(doc = "For a toolchain's lock; by default, this machine's."),
         "lock": attr.label(mandatory = True),
         "only": attr.string_list(doc = "The packages to take; by default, all."),
     },

@@ -1,0 +1,188 @@
+"""Images with our own Python and a lane's whole runtime."""
+
+import json
+import os
+import subprocess
+
+import pytest
+from support import images, toy
+from support.attestation import require_valid
+from support.runfiles import runfile
+
+SITE = "opt/enginekiln/lib/python3.12/site-packages"
+SERVER = """import getpass, json, os, sys
+from vllm import engine
+def main():
+    open(os.path.expanduser("~/.cache/written"), "w")
+    print(json.dumps([sys.argv[1:], engine.step_5(), getpass.getuser(), os.getuid()]))
+"""
+GONE = "GONE = 1\n"
+AS_TRITON_DOES = """import ctypes, shutil, sqlite3, ssl, subprocess, sysconfig, zoneinfo
+subprocess.run(["/sbin/ldconfig", "-p"], check=True)
+assert ssl.create_default_context().cert_store_stats()["x509_ca"] and zoneinfo.ZoneInfo("UTC")
+open("/tmp/m.c", "w").write("#include <Python.h>\\nint minor(void) { return PY_MINOR_VERSION; }")
+headers = sysconfig.get_path("include")
+for compiler in ("gcc", "c++ -xc"):
+    subprocess.run(f"{compiler} /tmp/m.c -shared -fPIC -I{headers} -o /tmp/m.so", shell=True, check=True)
+print(ctypes.CDLL("/tmp/m.so").minor(), ctypes.CDLL("libstdc++.so.6")._name)
+"""
+
+
+@pytest.fixture
+def lane(project, tools):
+    files = toy.PACKAGE | {"vllm/cli.py": SERVER, "vllm/old/gone.py": GONE}
+    toy.publish(project.index, changes=files)
+    points = {"vllm-9.0.dist-info/entry_points.txt": "[console_scripts]\nvllm = vllm.cli:main\n"}
+    toy.write_wheel(project.index, files | toy.WHEEL_ONLY | points, requires=["torch", "odd"])
+    toy.write_wheel(project.index, {"torch/__init__.py": ""}, "torch", "2.0")
+    odd = {
+        "odd/" + "long " * 40 + "é.txt": "",
+        "odd/template.py": "{{ not python",
+        "odd-1.0.data/scripts/odd": "#!python\nprint('odd')\n",
+        "odd-1.0.data/data/share/odd.txt": "data",
+        "odd-1.0.data/platlib/odd/plat.py": "PLAT = 1\n",
+    }
+    toy.write_wheel(project.index, odd, "odd", "1.0")
+    gone = toy.diff("vllm/old/gone.py", GONE, None)
+    return toy.Lane(project, fix=toy.engine_diff("return 5", "return 55"), gone=gone)
+
+
+def build(project, *options, spec="toy", out="image", expect=0):
+    done = project.run(
+        "image", spec, "--arch", "sm120", "-o", out, "--json", *options, expect=expect
+    )
+    return done.stderr if expect else json.loads(done.stdout)["digest"]
+
+
+def enter(project, tools):
+    root = tools.unpack(project.root / "image", project.root / "root")
+    settings = tools.described(project.root / "image", "--config")["config"]
+    bwrap = runfile("BWRAP") if "BWRAP" in os.environ else "bwrap"
+
+    def run(*words, entry=settings["Entrypoint"]):
+        start = images.entering(root, settings, bwrap, "--unshare-net")
+        return subprocess.check_output([*start, *entry, *words], text=True).strip()
+
+    return root, run
+
+
+def test_it_serves_as_any_user_and_holds_what_pip_would_install(project, tools, lane):
+    digest = build(project)
+    root, run = enter(project, tools)
+    reply = json.loads(run("model", "--port", "1"))
+    assert reply == [["serve", "model", "--port", "1"], 55, "enginekiln", 4321]
+    assert (root / "cache/.cache/written").exists()
+    assert (root / "cache").stat().st_mode & 0o7777 == 0o1777
+    assert run("-c", AS_TRITON_DOES, entry=["python3"]).endswith("12 libstdc++.so.6")
+    assert run(entry=["odd"]) == "odd"
+    # Nothing was compiled at that start, so no file is newer than the image.
+    assert {p.stat().st_mtime for p in (root / "opt").rglob("*.pyc")} == {315_619_200}
+    assert (root / SITE / "vllm/__pycache__/engine.cpython-312.pyc").exists()
+    assert not (root / SITE / "vllm/old").exists()
+
+    def files(site):
+        own = ("RECORD", "INSTALLER", "REQUESTED", "README.txt")
+        found = (p for p in site.rglob("*") if p.is_file() and p.suffix != ".pyc")
+        return {p.relative_to(site): p.read_bytes() for p in found if p.name not in own}
+
+    assert files(root / SITE) == files(
+        project.install().parents[1] / "lib/python3.12/site-packages"
+    )
+    assert (root / "opt/enginekiln/share/odd.txt").read_text() == "data"
+    check = (
+        "import importlib.metadata as m; print(all(f.locate().exists() for f in m.files('odd')))"
+    )
+    assert run("-c", check, entry=["python"]) == "True"
+
+    # A file that a user mounts over ours is not masked by its bytecode.
+    (mounted := root / SITE / "vllm/engine.py").write_text(toy.ENGINE.replace("n 5", "n 66"))
+    os.utime(mounted, (315_619_200, 315_619_200))
+    assert json.loads(run())[1] == 66
+
+    bill, statement = require_valid(project.root / "image")
+    assert statement["subject"] == [{"name": "toy", "digest": {"sha256": digest[7:]}}]
+    components = {part["name"]: part for part in bill["components"]}
+    assert {"torch", "odd", "python", "bash"} <= components.keys()
+    patches = components["vllm"]["pedigree"]["patches"]
+    assert [patch["diff"]["url"] for patch in patches] == ["fix.patch", "gone.patch"]
+
+
+def test_an_edit_makes_and_pushes_one_layer(project, tools, lane, registry):
+    image, name = project.root / "image", f"{registry.address}/team/toy:v1"
+    first = build(project, "--push", name)
+    before, sent = images.blobs(image), registry.uploads()
+    project.write_series(fix=toy.engine_diff("return 5", "return 56"))
+    second = build(project, "--push", name)
+    after, described = images.blobs(image), tools.described(image)
+    assert first != second == described["Digest"]
+    new = after.keys() - before.keys()
+    assert len(new) == 3, "a layer, the configuration and the manifest"
+    assert described["Layers"][-1][7:] in new
+    assert sorted(registry.uploads()[len(sent) :]) == sorted(new - {second[7:]})
+    kept = [layer[7:] for layer in described["Layers"][:-1]]
+    assert all(os.path.samestat(before[n], after[n]) and after[n].st_nlink > 1 for n in kept)
+    tools.copy(f"docker://{name}", f"oci:{project.root}/pulled")
+    assert images.blobs(project.root / "pulled").keys() == after.keys()
+
+
+def test_a_damaged_layer_in_the_cache_is_made_again(project, tools, lane):
+    first = build(project)
+    layer = tools.described(project.root / "image")["Layers"][-2][7:]
+    with (project.root / "image/blobs/sha256" / layer).open("r+b") as blob:
+        blob.write(b"!")
+    assert build(project) == first
+    assert images.digest((project.root / "image/blobs/sha256" / layer).read_bytes())[7:] == layer
+
+
+def test_sglang_takes_flags_or_a_command(project, tools):
+    files = {"sglang/__init__.py": "", "sglang/launch_server.py": "import sys; print(sys.argv[1:])"}
+    toy.write_wheel(project.index, files, "sglang", "9.0")
+    build(project, spec="sglang==9.0")
+    _, run = enter(project, tools)
+    assert run("--model-path", "m") == "['--model-path', 'm']"
+    assert run("python3", "-m", "sglang.launch_server", "--", "x") == "['--', 'x']"
+
+
+def test_a_base_takes_the_systems_place(project, tools, lane):
+    settings = {"Env": ["PATH=/mine", "KEPT=1"], "Cmd": ["bash"], "User": "7"}
+    base = images.write_layout(project.root / "base", images.system() | images.python(), **settings)
+    build(project, out="plain")
+    build(project, "--base", "base")
+    theirs, plain, ours = (tools.described(project.root / n) for n in ("base", "plain", "image"))
+    assert ours["Layers"] == theirs["Layers"] + plain["Layers"][1:]
+    config = tools.described(project.root / "image", "--config")["config"]
+    assert {"PATH=/opt/enginekiln/bin:/mine", "KEPT=1", "NVIDIA_VISIBLE_DEVICES=all"} <= {
+        *config["Env"]
+    }
+    assert (config["User"], config.get("Cmd")) == ("7", None)
+    bill, _ = require_valid(project.root / "image")
+    assert bill["components"][0]["version"] == theirs["Digest"]
+    assert str(base.parent) not in json.dumps(bill)
+
+
+def test_a_base_that_does_not_fit_is_refused(project, lane):
+    other = toy.write_wheel(project.root, toy.PACKAGE, version="8.0")
+    for number, (files, options, words) in enumerate(
+        [
+            (images.system(cpu="aarch64"), {"architecture": "arm64"}, "Give --cpu aarch64"),
+            (images.system(31), {}, "has glibc 2.31, and the runtime needs glibc 2.34"),
+            ({"lib/ld-musl-x86_64.so.1": ""}, {}, "has no glibc"),
+            (images.system() | images.python("3.10"), {}, "has Python 3.10"),
+            (images.system() | {"opt": images.Link("/srv")}, {}, "/opt is no folder"),
+            (images.system() | images.as_installed(other), {}, "has its own vllm 8.0"),
+        ]
+    ):
+        base = images.write_layout(project.root / f"base{number}", files, **options)
+        assert words in build(project, "--base", base, expect=1)
+    assert not [*project.root.glob("*image*")]
+
+
+def test_a_failed_build_and_a_users_folder_stay_as_they_were(project, lane):
+    build(project)
+    index = (project.root / "image/index.json").read_bytes()
+    project.write_series(fix=toy.engine_diff("a", "b", "a\n"))
+    assert "fix.patch" in build(project, expect=1)
+    assert (project.root / "image/index.json").read_bytes() == index
+    (project.root / "image/notes.txt").write_text("mine")
+    assert "Give -o another folder" in build(project, expect=1)
+    assert [path.name for path in project.root.glob("*image*")] == ["image"]
