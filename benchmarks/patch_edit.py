@@ -25,11 +25,11 @@ _LARGEST = ("//:vllm_wheel_sm90", "@sglang_companions//:sglang-kernel_wheel_sm90
 _EDITS, _BASELINES = 9, 3
 
 
-def _run(*command: str | Path, cwd: Path) -> None:
+def run(*command: str | Path, cwd: Path) -> None:
     subprocess.run(command, cwd=cwd, check=True, capture_output=True)
 
 
-def _median_seconds(work: Callable[[], None], runs: int) -> float:
+def median_seconds(work: Callable[[], None], runs: int) -> float:
     def once() -> float:
         start = time.perf_counter()
         work()
@@ -43,11 +43,11 @@ def _repack(checkout: Path, scratch: Path) -> Callable[[], None]:
 
     def work() -> None:
         folder = Path(tempfile.mkdtemp(dir=scratch))
-        _run(sys.executable, "-m", "wheel", "unpack", upstream, cwd=folder)
+        run(sys.executable, "-m", "wheel", "unpack", upstream, cwd=folder)
         (tree,) = folder.iterdir()
         for patch in read_series(checkout / "patches/vllm"):
-            _run("git", "apply", patch.source, cwd=tree)
-        _run(sys.executable, "-m", "wheel", "pack", tree, cwd=folder)
+            run("git", "apply", patch.source, cwd=tree)
+        run(sys.executable, "-m", "wheel", "pack", tree, cwd=folder)
 
     return work
 
@@ -68,23 +68,27 @@ def _peak_megabytes(build: subprocess.Popen[bytes]) -> dict[str, float]:
     return peaks
 
 
+def edit_patch(checkout: Path) -> None:
+    patch = checkout / "patches/vllm/dflash2-selector-top-k.patch"
+    patch.write_text(
+        re.sub(r"The one source.*?of", f"The one source {time.time()} of", patch.read_text())
+    )
+
+
 def _measure(checkout: Path, scratch: Path) -> None:
     bazel = ["tools/bazel", "build", f"--disk_cache={scratch}/cache"]
-    patch = checkout / "patches/vllm/dflash2-selector-top-k.patch"
 
     def build() -> None:
-        _run(*bazel, _TARGET, cwd=checkout)
+        run(*bazel, _TARGET, cwd=checkout)
 
     def edit_and_build() -> None:
-        patch.write_text(
-            re.sub(r"The one source.*?of", f"The one source {time.time()} of", patch.read_text())
-        )
+        edit_patch(checkout)
         build()
 
-    print(f"first build, downloads cached  {_median_seconds(build, 1):6.2f} s")
-    edit = _median_seconds(edit_and_build, _EDITS)
-    print(f"no-op build                    {_median_seconds(build, _EDITS):6.2f} s")
-    baseline = _median_seconds(_repack(checkout, scratch), _BASELINES)
+    print(f"first build, downloads cached  {median_seconds(build, 1):6.2f} s")
+    edit = median_seconds(edit_and_build, _EDITS)
+    print(f"no-op build                    {median_seconds(build, _EDITS):6.2f} s")
+    baseline = median_seconds(_repack(checkout, scratch), _BASELINES)
     print(f"patch edit                     {edit:6.2f} s")
     print(
         f"unpack, patch, pack            {baseline:6.2f} s  ({baseline / edit:.1f} times as long)"
@@ -94,16 +98,16 @@ def _measure(checkout: Path, scratch: Path) -> None:
         print(f"peak memory of {action:15} {megabytes:6.0f} MB")
 
 
-def main() -> None:
+def on_a_copy(measure: Callable[[Path, Path], None]) -> None:
     workspace = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"])
     with tempfile.TemporaryDirectory() as name:
         checkout = Path(name, "checkout")
         shutil.copytree(workspace, checkout, ignore=shutil.ignore_patterns(".*git", "bazel-*"))
         try:
-            _measure(checkout, Path(name))
+            measure(checkout, Path(name))
         finally:
-            _run("tools/bazel", "clean", "--expunge", cwd=checkout)
+            run("tools/bazel", "clean", "--expunge", cwd=checkout)
 
 
 if __name__ == "__main__":
-    main()
+    on_a_copy(_measure)

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import manual, toy
+from support import images, manual, toy
 
 import enginekiln
 
@@ -20,7 +20,7 @@ SCRIPT = (
 RUN_HERE = {
     *("README", "add-a-patch", "contributing", "dockerfile-to-wheel", "doctor"),
     *("downloads-and-cache", "edit-a-series", "own-repository", "serving"),
-    *("bases", "dgx-spark", "find-a-fault", "packages", "tutorial", "upgrade-a-lane"),
+    *("bases", "dgx-spark", "find-a-fault", "images", "packages", "tutorial", "upgrade-a-lane"),
 }
 
 
@@ -75,6 +75,21 @@ def test_a_repository_of_ones_own(released):
     run_guide(released, "own-repository")
     assert built_file(released.root / "mine/dist", "vllm/server.py") == LONG_AGO
     assert (released.root / "mine/third_party/lanes/next.json").exists()
+
+
+def test_images(released, tools):
+    toy.Lane(released, "vllm", "0.28.0")
+    (wheel,) = released.index.glob("vllm-0.28.0-*.whl")
+    base = images.write_layout(released.root / "base", images.as_installed(wheel))
+    tools.copy(f"oci:{base}", f"docker-archive:{released.root}/upstream.tar")
+    (released.root / "fixes").mkdir()
+    (released.root / "fixes/a.patch").write_text(toy.engine_diff("n 5", "n 55"))
+    run_guide(released, "images")
+    # As `docker load` reads it.
+    subprocess.run(["tar", "-cf", "i.tar", "-C", "image", "."], cwd=released.root, check=True)
+    tools.copy(f"docker-archive:{released.root}/i.tar:localhost/vllm:sm120", f"dir:{base}/loaded")
+    root = tools.unpack(released.root / "patched", released.root / "root")
+    assert "return 55" in (root / images.SITE / "vllm/engine.py").read_text()
 
 
 def test_add_a_patch(project):

@@ -3,8 +3,10 @@
 import re
 from pathlib import Path
 
-# The tests that have a GPU, Bazel, Nix or an executor run these.
-_ELSEWHERE = re.compile(r"\b(bazel|nix|enginekiln executor|vllm serve) |pip install \.$", re.M)
+# The tests that have a GPU, Bazel, Nix or an executor run these. No test has Docker.
+_ELSEWHERE = re.compile(
+    r"\b(bazel|nix|enginekiln executor|vllm serve|docker run) |pip install \.$", re.M
+)
 
 
 def pages(root=Path()):

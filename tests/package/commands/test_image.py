@@ -111,7 +111,7 @@ def test_an_edit_makes_and_pushes_one_layer(project, tools, lane, registry):
     image, name = project.root / "image", f"{registry.address}/team/toy:v1"
     first = build(project, "--push", name)
     before, sent = images.blobs(image), registry.uploads()
-    project.write_series(fix=toy.engine_diff("return 5", "return 56"))
+    (lane.patches / "fix.patch").write_text(toy.engine_diff("return 5", "return 56"))
     second = build(project, "--push", name)
     after, described = images.blobs(image), tools.described(image)
     assert first != second == described["Digest"]
@@ -180,7 +180,7 @@ def test_a_base_that_does_not_fit_is_refused(project, lane):
 def test_a_failed_build_and_a_users_folder_stay_as_they_were(project, lane):
     build(project)
     index = (project.root / "image/index.json").read_bytes()
-    project.write_series(fix=toy.engine_diff("a", "b", "a\n"))
+    (lane.patches / "fix.patch").write_text(toy.engine_diff("a", "b", "a\n"))
     assert "fix.patch" in build(project, expect=1)
     assert (project.root / "image/index.json").read_bytes() == index
     (project.root / "image/notes.txt").write_text("mine")

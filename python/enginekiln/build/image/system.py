@@ -19,6 +19,7 @@ _SYSTEM = {
     r"[^/]+/sysroot/lib64/([^/]+\.so\.\d+|gconv/.*|locale/C\.utf8/.*)": "usr/lib64/",
     r"[^/]+/sysroot/(usr/bin/(?:getconf|getent|ldd|locale)|usr/sbin/ldconfig)": "",
     r"lib/([^/]+\.so(?:\.\d+)+)": "usr/lib64/",
+    r"share/(terminfo/\w+/xterm[^/]*)": "usr/share/",
     r"bin/((?!pcre2)[^/]+)": "usr/bin/",
 }
 _UNUSED = re.compile(

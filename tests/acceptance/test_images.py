@@ -1,0 +1,41 @@
+"""The real image, in the hands of tools that share no code with us. It needs umoci and bwrap."""
+
+import json
+import subprocess
+import sys
+
+from support import images
+
+TARGET = "//:vllm_image_sm120"
+
+
+def digest_of(layout):
+    return json.loads((layout / "index.json").read_text())["manifests"][0]["digest"]
+
+
+def test_checkouts_and_the_cli_give_one_image_that_runs_after_a_registry(clone, tmp_path):
+    first, second = clone("first"), clone("elsewhere/second checkout")
+    expected = first.build(TARGET)
+    assert digest_of(second.build(TARGET)) == digest_of(expected)
+    command = ("-m", "enginekiln", "image", "vllm", "--arch", "sm120", "-o", "out")
+    first.run(sys.executable, *command, PYTHONPATH=":".join(sys.path))
+    first.run("diff", "--recursive", expected, "out")
+
+    tools, pulled = images.Tools(), tmp_path / "pulled"
+    registry = tools.registry(tmp_path / "registry.log")
+    try:
+        tools.copy(f"oci:{expected}", f"docker://{registry.address}/vllm:v1")
+        tools.copy(f"docker://{registry.address}/vllm:v1", f"oci:{pulled}:v1")
+    finally:
+        registry.stop()
+    assert digest_of(pulled) == digest_of(expected)
+
+    first.run(
+        "umoci", "raw", "unpack", "--rootless", "--image", f"{pulled}:v1", first.root / "root"
+    )
+    settings = tools.described(pulled, "--config")["config"]
+    # With no GPU, vLLM must be told a device.
+    options = ("--unshare-net", "--setenv", "VLLM_TARGET_DEVICE", "cpu")
+    start = images.entering(first.root / "root", settings, "bwrap", *options)
+    printed = subprocess.check_output([*start, *settings["Entrypoint"], "--help"], text=True)
+    assert "usage: vllm serve" in printed
