@@ -1,6 +1,6 @@
 """CUDA sources as a library that ordinary cc targets can depend on."""
 
-load(":declared.bzl", "declared")
+load(":declared.bzl", "PLAIN_PATH_FLAGS", "declared", "plain_path")
 load(":providers.bzl", "CudaArchInfo")
 
 _CC_TOOLCHAIN = "@bazel_tools//tools/cpp:toolchain_type"
@@ -23,7 +23,8 @@ def _gencode(target):
     return "-gencode=arch=%s,code=%s" % (target.replace("sm_", "compute_"), target)
 
 def _compile(ctx, toolchain, context, source, targets):
-    output = ctx.actions.declare_file("_objs/%s/%s.pic.o" % (ctx.label.name, source.short_path.replace("../", "")))
+    name = plain_path(source)
+    output = ctx.actions.declare_file("_objs/%s/%s.pic.o" % (ctx.label.name, name.replace("../", "")))
     arguments = ctx.actions.args()
     arguments.add_all(["-c", source, "-o", output, "-O3", "-DNDEBUG"])
     if not [option for option in ctx.attr.copts if option.startswith("-std=")]:
@@ -31,11 +32,11 @@ def _compile(ctx, toolchain, context, source, targets):
     arguments.add_all(targets, map_each = _gencode)
     arguments.add("-ccbin", toolchain.compiler_executable)
     host = ["--sysroot=" + toolchain.sysroot, "-no-canonical-prefixes", "-fno-canonical-system-headers", "-fPIC"]
-    arguments.add_all(host, format_each = "-Xcompiler=%s")
+    arguments.add_all(host + PLAIN_PATH_FLAGS, format_each = "-Xcompiler=%s")
 
     # nvcc puts the source's absolute path, and its own process id, into symbol names.
-    path = "--orig_src_path_name=" + source.short_path
-    arguments.add_all(["-objtemp", "--frandom-seed=" + source.short_path, "-Xcudafe", path, "-Xcicc", path])
+    path = "--orig_src_path_name=" + name
+    arguments.add_all(["-objtemp", "--frandom-seed=" + name, "-Xcudafe", path, "-Xcicc", path])
     arguments.add_all(context.defines, format_each = "-D%s")
     arguments.add_all(depset(transitive = [context.quote_includes, context.includes]), format_each = "-I%s")
     arguments.add_all(context.system_includes, before_each = "-isystem")
@@ -48,7 +49,7 @@ def _compile(ctx, toolchain, context, source, targets):
         outputs = [output],
         env = {"PATH": "/nonexistent"},
         mnemonic = "CudaCompile",
-        progress_message = "Compiling %s for %s" % (source.short_path, " ".join(targets)),
+        progress_message = "Compiling %s for %s" % (name, " ".join(targets)),
         resource_set = _MEMORY[ctx.attr.memory_gb],
         execution_requirements = {"resources:memory:%d" % (1024 * ctx.attr.memory_gb): ""},
         toolchain = _CC_TOOLCHAIN,

@@ -3,6 +3,7 @@
 load("@bazel_tools//tools/build_defs/cc:action_names.bzl", "ACTION_NAMES")
 load("@bazel_tools//tools/cpp:cc_toolchain_config_lib.bzl", "feature", "flag_group", "flag_set", "tool_path")
 load(":cpus.bzl", "triple")
+load(":declared.bzl", "PLAIN_PATH_FLAGS")
 
 _COMPILE = [ACTION_NAMES.c_compile, ACTION_NAMES.cpp_compile, ACTION_NAMES.preprocess_assemble]
 _LINK = [ACTION_NAMES.cpp_link_executable, ACTION_NAMES.cpp_link_dynamic_library, ACTION_NAMES.cpp_link_nodeps_dynamic_library]
@@ -14,7 +15,7 @@ def _gcc_config_impl(ctx):
     root, system = ctx.label.workspace_root, triple(ctx.attr.cpu)
     tools = ["ar", "cpp", "gcc", "gcov", "ld", "nm", "objcopy", "objdump", "strip"]
     features = [
-        _flags("relative_paths", _COMPILE, ["-no-canonical-prefixes", "-fno-canonical-system-headers", "-Wdate-time"]),
+        _flags("relative_paths", _COMPILE, ["-no-canonical-prefixes", "-fno-canonical-system-headers", "-Wdate-time"] + PLAIN_PATH_FLAGS),
         _flags("cxx17", [ACTION_NAMES.cpp_compile], ["-std=c++17"]),
         _flags("opt", _COMPILE, ["-O2", "-DNDEBUG", "-ffunction-sections", "-fdata-sections"], enabled = False),
         _flags("dbg", _COMPILE, ["-g"], enabled = False),
