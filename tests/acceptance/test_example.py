@@ -1,17 +1,157 @@
+"""The example, under WORKSPACE and under Bzlmod."""
+
+import hashlib
+import re
 import runpy
+import shutil
 import zipfile
 
+import pytest
 
-def test_another_workspace_builds_its_own_lane(clone, tmp_path, monkeypatch):
-    checkout = clone()
-    example = checkout.root / "examples/own_lane"
-    try:
-        checkout.run("tools/bazel", "build", "//:my_vllm_wheel_sm120", "--disk_cache=", cwd=example)
-        (wheel,) = example.glob("bazel-bin/my_vllm_wheel_sm120/*.whl")
+WAYS = {"WORKSPACE": "", "Bzlmod": "common --config=bzlmod --config=without-registry\n"}
+WHEEL = "//:my_vllm_wheel_sm120"
+LIBRARY = """
+load("@enginekiln//rules:defs.bzl", "cuda_library")
+
+cuda_library(name = "library", srcs = ["arch.cu", "second.cu"], defines = ["GREETING=7"])
+
+cc_binary(name = "program", srcs = ["main.cc"], deps = [":library"])
+"""
+
+
+def append(path, text):
+    with path.open("a") as file:
+        file.write(text)
+
+
+class Example:
+    def __init__(self, checkout):
+        self.checkout, self.root = checkout, checkout.root / "examples/own_lane"
+
+    def use(self, way):
+        offline = "common --experimental_downloader_config=../../third_party/downloader.cfg\n"
+        (self.root / "user.bazelrc").write_text(offline + WAYS[way])
+
+    def bazel(self, *words, expect=0):
+        return self.checkout.run("tools/bazel", *words, cwd=self.root, expect=expect)
+
+    def build(self, *words):
+        self.bazel("build", *words)
+        files = self.bazel("cquery", "--output=files", *words).stdout
+        (output,) = files.splitlines()
+        return self.root / output
+
+    def refusal(self):
+        return self.bazel("build", "--nobuild", WHEEL, expect=1).stderr
+
+    def add_lane(self, name):
+        shutil.copy(
+            self.checkout.root / f"third_party/lanes/{name}.json", self.root / "third_party/lanes"
+        )
+
+
+@pytest.fixture
+def example(clone):
+    made = Example(clone())
+    made.use("Bzlmod")
+    yield made
+    made.bazel("clean", "--expunge")
+
+
+def digest(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def test_both_ways_build_the_same_wheel(example, tmp_path, monkeypatch):
+    digests = set()
+    for way in WAYS:
+        example.use(way)
+        tools = example.bazel("cquery", f"filter(python3.12$, deps({WHEEL}))").stdout
+        assert ("~enginekiln_python" in tools) == (way == "Bzlmod")
+        wheel = example.build(WHEEL, "--disk_cache=")
+        digests.add(digest(wheel))
         with zipfile.ZipFile(wheel) as archive:
             module = archive.extract("vllm/envs.py", tmp_path)
-    finally:
-        checkout.run("tools/bazel", "clean", "--expunge", cwd=example)
+        example.bazel("clean")
+    assert len(digests) == 1
     monkeypatch.delenv("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", raising=False)
     settings = runpy.run_path(module)["environment_variables"]
     assert settings["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"]() == 75
+
+
+def test_a_module_builds_its_bundle(example):
+    bundle, wheel = example.build("//:my_vllm_bundle_sm120"), example.build(WHEEL)
+    assert digest(wheel) in (bundle / "requirements.txt").read_text()
+    assert digest(bundle / wheel.name) == digest(wheel)
+    assert list(bundle.glob("torch-*.whl"))
+    example.bazel("build", "--nobuild", "//...")
+
+
+def test_both_ways_compile_the_same_bytes(example):
+    """These two of vLLM's files hold their own paths, and those of torch's headers."""
+    native = "vllm_0_22_native_sm120"
+    parts = ["cumem_allocator", "_moe_C/moe.moe_align_sum_kernels.cu"]
+    for name in ("arch.cu", "second.cu", "main.cc"):
+        shutil.copy(example.checkout.root / "tests/rules" / name, example.root)
+    example.add_lane("vllm_0_22")
+    append(example.root / "BUILD.bazel", LIBRARY + 'engine_wheels(name = "vllm_0_22")\n')
+    append(example.root / "MODULE.bazel", f'use_repo(enginekiln, "{native}")\n')
+    append(
+        example.root / "WORKSPACE",
+        'engine_lane(name = "vllm_0_22")\n'
+        'load("@enginekiln//rules:repositories.bzl", "without_github")\nwithout_github()\n',
+    )
+    digests = []
+    for way in WAYS:
+        example.use(way)
+        targets = ["//:program", *(f"@{native}//:{part}" for part in parts)]
+        digests.append({each: digest(example.build("-c", "opt", each)) for each in targets})
+    assert digests[0] == digests[1]
+    compiles = "mnemonic(CudaCompile, deps(//:vllm_0_22_wheel_sm120))"
+    assert (
+        "csrc/moe/"
+        in example.bazel("aquery", "--@enginekiln//rules:compile_extensions", compiles).stdout
+    )
+
+
+def test_a_module_finds_a_new_lane_with_no_edit(example):
+    append(example.root / "MODULE.bazel", 'use_repo(enginekiln, "enginekiln_lanes")\n')
+    (example.root / "BUILD.bazel").write_text(
+        'load("@enginekiln//rules:defs.bzl", "engine_wheels")\n'
+        'load("@enginekiln_lanes//:lanes.bzl", "LANES")\n'
+        "[engine_wheels(name = lane) for lane in LANES]\n"
+    )
+    example.bazel("build", "--nobuild", WHEEL)
+    example.add_lane("vllm")
+    example.bazel("build", "--nobuild", "//:vllm_wheel_sm120")
+
+
+def test_a_module_declares_lanes_one_by_one(example):
+    module = example.root / "MODULE.bazel"
+    start = module.read_text().replace("enginekiln.engine_lanes()\n", "")
+    module.write_text(start)
+    assert re.search(r"my_vllm_\w+. is not defined", example.refusal())
+    module.write_text(start + 'enginekiln.engine_lane(name = "my_vllm.json")\n')
+    assert '"my_vllm.json" cannot name a lane' in example.refusal()
+    module.write_text(start + 'enginekiln.engine_lane(name = "my_vllm")\n')
+    example.bazel("build", "--nobuild", WHEEL)
+    append(module, "enginekiln.engine_lanes()\n")
+    example.bazel("build", "--nobuild", WHEEL)
+
+
+def test_only_the_root_module_has_lanes(example):
+    other = example.root / "other/MODULE.bazel"
+    other.parent.mkdir()
+    text = (
+        'module(name = "other")\nbazel_dep(name = "enginekiln")\n'
+        'use_extension("@enginekiln//rules:extensions.bzl", "enginekiln", dev_dependency = {})'
+        '.engine_lane(name = "theirs")\n'
+    )
+    append(
+        example.root / "MODULE.bazel",
+        'bazel_dep(name = "other")\nlocal_path_override(module_name = "other", path = "other")\n',
+    )
+    other.write_text(text.format(False))
+    assert "the module other declares lanes" in example.refusal()
+    other.write_text(text.format(True))
+    example.bazel("build", "--nobuild", WHEEL)
