@@ -20,6 +20,7 @@ class Symbol(NamedTuple):
     doc: str
     parameters: dict[str, str]  # With each one's description.
     required: list[str]
+    heading: str = "Argument"
 
 
 def _table(heading: str, rows: dict[str, str]) -> list[str]:
@@ -66,6 +67,23 @@ def _macro(function: ast.FunctionDef) -> Symbol:
     return Symbol(doc, {name: text for name, _, text in described}, required)
 
 
+def _default(value: ast.expr) -> object:
+    """A label may be inside `declared(...)`."""
+    return ast.literal_eval(value.args[0] if isinstance(value, ast.Call) else value)
+
+
+def _extension(call: ast.Call) -> Symbol:
+    fields = _keywords(call)
+    classes = fields["tag_classes"]
+    assert isinstance(classes, ast.Dict)
+    tags = {
+        ast.literal_eval(key): ast.literal_eval(_keywords(value)["doc"])
+        for key, value in zip(classes.keys, classes.values, strict=True)
+        if key
+    }
+    return Symbol(ast.literal_eval(fields["doc"]), tags, [], "Tag")
+
+
 def _rule(call: ast.Call) -> Symbol:
     fields, parameters = _keywords(call), {}
     attributes = fields["attrs"]
@@ -73,7 +91,7 @@ def _rule(call: ast.Call) -> Symbol:
     for key, value in zip(attributes.keys, attributes.values, strict=True):
         if key and not (name := ast.literal_eval(key)).startswith("_"):
             own = _keywords(value)
-            default = f" Default: `{ast.literal_eval(own['default'])}`." if "default" in own else ""
+            default = f" Default: `{_default(own['default'])}`." if "default" in own else ""
             parameters[name] = (ast.literal_eval(own["doc"]) if "doc" in own else "") + default
     return Symbol(ast.literal_eval(fields["doc"]), parameters, [])
 
@@ -84,7 +102,8 @@ def _defined(path: Path, name: str) -> Symbol:
             return _macro(node)
         if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
             if isinstance(node.value, ast.Call):
-                return _rule(node.value)
+                is_extension = ast.unparse(node.value.func) == "module_extension"
+                return (_extension if is_extension else _rule)(node.value)
             return Symbol(f"`{ast.unparse(node.value)}`", {}, [])
     raise LookupError(f"{path} has no {name}")
 
@@ -119,7 +138,8 @@ def _rules(root: Path) -> Iterator[str]:
     for file, symbols in public_symbols(root).items():
         yield from ("", f"## `@enginekiln//rules:{file}`")
         for name, symbol in symbols.items():
-            yield from ("", f"### {name}", "", symbol.doc, *_table("Argument", symbol.parameters))
+            yield from ("", f"### {name}", "", symbol.doc)
+            yield from _table(symbol.heading, symbol.parameters)
     named = {f"--@enginekiln//rules:{name}": text for name, text in flags(root).items()}
     yield from ("", "## Flags", *_table("Flag", named))
 
