@@ -31,9 +31,10 @@ def _compare(
             times.append(median_seconds(build, 1))
         new.append(sum(size for name, size in _blobs(out).items() if name not in before))
     to_wheel, to_image = map(statistics.median, seconds)
+    whole = sum(_blobs(out).values())
     print(
         f"{way:12}  wheel {to_wheel:5.2f} s  image {to_image:5.2f} s ({to_image / to_wheel:.2f} "
-        f"times as long)  new blobs {max(new) / 1e6:.2f} of {sum(_blobs(out).values()) / 1e6:.0f} MB",
+        f"times as long)  new blobs {max(new) / 1e6:.2f} of {whole / 1e6:.0f} MB",
         flush=True,
     )
 

@@ -23,7 +23,7 @@ assert ssl.create_default_context().cert_store_stats()["x509_ca"] and zoneinfo.Z
 open("/tmp/m.c", "w").write("#include <Python.h>\\nint minor(void) { return PY_MINOR_VERSION; }")
 headers = sysconfig.get_path("include")
 for compiler in ("gcc", "c++ -xc"):
-    subprocess.run(f"{compiler} /tmp/m.c -shared -fPIC -I{headers} -o /tmp/m.so", shell=True, check=True)
+    subprocess.check_call(f"{compiler} /tmp/m.c -shared -fPIC -I{headers} -o /tmp/m.so", shell=True)
 print(ctypes.CDLL("/tmp/m.so").minor(), ctypes.CDLL("libstdc++.so.6")._name)
 """
 

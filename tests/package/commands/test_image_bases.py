@@ -61,7 +61,8 @@ def test_the_result_is_the_image_and_one_small_layer(project, tools, engine):
     assert not any((root / path).exists() for path in stale)
     code = (
         "import importlib.metadata as m, vllm.engine as e, vllm.vendored as v\n"
-        "print(e.step_5(), v.THEIRS, m.version('vllm')[:10], all(f.locate().exists() for f in m.files('vllm')))"
+        "print(e.step_5(), v.THEIRS, m.version('vllm')[:10], end=' ')\n"
+        "print(all(f.locate().exists() for f in m.files('vllm')))"
     )
     assert ask(code, root / SITE) == "55 1 9.0+sm120. True"
     assert require_valid(image)[0]["components"][0]["type"] == "container"
