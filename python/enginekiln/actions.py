@@ -184,10 +184,9 @@ def image(name: str, lane: str, target: str, folder: str, *parts: str) -> None:
 
     lock, read = Lane.read(Path(lane)), [Part.read(Path(part)) for part in parts]
     started = settings(lock, None)
-    fill(
-        Contents(name, lock.release, Target.parse(target), read, lock.runtime, started),
-        Path(folder),
-    )
+    contents = Contents(name, lock.release, Target.parse(target), read, lock.runtime, started)
+    # A new hard link changes a file's status, and Bazel would then hash its gigabytes again.
+    fill(contents, Path(folder), os.symlink)
 
 
 def describe_modules(

@@ -6,7 +6,7 @@ load(":python.bzl", "PYTHON_ATTRS")
 
 ACTION_ATTRS = PYTHON_ATTRS | {"_actions": attr.label(default = "//python:actions")}
 
-# For outputs of gigabytes, or of hard links, which a sandbox, an executor or a cache would copy.
+# For outputs of gigabytes, or of links to them, which a sandbox, an executor or a cache would copy.
 IN_PLACE = {"local": "", "no-cache": ""}
 
 def run_action(ctx, arguments, inputs, env = {}, **kwargs):

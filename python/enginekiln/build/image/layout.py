@@ -1,11 +1,12 @@
-"""Puts layers together as an OCI layout, whose blobs are hard links to them."""
+"""Puts layers together as an OCI layout, whose blobs are links to them."""
 
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,7 +78,7 @@ def write_layout(contents: Contents, folder: Path) -> str:
     """Gives the image's digest."""
     folder = Path(os.path.realpath(folder))
     with atomic.scratch_beside(folder) as new, atomic.scratch_beside(folder) as old:
-        digest = fill(contents, new, folder)
+        digest = fill(contents, new, partial(_share, folder / _BLOBS))
         require_replaceable(folder)
         with atomic.uninterrupted():
             if folder.exists():
@@ -86,12 +87,13 @@ def write_layout(contents: Contents, folder: Path) -> str:
     return digest
 
 
-def fill(contents: Contents, folder: Path, earlier: Path | None = None) -> str:
+def fill(contents: Contents, folder: Path, link: Callable[[Path, Path], object]) -> str:
+    """`link` puts a layer, its first argument, in the place of a blob."""
     (blobs := folder / _BLOBS).mkdir(parents=True)
     base = contents.base
     layers = [*(base.layers if base else ()), *(Blob(x.path, x.diff_id) for x in contents.layers)]
     for source in {layer.path.name: layer.path for layer in layers}.values():
-        _share(source, blobs / source.name, earlier and earlier / _BLOBS / source.name)
+        link(source.resolve(), blobs / source.name)
 
     def added(kind: str, fields: Fields) -> dict[str, object]:
         data = _render(fields)
@@ -178,11 +180,12 @@ def _documents(contents: Contents, digest: str) -> Mapping[str, bytes]:
     )
 
 
-def _share(source: Path, target: Path, earlier: Path | None) -> None:
+def _share(earlier_blobs: Path, source: Path, target: Path) -> None:
     try:
-        os.link(source.resolve(), target)
+        os.link(source, target)
     except OSError:  # Another file system, where only the first build pays for a copy.
-        if earlier and earlier.is_file() and status_of(earlier) == status_of(source):
+        earlier = earlier_blobs / target.name
+        if earlier.is_file() and status_of(earlier) == status_of(source):
             with suppress(OSError):
                 return os.link(earlier, target)
         shutil.copy2(source, target)
