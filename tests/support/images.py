@@ -65,14 +65,14 @@ def digest(data):
 
 
 def write_layout(folder, *layers, architecture="amd64", pack=gzip.compress, **settings):
-    """Each layer is a dict of files. Another call adds an image to the index."""
+    """Each layer is a dict of files, or a tar file. Another call adds an image to the index."""
     (blobs := folder / "blobs/sha256").mkdir(parents=True, exist_ok=True)
 
     def blob(kind, data):
         (blobs / digest(data)[7:]).write_bytes(data)
         return {"mediaType": _TYPES + kind, "digest": digest(data), "size": len(data)}
 
-    tars = list(map(tar_of, layers))
+    tars = [tar_of(layer) if isinstance(layer, dict) else layer for layer in layers]
     platform = {"architecture": architecture, "os": "linux"}
     rootfs = {"type": "layers", "diff_ids": list(map(digest, tars))}
     config = json.dumps({**platform, "config": settings, "rootfs": rootfs})

@@ -104,6 +104,14 @@ def test_every_form_of_an_image_gives_the_same_layer(project, tools, engine, reg
     assert build(project, "toy") == first
 
 
+def test_a_layer_may_end_with_its_last_file(project, engine):
+    unfilled = images.tar_of(engine | {"last": "text"}).rstrip(b"\0")
+    images.write_layout(project.root / "base", b"", unfilled)
+    build(project, "oci:base")
+    images.write_layout(project.root / "cut", unfilled[:-1])
+    assert "its last file is cut off" in build(project, "oci:cut", out="no", expect=1)
+
+
 def test_an_editable_install_behind_a_link(project, tools):
     info, code = f"{SITE}/sglang-9.0.dist-info", "PORT = 1\n"
     source = {"url": "file:///work/sglang/python", "dir_info": {"editable": True}}

@@ -32,22 +32,31 @@ class Item(NamedTuple):
 class _Hashing:
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream, self.digest = stream, hashlib.sha256()
+        self.size = self._given = 0
 
     def read(self, size: int) -> bytes:
         self.digest.update(data := self._stream.read(size))
+        self.size += len(data)
+        # umoci leaves the last block unfilled, which runtimes take and tarfile does not.
+        data = data or bytes(-self._given % tarfile.BLOCKSIZE)
+        self._given += len(data)
         return data
 
 
 def members(layer: Blob, image: str) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]:
     try:
         with layer.path.open("rb") as raw, decompressed(raw) as stream:
-            hashing = _Hashing(stream)
+            hashing, end = _Hashing(stream), 0
             if layer.diff_id == f"sha256:{hashing.digest.hexdigest()}":
                 return  # No bytes at all, which tarfile takes for damage.
             with tarfile.open(fileobj=cast(IO[bytes], hashing), mode="r|", bufsize=1 << 16) as tar:
-                yield from ((m, tar.extractfile(m) if m.isfile() else None) for m in tar)
+                for member in tar:
+                    yield member, tar.extractfile(member) if member.isfile() else None
+                    end = member.offset_data + member.size * member.isfile()
             while hashing.read(1 << 20):
                 pass
+            if end > hashing.size:
+                raise EOFError("its last file is cut off")
     except DAMAGE as error:
         raise blobs.damaged(image, f"layer {layer.path.name[:12]}: {error}") from None
     if layer.diff_id != f"sha256:{hashing.digest.hexdigest()}":
