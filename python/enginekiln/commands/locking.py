@@ -24,6 +24,18 @@ SpecFor = Callable[[Target], Spec]
 
 def pin(path: Path, spec: Spec, target: Target, spec_for: SpecFor, changes: Changes) -> list[Lane]:
     """The target's lock, and then those that must move with it. `path` is the lane's first."""
+    locks, writes = planned(path, spec, target, spec_for, changes)
+    transaction.write_all(writes)
+    for copied in (locks[0].release.source, locks[0].release.wheel):
+        if copied and copied.origin != "path" and origin_of(copied).is_local:
+            note(f"the lane has {copied.location} as it is now. After a change there, pin it again")
+    return locks
+
+
+def planned(
+    path: Path, spec: Spec, target: Target, spec_for: SpecFor, changes: Changes
+) -> tuple[list[Lane], transaction.Writes]:
+    """The locks that `pin` gives, and what it would write."""
     later, first = later_locks(path), _readable(path)
     earlier = {lock.cpu: lock for lock in (*map(_readable, later.values()), first) if lock}
     series = read_series_if_any(next(iter(earlier.values())).patches) if earlier else []
@@ -47,11 +59,7 @@ def pin(path: Path, spec: Spec, target: Target, spec_for: SpecFor, changes: Chan
         writes = {later[target.cpu]: None} if target.cpu in later else {}
     others = [first if cpu == first.cpu else follow(old, first) for cpu, old in earlier.items()]
     locks = [lock, *(other for other in others if other != earlier[other.cpu])]
-    transaction.write_all({**{lock.path: lock.render() for lock in locks}, **writes})
-    for copied in (lock.release.source, lock.release.wheel):
-        if copied and copied.origin != "path" and origin_of(copied).is_local:
-            note(f"the lane has {copied.location} as it is now. After a change there, pin it again")
-    return locks
+    return locks, {**{lock.path: lock.render() for lock in locks}, **writes}
 
 
 def moved(

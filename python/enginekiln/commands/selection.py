@@ -23,13 +23,16 @@ class Series(NamedTuple):
         return self.spec.release.wheel.name
 
 
+def companion_release(spec: Spec, patches: list[Patch], name: str) -> Release:
+    pinned = not spec.lane and pinned_companion(spec.release, name, spec.target, spec.indexes)
+    return pinned or Release(lock_of(spec, patches).companion(name)[0])
+
+
 def with_companions(spec: Spec, patches: list[Patch], folder: Path | None) -> list[Series]:
     """`folder` is that of the patches. Its own series comes first."""
     found = [Series(spec, patches)]
     for name, inner in (companion_folders(folder) if folder else {}).items():
-        pinned = not spec.lane and pinned_companion(spec.release, name, spec.target, spec.indexes)
-        release = pinned or Release(lock_of(spec, patches).companion(name)[0])
-        companion = spec._replace(release=release, patches=inner)
+        companion = spec._replace(release=companion_release(spec, patches, name), patches=inner)
         found.append(Series(companion, read_series(inner), f"{inner.name}/"))
     return found
 

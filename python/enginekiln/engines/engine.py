@@ -88,6 +88,7 @@ class Engine(NamedTuple):
     generated: tuple[str, ...] = ("/_version.py", "/_build_meta.py")  # The ends of such paths.
     tested_locks: tuple[str, ...] = ()  # Where its sdist may list what upstream tested.
     image_paths: tuple[str, ...] = ()  # The folders that hold the package in upstream's images.
+    image_folders: Mapping[str, str] = {}  # The working folder of each of those, by its name.
     # For a package that compiles at run time: the call that ends `embedded.jit_isolation`, and
     # whether a patched file (None if deleted) changes what it compiles.
     isolation: str = ""

@@ -47,6 +47,7 @@ ENGINE = Engine(
     native=("sgl-kernel/", "rust/", "proto/", "sgl-model-gateway/"),
     other_devices=("sgl-kernel/csrc/cpu/",),
     image_paths=("/sgl-workspace/sglang/python", "/opt/sglang/python"),
+    image_folders={"lmsysorg/sglang": "/sgl-workspace/sglang"},
     isolation="isolate_sglang({patch_set!r})",
     generators=Generators(
         flashinfer.TOOLS,

@@ -37,6 +37,7 @@ ENGINE = Engine(
         f"requirements{joint}{name}.txt" for joint in "/-" for name in ("cuda", "common")
     ),
     tested_locks=("requirements/test/cuda.txt", "requirements/test.txt"),
+    image_folders={"vllm/vllm-openai": "/vllm-workspace"},
     isolation="isolate_vllm({patch_set!r})",
     modules=lambda _arch: {flashinfer.NAME: ("sampling",)},
     compiles_at_launch=_compiles_at_launch,

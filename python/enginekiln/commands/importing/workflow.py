@@ -41,12 +41,22 @@ def import_patch(
     after = _kept(tree, change, source)
     if not after:
         raise InputError(f"{source} changes nothing in the wheel of {release} with this series.")
-    edits = diff_files(release.engine, {path: tree.get(path) for path in after}, after)
-    title = _title(source.path)
+    title = title_of(source.path)
     name = new_name(title, {path.name for path in folder.glob("*")})
-    data = with_header(_header(change, title, source, release), edits)
-    patch = Patch(name, str(source), read_diff(data, str(source)))
-    plan = make_plan(release, [*earlier, patch], target)
+    data = patch_text(tree, after, _header(change, title, source, release))
+    prove(tree, target, [*earlier, Patch(name, str(source), read_diff(data, str(source)))], after)
+    append(folder, earlier, name, data)
+    return folder / name
+
+
+def patch_text(tree: PatchedTree, after: Files, header: str) -> bytes:
+    before = {path: tree.get(path) for path in after}
+    return with_header(header, diff_files(tree.source.engine, before, after))
+
+
+def prove(tree: PatchedTree, target: Target, series: list[Patch], after: Files) -> None:
+    """That a build takes the last patch, and gets `after` from it. The tree moves on to that."""
+    plan, source = make_plan(tree.source, series, target), series[-1].source
     if refusal := plan.steps[-1].refusal:
         raise InputError(refusal)
     # The plan's tree comes from the bytes to be stored, by the way that a build takes.
@@ -58,8 +68,6 @@ def import_patch(
         )
     for path, reason in plan.steps[-1].left_out.items():
         warn(f"{path} is in the patch, but {reason}")
-    append(folder, earlier, name, data)
-    return folder / name
 
 
 def _kept(tree: PatchedTree, change: Change, source: Source) -> Files:
@@ -102,7 +110,7 @@ def _is_diff(source: Path, text: str) -> bool:
     return source.suffix in (".patch", ".diff", ".eml", ".mbox") and not is_script
 
 
-def _title(source: Path) -> str:
+def title_of(source: Path) -> str:
     path = source.resolve()
     stem = path.name if path.is_dir() else path.stem
     return path.parent.name if stem.lower() in _SAYS_NOTHING else re.sub(r"^patch[_-]", "", stem)

@@ -73,7 +73,7 @@ def _is_free(path: str) -> bool:
 def readings(engine: Engine, paths: list[str], staged: Collection[str]) -> Iterator[Reading]:
     """An image holds the engine once, so a script that lists several paths gets one at a time."""
     in_python = engine.repository_path(f"{engine.package}/").startswith("python/")
-    known = [place for path in paths if (place := _installation(engine, path, staged))]
+    known = [place for path in paths if (place := installation(engine, path, staged))]
     usual = (*engine.image_paths, *_USUAL_SITES)
     starts = tuple(p.partition("*")[0] for p in paths if p.partition("*")[0] != "/")
     known += [Place(site) for site in usual if site.startswith(starts)]
@@ -101,7 +101,7 @@ def readings(engine: Engine, paths: list[str], staged: Collection[str]) -> Itera
     yield from (Reading((*apart, place), is_guess=True) for place in guessed)
 
 
-def _installation(engine: Engine, path: str, staged: Collection[str]) -> Place | None:
+def installation(engine: Engine, path: str, staged: Collection[str]) -> Place | None:
     """Where the engine is, if the path leaves no doubt."""
     if site := re.match(
         rf".*?/(site-packages|dist-packages|python(?=/{engine.package}(/|$)))", path

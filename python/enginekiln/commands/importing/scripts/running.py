@@ -61,7 +61,7 @@ def import_script(tree: PatchedTree, script: Path, options: Options, force: bool
     if not python:
         own.files[own.script] = File(encode(text.replace("\r\n", "\n")), executable=True)
     with tempfile.TemporaryDirectory(prefix="enginekiln-import-") as scratch:
-        container = Container(Path(scratch), tree.source, own, confinement)
+        container = Container(Path(scratch), tree.source, confinement)
         attempts = _attempts(tree, script, text, own, container, options)
     worked = [attempt for attempt in attempts if attempt.worked]
     if not worked:
@@ -99,11 +99,11 @@ def _attempts(
             launches.setdefault(launch._replace(folder=folder), reading)
     attempts = []
     for launch, reading in launches.items():
-        result = container.run(launch, copies, paths, options.limits)
+        result = container.run(launch, own, copies, paths, options.limits)
         more = expectations.rearranged(paths, own, output.missed(result.outcome.output))
         if (wider := expectations.own_files(engine, more, own) | copies) != copies:
             stage.undo(stage.touched())
-            result = container.run(launch, copies := wider, paths, options.limits)
+            result = container.run(launch, own, copies := wider, paths, options.limits)
         if result.outcome.code is None:
             cause = (
                 f"was stopped after {options.limits.seconds} s. If it needs longer, raise --timeout"
@@ -111,7 +111,7 @@ def _attempts(
             raise _error(script, cause, result)
         touched = stage.touched()
         files = {} if result.outcome.code else stage.changes(touched, script)
-        spare = _backups(tree, files)
+        spare = backups_among(tree, files)
         files = {path: file for path, file in files.items() if path not in spare}
         strays = [*result.outside, output.missed(result.outcome.output)]
         absent = places - {place.path for place in reading.places}
@@ -153,7 +153,7 @@ def _launch(
     )
 
 
-def _backups(tree: PatchedTree, files: Files) -> list[str]:
+def backups_among(tree: PatchedTree, files: Files) -> list[str]:
     def before(name: str) -> bytes | None:
         file = tree.get(tree.source.engine.tree_path(SITE + name)) or tree.get(name)
         return file.data if file else None
@@ -171,17 +171,21 @@ def _is_edit(tree: PatchedTree, files: Files) -> bool:
     )
 
 
-def _check_values(script: Path, attempt: _Attempt, ours: str, force: bool) -> None:
-    """Refuse a result that holds, or hangs on, what only the sandbox made up."""
-    for path, file in attempt.files.items():
-        if file and (made_up := _UNKNOWN.search(file.data)):
-            cause = (
-                f"writes {made_up[0].decode(errors='replace')} into {path}. Write that value out"
-            )
-            raise _error(script, cause, attempt.result)
+def made_up(files: Files, ours: str) -> str:
+    """The complaint, if a file holds what only the sandbox made up."""
+    for path, file in files.items():
+        if file and (value := _UNKNOWN.search(file.data)):
+            return f"writes {value[0].decode(errors='replace')} into {path}. Write that value out"
         if file and encode(ours) in file.data:
             cause = f"writes a path of this run into {path}, and a wheel can be installed anywhere"
-            raise _error(script, f"{cause}. Make that path relative", attempt.result)
+            return f"{cause}. Make that path relative"
+    return ""
+
+
+def _check_values(script: Path, attempt: _Attempt, ours: str, force: bool) -> None:
+    """Refuse a result that holds, or hangs on, what only the sandbox made up."""
+    if cause := made_up(attempt.files, ours):
+        raise _error(script, cause, attempt.result)
     if (others := attempt.result.logged("replaces")) and not force:
         cause = (
             f"installs {listing(others)}, which may be another build of the engine. Import it on "
@@ -253,12 +257,14 @@ def _failure(
 
 
 def _error(script: Path, cause: str, result: Result) -> InputError:
+    return InputError(f"{script} {cause}. {quoted(result)}")
+
+
+def quoted(result: Result) -> str:
     # The script's own traceback is its output, not a crash of this program.
     said = result.outcome.output.replace("Traceback (most recent call last):", "Its call stack:")
     shown = "".join(f"\n  | {line[:500]}" for line in said.splitlines()[-_SHOWN_LINES:])
-    return InputError(
-        f"{script} {cause}." + (f" It said:{shown}" if shown else " It said nothing.")
-    )
+    return f"It said:{shown}" if shown else "It said nothing."
 
 
 def _docstring(text: str) -> str:

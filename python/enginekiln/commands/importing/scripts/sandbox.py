@@ -18,7 +18,12 @@ from enginekiln.fetch.toolchains import installed
 
 PROGRAM_VARIABLE = "ENGINEKILN_BWRAP"
 _ISOLATION = ("--unshare-all", "--unshare-user", "--die-with-parent", "--new-session")
-_LARGEST_FILE = 256 << 20
+_SYSTEM = [
+    Path(top, name)
+    for name in ("bin", "sbin", "lib", "lib64", "libexec", "share")
+    for top in ("/usr", "/")
+]
+LARGEST_FILE = 256 << 20
 _KEPT_OUTPUT = 1 << 20
 
 
@@ -45,15 +50,21 @@ def python_home() -> Path:
     return Path(getattr(sys, "_base_executable", sys.executable)).resolve().parent.parent
 
 
+def system_links() -> dict[str, str]:
+    """Such as /bin, and where each leads."""
+    return {str(path): os.readlink(path) for path in _SYSTEM if path.is_symlink()}
+
+
+def _linking(links: Mapping[str, str]) -> list[str]:
+    return [word for path, target in links.items() for word in ("--symlink", target, path)]
+
+
 def _system() -> list[str]:
     """The host's programs and libraries. /usr itself stays free for the engine's fixed paths."""
     options = ["--dev", "/dev"]
-    for name in ("bin", "sbin", "lib", "lib64", "libexec", "share"):
-        for path in (Path("/usr", name), Path("/", name)):
-            if path.is_symlink():
-                options += ["--symlink", os.readlink(path), str(path)]
-            elif path.is_dir():
-                options += ["--ro-bind", str(path), str(path)]
+    for path in _SYSTEM:
+        if path.is_dir() and not path.is_symlink():
+            options += ["--ro-bind", str(path), str(path)]
     for name in ("/etc/alternatives", "/etc/ld.so.cache"):
         options += ["--ro-bind-try", name, name]
     return options
@@ -65,7 +76,8 @@ class Confinement(NamedTuple):
 
     def command(self, root: Path) -> list[str]:
         """The start of a command line that makes `root` the `/`. More mounts may follow."""
-        return [self.program, "--bind", str(root), "/", *self.options]
+        new = {p: to for p, to in system_links().items() if not os.path.lexists(f"{root}{p}")}
+        return [self.program, "--bind", str(root), "/", *_linking(new), *self.options]
 
 
 def _loops(folder: Path) -> list[str]:
@@ -79,7 +91,7 @@ def _loops(folder: Path) -> list[str]:
     return found
 
 
-def confinement(hides_loops: bool = False) -> Confinement:
+def confinement(hides_loops: bool = False, is_optional: bool = True) -> Confinement:
     program, options = bubblewrap(), [*_ISOLATION, "--cap-drop", "ALL", *_system()]
     for name in ("lib", "share") if hides_loops else ():
         options += [word for loop in _loops(Path("/usr", name)) for word in ("--tmpfs", loop)]
@@ -87,7 +99,7 @@ def confinement(hides_loops: bool = False) -> Confinement:
     # Containers often forbid a new /proc, and few scripts miss it.
     for extra in (["--proc", "/proc"], []):
         try:
-            trial = [program, *options, *extra, "/bin/sh", "-c", ":"]
+            trial = [program, *_linking(system_links()), *options, *extra, "/bin/sh", "-c", ":"]
             result = subprocess.run(trial, capture_output=True, text=True, check=False)
         except OSError as error:
             complaint = str(error)
@@ -97,7 +109,7 @@ def confinement(hides_loops: bool = False) -> Confinement:
             complaint = result.stderr.strip()
     raise InputError(
         f"this machine cannot confine a script: {complaint}\nInstall bubblewrap, or allow user "
-        "namespaces. If you trust the script, add --no-sandbox."
+        "namespaces." + " If you trust the script, add --no-sandbox." * is_optional
     )
 
 
@@ -105,7 +117,7 @@ def run(command: list[str], folder: Path, variables: Mapping[str, str], limits: 
     def restrict() -> None:
         for kind, value in (
             (resource.RLIMIT_AS, limits.memory),
-            (resource.RLIMIT_FSIZE, _LARGEST_FILE),
+            (resource.RLIMIT_FSIZE, LARGEST_FILE),
             (resource.RLIMIT_CORE, 0),
         ):
             with suppress(ValueError):  # It is lower already.

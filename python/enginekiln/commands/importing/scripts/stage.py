@@ -86,7 +86,7 @@ class Stage:
         for name in touched.keys() & self.paths.keys():
             self._write(name)
 
-    def changes(self, touched: dict[str, os.stat_result | None], script: Path) -> Files:
+    def changes(self, touched: dict[str, os.stat_result | None], script: object) -> Files:
         """By their paths in the tree."""
         engine = self._tree.source.engine
         files: Files = {}

@@ -16,6 +16,7 @@ from typing import Any
 from _stand_ins import StandIn, Unknown, evaluating
 
 _PACKAGE, _VERSION = os.environ["ENGINEKILN_PACKAGE"].split()
+_INSTALLED = (_PACKAGE, *os.environ.get("ENGINEKILN_COMPANIONS", "").split())
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _OWN_SCOPE = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _FILLS = ("update", "append", "extend", "add", "insert", "setdefault", "pop", "remove")
@@ -138,7 +139,7 @@ class Finder:
     def find_spec(
         name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name.partition(".")[0] == _PACKAGE else None
+        spec = PathFinder.find_spec(name, path) if name.partition(".")[0] in _INSTALLED else None
         if spec and spec.origin:
             spec.loader = _Loader(name, spec.origin) if spec.origin.endswith(".py") else StandIn()
         return spec

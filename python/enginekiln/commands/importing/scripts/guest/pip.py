@@ -1,6 +1,8 @@
 """Answers `pip show`, by which some scripts find the engine, and notes what they would install."""
 
+import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +16,10 @@ _WITH_VALUE = (
     *("-i", "--index-url", "--extra-index-url", "--index", "--index-strategy", "--trusted-host"),
     *("-f", "--find-links", "-c", "--constraint", "--no-binary", "--only-binary", "--cache-dir"),
     *("-p", "--python", "-t", "--target", "--timeout", "--retries", "--root-user-action"),
-    *("--torch-backend", "-C", "--config-settings"),
+    *("--torch-backend", "-C", "--config-settings", "--default-index", "--prerelease"),
+    *("--prefix", "--root", "--override", "--overrides", "--constraints", "--link-mode"),
+    *("--upgrade-strategy", "--progress-bar", "--default-timeout", "--proxy", "--cert"),
+    *("--reinstall-package", "-P", "--upgrade-package", "--exclude-newer", "--resolution"),
 )
 
 
@@ -27,16 +32,29 @@ def _show(name: str) -> None:
     print(f"Location: {os.environ['ENGINEKILN_SITE']}")
 
 
-def _wanted(arguments: list[str]) -> Iterator[str]:
+def _wanted(arguments: list[str], options: dict[str, str], folder: str = "") -> Iterator[str]:
+    """Fills `options` on the way. `folder` is that of the file which the arguments come from."""
     words = iter(arguments)
     for word in words:
-        if word in ("-r", "--requirement"):
-            with open(next(words)) as file:
-                for line in (line.partition("#")[0].strip() for line in file):
-                    yield from _wanted(line.split() if line.startswith("-") else [line])
-        elif word in _WITH_VALUE:
-            next(words, "")
-        elif word and not word.startswith("-"):
+        option, has_value, value = word.partition("=")
+        if re.match(r"-[rcif][^=]", word):
+            option, has_value, value = word[:2], "=", word[2:]
+        if option in ("-r", "--requirement", "--requirements"):
+            path = os.path.join(folder, value if has_value else next(words))
+            with open(path, encoding="utf-8-sig") as file:
+                lines = file.read().replace("\\\n", " ").splitlines()
+            for line in (re.sub(r"(^|\s)(#|--hash\b).*", "", line).strip() for line in lines):
+                inner = line.split() if line.startswith("-") else [line]
+                yield from _wanted(inner, options, os.path.dirname(path))
+        elif option in _WITH_VALUE:
+            options[option] = value if has_value else next(words, "")
+        elif option == "--editable" and has_value:
+            yield value
+        elif re.fullmatch(r"-[a-zA-Z]+", word):
+            options.update({f"-{letter}": "" for letter in word[1:]})
+        elif word.startswith("-"):
+            options[option] = value
+        elif word:
             yield word
 
 
@@ -63,11 +81,23 @@ def main(arguments: list[str]) -> None:
         keeps_what_fits = {"-U", "--upgrade", "--force-reinstall", "--reinstall"}.isdisjoint(
             arguments
         )
-        for wanted in _wanted(arguments[arguments.index(command) + 1 :]):
+        options = {k: v for k, v in os.environ.items() if re.match(r"(PIP|UV)_.*(INDEX|LINKS)", k)}
+        all_wanted = list(_wanted(arguments[arguments.index(command) + 1 :], options))
+        log("pip", json.dumps([command, all_wanted, options, os.getcwd()]))
+        for wanted in all_wanted:
             if kind := _kind(wanted, keeps_what_fits):
                 log(kind, wanted.rpartition("/")[2] or wanted)  # An address may hold a login.
-    else:
-        sys.exit(f"pip cannot {command} here. It knows only `show`, `install` and `uninstall`.")
+    elif command in ("list", "freeze", "tree"):
+        joint = "==" if command == "freeze" else " "
+        for found in metadata.distributions():
+            print(f"{found.name}{joint}{found.version}")
+    elif command in ("download", "wheel"):
+        log("network", f"pip {command}")
+        sys.exit(f"pip cannot {command} here, with no network.")
+    elif command == "config":
+        log("system", "pip config")
+    elif command not in ("", "cache", "check"):
+        sys.exit(f"pip cannot {command} here. It knows `show`, `list`, `install` and `uninstall`.")
 
 
 if __name__ == "__main__":

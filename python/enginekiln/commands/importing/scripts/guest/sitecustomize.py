@@ -17,3 +17,12 @@ sysconfig.get_paths = lambda *a, **k: _get_paths(*a, **k) | {"purelib": _SITE, "
 
 sys.meta_path.insert(0, _lazy_modules.Finder)
 sys.meta_path.append(_stand_ins.Finder)
+
+
+def _watch(event: str, arguments: tuple[object, ...]) -> None:
+    """A download that fails is noted even if the script goes on without it."""
+    if event == "socket.getaddrinfo" and arguments[0] not in (None, "localhost", "127.0.0.1"):
+        _stand_ins.log("network", "python")
+
+
+sys.addaudithook(_watch)
