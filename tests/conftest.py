@@ -40,3 +40,10 @@ def server(project):
     project.environment |= {"PIP_RETRIES": "0", "GIT_TERMINAL_PROMPT": "0"}
     yield served
     served.stop()
+
+
+@pytest.fixture
+def docker(importer, capsys):
+    from support.dockerfiles import Dockerfiles
+
+    return Dockerfiles(importer, capsys)

@@ -1,7 +1,9 @@
 """The commands that bring patches in, and keep them fitting."""
 
+import posixpath
 import re
 from functools import partial
+from pathlib import Path
 
 from enginekiln.base import transaction
 from enginekiln.base.errors import InputError, UsageError
@@ -20,31 +22,42 @@ from enginekiln.cli.options import (
     chosen_indexes,
     chosen_spec,
     report,
+    spec_for,
 )
 from enginekiln.commands import upgrading
 from enginekiln.commands.checking import Verdict, check_series, survey
 from enginekiln.commands.editing import export_part, open_part
+from enginekiln.commands.importing.dockerfiles.recipe import is_dockerfile
+from enginekiln.commands.importing.dockerfiles.steps.state import Settings
+from enginekiln.commands.importing.dockerfiles.workflow import Destination, import_dockerfile
 from enginekiln.commands.importing.repeats import import_once
 from enginekiln.commands.importing.scripts import running, sandbox
 from enginekiln.commands.importing.sources import opened
 from enginekiln.commands.importing.workflow import import_patch
 from enginekiln.commands.parts import changing, part_of
-from enginekiln.lanes.lane import Lane, workspace_root
+from enginekiln.lanes.lane import LANES, Lane, workspace_root
 from enginekiln.lanes.releases import open_release
 from enginekiln.lanes.specs import Spec, resolve
+from enginekiln.lanes.target import DEFAULT_PYTHON
 from enginekiln.patches.series import read_series_if_any
 
+_FOR_DOCKERFILES = ("build_arg", "target", "context", "site", "skip")
 _LANE_HELP = "a lane, or a companion's series in it, such as vllm/flashinfer"
 
 
+def _assignments(option: str, texts: list[str]) -> dict[str, str]:
+    if malformed := [text for text in texts if text.find("=") < 1]:
+        raise UsageError(f"write {option} {malformed[0]} as NAME=VALUE")
+    return dict(text.split("=", 1) for text in texts)
+
+
 def _import(arguments: Arguments) -> None:
-    if malformed := [text for text in arguments.env if text.find("=") < 1]:
-        raise UsageError(f"write --env {malformed[0]} as NAME=VALUE")
+    variables = _assignments("--env", arguments.env)
     if arguments.timeout < 1:
         raise UsageError("--timeout takes a number of seconds above 0")
     options = running.Options(
         arguments.rest,
-        dict(text.split("=", 1) for text in arguments.env),
+        variables,
         sandbox.Limits(arguments.timeout, parse_size(arguments.memory)),
         not arguments.no_sandbox,
     )
@@ -54,6 +67,11 @@ def _import(arguments: Arguments) -> None:
         raise UsageError("give --patches the folder of the series to add to")
     # A companion's release changes with its lane.
     lanes_own = [spec.lane.patches] if spec.lane and folder == own else []
+    if is_dockerfile(Path(arguments.source)):
+        _import_dockerfile(arguments, options, folder, lanes_own, spec)
+        return
+    if given := [name for name in _FOR_DOCKERFILES if vars(arguments)[name]]:
+        raise UsageError(f"--{given[0].replace('_', '-')} is for a Dockerfile. Name one.")
     with opened(arguments.source) as source, transaction.changing(folder, *lanes_own) as resumed:
         if spec.lane:  # It may have moved during the wait.
             spec = chosen_spec(arguments, any_lock=True)
@@ -66,6 +84,44 @@ def _import(arguments: Arguments) -> None:
                 lambda to: import_patch(release, spec.target, source, to, options, force),
             )
     report(arguments, {"path": patch}, patch)
+
+
+def _import_dockerfile(
+    arguments: Arguments, options: running.Options, folder: Path, lanes_own: list[Path], spec: Spec
+) -> None:
+    if options.arguments or not options.confined:
+        raise UsageError("a Dockerfile takes no `--`, and its fixed paths need the sandbox")
+    if arguments.site and not re.fullmatch(r"(/[^/]+)+/?", arguments.site):
+        raise UsageError("give --site a folder of the image, such as /app")
+    settings = Settings(
+        _assignments("--build-arg", arguments.build_arg),
+        options.variables,
+        arguments.target,
+        arguments.context,
+        arguments.site and posixpath.normpath(arguments.site),
+        arguments.skip,
+        options.limits,
+        arguments.force,
+    )
+    locks = [spec.lane.root / LANES] if spec.lane and lanes_own and spec.is_whole_lane else []
+    with transaction.changing(*locks, folder, *lanes_own) as resumed:
+        if spec.lane:  # It may have moved during the wait.
+            spec = chosen_spec(arguments, any_lock=True)
+        resolver = partial(spec_for, arguments) if locks else None
+        named = [arguments.spec, *(f"--index={url}" for url in arguments.index)]
+        named += [f"--{k}={v}" for k in ("binaries", "cpu") if (v := vars(arguments)[k])]
+        named += [f"--python={arguments.python}"] * (arguments.python != DEFAULT_PYTHON)
+        to = Destination(spec, named, folder, resolver, resumed)
+        done = import_dockerfile(Path(arguments.source), to, settings)
+    fields = {
+        "path": folder,
+        "patches": done.patches,
+        "locks": done.locks,
+        "command": done.command,
+        "instructions": [entry.fields() for entry in done.entries],
+    }
+    last = [f"To lock its packages, run: {done.command}"] if done.command else []
+    report(arguments, fields, *(done.entries or done.patches), *last)
 
 
 def _check(arguments: Arguments) -> int:
@@ -107,8 +163,8 @@ def _upgrade(arguments: Arguments) -> None:
             f"{lane.release.wheel.name}=={arguments.version}" if is_version else arguments.version
         )
         indexes = chosen_indexes(arguments) or lane.indexes
-        spec_for = partial(resolve, spec, binaries=arguments.binaries, indexes=indexes)
-        if pending := upgrading.begin(lane, spec_for):
+        resolver = partial(resolve, spec, binaries=arguments.binaries, indexes=indexes)
+        if pending := upgrading.begin(lane, resolver):
             _report(arguments, pending.lane, upgrading.finish(lane, pending))
         else:
             fields = {"release": str(lane.release), "patches": [], "extensions": []}
@@ -130,25 +186,29 @@ def _report(arguments: Arguments, lane: Lane, verdicts: list[Verdict]) -> None:
 
 
 def register(commands: Commands) -> None:
-    text = "turn a diff, a script or an overlay folder into the next patch of a series"
+    text = "turn a Dockerfile, a diff, a script or an overlay folder into a series' next patches"
     command = add_command(commands, "import", _import, text)
     command.epilog = (
         "A script's arguments follow `--`. In them and in --env, {package} stands for "
         "the engine's folder, and {site} for site-packages."
     )
     add_spec(command)
-    text = "a diff, a script or a folder, or the URL of a pull request, a commit or a diff"
+    text = "a Dockerfile, diff, script or folder, or the URL of a pull request, commit or diff"
     command.add_argument("source", help=text)
     add_patches(command)
     command.add_argument(
-        "--env", action="append", default=[], metavar="NAME=VALUE", help="a variable for the script"
+        "--env",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a variable for the script, or one that a Dockerfile's base image sets",
     )
     command.add_argument(
         "--timeout",
         type=int,
         default=sandbox.Limits().seconds,
         metavar="SECONDS",
-        help="for the script (default: %(default)s)",
+        help="for the script, or for each RUN (default: %(default)s)",
     )
     command.add_argument(
         "--memory",
@@ -160,8 +220,20 @@ def register(commands: Commands) -> None:
     command.add_argument(
         "--force",
         action="store_true",
-        help="take an overlay of another release, or a script in doubt",
+        help="take an overlay of another release, or a script or a step in doubt",
     )
+    text = "for a Dockerfile: the value of an ARG"
+    command.add_argument(
+        "--build-arg", action="append", default=[], metavar="NAME=VALUE", help=text
+    )
+    text = "for a Dockerfile: the stage to import (default: the last)"
+    command.add_argument("--target", metavar="STAGE", help=text)
+    text = "for a Dockerfile: its context (default: the nearest folder that has what it copies)"
+    command.add_argument("--context", type=Path, metavar="DIR", help=text)
+    text = "for a Dockerfile: the folder of its image that holds the engine's package"
+    command.add_argument("--site", metavar="PATH", help=text)
+    text = "for a Dockerfile: leave out the RUN, COPY or ADD that starts there"
+    command.add_argument("--skip", action="append", default=[], type=int, metavar="LINE", help=text)
 
     command = add_command(commands, "check", _check, "report how each patch fits a release")
     add_spec(command)

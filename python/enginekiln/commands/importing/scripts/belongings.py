@@ -59,7 +59,7 @@ def _holds_home(folder: Path) -> bool:
     return Path.home().resolve().is_relative_to(folder)
 
 
-def _is_shared(folder: Path) -> bool:
+def is_shared(folder: Path) -> bool:
     """A home folder, or one like /tmp: what lies there has nothing to do with the script."""
     return _holds_home(folder) or bool(folder.stat().st_mode & stat.S_ISVTX)
 
@@ -80,11 +80,11 @@ class _Search:
         self._read = {script}
         self._words: set[str] = set()
         self.folders = [script.parent]
-        for folder in () if _is_shared(script.parent) else script.parent.parents:
-            if _is_shared(folder) or (self.folders[-1] / ".git").exists():
+        for folder in () if is_shared(script.parent) else script.parent.parents:
+            if is_shared(folder) or (self.folders[-1] / ".git").exists():
                 break
             self.folders.append(folder)
-        if ((top := self.folders[-1]) / ".git").exists() and not _is_shared(top):
+        if ((top := self.folders[-1]) / ".git").exists() and not is_shared(top):
             ignored = _listed(top, "--others", "--ignored", "--exclude-standard", "--directory")
             if ignored.isdisjoint([script, *script.parents]):
                 self.tracked, self._ignored = _listed(top), ignored

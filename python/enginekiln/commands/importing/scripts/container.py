@@ -94,7 +94,7 @@ class Container:
         self, folder: Path, source: SourceTree, confinement: sandbox.Confinement | None
     ) -> None:
         self._folder, self._source = folder, source
-        self._confinement, self._root = confinement, folder / "root"
+        self.confinement, self._root = confinement, folder / "root"
         home = sandbox.python_home()
         self._python_home = Path(_HOST_PYTHON) if confinement and home != Path("/usr") else home
         self.site = folder / "site"
@@ -102,7 +102,7 @@ class Container:
 
     def path(self, inside: str) -> str:
         """How the script spells a path of this machine."""
-        return inside if self._confinement else f"{self._root}{inside}"
+        return inside if self.confinement else f"{self._root}{inside}"
 
     @property
     def python(self) -> str:
@@ -155,7 +155,7 @@ class Container:
         log.write_bytes(b"")
         command = [*self._mount(launch, log, mounts), "sh", "-c", _LAUNCH, "sh", *launch.command]
         before = self._times()
-        folder = self._folder if self._confinement else Path(launch.folder)
+        folder = self._folder if self.confinement else Path(launch.folder)
         variables = self.environment(launch) | dict(launch.variables)
         outcome = sandbox.run(command, folder, variables, limits)
         new = sorted(f"/{name}" for name, _ in self._times() - before)
@@ -190,7 +190,7 @@ class Container:
         (self._root / _SITE[1:]).parent.mkdir(parents=True, exist_ok=True)
         (self._root / _SITE[1:]).unlink(missing_ok=True)
         os.symlink(self.path(launch.site), self._root / _SITE[1:])
-        if not self._confinement:
+        if not self.confinement:
             for path, real in (shared | {KIT: self._folder / "kit"}).items():
                 (self._root / path[1:]).parent.mkdir(parents=True, exist_ok=True)
                 (self._root / path[1:]).symlink_to(real)
@@ -206,7 +206,7 @@ class Container:
         for path, real in sorted(shared.items()):
             options += ["--bind", str(real), path]
         options += [*mounts, "--chdir", launch.folder, "--"]
-        return [*self._confinement.command(self._root), *options]
+        return [*self.confinement.command(self._root), *options]
 
     def environment(self, launch: Launch) -> dict[str, str]:
         kit, source = self.path(KIT), self._source

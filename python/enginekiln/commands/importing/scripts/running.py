@@ -22,7 +22,7 @@ from enginekiln.engines.source import File
 from enginekiln.patches.patching import Files, PatchedTree
 
 _SHOWN_LINES = 40
-_FOLLOWS_LINKS = re.compile(r"/\*\*|\*\*/|recursive *= *True|followlinks|find -L")
+FOLLOWS_LINKS = re.compile(r"/\*\*|\*\*/|recursive *= *True|followlinks|find -L")
 _UNKNOWN = re.compile(rb"<unknown to enginekiln: [^>]*>")
 
 
@@ -56,7 +56,7 @@ def import_script(tree: PatchedTree, script: Path, options: Options, force: bool
     text = decode_saved(script.read_bytes(), script)
     python = is_python(script.name, text)
     own = belongings(script, text, " ".join([*options.arguments, *options.variables.values()]))
-    follows_links = bool(_FOLLOWS_LINKS.search(own.text))
+    follows_links = bool(FOLLOWS_LINKS.search(own.text))
     confinement = sandbox.confinement(follows_links) if options.confined else None
     if not python:
         own.files[own.script] = File(encode(text.replace("\r\n", "\n")), executable=True)

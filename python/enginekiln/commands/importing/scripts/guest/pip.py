@@ -27,6 +27,7 @@ def _show(name: str) -> None:
     try:
         found = metadata.distribution(name)
     except metadata.PackageNotFoundError:
+        log("absent", name)
         sys.exit(f"WARNING: Package(s) not found: {name}")
     print(f"Name: {found.name}\nVersion: {found.version}")
     print(f"Location: {os.environ['ENGINEKILN_SITE']}")

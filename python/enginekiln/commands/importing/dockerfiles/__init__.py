@@ -1,0 +1,1 @@
+"""Replays a Dockerfile, unedited, on a throw-away copy of the engine."""

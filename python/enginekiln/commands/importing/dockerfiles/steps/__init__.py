@@ -1,0 +1,1 @@
+"""What COPY, ADD and RUN do to a stage."""

@@ -1,0 +1,87 @@
+"""What a Dockerfile installs, and what it does to the engine's companions."""
+
+import json
+import shlex
+
+import pytest
+from support import toy
+from support.dockerfiles import FROM, SITE, engine_with, sed
+
+from enginekiln.cli import main
+
+MODELS = f"{SITE}/transformers/models.py"
+
+
+@pytest.fixture
+def index(project, importer):
+    needs = ["transformers==5.0", "spare", "kept<2", 'sound; extra == "audio"']
+    toy.publish(project.index, requires=needs)
+    for version in ("5.0", "6.0"):
+        files = {"transformers/models.py": f"def f():\n    return 1\n# {version}\n"}
+        toy.write_wheel(
+            project.index, files | {"transformers/__init__.py": ""}, "transformers", version
+        )
+    for name in ("spare", "kept", "sound", "listed", "heavy"):
+        for version in ("1.0", "2.0"):
+            toy.write_wheel(project.index, {f"{name}.py": ""}, name, version)
+
+
+@pytest.fixture
+def lane(index, capsys):
+    assert main(["pin", "toy", "vllm==9.0"]) == 0
+    capsys.readouterr()
+
+
+def versions(project):
+    return {pin["name"]: pin["version"] for pin in project.lock()["runtime"]}
+
+
+@pytest.mark.usefixtures("lane")
+def test_installs_change_the_lock_and_a_companion_gets_its_own_series(project, importer, docker):
+    importer.write({"needs.txt": "listed<2 \\\n  --hash=sha256:0\nwin; sys_platform == 'win32'\n"})
+    wheel = toy.write_wheel(project.root, {"plugin.py": ""}, "plugin", "3.0", ["heavy"])
+    text = f"""{FROM}COPY needs.txt {wheel.name} /tmp/
+RUN pip install --no-cache-dir -U pip && pip install kept
+RUN uv pip install --system transformers==6.0 "vllm[audio]" -r /tmp/needs.txt /tmp/*.whl
+RUN python3 -m pip uninstall -y spare heavy
+RUN {sed(1, 10)} && {sed(1, 11, MODELS)}
+RUN pip install git+https://git.invalid/o/tool.git && pip install -i https://index.invalid own
+"""
+    rows = docker.run(text, spec="toy")
+    expected = {"transformers": "6.0", "kept": "1.0", "sound": "2.0", "listed": "1.0"}
+    assert versions(project) == expected | {"plugin": "3.0"}
+    statuses = [rows[line]["status"] for line in range(3, 8)]
+    assert statuses == ["not needed", *["carried over"] * 3, "left to you"]
+    assert len(rows[7]["left"]) == 2
+    assert docker.result["locks"] == ["third_party/lanes/toy.json"]
+    assert main(["bundle", "toy", "--arch", "sm120", "-o", "out"]) == 0
+    engine, models = (next(project.root.glob(f"out/{name}-*")) for name in ("vllm", "transformers"))
+    assert toy.members(engine)["vllm/engine.py"].decode() == engine_with((1, 10))
+    assert toy.members(models)["transformers/models.py"] == b"def f():\n    return 11\n# 6.0\n"
+
+
+@pytest.mark.usefixtures("lane")
+@pytest.mark.parametrize(
+    ("steps", "words"),
+    [
+        ("RUN pip install absent==1", "Dockerfile:3: its packages cannot be locked"),
+        (f"RUN {sed(1, 11, MODELS)}\nRUN pip install transformers==6.0", "4: it installs or"),
+        (f"RUN pip install transformers==6.0 && {sed(1, 11, MODELS)}", "patches transformers 5.0"),
+    ],
+)
+def test_patches_and_the_lock_are_written_together_or_not_at_all(docker, steps, words):
+    assert words in docker.refusal(f"{FROM}RUN {sed(1, 10)}\n{steps}\n", spec="toy")
+
+
+@pytest.mark.usefixtures("index")
+def test_with_no_lane_the_command_that_locks_is_printed(project, docker):
+    find = "$(python3 -c 'import transformers.models as m; print(m.__file__)')"
+    text = f"{FROM}RUN pip install 'listed<2' && pip uninstall spare\nRUN {sed(1, 11, find)}\n"
+    rows = docker.run(text, "--patches", "patches", spec="vllm==9.0")
+    assert rows[2]["status"] == "left to you"
+    (patch,) = rows[3]["patches"]
+    assert patch.startswith("patches/transformers/")
+    assert "\n+    return 11\n" in (project.root / patch).read_text()
+    assert main(shlex.split(docker.result["command"])[1:]) == 0
+    lock = json.loads((project.root / "third_party/lanes/mine.json").read_text())
+    assert lock["packages"] == {"listed": "listed<2", "spare": None}
