@@ -121,7 +121,13 @@ def test_from_a_dockerfile_to_a_wheel(project, released):
     (project.root / "pr-1234.diff").write_text(toy.engine_diff("return 5", "return 55"))
     (project.root / "overlay").mkdir()
     (project.root / "overlay/vendored.py").write_text("VENDORED = 2\n")
-    assert "No errors." in run_guide(project, "dockerfile-to-wheel")
+    toy.write_wheel(project.index, {"soundfile.py": ""}, "soundfile", "0.13.1")
+    page = "docs/dockerfile-to-wheel.md"
+    (project.root / "Dockerfile").write_text(*manual.blocks(page, "dockerfile"))
+    said = run_guide(project, "dockerfile-to-wheel")
+    assert manual.blocks(page, "text")[0] in said
+    assert "No errors." in said
+    assert project.lock("mine")["packages"] == {"soundfile": "soundfile==0.13.1"}
     (site,) = project.root.glob("env/lib/*/site-packages/vllm")
     assert "seconds = 60" in (site / "server.py").read_text()
     assert "return 55" in (site / "engine.py").read_text()
