@@ -61,6 +61,8 @@ def _import(arguments: Arguments) -> None:
         sandbox.Limits(arguments.timeout, parse_size(arguments.memory)),
         not arguments.no_sandbox,
     )
+    # Reading a lane would finish an interrupted import of a Dockerfile, and not tell.
+    finished = transaction.settle((workspace_root() or Path()) / LANES)
     spec = chosen_spec(arguments, any_lock=True)
     own = spec.patches if spec.lane and spec.lane.root == workspace_root() else None
     if not (folder := arguments.patches or own):
@@ -68,7 +70,7 @@ def _import(arguments: Arguments) -> None:
     # A companion's release changes with its lane.
     lanes_own = [spec.lane.patches] if spec.lane and folder == own else []
     if is_dockerfile(Path(arguments.source)):
-        _import_dockerfile(arguments, options, folder, lanes_own, spec)
+        _import_dockerfile(arguments, options, folder, lanes_own, spec, finished)
         return
     if given := [name for name in _FOR_DOCKERFILES if vars(arguments)[name]]:
         raise UsageError(f"--{given[0].replace('_', '-')} is for a Dockerfile. Name one.")
@@ -87,7 +89,12 @@ def _import(arguments: Arguments) -> None:
 
 
 def _import_dockerfile(
-    arguments: Arguments, options: running.Options, folder: Path, lanes_own: list[Path], spec: Spec
+    arguments: Arguments,
+    options: running.Options,
+    folder: Path,
+    lanes_own: list[Path],
+    spec: Spec,
+    finished: bool,
 ) -> None:
     if options.arguments or not options.confined:
         raise UsageError("a Dockerfile takes no `--`, and its fixed paths need the sandbox")
@@ -111,7 +118,7 @@ def _import_dockerfile(
         named = [arguments.spec, *(f"--index={url}" for url in arguments.index)]
         named += [f"--{k}={v}" for k in ("binaries", "cpu") if (v := vars(arguments)[k])]
         named += [f"--python={arguments.python}"] * (arguments.python != DEFAULT_PYTHON)
-        to = Destination(spec, named, folder, resolver, resumed)
+        to = Destination(spec, named, folder, resolver, resumed or finished)
         done = import_dockerfile(Path(arguments.source), to, settings)
     fields = {
         "path": folder,

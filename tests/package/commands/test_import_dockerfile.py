@@ -331,6 +331,13 @@ RUN echo 'from .engine_old import *' > engine.py
     assert importer.changes() == expected
 
 
+def test_a_package_that_is_deleted_and_filled_again(importer, docker):
+    importer.wheel = toy.write_wheel(importer.root, toy.PACKAGE)
+    importer.write({"__init__.py": "NEW = 1\n"})
+    docker.run(f"{FROM}RUN rm -r {SITE}/vllm\nCOPY __init__.py {SITE}/vllm/\n")
+    assert importer.changes() == {"vllm/__init__.py": "NEW = 1\n", ENGINE: None}
+
+
 def test_other_steps_that_cannot_run_here_are_left(importer, docker):
     steps = {
         f"curl -o /model.bin {URL}/model.bin": "needs the network",
@@ -352,6 +359,7 @@ def test_other_steps_that_cannot_run_here_are_left(importer, docker):
         (FROM + "RNU true", ":2: unknown instruction"),
         (FROM + "RUN <<EOF\ntrue", ":2: unterminated heredoc"),
         (FROM + "ONBUILD RUN true\nFROM 0", ":2: a later stage"),
+        (FROM + "COPY <<a.sh /usr/bin/\ntrue\na.sh\nRUN sh /usr/bin/a.sh", ":5: the sandbox shows"),
         (FROM + "COPY one", ":2: COPY takes a source and a destination"),
         (FROM + "ENV A=${B", ":2: failed to process"),
         (FROM + "COPY --from=0 /a /b", ":2: the stage 0 does not end before"),

@@ -21,7 +21,7 @@ from enginekiln.base import git, locking
 from enginekiln.base.errors import InputError
 from enginekiln.commands.parts import patched_parts
 from enginekiln.lanes import pinning
-from enginekiln.lanes.lane import find_lane
+from enginekiln.lanes.lane import LANES, find_lane
 from enginekiln.patches.series import read_series_if_any
 
 NEXT = "import os\n" + toy.ENGINE.replace("step_4", "fourth").replace("return 7", "return -7")
@@ -179,6 +179,14 @@ def importing(space):
     return "import", "toy", "../new.diff"
 
 
+def importing_a_dockerfile(space):
+    (space.root / "new.py").write_text("NEW = 1\n")
+    copy = "COPY new.py /usr/lib/python3/dist-packages/vllm/"
+    install = "RUN pip install flashinfer-python==9.1"
+    (space.root / "Dockerfile").write_text(f"FROM any\n{copy}\n{install}\n")
+    return "import", "toy", "../Dockerfile"
+
+
 def opening(_):
     return "edit", "toy"
 
@@ -215,7 +223,10 @@ def upgrading_to_a_conflict(space):
 
 @pytest.mark.parametrize(
     "prepare",
-    [pinning_anew, importing, opening, reopening, exporting, upgrading, upgrading_to_a_conflict],
+    [
+        *(pinning_anew, importing, importing_a_dockerfile, opening, reopening, exporting),
+        *(upgrading, upgrading_to_a_conflict),
+    ],
 )
 def test_a_killed_command_leaves_the_old_state_or_the_new_and_finishes_later(workspace, prepare):
     command, conflicts = prepare(workspace), prepare is upgrading_to_a_conflict
@@ -231,7 +242,7 @@ def test_a_killed_command_leaves_the_old_state_or_the_new_and_finishes_later(wor
         seen = as_bazel_reads_it()
         assert seen in (old, new) or "half changed" in seen, step
         # Reading finishes the change, so it is left to the command as well, on another copy.
-        if Path("patches/toy/enginekiln.unfinished").exists():
+        if any(Path(f, "enginekiln.unfinished").exists() for f in ("patches/toy", LANES)):
             copy = shutil.copytree(workspace.folder, workspace.root / f"copy{step}")
             os.chdir(copy)
         assert as_build_reads_it() in (old, new), step

@@ -22,7 +22,7 @@ class Recorder:
         self._draft, self._origin = draft, origin
         self._contents: set[bytes] = set()
         self._has_copied = False
-        self._spare: dict[str, Files] = {}  # A later step may put a backup to use.
+        self._spare: dict[str, Files] = {}  # What counts only if a later step builds on it.
 
     def record(
         self, entry: Entry, changes: Mapping[str, Files], title: str, others: Collection[str]
@@ -35,7 +35,8 @@ class Recorder:
                 continue
             self._has_copied |= entry.step.name != "RUN" and series is self._draft.own
             edited = posixpath.splitext(posixpath.basename(min(after)))[0]
-            words = (title or f"edit {edited}").removeprefix("patch_").replace("_", " ").strip()
+            words = title.removeprefix("patch_").replace("_", " ").strip()
+            words = f"edit {edited}" if words in ("", "patch", "fix", name) else words
             header = (
                 f"{words.replace('-', ' ').capitalize()}\n\n"
                 f"Imported from line {entry.line} of {self._origin}, on {series.release}."
@@ -59,11 +60,12 @@ class Recorder:
 def _kept(
     entry: Entry, series: Series, files: Files, aside: Files, others: Collection[str]
 ) -> Files:
-    """The files that change. The entry names those that no patch takes, and backups go `aside`."""
+    """The files that change. The entry names the others, some of which wait `aside`."""
     tree = series.tree
     changed = {path: file for path, file in (aside | files).items() if file != tree.get(path)}
     if changed.get(f"{tree.source.engine.package}/__init__.py", "kept") is None:
-        entry.leave(f"it deletes {series.release}")
+        entry.leave(f"it deletes {series.release}, which counts only if a later line refills it")
+        aside.update(changed)
         return {}
     spare = backups_among(tree, changed)
     aside.clear()

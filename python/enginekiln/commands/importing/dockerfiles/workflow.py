@@ -63,7 +63,8 @@ def import_dockerfile(path: Path, to: Destination, settings: Settings) -> Import
         main = replay(State(build, target, recorder := Recorder(draft, origin)))
         recorder.warn_of_stale_copies()
         locks = _lock_writes(recipe, draft, main.installs)
-        writes = draft.patch_writes() | locks
+        # The lock's folder leads, so that Bazel's copy of a series can tell a half-made change.
+        writes = locks | draft.patch_writes()
     entries = _entries(build, main)
     command = None if draft.has_lock else _pin_command(to, main.installs, entries)
     write_all(writes)

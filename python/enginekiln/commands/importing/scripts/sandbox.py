@@ -55,6 +55,10 @@ def system_links() -> dict[str, str]:
     return {str(path): os.readlink(path) for path in _SYSTEM if path.is_symlink()}
 
 
+def is_the_hosts(path: str) -> bool:
+    return any(Path(path).is_relative_to(folder) for folder in _SYSTEM)
+
+
 def _linking(links: Mapping[str, str]) -> list[str]:
     return [word for path, target in links.items() for word in ("--symlink", target, path)]
 

@@ -9,7 +9,7 @@ from enginekiln.commands.importing.change import listing
 from enginekiln.commands.importing.dockerfiles.report import Entry
 from enginekiln.commands.importing.dockerfiles.steps.commands import Command
 from enginekiln.commands.importing.dockerfiles.steps.state import State
-from enginekiln.commands.importing.scripts import output
+from enginekiln.commands.importing.scripts import output, sandbox
 from enginekiln.commands.importing.scripts.container import Result
 from enginekiln.commands.importing.scripts.expectations import OURS
 from enginekiln.commands.importing.scripts.running import made_up, quoted
@@ -36,6 +36,11 @@ def judge(
         raise InputError(f"it was stopped after {seconds} s. Raise --timeout. {skip}")
     if code and said.startswith("bwrap: "):
         raise InputError(f"the sandbox cannot be set up for it. {skip}")
+    if code and (hidden := [path for path in command.files if sandbox.is_the_hosts(path)]):
+        raise InputError(
+            f"the sandbox shows this machine's folder in place of {hidden[0]}. Put that file "
+            f"elsewhere, such as in /usr/local/bin. {skip}"
+        )
     fetches, earlier = result.logged("network"), "\n".join(state.unfetched.values())
     edits = bool(changes) or command.means_to_edit or command.runs_a_download(earlier)
     if edits and fetches:
