@@ -35,7 +35,7 @@ def test_checkouts_and_the_cli_give_one_image_that_runs_after_a_registry(clone, 
     )
     settings = tools.described(pulled, "--config")["config"]
     # With no GPU, vLLM must be told a device.
-    options = ("--unshare-net", "--setenv", "VLLM_TARGET_DEVICE", "cpu")
-    start = images.entering(first.root / "root", settings, "bwrap", *options)
+    options = ("--setenv", "VLLM_TARGET_DEVICE", "cpu")
+    start = images.entering(first.root / "root", settings, *options)
     printed = subprocess.check_output([*start, *settings["Entrypoint"], "--help"], text=True)
     assert "usage: vllm serve" in printed

@@ -1,5 +1,6 @@
 """Runs the shell blocks of the guides, with small releases in place of the real ones."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -85,9 +86,7 @@ def test_images(released, tools):
     (released.root / "fixes").mkdir()
     (released.root / "fixes/a.patch").write_text(toy.engine_diff("n 5", "n 55"))
     run_guide(released, "images")
-    # As `docker load` reads it.
-    subprocess.run(["tar", "-cf", "i.tar", "-C", "image", "."], cwd=released.root, check=True)
-    tools.copy(f"docker-archive:{released.root}/i.tar:localhost/vllm:sm120", f"dir:{base}/loaded")
+    assert tools.described(released.root / "image")["Architecture"] == "amd64"
     root = tools.unpack(released.root / "patched", released.root / "root")
     assert "return 55" in (root / images.SITE / "vllm/engine.py").read_text()
 
@@ -132,12 +131,29 @@ def test_an_engine_an_origin_and_a_platform_take_a_file_and_a_line(project):
     assert [path.stem[-7:] for path in project.root.glob("bundle/*.whl")] == ["riscv64"] * 2
 
 
-def test_from_a_dockerfile_to_a_wheel(project, released):
+def test_from_a_dockerfile_to_an_image(project, released, tools):
     (project.root / "pr-1234.diff").write_text(toy.engine_diff("return 5", "return 55"))
     (project.root / "overlay").mkdir()
     (project.root / "overlay/vendored.py").write_text("VENDORED = 2\n")
-    assert "No errors." in run_guide(project, "dockerfile-to-wheel")
+    toy.write_wheel(project.index, {"soundfile.py": ""}, "soundfile", "0.13.1")
+    page = "docs/dockerfile-to-wheel.md"
+    (project.root / "Dockerfile").write_text(*manual.blocks(page, "dockerfile"))
+    said = run_guide(project, "dockerfile-to-wheel")
+    assert manual.blocks(page, "text")[0] in said
+    assert "No errors." in said
+    assert project.lock("mine")["packages"] == {"soundfile": "soundfile==0.13.1"}
     (site,) = project.root.glob("env/lib/*/site-packages/vllm")
+    # As `docker load` reads it.
+    subprocess.run(["tar", "-cf", "i.tar", "-hC", "image", "."], cwd=project.root, check=True)
+    loaded = f"docker-archive:{project.root}/i.tar:localhost/mine:sm120"
+    settings = json.loads(tools.skopeo("inspect", "--config", loaded))["config"]
+    assert settings["Entrypoint"] == ["vllm", "serve"]
+    root = tools.unpack(project.root / "image", project.root / "root")
+    code = "import soundfile, vllm.server as s, vllm.engine as e; print(s.keep_alive(), e.step_5())"
+    assert (
+        subprocess.check_output([*images.entering(root, settings), "python", "-c", code])
+        == b"60 55\n"
+    )
     assert "seconds = 60" in (site / "server.py").read_text()
     assert "return 55" in (site / "engine.py").read_text()
     assert (site / "vendored.py").read_text() == "VENDORED = 2\n"

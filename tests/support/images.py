@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from support import toy
+from support.runfiles import runfile
 
 from enginekiln.base.folders import lock_path
 from enginekiln.fetch import store
@@ -150,11 +151,12 @@ class Registry:
         self._process.wait()
 
 
-def entering(root, settings, bwrap, *options):
+def entering(root, settings, *options):
     """The start of a command that sees the unpacked image alone, as a user id with no name."""
+    bwrap = runfile("BWRAP") if "BWRAP" in os.environ else "bwrap"
     variables = (("--setenv", *line.split("=", 1)) for line in settings["Env"])
     return [
-        *(bwrap, "--unshare-user", "--unshare-pid", "--uid", "4321", "--gid", "4321"),
+        *(bwrap, "--unshare-all", "--uid", "4321", "--gid", "4321"),
         *("--bind", root, "/", "--proc", "/proc", "--dev", "/dev", "--chdir", "/", "--clearenv"),
         *(word for variable in variables for word in variable),
         *options,

@@ -29,13 +29,12 @@ def with_companions(spec: Spec, patches: list[Patch], folder: Path | None) -> li
     """`folder` is that of the patches. Its own series comes first."""
     found = [Series(spec, patches)]
     for name, inner in (companion_folders(folder) if folder else {}).items():
-        release = _companion(spec, patches, name)
-        companion = spec._replace(release=release, patches=inner)
+        companion = spec._replace(release=companion_release(spec, patches, name), patches=inner)
         found.append(Series(companion, read_series(inner), f"{inner.name}/"))
     return found
 
 
-def _companion(spec: Spec, patches: list[Patch], name: str) -> Release:
+def companion_release(spec: Spec, patches: list[Patch], name: str) -> Release:
     if not spec.lane and image.is_in_an_image(spec.release.wheel):
         files, engine = image.place_of(spec.release.wheel)
         return Release(image.pin_in(files, chosen_package(files, f"{engine.site}/{name}", ())))

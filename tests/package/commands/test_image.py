@@ -7,7 +7,6 @@ import subprocess
 import pytest
 from support import images, toy
 from support.attestation import require_valid
-from support.runfiles import runfile
 
 SITE = "opt/enginekiln/lib/python3.12/site-packages"
 SERVER = """import getpass, json, os, sys
@@ -57,10 +56,9 @@ def build(project, *options, spec="toy", out="image", expect=0):
 def enter(project, tools):
     root = tools.unpack(project.root / "image", project.root / "root")
     settings = tools.described(project.root / "image", "--config")["config"]
-    bwrap = runfile("BWRAP") if "BWRAP" in os.environ else "bwrap"
 
     def run(*words, entry=settings["Entrypoint"]):
-        start = images.entering(root, settings, bwrap, "--unshare-net")
+        start = images.entering(root, settings)
         return subprocess.check_output([*start, *entry, *words], text=True).strip()
 
     return root, run

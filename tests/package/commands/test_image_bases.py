@@ -167,6 +167,19 @@ def test_a_lanes_packages_and_a_companions_patches_are_in_the_layer(project, too
     assert not [*site.glob("dropped*"), *site.glob("moved-1*"), *site.glob("moved/only_1.py")]
 
 
+def test_a_dockerfile_on_its_own_base(project, tools, engine):
+    images.write_layout(project.root / "base", engine | {f"{SITE}/vllm/theirs.py": "A = 1\n"})
+    (project.root / "Dockerfile").write_text(
+        f"FROM base\nRUN sed -i s/1/2/ /{SITE}/vllm/theirs.py && rm /{SITE}/vllm/vendored.py\n"
+    )
+    project.run("pin", "toy", "oci:base")
+    project.run("import", "toy", "Dockerfile")
+    build(project, "toy")
+    package = tools.unpack(project.root / "image", project.root / "root") / SITE / "vllm"
+    assert (package / "theirs.py").read_text() == "A = 2\n"
+    assert not (package / "vendored.py").exists()
+
+
 def test_an_image_that_cannot_be_patched_is_refused(project, engine):
     sglang = images.as_installed(
         toy.write_wheel(project.root, {"sglang/__init__.py": ""}, "sglang")
