@@ -82,7 +82,7 @@ def test_images(released, tools):
     toy.Lane(released, "vllm", "0.28.0")
     (wheel,) = released.index.glob("vllm-0.28.0-*.whl")
     base = images.write_layout(released.root / "base", images.as_installed(wheel))
-    tools.copy(f"oci:{base}", f"docker-archive:{released.root}/upstream.tar")
+    tools.copy(f"oci:{base}", f"oci-archive:{released.root}/upstream.tar")
     (released.root / "fixes").mkdir()
     (released.root / "fixes/a.patch").write_text(toy.engine_diff("n 5", "n 55"))
     run_guide(released, "images")

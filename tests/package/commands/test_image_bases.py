@@ -86,8 +86,8 @@ def test_every_form_of_an_image_gives_the_same_layer(project, tools, engine, reg
     images.write_layout(root / "both", images.system(), engine)
 
     def last_layer(spec):
-        build(project, spec)
-        tools.copy(f"oci:{root}/image", f"dir:{root}/verified")
+        build(project, spec, "--push", f"{name}:patched")
+        tools.copy(f"docker://{name}:patched", f"dir:{root}/verified")
         return tools.described(root / "image")["Layers"][-1]
 
     forms = ("saved.tar", "oci.tar.gz", "tags:zstd", "both", f"{name}:v1")
