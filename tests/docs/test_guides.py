@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -110,9 +111,8 @@ def test_an_engine_an_origin_and_a_platform_take_a_file_and_a_line(project):
         module = package / block.partition("\n")[0].removeprefix("# ")
         module.write_text(block)
         registry = module.with_name("__init__.py")
-        (line,) = (x for x in registry.read_text().splitlines() if x.startswith("_MODULES"))
-        registered = f'{line[:-1].rstrip(",")}, "{module.stem}")'
-        registry.write_text(registry.read_text().replace(line, registered))
+        listed = r"(_MODULES = \([^)]*?),?\s*\)"
+        registry.write_text(re.sub(listed, rf'\1, "{module.stem}")', registry.read_text()))
     project.environment["PYTHONPATH"] = f"{package.parent}:{os.environ['PYTHONPATH']}"
     toy.write_wheel(project.index, {"lmdeploy/__init__.py": "X = 1\n"}, "lmdeploy", "0.9.0")
     (project.root / "fixes").mkdir()
