@@ -36,7 +36,8 @@ def test_only_holders_of_a_certificate_get_in(start, client, cleanup, tmp_path):
         [f"--remote_executor=grpcs://{executor.address}", trusting],
     ):
         refusal = user.run(*build, "--remote_retries=0", *flags, succeeds=False)
-        assert "Failed to query remote execution capabilities" in refusal
+        # Bazel does not always print its line on the query for capabilities.
+        assert "(Exit 34): UNAVAILABLE" in refusal, refusal
     assert executor.blobs() == []
 
     # The server's certificate is new after a restart, and the credentials still hold.
