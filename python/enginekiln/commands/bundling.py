@@ -50,11 +50,15 @@ def build_bundle(all_series: list[Series], archs: Archs, out: Path) -> None:
             write_bundle(lane, wheels, runtime, out)
 
 
+def require_whole_lane(spec: Spec, result: str) -> None:
+    if spec.lane and not spec.is_whole_lane:
+        raise UsageError(f"{result} holds a whole lane. Name {spec.lane.name} alone.")
+
+
 def whole_lane(series: Series, archs: Archs, result: str) -> Lane:
     spec = series.spec
     warn_of_no_machine(spec, archs)
-    if spec.lane and not spec.is_whole_lane:
-        raise UsageError(f"{result} holds a whole lane. Name {spec.lane.name} alone.")
+    require_whole_lane(spec, result)
     lane = lock_of(spec, series.patches)
     lane.require_one_cpu()
     require_wheels(lane)

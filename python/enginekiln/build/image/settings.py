@@ -81,9 +81,8 @@ def require_glibc(files: Filesystem, needed: str, user: str) -> None:
 
 
 def require_usable(files: Filesystem, target: Target) -> None:
-    """As a base for our Python and runtime."""
+    """As a base for our Python and runtime, on its own CPU."""
     name = files.image.name
-    require_cpu(files.image, target.cpu)
     require_glibc(files, target.glibc, "the runtime")
     if files.python not in (None, target.python):
         raise InputError(

@@ -8,16 +8,17 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from enginekiln.base.derived import kept
-from enginekiln.base.errors import InputError, UsageError
+from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import say
 from enginekiln.build.assembly import patch_wheel, prune_wheel
 from enginekiln.build.image.layer import Part
 from enginekiln.build.image.layout import Contents
 from enginekiln.build.image.overlaying import Overlaying
-from enginekiln.build.image.settings import require_cpu, require_glibc
+from enginekiln.build.image.settings import require_glibc
 from enginekiln.build.overlay import Overlay, make_overlay
 from enginekiln.build.plan import make_plan
 from enginekiln.commands.build import warn_of_no_machine
+from enginekiln.commands.bundling import require_whole_lane
 from enginekiln.commands.imaging.whole import pinned_python
 from enginekiln.commands.selection import Series
 from enginekiln.engines.source import SourceTree
@@ -102,9 +103,7 @@ def engine_in(image: Filesystem, spec: Spec, choice: str) -> Installed:
 
 
 def _require_fit(spec: Spec, image: Filesystem, engine: Installed) -> None:
-    if spec.lane and not spec.is_whole_lane:
-        raise UsageError(f"an image holds a whole lane. Name {spec.lane.name} alone.")
-    require_cpu(image.image, spec.target.cpu)
+    require_whole_lane(spec, "an image")
     named = re.search(r"/python(3\.\d+)/", engine.site)
     if (python := named[1] if named else image.python) not in (None, spec.target.python):
         fix = f"Pin the lane with --python {python}" if spec.lane else f"Give --python {python}"

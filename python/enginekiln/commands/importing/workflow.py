@@ -41,7 +41,7 @@ def import_patch(
     after = _kept(tree, change, source)
     if not after:
         raise InputError(f"{source} changes nothing in the wheel of {release} with this series.")
-    title = title_of(source.path)
+    title = _title(source.path)
     name = new_name(title, {path.name for path in folder.glob("*")})
     data = patch_text(tree, after, _header(change, title, source, release))
     prove(tree, target, [*earlier, Patch(name, str(source), read_diff(data, str(source)))], after)
@@ -110,7 +110,7 @@ def _is_diff(source: Path, text: str) -> bool:
     return source.suffix in (".patch", ".diff", ".eml", ".mbox") and not is_script
 
 
-def title_of(source: Path) -> str:
+def _title(source: Path) -> str:
     path = source.resolve()
     stem = path.name if path.is_dir() else path.stem
     return path.parent.name if stem.lower() in _SAYS_NOTHING else re.sub(r"^patch[_-]", "", stem)

@@ -60,10 +60,14 @@ def chosen_package(files: Filesystem, choice: str, engines: Sequence[str]) -> In
     return found[0]
 
 
+def key_of(files: Filesystem, installed: Installed) -> str:
+    """Names what the cache keeps of this install."""
+    return hashlib.sha256(encode(f"{files.image.sha256} {installed.dist_info}")).hexdigest()[:32]
+
+
 def contents_of(files: Filesystem, installed: Installed) -> Contents:
-    key = hashlib.sha256(encode(f"{files.image.sha256} {installed.dist_info}")).hexdigest()
-    paths = [path for path, _ in files.walk(installed.dist_info)]
-    root = kept(blobs.cached(f"info-{key[:32]}"), lambda root: files.extract(paths, root))
+    key, paths = key_of(files, installed), [path for path, _ in files.walk(installed.dist_info)]
+    root = kept(blobs.cached(f"info-{key}"), lambda root: files.extract(paths, root))
     package = metadata.PathDistribution(root / installed.dist_info)
     try:
         rows = list(filter(None, csv.reader((package.read_text("RECORD") or "").splitlines())))

@@ -1,6 +1,5 @@
 """A package as it is installed in a container image."""
 
-import hashlib
 import json
 from functools import partial
 from importlib import metadata
@@ -9,7 +8,6 @@ from typing import NamedTuple
 
 from enginekiln.base import atomic
 from enginekiln.base.derived import kept
-from enginekiln.base.text import encode
 from enginekiln.fetch import store
 from enginekiln.fetch.images import blobs
 from enginekiln.fetch.images.filesystem import Filesystem, open_filesystem
@@ -17,6 +15,7 @@ from enginekiln.fetch.images.packages import (
     Installed,
     chosen_package,
     contents_of,
+    key_of,
     packages_in,
     paths_of,
 )
@@ -42,13 +41,13 @@ def place_of(pin: Pin) -> tuple[Filesystem, Installed]:
 
 def pin_in(files: Filesystem, installed: Installed) -> Pin:
     named = Pin.of_wheel(install.wheel_name(contents_of(files, installed).package))
-    key = hashlib.sha256(encode(f"{files.image.sha256} {installed.dist_info}")).hexdigest()
+    key = key_of(files, installed)
 
     def hash_copy(path: Path) -> None:
         path.write_text(json.dumps(store.add(partial(_repack, files, installed))))
 
     return named._replace(
-        sha256=json.loads(kept(blobs.cached(f"pin-{key[:32]}.json"), hash_copy).read_bytes()),
+        sha256=json.loads(kept(blobs.cached(f"pin-{key}.json"), hash_copy).read_bytes()),
         origin=ON_DISK if files.image.is_local else ORIGIN.name,
         location=f"{files.image.name}#/{installed.site}/{installed.name}",
     )

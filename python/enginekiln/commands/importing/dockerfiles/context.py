@@ -8,7 +8,7 @@ from enginekiln.base.reporting import note
 from enginekiln.base.text import decode_saved
 from enginekiln.commands.importing.dockerfiles.recipe import Recipe
 from enginekiln.commands.importing.dockerfiles.volume import Volume, matcher
-from enginekiln.commands.importing.scripts.belongings import is_shared
+from enginekiln.commands.importing.scripts.belongings import folders_up_from
 
 _LEVELS = 3
 
@@ -33,11 +33,7 @@ def _likeliest(recipe: Recipe) -> Path:
         if step.name in ("COPY", "ADD") and not any("--from" in flag for flag in step.flags)
         for word in step.args[:-1]
     ]
-    folders = [recipe.path.parent.resolve()]
-    for folder in folders[0].parents[:_LEVELS]:
-        if is_shared(folder) or (folders[-1] / ".git").exists():
-            break
-        folders.append(folder)
+    folders = folders_up_from(recipe.path.parent.resolve())[: _LEVELS + 1]
     best = max(folders, key=lambda f: sum(bool(Volume(f).matches(word)) for word in sources))
     if best != folders[0]:
         note(f"the context is {os.path.relpath(best)}, which has what {recipe.path} copies")

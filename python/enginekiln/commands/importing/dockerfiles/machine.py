@@ -21,9 +21,9 @@ from enginekiln.commands.importing.scripts.container import (
 from enginekiln.commands.importing.scripts.expectations import OURS, Place, installation
 from enginekiln.commands.importing.scripts.stage import Stage
 from enginekiln.engines.source import File
+from enginekiln.fetch.images.filesystem import USUAL_PATH
 from enginekiln.patches.patching import Files, PatchedTree, write_file
 
-USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _USUAL_SITE = "/usr/local/lib/python3.12/dist-packages"
 _SITE = re.compile(r".*?/lib(64)?/python[\d.]*/(site|dist)-packages(?=/|$)")
 # The host's programs and locales are not the image's.

@@ -17,6 +17,7 @@ from e2b_dockerfile_utils import (
 
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.text import decode_saved
+from enginekiln.fetch.images.image import architecture
 from enginekiln.patches.series import read_patch_bytes
 
 Instruction = DockerfileInstruction
@@ -24,7 +25,6 @@ Instruction = DockerfileInstruction
 _NAMES = re.compile(r"(?i)(docker|container)file([._-].*)?|.*\.(docker|container)file")
 _START = re.compile(rb"(\xef\xbb\xbf)?((#.*|ARG .*|[ \t\r]*)\n)*FROM +\S")
 _OTHER_KINDS = (".py", ".sh", ".patch", ".diff")
-_DOCKERS_CPUS = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 class LineError(InputError):
@@ -174,7 +174,7 @@ def _among(values: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
 
 
 def _platform(cpu: str) -> dict[str, str]:
-    arch = _DOCKERS_CPUS.get(cpu, cpu)
+    arch = architecture(cpu)
     facts = {"PLATFORM": f"linux/{arch}", "OS": "linux", "ARCH": arch, "VARIANT": ""}
     return {side + key: value for side in ("TARGET", "BUILD") for key, value in facts.items()}
 

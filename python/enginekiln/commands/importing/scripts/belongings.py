@@ -59,9 +59,19 @@ def _holds_home(folder: Path) -> bool:
     return Path.home().resolve().is_relative_to(folder)
 
 
-def is_shared(folder: Path) -> bool:
+def _is_shared(folder: Path) -> bool:
     """A home folder, or one like /tmp: what lies there has nothing to do with the script."""
     return _holds_home(folder) or bool(folder.stat().st_mode & stat.S_ISVTX)
+
+
+def folders_up_from(start: Path) -> list[Path]:
+    """It and those above it, up to a repository's root and short of a shared one."""
+    folders = [start]
+    for folder in start.parents:
+        if _is_shared(folder) or (folders[-1] / ".git").exists():
+            break
+        folders.append(folder)
+    return folders
 
 
 def _listed(repository: Path, *options: str) -> set[Path]:
@@ -79,12 +89,9 @@ class _Search:
         self._ignored: set[Path] = set()
         self._read = {script}
         self._words: set[str] = set()
-        self.folders = [script.parent]
-        for folder in () if is_shared(script.parent) else script.parent.parents:
-            if is_shared(folder) or (self.folders[-1] / ".git").exists():
-                break
-            self.folders.append(folder)
-        if ((top := self.folders[-1]) / ".git").exists() and not is_shared(top):
+        start = script.parent
+        self.folders = [start] if _is_shared(start) else folders_up_from(start)
+        if ((top := self.folders[-1]) / ".git").exists() and not _is_shared(top):
             ignored = _listed(top, "--others", "--ignored", "--exclude-standard", "--directory")
             if ignored.isdisjoint([script, *script.parents]):
                 self.tracked, self._ignored = _listed(top), ignored

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from enginekiln.base.errors import InputError
 from enginekiln.commands.importing.dockerfiles.draft import Draft
-from enginekiln.commands.importing.dockerfiles.machine import USUAL_PATH, Machine
+from enginekiln.commands.importing.dockerfiles.machine import Machine
 from enginekiln.commands.importing.dockerfiles.recipe import (
     BuildStage,
     Instruction,
@@ -23,6 +23,7 @@ from enginekiln.commands.importing.dockerfiles.report import Entry
 from enginekiln.commands.importing.dockerfiles.steps.installs import Installs
 from enginekiln.commands.importing.dockerfiles.volume import Volume
 from enginekiln.commands.importing.scripts import sandbox
+from enginekiln.fetch.images.filesystem import USUAL_PATH
 from enginekiln.patches.patching import Files
 
 
