@@ -24,7 +24,8 @@ def build_wheel(spec: Spec, patches: list[Patch], archs: Archs, out: Path) -> Pa
         raise InputError(f"{out} is not a folder. Give -o the folder to write the wheel into.")
     warn_of_no_machine(spec, archs)
     with open_release(spec.release) as tree:
-        return assemble_wheel(spec, tree, overlay_of(spec, tree, patches, archs), archs, out)
+        overlay = overlay_of(spec, tree, patches, archs)
+        return assemble_wheel(spec, pruned_wheel(spec, tree.wheel, archs), overlay, archs, out)
 
 
 def warn_of_no_machine(spec: Spec, archs: Archs) -> None:
@@ -48,14 +49,13 @@ def overlay_of(spec: Spec, tree: SourceTree, patches: list[Patch], archs: Archs)
 
 def assemble_wheel(
     spec: Spec,
-    tree: SourceTree,
+    pruned: Path,
     overlay: Overlay,
     archs: Archs,
     out: Path,
     compiled: Changes | None = None,
     suffix: str = "",
 ) -> Path:
-    pruned = pruned_wheel(spec, tree.wheel, archs)
     with Wheel(pruned) as parent, atomic.scratch_beside(out / "wheel") as scratch:
         built = patch_wheel(parent, overlay, compiled or {}, scratch, suffix)
         with Wheel(built) as wheel:

@@ -17,7 +17,7 @@ from enginekiln.build.prebuilt.choice import (
 )
 from enginekiln.build.prebuilt.local import built_modules, collected
 from enginekiln.build.wheelhouse import earlier_wheels, require_wheels, write_bundle
-from enginekiln.commands.build import assemble_wheel, overlay_of, warn_of_no_machine
+from enginekiln.commands.build import assemble_wheel, overlay_of, pruned_wheel, warn_of_no_machine
 from enginekiln.commands.locking import lock_of
 from enginekiln.commands.selection import Series
 from enginekiln.fetch.store import fetch_all
@@ -85,26 +85,28 @@ def seed_wheels(lane: Lane, out: Path) -> list[Path]:
     return [out / name]
 
 
-def wheels_of(lane: Lane, piece: Piece, archs: Archs, out: Path) -> list[Path]:
-    """Its own, and any with its prebuilt modules."""
+def wheels_of(lane: Lane, piece: Piece, archs: Archs, out: Path) -> dict[Path, Path | None]:
+    """Its own, with the pruned wheel that it was made from; and any with its prebuilt modules."""
     spec, patches, modules = piece
     name = spec.release.wheel.name
     with open_release(spec.release) as tree:
         overlay = overlay_of(spec, tree, patches, archs)
+        pruned = pruned_wheel(spec, tree.wheel, archs)
         if modules and not generators_of(name).wheel:
             files = packing.package_files(
                 *built_modules(lane, tree.wheel, overlay, modules, *archs)
             )
-            return [assemble_wheel(spec, tree, overlay, archs, out, files, modules.suffix)]
-        wheel = assemble_wheel(spec, tree, overlay, archs, out)
+            wheel = assemble_wheel(spec, pruned, overlay, archs, out, files, modules.suffix)
+            return {wheel: pruned}
+        wheel = assemble_wheel(spec, pruned, overlay, archs, out)
         if not modules:
-            return [wheel]
+            return {wheel: pruned}
         file = own_wheel_name(name, WheelName.parse(wheel.name).version, lane.target)
         parts = [out / str(arch) / file for arch in archs]
         for arch, part in zip(archs, parts, strict=True):
             built = built_modules(lane, tree.wheel, overlay, chosen_modules(lane, arch)[name], arch)
             packing.write_own_wheel(name, *built, lane.target.on(arch), part)
     if len(parts) == 1:
-        return [wheel, *parts]
+        return {wheel: pruned, parts[0]: None}
     packing.join_own_wheels(parts, out / file)
-    return [wheel, out / file]
+    return {wheel: pruned, out / file: None}

@@ -86,20 +86,16 @@ def _kept(
     return kept(blobs.cached(f"part-{key.hexdigest()[:32]}"), announce_and_write, status_of)
 
 
-def _pruned(spec: Spec, archs: Archs) -> Path:
-    with Wheel(base_wheel(spec.release)) as upstream:
-        return pruned_wheel(spec, upstream, archs)
-
-
 def _write_base(spec: Spec, archs: Archs, folder: Path) -> None:
-    wheels.write_base(_pruned(spec, archs), pinned_python(), folder)
+    with Wheel(base_wheel(spec.release)) as upstream:
+        pruned = pruned_wheel(spec, upstream, archs)
+    wheels.write_base(pruned, pinned_python(), folder)
 
 
 def _write_changes(lane: Lane, piece: Piece, archs: Archs, folder: Path) -> list[Path]:
     with atomic.scratch_beside(blobs.cached("wheels")) as scratch:
-        own, *modules = wheels_of(lane, piece, archs, scratch)
-        require_needs(own, lane)
-        parents = {own: _pruned(piece.spec, archs), **dict.fromkeys(modules)}
+        parents = wheels_of(lane, piece, archs, scratch)
+        require_needs(next(iter(parents)), lane)
         for wheel, parent in parents.items():
             wheels.write_changes(wheel, parent, pinned_python(), folder / wheel.stem)
     return [folder / wheel.stem for wheel in parents]

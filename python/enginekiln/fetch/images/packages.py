@@ -1,6 +1,7 @@
 """The Python packages that are installed in an image."""
 
 import csv
+import functools
 import hashlib
 import posixpath
 import re
@@ -34,7 +35,9 @@ class Contents(NamedTuple):
     checkout: str | None  # The package's folder, if it runs from elsewhere.
 
 
-def packages_in(files: Filesystem) -> list[Installed]:
+@functools.cache
+def packages_in(files: Filesystem) -> Sequence[Installed]:
+    """It walks the whole image, and one command asks several times."""
     found = (
         _DIST_INFO.fullmatch(path) for path, node in files.walk() if "METADATA" in node.children
     )
