@@ -1,12 +1,29 @@
 """The real image, in the hands of tools that share no code with us. It needs umoci and bwrap."""
 
 import json
+import re
 import subprocess
 import sys
 
 from support import images
 
+from enginekiln.gpu import elf, fatbin
+
 TARGET = "//:vllm_image_sm120"
+# The driver, and what only these need: video, clusters, Numba's other thread pool, Tk and NIS.
+LEFT_OUT = re.compile(
+    r"lib(cuda|nvidia-.*|av\w+|sw\w+|python3.*|fabric|ibverbs|mlx5|rdmacm|mpi|oshmem|pmix|uc[ps]"
+    r"|tbb|tcl.*|tk.*|nsl)\.so"
+)
+
+
+def missing_libraries(root):
+    files = [path for path in root.rglob("*.so*") if fatbin.is_library(path.name)]
+    needed = set()
+    for path in filter(lambda path: not path.is_symlink(), files):
+        if path.is_file() and (data := path.read_bytes()).startswith(elf.MAGIC):
+            needed.update(elf.dynamic_needs(data).libraries)
+    return [name for name in needed - {path.name for path in files} if not LEFT_OUT.match(name)]
 
 
 def digest_of(layout):
@@ -33,6 +50,7 @@ def test_checkouts_and_the_cli_give_one_image_that_runs_after_a_registry(clone, 
     first.run(
         "umoci", "raw", "unpack", "--rootless", "--image", f"{pulled}:v1", first.root / "root"
     )
+    assert missing_libraries(first.root / "root") == []
     settings = tools.described(pulled, "--config")["config"]
     # With no GPU, vLLM must be told a device.
     options = ("--setenv", "VLLM_TARGET_DEVICE", "cpu")
