@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -9,15 +10,22 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-LIBRARIES = [f"vllm/{name}.abi3.so" for name in ("_C", "_C_stable_libtorch", "_moe_C")]
+_LIBRARY = re.compile(r"vllm/(_C|_moe_C)\w*\..*so")
 _ROUNDS = 2
 
 Results = dict[str, dict[str, Any]]
 
 
+def extract_libraries(wheel: Path, folder: Path) -> None:
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(
+            folder, [name for name in archive.namelist() if _LIBRARY.fullmatch(name)]
+        )
+
+
 def run_samples(wheel: Path) -> Results:
-    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(wheel) as archive:
-        archive.extractall(folder, LIBRARIES)
+    with tempfile.TemporaryDirectory() as folder:
+        extract_libraries(wheel, Path(folder))
         script = Path(__file__).with_name("extension_ops.py")
         output = subprocess.check_output([sys.executable, script, folder])
     results: Results = json.loads(output.splitlines()[-1])
@@ -26,8 +34,8 @@ def run_samples(wheel: Path) -> Results:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("upstream", type=Path, help="vLLM 0.22.1's wheel")
-    parser.add_argument("compiled", type=Path, help="ours, built with --compile_extensions")
+    parser.add_argument("upstream", type=Path, help="vLLM's wheel")
+    parser.add_argument("compiled", type=Path, help="ours, of the same release")
     arguments = parser.parse_args()
     rounds = [
         (run_samples(arguments.upstream), run_samples(arguments.compiled)) for _ in range(_ROUNDS)

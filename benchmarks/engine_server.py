@@ -10,7 +10,7 @@ import threading
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -141,21 +141,25 @@ class Server:
         return files
 
 
-@contextmanager
 def serving(
     environment: Environment,
     model: Path,
     variables: dict[str, str],
     before: Sequence[str | Path] = (),
-) -> Iterator[Server]:
+) -> AbstractContextManager[Server]:
+    program = environment.folder / "bin" / environment.engine
+    path: list[str | Path] = [model] if environment.engine == "vllm" else ["--model-path", model]
+    return started([*before, program, "serve", *path], variables)
+
+
+@contextmanager
+def started(command: Sequence[str | Path], variables: dict[str, str]) -> Iterator[Server]:
     """With default settings, but for the address and the model's name."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    program = environment.folder / "bin" / environment.engine
-    path: list[str | Path] = [model] if environment.engine == "vllm" else ["--model-path", model]
     address = ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", "model"]
-    server = Server([*before, program, "serve", *path, *address], variables, port)
+    server = Server([*command, *address], variables, port)
     try:
         yield server
     finally:

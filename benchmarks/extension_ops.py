@@ -1,4 +1,4 @@
-"""Runs a sample of vLLM 0.22's ops from the libraries in a folder, and prints JSON.
+"""Runs a sample of vLLM's ops from the libraries in a folder, and prints JSON.
 
 For each op: a digest of its result, and its time. Two builds cannot share a process.
 """
@@ -60,9 +60,11 @@ def reshape_and_cache() -> Sample:
 def _marlin(dtype: torch.dtype) -> Sample:
     weight, scales = _ints(2**31 - 1, _WIDTH // 16, _WIDTH * 2), _randn(32, _WIDTH, dtype=dtype)
     workspace = torch.zeros(1024, dtype=torch.int32)
-    operands = (_randn(16, _WIDTH, dtype=dtype), None, weight, None, scales, *[None] * 5, workspace)
-    sizes = (16, _WIDTH, _WIDTH)
-    return _returning(_core.marlin_gemm, *operands, _UINT4B8, *sizes, True, False, True, False)
+    # Later releases dropped activation ordering.
+    is_older = "g_idx" in str(_core.marlin_gemm.default._schema)
+    operands = (_randn(16, _WIDTH, dtype=dtype), None, weight, None, scales)
+    rest = (*[None] * (5 if is_older else 3), workspace, _UINT4B8, 16, _WIDTH, _WIDTH)
+    return _returning(_core.marlin_gemm, *operands, *rest, *[True] * is_older, False, True, False)
 
 
 def machete() -> Sample:
@@ -101,9 +103,9 @@ def moe_sum() -> Sample:
 
 def topk_softmax() -> Sample:
     weights, indices = torch.zeros(4096, 8), (_ints(1, 4096, 8), _ints(1, 4096, 8))
-    return _writing(
-        weights, _moe.topk_softmax, weights, *indices, torch.randn(4096, 128), True, None
-    )
+    given = (weights, *indices, torch.randn(4096, 128), True)
+    optional = [None] * (len(_moe.topk_softmax.default._schema.arguments) - len(given))
+    return _writing(weights, _moe.topk_softmax, *given, *optional)
 
 
 def grouped_topk() -> Sample:
@@ -112,19 +114,19 @@ def grouped_topk() -> Sample:
 
 
 SAMPLES: dict[str, Callable[[], Sample]] = {
-    "_C paged_attention_v1": paged_attention,
-    "_C reshape_and_cache_flash": reshape_and_cache,
-    "_C marlin_gemm fp16": lambda: _marlin(torch.half),
-    "_C marlin_gemm bf16": lambda: _marlin(torch.bfloat16),
-    "_C machete_mm": machete,
-    "_C_stable_libtorch rms_norm": rms_norm,
-    "_C_stable_libtorch silu_and_mul": silu_and_mul,
-    "_C_stable_libtorch fp8_quant": fp8_quant,
-    "_C_stable_libtorch cutlass_scaled_mm fp8": lambda: _scaled_mm(torch.float8_e4m3fn),
-    "_C_stable_libtorch cutlass_scaled_mm int8": lambda: _scaled_mm(torch.int8),
-    "_moe_C moe_sum": moe_sum,
-    "_moe_C topk_softmax": topk_softmax,
-    "_moe_C grouped_topk": grouped_topk,
+    "paged_attention_v1": paged_attention,
+    "reshape_and_cache_flash": reshape_and_cache,
+    "marlin_gemm fp16": lambda: _marlin(torch.half),
+    "marlin_gemm bf16": lambda: _marlin(torch.bfloat16),
+    "machete_mm": machete,
+    "rms_norm": rms_norm,
+    "silu_and_mul": silu_and_mul,
+    "fp8_quant": fp8_quant,
+    "cutlass_scaled_mm fp8": lambda: _scaled_mm(torch.float8_e4m3fn),
+    "cutlass_scaled_mm int8": lambda: _scaled_mm(torch.int8),
+    "moe_sum": moe_sum,
+    "topk_softmax": topk_softmax,
+    "grouped_topk": grouped_topk,
 }
 
 
@@ -146,15 +148,15 @@ def _measure(make: Callable[[], Sample]) -> dict[str, object]:
 
 
 def main(folder: Path) -> None:
-    for library in sorted(folder.rglob("*.so")):
+    for library in sorted(folder.rglob("*.abi3.so")):
         torch.ops.load_library(library)
     torch.set_default_device("cuda")
     results = {}
     for name, make in SAMPLES.items():
         try:
             results[name] = _measure(make)
-        except RuntimeError as error:
-            # Some ops exist for one architecture only.
+        except (AttributeError, RuntimeError) as error:
+            # Some ops exist for one architecture or release only.
             results[name] = {"error": str(error).partition("\n")[0]}
     print(json.dumps(results))
 

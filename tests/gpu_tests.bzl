@@ -2,7 +2,7 @@
 
 load("//rules/private:cuda_arch.bzl", "for_arch")
 load(":lanes.bzl", "PATCH_TESTS")
-load(":pytest_test.bzl", "pytest_test")
+load(":pytest_test.bzl", "IMAGE_TOOLS", "pinned_variable", "pytest_test")
 
 _WITHOUT_GPU = (
     "This test needs an {arch} GPU, and there is none here. Choose another with " +
@@ -26,6 +26,16 @@ _arch_test = rule(
     test = True,
 )
 
+def _compiling_ptx_impl(_settings, _attr):
+    return {"//rules:compile_ptx": True}
+
+_compiling_ptx = transition(implementation = _compiling_ptx_impl, inputs = [], outputs = ["//rules:compile_ptx"])
+
+def _with_cubins_impl(ctx):
+    return [DefaultInfo(files = depset(ctx.files.wheel))]
+
+_with_cubins = rule(implementation = _with_cubins_impl, attrs = {"wheel": attr.label(cfg = _compiling_ptx)})
+
 def gpu_tests(name, arch):
     """Declares the suite `name`: everything that needs a GPU of one architecture.
 
@@ -41,9 +51,12 @@ def gpu_tests(name, arch):
         "tags": ["manual", "resources:gpu:1"],
     }
     engine = ["gpu/engine_ops.py", "gpu/test_pruned_extensions.py"]
+    joined = ["gpu/test_joined_ops.py", "gpu/test_joined_samples.py"]
+    _with_cubins(name = name + "_cubins", wheel = "//:vllm_wheel_" + arch, tags = ["manual"])
     parts = {
-        "engine": (engine, {"VLLM_UPSTREAM": "@vllm_release//:release", "VLLM_WHEEL": "//:vllm_wheel_" + arch}),
-        "yue2": (native.glob(["gpu/test_*.py"], exclude = engine + ["gpu/test_compiled_ops.py"]), {"YUE2_WHEEL": "//:yue2_kernels_wheel_" + arch}),
+        "engine": (engine, {"VLLM_UPSTREAM": "@vllm_release//:release", "VLLM_WHEEL": "//:vllm_wheel_" + arch, "VLLM_WITH_CUBINS": name + "_cubins"}),
+        "joined": (joined, {"VLLM_UPSTREAM": "@vllm_release//:release", "VLLM_WHEEL": "joined_vllm_wheel_" + arch}),
+        "yue2": (native.glob(["gpu/test_*.py"], exclude = engine + joined + ["gpu/test_compiled_ops.py"]), {"YUE2_WHEEL": "//:yue2_kernels_wheel_" + arch}),
     }
     for part, (srcs, files) in parts.items():
         pytest_test(
@@ -51,14 +64,14 @@ def gpu_tests(name, arch):
             size = "large",
             srcs = ["gpu/conftest.py"] + srcs,
             files = files,
-            deps = ["//benchmarks:yue2_support"],
+            deps = ["//benchmarks:extension_samples", "//benchmarks:yue2_support"],
             **shared
         )
     for lane in PATCH_TESTS:
         pytest_test(
             name = "%s_serving_%s_test" % (name, lane),
             size = "enormous",
-            srcs = native.glob(["serving/*.py"], exclude = [] if lane == "sglang" else ["serving/*sglang*"]),
+            srcs = native.glob(["serving/*.py"], exclude = ["serving/test_image.py"] + ([] if lane == "sglang" else ["serving/*sglang*"])),
             # Triton compiles its launcher against Python's headers.
             data = ["@enginekiln_bubblewrap//:files", "@enginekiln_model//:files", "@enginekiln_python//:headers"],
             files = {
@@ -70,19 +83,43 @@ def gpu_tests(name, arch):
             **shared
         )
 
+    # These ops need vLLM 0.22's own torch.
+    pytest_test(
+        name = name + "_joined_0_22_test",
+        size = "large",
+        srcs = ["gpu/conftest.py", "gpu/test_joined_samples.py"],
+        files = {"VLLM_UPSTREAM": "@vllm_0_22_release//:release", "VLLM_WHEEL": "joined_vllm_0_22_wheel_" + arch},
+        deps = ["//benchmarks:extension_samples", "@vllm_0_22_runtime//:packages"],
+        **shared
+    )
+    pytest_test(
+        name = name + "_image_test",
+        size = "enormous",
+        srcs = ["serving/conftest.py", "serving/test_image.py"],
+        data = ["@enginekiln_bubblewrap//:files", "@enginekiln_model//:files"] + IMAGE_TOOLS,
+        files = {
+            "BWRAP": "@enginekiln_bubblewrap//:program",
+            "IMAGE": "//:vllm_0_22_image_" + arch,
+            "MODEL": "@enginekiln_model//:config.json",
+            "VLLM_WHEEL": "joined_vllm_0_22_wheel_" + arch,
+        },
+        deps = ["//benchmarks:engine_server", "//python:enginekiln"],
+        **(shared | {"env": shared["env"] | pinned_variable(IMAGE_TOOLS)})
+    )
+
     # Not in the suite: it needs --compile_extensions, and hours unless the compiles are cached.
     pytest_test(
         name = name + "_compiled_test",
         size = "large",
         srcs = ["gpu/conftest.py", "gpu/test_compiled_ops.py"],
         files = {"VLLM_UPSTREAM": "@vllm_0_22_release//:release", "VLLM_WHEEL": "//:vllm_0_22_wheel_" + arch},
-        deps = ["//benchmarks:extension_samples"],
+        deps = ["//benchmarks:extension_samples", "@vllm_0_22_runtime//:packages"],
         **shared
     )
     _arch_test(name = name + "_native_test", arch = arch, program = ":native_program", **shared)
     native.test_suite(
         name = name,
-        tests = ["%s_%s_test" % (name, part) for part in ["native"] + parts.keys() + ["serving_" + lane for lane in PATCH_TESTS]],
+        tests = ["%s_%s_test" % (name, part) for part in ["native", "joined_0_22", "image"] + parts.keys() + ["serving_" + lane for lane in PATCH_TESTS]],
         tags = ["manual"],
         visibility = ["//visibility:public"],
     )

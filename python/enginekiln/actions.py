@@ -78,22 +78,46 @@ def plan(
         make_overlay(planned, json.loads(packages)).write(Path(out))
 
 
-def prune(upstream: str, target: str, folder: str, *needs: str) -> None:
-    from enginekiln.build.assembly import prune_wheel
+def list_ptx(upstream: str, folder: str) -> None:
+    """Write each container, and print which architectures need it."""
+    import json
+
+    from enginekiln.build.cubins import write_ptx
+    from enginekiln.gpu.arch import ARCHITECTURES, spelled
     from enginekiln.wheels.wheel import Wheel
 
     with Wheel(Path(upstream)) as wheel:
-        prune_wheel(wheel, Target.parse(target).archs, Path(folder), needs)
+        files = write_ptx(wheel, ARCHITECTURES, Path(folder))
+    print(json.dumps({str(path): spelled(tuple(archs)) for path, archs in files.items()}))
 
 
-def pack_extension(library: str, name: str, out: str, notice: str) -> None:
-    from enginekiln.build.overlay import Overlay
-    from enginekiln.wheels.wheel import Recorded
+def prune(upstream: str, target: str, folder: str, needs: str, *cubins: str) -> None:
+    from enginekiln.build.assembly import prune_wheel
+    from enginekiln.wheels.wheel import Wheel
 
-    if notice:
-        print(f"warning: {notice}", file=sys.stderr)
-    packed = Recorded.compress(name, Path(library).read_bytes(), executable=True)
-    Overlay("", None, [], {name: packed}).write(Path(out))
+    compiled = {path.name: path.read_bytes() for path in map(Path, cubins)}
+    with Wheel(Path(upstream)) as wheel:
+        prune_wheel(wheel, Target.parse(target).archs, Path(folder), needs.split(), cubins=compiled)
+
+
+def pack_headers(kind: str, out: str, *files: str) -> None:
+    """`files` are wheels, and upstream's patches to them."""
+    from enginekiln.build.native import headers
+
+    if kind == headers.PYTHON:
+        return headers.pack_python(Path(sys.executable), Path(out))
+    fixes = [Path(file).read_bytes() for file in files if file.endswith(".patch")]
+    return headers.pack(kind, [Path(f) for f in files if f.endswith(".whl")], fixes, Path(out))
+
+
+def link_extension(target: str, gcc: str, out: str, link: str, pruned: str, *objects: str) -> None:
+    from enginekiln.build.native import linking
+    from enginekiln.wheels.wheel import Wheel
+
+    described, paths = linking.Link.parse(Path(link).read_bytes()), list(map(Path, objects))
+    with Wheel(Path(pruned)) as wheel:
+        linked = linking.link_extension(described, paths, wheel, Target.parse(target), Path(gcc))
+    linked.write(Path(out))
 
 
 def assemble(pruned: str, overlay: str, suffix: str, folder: str, *extensions: str) -> None:
@@ -106,9 +130,8 @@ def assemble(pruned: str, overlay: str, suffix: str, folder: str, *extensions: s
 
     with Wheel(Path(pruned)) as wheel, ExitStack() as stack:
         archives = (stack.enter_context(Archive(Path(path))) for path in (overlay, *extensions))
-        changes, *libraries = map(Overlay.read, archives)
-        compiled = {name: file for library in libraries for name, file in library.files.items()}
-        patch_wheel(wheel, changes, compiled, Path(folder), suffix)
+        changes, *built = map(Overlay.read, archives)
+        patch_wheel(wheel, changes, built, Path(folder), suffix)
 
 
 def audit(built: str, source: str, target: str, out: str) -> None:
@@ -208,7 +231,6 @@ def describe_modules(
 
 
 def pack_modules(package: str, index: str, target: str, out: str) -> None:
-    from enginekiln.build.overlay import Overlay
     from enginekiln.build.prebuilt import packing
     from enginekiln.build.prebuilt.choice import file_stem
     from enginekiln.build.prebuilt.recipes import read_index
@@ -218,7 +240,7 @@ def pack_modules(package: str, index: str, target: str, out: str) -> None:
     if out.endswith(".whl"):
         packing.write_own_wheel(package, recipes, libraries, Target.parse(target), Path(out))
     else:
-        Overlay("", None, [], packing.package_files(recipes, libraries)).write(Path(out))
+        packing.package_files(recipes, libraries).write(Path(out))
 
 
 def join_modules(out: str, *parts: str) -> None:

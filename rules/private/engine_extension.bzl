@@ -1,49 +1,103 @@
-"""One of vLLM's extension modules, linked and then compressed for a wheel."""
+"""One of vLLM's extension modules: an action for each source, and one that links them."""
 
-load(":declared.bzl", "declared")
+load(":providers.bzl", "ExtensionInfo", "ExtensionsInfo")
+load(":recipe.bzl", "RECIPE_ATTRS", "compile_recipe")
 load(":run_action.bzl", "ACTION_ATTRS", "holds_a_library", "run_action")
 
-def _packed_extension_impl(ctx):
+def _header_set_impl(ctx):
     packed = ctx.actions.declare_file(ctx.label.name + ".zip")
     run_action(
         ctx,
-        ["pack_extension", ctx.file.library, "vllm/" + ctx.file.library.basename, packed, ctx.attr.notice],
-        inputs = [ctx.file.library],
+        ["pack_headers", ctx.attr.kind, packed] + [file for file in ctx.files.srcs if file.extension in ("whl", "patch")],
+        inputs = ctx.files.srcs,
         outputs = [packed],
-        mnemonic = "PackExtension",
-        progress_message = "Compressing " + ctx.file.library.basename,
-        resource_set = holds_a_library,
+        mnemonic = "PackHeaders",
+        progress_message = "Packing the headers of " + ctx.attr.kind,
     )
     return [DefaultInfo(files = depset([packed]))]
 
-_packed_extension = rule(
-    implementation = _packed_extension_impl,
+header_set = rule(
+    implementation = _header_set_impl,
     attrs = ACTION_ATTRS | {
-        "library": attr.label(allow_single_file = True, mandatory = True),
-        "notice": attr.string(),
+        "kind": attr.string(mandatory = True, doc = "As in enginekiln.build.native.headers."),
+        "srcs": attr.label_list(allow_files = True),
     },
 )
 
-def engine_extension(name, deps, uses_torch, uses_driver, notice):
-    """Declares `<name>.abi3.so`, and `<name>` for a wheel.
+def _4_gb(_os, _inputs):
+    return {"cpu": 1, "memory": 4096}
+
+def _12_gb(_os, _inputs):
+    return {"cpu": 1, "memory": 12288}
+
+_MEMORY = {4: _4_gb, 12: _12_gb}
+
+def _extension_object_impl(ctx):
+    out = ctx.actions.declare_file(ctx.label.name + ".o")
+    compile_recipe(
+        ctx,
+        ctx.file.recipe,
+        ctx.files.headers,
+        out,
+        mnemonic = "CudaCompile",
+        progress_message = "Compiling %s for %s" % (ctx.attr.source.replace("%", ""), ctx.attr.arch),
+        resource_set = _MEMORY[ctx.attr.memory_gb],
+        execution_requirements = {"resources:memory:%d" % (1024 * ctx.attr.memory_gb): ""},
+    )
+    return [DefaultInfo(files = depset([out]))]
+
+extension_object = rule(
+    implementation = _extension_object_impl,
+    attrs = ACTION_ATTRS | RECIPE_ATTRS | {
+        "arch": attr.string(mandatory = True),
+        "headers": attr.label_list(),
+        "memory_gb": attr.int(values = _MEMORY.keys(), mandatory = True),
+        "recipe": attr.label(allow_single_file = True, mandatory = True),
+        "source": attr.string(mandatory = True),
+    },
+)
+
+def _engine_extension_impl(ctx):
+    gcc = ctx.attr.gcc
+    info = ExtensionInfo(gcc = gcc.files, gcc_folder = gcc.label.workspace_root, link = ctx.file.link, objects = ctx.files.objects)
+    return [DefaultInfo(files = depset(ctx.files.objects)), info]
+
+engine_extension = rule(
+    implementation = _engine_extension_impl,
+    attrs = {
+        "gcc": attr.label(mandatory = True),
+        "link": attr.label(allow_single_file = True, mandatory = True),
+        "objects": attr.label_list(),
+    },
+)
+
+def _extensions_impl(ctx):
+    return [ExtensionsInfo(extensions = [each[ExtensionInfo] for each in ctx.attr.members])]
+
+engine_extensions = rule(implementation = _extensions_impl, attrs = {"members": attr.label_list(providers = [ExtensionInfo])})
+
+def link_extension(ctx, extension, pruned, target):
+    """Gives the extension's files for the wheel.
 
     Args:
-      name: The module's name, such as `_moe_C`.
-      deps: A library for each of its sources.
-      uses_torch: Whether it calls torch.
-      uses_driver: Whether it calls CUDA's driver.
-      notice: What it lacks of upstream's binary, if anything.
-    """
+      ctx: Of a rule that has ACTION_ATTRS.
+      extension: An ExtensionInfo.
+      pruned: The wheel that has the library to join it to.
+      target: As `target_text` gives it.
 
-    # The stubs only name what the extension loads. The CUDA runtime is torch's, as upstream's is.
-    needed = [Label(":libtorch.so"), Label(declared("@enginekiln_cuda//:shared_runtime"))] if uses_torch else []
-    needed += [Label(":libcuda.so")] if uses_torch or uses_driver else []
-    native.cc_binary(
-        name = name + ".abi3.so",
-        deps = deps,
-        linkshared = True,
-        additional_linker_inputs = needed,
-        linkopts = ["-Wl,--push-state,--no-as-needed,$(location %s),--pop-state" % library for library in needed] +
-                   ["-ldl", "-pthread", "-Wl,--strip-debug,--exclude-libs,libstdc++.a"],
+    Returns:
+      A File.
+    """
+    name = extension.link.basename.removesuffix(".json")
+    packed = ctx.actions.declare_file("%s.d/%s.zip" % (ctx.label.name, name))
+    inputs = [extension.link, pruned] + extension.objects
+    run_action(
+        ctx,
+        ["link_extension", target, extension.gcc_folder, packed] + inputs,
+        inputs = depset(inputs, transitive = [extension.gcc]),
+        outputs = [packed],
+        mnemonic = "LinkExtension",
+        progress_message = "Linking " + name,
+        resource_set = holds_a_library,
     )
-    _packed_extension(name = name, library = name + ".abi3.so", notice = notice)
+    return packed

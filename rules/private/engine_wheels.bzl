@@ -9,7 +9,10 @@ load(":pruned_wheel.bzl", "pruned_wheel")
 load(":wheel_plan.bzl", "wheel_plan")
 load(":wheelhouse.bzl", "wheelhouse")
 
-def wheels_of(name, release, series, cpu, extensions = None, modules = None, is_lane = False, **kwargs):
+def _with_ptx(compiled, otherwise):
+    return select({Label(":compiles_ptx"): compiled, "//conditions:default": otherwise})
+
+def wheels_of(name, release, series, cpu, cubins = None, extensions = None, modules = None, is_lane = False, **kwargs):
     """Declares `<name>_wheel_<arch>` for one distribution.
 
     Args:
@@ -17,7 +20,8 @@ def wheels_of(name, release, series, cpu, extensions = None, modules = None, is_
       release: An engine_release.
       series: A patch_series.
       cpu: That of the release.
-      extensions: With an architecture appended, the label of the compiled extensions.
+      cubins: With an architecture appended, the label of the compiled PTX.
+      extensions: Likewise, that of the compiled extensions.
       modules: Likewise, that of the prebuilt modules that the wheel holds.
       is_lane: Whether users name these targets, beside those of the other CPUs.
       **kwargs: Common attributes.
@@ -27,12 +31,12 @@ def wheels_of(name, release, series, cpu, extensions = None, modules = None, is_
     wheel_plan(name = plan, release = release, series = series, **kwargs)
     for arch in CHOICES:
         pruned, stem = "%s_pruned_%s%s" % (name, arch, suffix), "%s_wheel_%s" % (name, arch)
-        pruned_wheel(name = pruned, arch = arch, plan = plan, **for_choice(kwargs, arch))
+        pruned_wheel(name = pruned, arch = arch, cubins = _with_ptx([cubins + arch], []) if cubins else [], plan = plan, **for_choice(kwargs, arch))
         patched_wheel(
             name = stem + suffix,
             arch = arch,
-            cpu = cpu,
             extensions = [extensions + arch] if extensions and arch != SEVERAL else [],
+            has_cubins = _with_ptx(bool(cubins), False),
             modules = modules and modules + arch,
             plan = plan,
             pruned = pruned,
@@ -41,7 +45,7 @@ def wheels_of(name, release, series, cpu, extensions = None, modules = None, is_
 
 def _targets_for(name, cpu, attributes):
     lane, suffix = declared("@" + lane_prefix(name, cpu)), cpu_suffix(cpu)
-    wheels_of(name, lane + "_release//:release", lane + "_series//:series", cpu, lane + "_series//:extensions_", is_lane = True, **attributes)
+    wheels_of(name, lane + "_release//:release", lane + "_series//:series", cpu, lane + "_ptx//:release_", lane + "_series//:extensions_", is_lane = True, **attributes)
     for arch in CHOICES:
         wheels = ["%s_wheel_%s%s" % (name, arch, suffix), lane + "_companions//:" + arch]
         bundled, stem = [lane + "_companions//:bundled"], "%s_image_%s" % (name, arch)

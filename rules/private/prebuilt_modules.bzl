@@ -1,33 +1,24 @@
 """The modules that a package would compile at start-up, one action each."""
 
 load(":archs_flag.bzl", "ARCH_ATTRS", "archs_of")
-load(":declared.bzl", "declared")
 load(":providers.bzl", "ModulesInfo", "PlanInfo")
+load(":recipe.bzl", "RECIPE_ATTRS", "compile_recipe")
 load(":run_action.bzl", "ACTION_ATTRS", "run_action", "target_text", "wheel_version")
 
 def _one_source(_os, _inputs):
     return {"cpu": 1, "memory": 2048}
 
 def _many_sources(_os, _inputs):
-    """As PARALLEL_COMPILES in enginekiln.build.prebuilt.compiler."""
+    """As PARALLEL_COMPILES in enginekiln.build.compiler."""
     return {"cpu": 4, "memory": 8192}
 
 def _compile(ctx, recipe, headers, stem, resource_set):
     library = ctx.actions.declare_file("%s/%s.so" % (ctx.label.name, stem))
-    ctx.actions.run(
-        executable = ctx.file._python,
-        arguments = [ctx.actions.args().add_all([
-            "-sSBP",
-            ctx.file._compiler,
-            recipe,
-            headers,
-            ctx.file._nvcc.dirname.removesuffix("/bin"),
-            ctx.attr.gcc.label.workspace_root,
-            library,
-        ])],
-        inputs = [recipe, headers],
-        tools = depset(ctx.files._python_files + ctx.files._compiler + ctx.files._cuda + ctx.files.gcc),
-        outputs = [library],
+    compile_recipe(
+        ctx,
+        recipe,
+        [headers],
+        library,
         mnemonic = "CompileModule",
         progress_message = "Compiling %s for %s" % (stem.partition(".")[0], archs_of(ctx)),
         resource_set = resource_set,
@@ -68,8 +59,7 @@ def _prebuilt_modules_impl(ctx):
 prebuilt_modules = rule(
     implementation = _prebuilt_modules_impl,
     doc = "Files for the package's wheel or, with `own_wheel`, a wheel of their own.",
-    attrs = ACTION_ATTRS | ARCH_ATTRS | {
-        "gcc": attr.label(mandatory = True, doc = "All of that for the plan's CPU."),
+    attrs = ACTION_ATTRS | ARCH_ATTRS | RECIPE_ATTRS | {
         "modules": attr.string(mandatory = True, doc = "As enginekiln.build.prebuilt.choice prints them."),
         "many_sources": attr.bool(),
         "own_wheel": attr.string(doc = "Its name, with `{version}` in it."),
@@ -77,8 +67,5 @@ prebuilt_modules = rule(
         "stems": attr.string_list(mandatory = True),
         "suffix": attr.string(mandatory = True),
         "tools": attr.label_list(allow_files = [".whl"]),
-        "_compiler": attr.label(default = "//python:enginekiln/build/prebuilt/compiler.py", allow_single_file = True),
-        "_cuda": attr.label(default = declared("@enginekiln_cuda//:toolkit")),
-        "_nvcc": attr.label(default = declared("@enginekiln_cuda//:nvcc"), allow_single_file = True),
     },
 )

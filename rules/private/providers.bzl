@@ -49,3 +49,15 @@ ArchsInfo = provider(doc = "The architectures of a wheel for several.", fields =
 FlagInfo = provider(doc = "A build setting.", fields = {"value": "bool"})
 
 ModulesInfo = provider(doc = "Prebuilt modules.", fields = {"suffix": "str: ends the version of a wheel that holds them"})
+
+ExtensionInfo = provider(
+    doc = "An extension's compiled sources.",
+    fields = {
+        "gcc": "depset of File",
+        "gcc_folder": "str",
+        "link": "File: as enginekiln.build.native.linking reads it",
+        "objects": "list of File",
+    },
+)
+
+ExtensionsInfo = provider(doc = "Those that a wheel takes.", fields = {"extensions": "list of ExtensionInfo"})

@@ -11,8 +11,8 @@ def _pruned_wheel_impl(ctx):
     wheel = declare_wheel(ctx, upstream, "stock")
     run_action(
         ctx,
-        ["prune", upstream, target, wheel.dirname] + plan.needs,
-        inputs = [upstream],
+        ["prune", upstream, target, wheel.dirname, " ".join(plan.needs)] + ctx.files.cubins,
+        inputs = [upstream] + ctx.files.cubins,
         outputs = [wheel],
         mnemonic = "PruneWheel",
         progress_message = "Pruning %s for %s" % (upstream.basename, archs_of(ctx)),
@@ -26,6 +26,7 @@ def _pruned_wheel_impl(ctx):
 pruned_wheel = rule(
     implementation = _pruned_wheel_impl,
     attrs = ACTION_ATTRS | ARCH_ATTRS | {
+        "cubins": attr.label_list(doc = "To put in the place of PTX."),
         "plan": attr.label(providers = [PlanInfo], mandatory = True),
     },
 )

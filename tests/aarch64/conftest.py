@@ -27,6 +27,17 @@ def _with_gccs_libraries(prefix):
     shutil.copytree(prefix / "lib", next(prefix.glob("*/sysroot/lib64")), dirs_exist_ok=True)
 
 
+def _system():
+    return next(_for_arm("system", finish=_with_gccs_libraries).glob("*/sysroot"))
+
+
+@pytest.fixture(scope="session")
+def arm_python():
+    """The start of a command, for a program that starts no other."""
+    qemu = installed("qemu") / "bin/qemu-execve-aarch64"
+    return qemu, "-L", _system(), _for_arm("python") / "bin/python3.12"
+
+
 class Emulated(Installed):
     """A new environment on it."""
 
@@ -44,8 +55,7 @@ class Emulated(Installed):
             handlers,
             rule,
         ]
-        (system,) = _for_arm("system", finish=_with_gccs_libraries).glob("*/sysroot")
-        self.variables = user_variables(root / "home") | {"QEMU_LD_PREFIX": str(system)}
+        self.variables = user_variables(root / "home") | {"QEMU_LD_PREFIX": str(_system())}
         self.test_tools = _for_arm("test"), unpacked(toolchains_folder() / "yue2_oracles.json")
         self.bundle = runfile("BUNDLE")
         self.environment = Environment(_for_arm("python"))

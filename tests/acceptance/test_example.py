@@ -88,9 +88,8 @@ def test_a_module_builds_its_bundle(example):
 
 
 def test_both_ways_compile_the_same_bytes(example):
-    """These two of vLLM's files hold their own paths, and those of torch's headers."""
     native = "vllm_0_22_native_sm120"
-    parts = ["cumem_allocator", "_moe_C/moe.moe_align_sum_kernels.cu"]
+    parts = ["cumem_allocator/cumem_allocator.cpp", "_moe_C/moe.moe_align_sum_kernels.cu"]
     for name in ("arch.cu", "second.cu", "main.cc"):
         shutil.copy(example.checkout.root / "tests/rules" / name, example.root)
     example.add_lane("vllm_0_22")

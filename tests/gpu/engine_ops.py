@@ -1,8 +1,12 @@
-"""Runs one kind of vLLM's ops from the libraries in a folder, and prints digests as JSON."""
+"""Runs one kind of vLLM's ops from the libraries in a folder, and prints JSON.
+
+For each op: a digest of its result, and the seconds that its first call took.
+"""
 
 import hashlib
 import json
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -76,14 +80,26 @@ def marlin_gemm():
     )
 
 
+def flash_attention_2():
+    query, keys, values = (randn(256, 8, 128) for _ in range(3))
+    starts = torch.tensor([0, 100, 256], dtype=torch.int32, device="cuda")
+    unused, window = [None] * 4, (-1, -1)
+    settings = (156, 156, 0.0, 0.088, False, True, *window, 0.0, False, 0, None)
+    op = torch.ops._vllm_fa2_C.varlen_fwd
+    return op(query, keys, values, None, starts, starts, *unused, *settings)[0]
+
+
 if __name__ == "__main__":
-    for library in Path(sys.argv[1]).rglob("*.so"):
+    for library in Path(sys.argv[1]).rglob("*.abi3.so"):
         torch.ops.load_library(library)
-    digests = {}
+    digests, seconds = {}, {}
+    randn(1).cpu(), _packed(1).cpu()
     for op in sys.argv[2:]:
         torch.manual_seed(0)
         try:
+            started = time.monotonic()
             result = globals()[op]().cpu()
+            seconds[op] = round(time.monotonic() - started, 3)
             if not result.double().std() > 0:
                 raise RuntimeError("it wrote nothing")
         except RuntimeError as error:
@@ -92,4 +108,4 @@ if __name__ == "__main__":
             digests[op] = hashlib.sha256(
                 bytes(result.view(torch.uint8).flatten().tolist())
             ).hexdigest()
-    print(json.dumps(digests))
+    print(json.dumps({"digests": digests, "seconds": seconds}))

@@ -3,22 +3,12 @@
 import json
 import subprocess
 import sys
-import zipfile
-from pathlib import Path
 
 import pytest
-from support.compiled import compiled_wheel
+from support.compiled import compiled_wheel, registered
 from support.runfiles import runfile
 
 EXTENSIONS = ["_C", "_C_stable_libtorch", "_moe_C", "cumem_allocator", "spinloop"]
-
-
-def registered(wheel, name, folder):
-    with zipfile.ZipFile(wheel) as archive:
-        library = Path(archive.extract(f"vllm/{name}.abi3.so", folder))
-    script = Path(__file__).with_name("registered.py")
-    command = [sys.executable, script, runfile("DRIVER"), library.parent, name]
-    return json.loads(subprocess.check_output(command).splitlines()[-1])
 
 
 @pytest.mark.parametrize("name", EXTENSIONS)

@@ -1,15 +1,16 @@
 """The two steps from upstream's wheel to ours: the slow one ignores the patches."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from enginekiln.base.errors import InputError
 from enginekiln.build.overlay import Overlay
 from enginekiln.engines import engine_of, guard
 from enginekiln.engines.engine import Engine
-from enginekiln.gpu import fatbin
+from enginekiln.gpu import fatbin, ptx
 from enginekiln.gpu.arch import Arch, Archs
+from enginekiln.gpu.ptx import Cubins
 from enginekiln.patches.series import UNPATCHED
 from enginekiln.wheels import ancestry, manifest
 from enginekiln.wheels.manifest import ChangedFile, Manifest, Upstream, packages_suffix
@@ -24,11 +25,17 @@ def read_manifest(wheel: Wheel) -> Manifest | None:
 
 
 def prune_wheel(
-    upstream: Wheel, archs: Archs, folder: Path, needs: Iterable[str] = (), keeps_code: bool = False
+    upstream: Wheel,
+    archs: Archs,
+    folder: Path,
+    needs: Iterable[str] = (),
+    keeps_code: bool = False,
+    cubins: Cubins | None = None,
 ) -> Path:
     """Write the unpatched wheel for these architectures. `needs` replace pins of its own.
 
     With `keeps_code`, the libraries stay whole: in an image that has them, cutting adds a copy.
+    `cubins` take the place of the PTX that they were compiled from.
     """
     if read_manifest(upstream):
         raise InputError(f"{upstream.path} was built by enginekiln. Start from upstream's wheel.")
@@ -43,7 +50,9 @@ def prune_wheel(
             for name in libraries:
                 code += fatbin.containers(upstream.read(name), f"{name} in {upstream.path.name}")
         else:
-            pruned = {n: file for n in libraries if (file := _pruned(upstream, n, archs, code))}
+            pruned = {
+                n: file for n in libraries if (file := _pruned(upstream, n, archs, code, cubins))
+            }
         for arch in archs:
             _require_code(upstream, code, arch)
         init = guard.init_path(engine)
@@ -100,18 +109,19 @@ def _require_code(upstream: Wheel, code: list[fatbin.Container], arch: Arch) -> 
 
 
 def _pruned(
-    upstream: Wheel, name: str, archs: Archs, code: list[fatbin.Container]
+    upstream: Wheel, name: str, archs: Archs, code: list[fatbin.Container], cubins: Cubins | None
 ) -> Recorded | None:
     """`code` gains the library's containers, as they were."""
     data, source = upstream.read(name), f"{name} in {upstream.path.name}"
     code += fatbin.containers(data, source)
-    if not fatbin.prune(data, archs, source):
+    filled = cubins and ptx.fill(data, archs, cubins, source)
+    if not (fatbin.prune(data, archs, source) or filled):
         return None
     return Recorded.compress(name, data, upstream.is_executable(name))
 
 
 def patch_wheel(
-    pruned: Wheel, overlay: Overlay, compiled: Changes, folder: Path, suffix: str = ""
+    pruned: Wheel, overlay: Overlay, built: Sequence[Overlay], folder: Path, suffix: str = ""
 ) -> Path:
     """Lay a series' changes, and any compiled libraries, over the result of `prune_wheel`.
 
@@ -119,15 +129,23 @@ def patch_wheel(
     """
     base = read_manifest(pruned)
     assert base
-    if overlay.needs_compiler and not compiled:
+    compiled = {name: file for part in built for name, file in part.files.items()}
+    rebuilt = [item for part in built for item in part.rebuilt]
+    if overlay.needs_compiler and not rebuilt:
         raise InputError(
-            "the series changes native sources, which are compiled for one architecture at a "
-            "time. Build a wheel for each."
+            "the series changes native sources, which Bazel compiles for one architecture at a "
+            "time. Build a wheel for each, or use `enginekiln build`."
         )
     changed = {file.path: file for file in base.changed_files}
     isolation = base.upstream[0], overlay.patch_set, overlay.changes_kernels
     guards = _compressed(_jit_modules(engine_of(pruned), pruned, *isolation))
-    layers = {"patched": overlay.files, "compiled": compiled, "guard": guards}
+    kept = {name: file for name, file in compiled.items() if manifest.KEPT in name}
+    layers: dict[str, Changes] = {
+        "patched": overlay.files,
+        "compiled": compiled,
+        "kept": kept,
+        "guard": guards,
+    }
     for origin, files in layers.items():
         for file in _describe(pruned, files, origin):
             original = changed.get(file.path, file).upstream_sha256
@@ -139,6 +157,7 @@ def patch_wheel(
         changed_files=list(changed.values()),
         requirements=overlay.requirements or None,
         packages=overlay.packages or None,
+        rebuilt=rebuilt or None,
     )
     return _write(pruned, {**overlay.files, **compiled, **guards}, described, folder)
 

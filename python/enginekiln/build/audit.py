@@ -1,6 +1,7 @@
 """Checks a built wheel against everything that we promise of it."""
 
-from collections.abc import Iterator
+import posixpath
+from collections.abc import Iterable, Iterator
 
 from enginekiln.base.errors import InputError
 from enginekiln.build.assembly import read_manifest
@@ -63,6 +64,7 @@ def _members(wheel: Wheel, parent: Wheel, described: Manifest, target: Target) -
     trusted = parent.record if audited and audited.archs == described.archs else {}
     is_pruned = engine_of(wheel).is_pruned
     compiled = {file.path for file in described.changed_files if file.origin == "compiled"}
+    kept = [file.path for file in described.changed_files if file.origin == "kept"]
     for name in sorted(wheel.record.keys() ^ set(wheel.names)):
         yield f"{name} is {'missing from RECORD' if name in wheel else 'in RECORD only'}"
     for name in wheel.names:
@@ -75,16 +77,19 @@ def _members(wheel: Wheel, parent: Wheel, described: Manifest, target: Target) -
         if actual != row:
             yield f"{name} does not match its RECORD row"
         if name in compiled:
-            yield from compiled_findings(name, wheel.read(name), target)
+            yield from compiled_findings(name, wheel.read(name), target, kept)
         elif is_pruned and fatbin.is_library(name):
             yield from _gpu_code(name, found, parent, described.archs)
 
 
-def compiled_findings(name: str, data: bytes | bytearray, target: Target) -> Iterator[str]:
-    """What is wrong with a library that we compiled."""
+def compiled_findings(
+    name: str, data: bytes | bytearray, target: Target, kept: Iterable[str] = ()
+) -> Iterator[str]:
+    """What is wrong with a library that we compiled. It may load one of the `kept`."""
     assert target.toolchain
     major = target.toolchain.cuda.partition(".")[0]
     cuda = {"libcuda.so.1", *(f"lib{library}.so.{major}" for library in _CUDA_LIBRARIES)}
+    cuda |= {f"$ORIGIN/{posixpath.basename(path)}" for path in kept}
     yield from (f"{name} {finding}" for finding in foreign_needs(data, target, cuda))
     yield from _gpu_code(name, fatbin.containers(data, name), None, target.archs)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from enginekiln.engines import guard
 from enginekiln.patches.series import patch_set
 from enginekiln.wheels.archive import Archive, Member, write_archive
-from enginekiln.wheels.manifest import AppliedPatch, Packages, Requirements, Upstream
+from enginekiln.wheels.manifest import AppliedPatch, Packages, Rebuilt, Requirements, Upstream
 from enginekiln.wheels.wheel import Recorded, Row
 
 if TYPE_CHECKING:
@@ -25,6 +25,12 @@ class Overlay(NamedTuple):
     changes_kernels: bool = False  # Those that the package compiles at run time.
     requirements: Requirements = {}  # noqa: RUF012 - never changed
     packages: Packages = {}  # noqa: RUF012 - never changed
+    rebuilt: list[Rebuilt] = []  # noqa: RUF012 - never changed
+
+    @classmethod
+    def of(cls, files: dict[str, Recorded | None], *rebuilt: Rebuilt) -> "Overlay":
+        """For compiled files."""
+        return cls("", None, [], files, rebuilt=list(rebuilt))
 
     def write(self, path: Path) -> None:
         rows = {name: file and file.row for name, file in self.files.items()}
@@ -34,10 +40,11 @@ class Overlay(NamedTuple):
 
     @classmethod
     def read(cls, archive: Archive) -> "Overlay":
-        name, sdist, patches, rows, *flags = json.loads(archive.read(_INDEX))
+        name, sdist, patches, rows, *flags, rebuilt = json.loads(archive.read(_INDEX))
         files = {n: row and Recorded(archive.member(n), Row(*row)) for n, row in rows.items()}
         applied = [AppliedPatch(*patch) for patch in patches]
-        return cls(name, sdist and Upstream(*sdist), applied, files, *flags)
+        read = cls(name, sdist and Upstream(*sdist), applied, files, *flags)
+        return read._replace(rebuilt=[Rebuilt(*item) for item in rebuilt])
 
 
 def make_overlay(plan: "Plan", packages: Packages | None = None) -> Overlay:

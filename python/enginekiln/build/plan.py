@@ -16,7 +16,7 @@ from enginekiln.lanes.target import Target
 from enginekiln.patches.mismatch import Mismatch
 from enginekiln.patches.patching import Files, PatchConflictError, PatchedTree
 from enginekiln.patches.series import Patch
-from enginekiln.wheels.manifest import Requirements
+from enginekiln.wheels.manifest import Rebuilt, Requirements
 
 if TYPE_CHECKING:
     from enginekiln.build.native.choice import Choice
@@ -41,7 +41,11 @@ class Step(NamedTuple):
     refusal: str = ""
     mismatches: tuple[Mismatch, ...] = ()
     left_out: Mapping[str, str] = {}  # Why, for each file.
-    compiled: tuple[str, ...] = ()  # The extensions that it makes stale.
+    ways: Mapping[str, list[Rebuilt]] = {}  # For each native file, what it makes stale.
+
+    @property
+    def compiled(self) -> tuple[str, ...]:
+        return tuple(sorted({way.extension for ways in self.ways.values() for way in ways}))
 
     def refused(self, cause: object) -> "Step":
         mismatch = Mismatch(self.patch.diff.paths[0], str(cause))
@@ -68,7 +72,7 @@ class Plan(NamedTuple):
     @property
     def stale(self) -> list[str]:
         """The extensions to compile."""
-        return self.native.stale if self.native else []
+        return sorted(self.native.rebuilt) if self.native else []
 
     @property
     def refusal(self) -> str:
@@ -213,5 +217,7 @@ def _settle(tree: PatchedTree, step: Step, listing: set[str], native: "Choice | 
             f"{step.patch.source} changes only {step.patch.diff.paths[0]} and other files that no "
             "wheel holds. Remove it from the series."
         )
-    compiled = sorted({name for path in paths for name in users.get(path, ())})
-    return step._replace(left_out=left_out, compiled=tuple(compiled))
+    ways = {path: users[path] for path in paths if users.get(path)}
+    idle = (path for path in paths if path in users and path not in ways)
+    left_out |= dict.fromkeys(idle, "it changes no source, and no command that compiles one")
+    return step._replace(left_out=left_out, ways=ways)

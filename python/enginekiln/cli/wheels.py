@@ -33,14 +33,25 @@ from enginekiln.commands.selection import Series, without
 from enginekiln.fetch.images import registry
 from enginekiln.gpu.arch import parse_arch, parse_archs
 from enginekiln.lanes.lane import LANES, workspace_root
+from enginekiln.lanes.specs import Compiling, Spec
 from enginekiln.lanes.wishes import Changes
 from enginekiln.patches.series import companion_folders
 from enginekiln.wheels.wheel import Wheel
 
+_COMPILES = {
+    "extensions": "compile every extension whole, not only the sources that a patch reaches",
+    "ptx": "compile the code that would reach the GPU only as PTX, so that the driver need not",
+}
+
+
+def _compiled_spec(arguments: Arguments) -> Spec:
+    compiling = Compiling(arguments.compile_extensions, arguments.compile_ptx)
+    return chosen_spec(arguments)._replace(compiling=compiling)
+
 
 def _build(arguments: Arguments) -> None:
     archs = parse_archs(arguments.arch)
-    spec = chosen_spec(arguments)
+    spec = _compiled_spec(arguments)
     patches, folder = chosen_series(spec, arguments.patches), arguments.patches or spec.patches
     for name, inner in (companion_folders(folder) if folder else {}).items():
         if spec.lane:
@@ -54,7 +65,7 @@ def _build(arguments: Arguments) -> None:
 
 def _bundle(arguments: Arguments) -> None:
     archs = parse_archs(arguments.arch)
-    build_bundle(all_chosen_series(chosen_spec(arguments), arguments), archs, arguments.out)
+    build_bundle(all_chosen_series(_compiled_spec(arguments), arguments), archs, arguments.out)
     report(arguments, {"path": arguments.out}, arguments.out)
 
 
@@ -62,7 +73,7 @@ def _image(arguments: Arguments) -> None:
     archs = parse_archs(arguments.arch)
     if arguments.push:
         registry.parse(arguments.push)
-    all_series = all_chosen_series(chosen_spec(arguments), arguments)
+    all_series = all_chosen_series(_compiled_spec(arguments), arguments)
     digest, tag = build_image(all_series, archs, arguments.base, arguments.out)
     if arguments.push:
         registry.push(arguments.out, arguments.push)
@@ -115,6 +126,8 @@ def register(commands: Commands) -> None:
         command.add_argument(
             "-o", "--out", type=Path, required=True, metavar="DIR", help="the folder to write into"
         )
+        for what, purpose in _COMPILES.items():
+            command.add_argument(f"--compile-{what}", action="store_true", help=purpose)
     text = "a layout, an archive or a registry's image to build on (default: pinned packages)"
     command.add_argument("--base", metavar="IMAGE", help=text)
     text = "also send it to this name in a registry, with Docker's or Podman's login"
@@ -124,7 +137,7 @@ def register(commands: Commands) -> None:
     command.add_argument("wheel", type=Path, help="any wheel, ours or upstream's")
     add_arch(command, "the GPU to count code for (default: the wheel's)")
 
-    text = "read a release's build files, and list the extensions that Bazel can compile"
+    text = "read a release's build files, and list the extensions that can be compiled"
     command = add_command(commands, "extensions", _extensions, text)
     add_spec(command)
     add_patches(command)

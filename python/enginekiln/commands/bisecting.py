@@ -15,7 +15,8 @@ from enginekiln.base import atomic
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder
 from enginekiln.base.reporting import say
-from enginekiln.commands.build import build_wheel, overlay_of
+from enginekiln.build.plan import make_plan
+from enginekiln.commands.build import build_wheel
 from enginekiln.commands.selection import Series
 from enginekiln.fetch.unpacking import unpack
 from enginekiln.gpu.arch import Archs
@@ -69,7 +70,7 @@ def bisect(all_series: list[Series], archs: Archs, command: list[str]) -> Outcom
         raise InputError("there are no patches to search. Name a lane that has some, or --patches.")
     for series in ordered:
         with open_release(series.spec.release) as tree:
-            overlay_of(series.spec, tree, series.patches, archs)
+            make_plan(tree, series.patches, series.spec.target.on(*archs)).accepted()
 
     def is_bad(count: int) -> bool | None:
         say(f"Trying {count} of {len(names)} patches" + (f", to {names[count - 1]}" * bool(count)))

@@ -17,7 +17,7 @@ from enginekiln.build.prebuilt.choice import (
 )
 from enginekiln.build.prebuilt.local import built_modules, collected
 from enginekiln.build.wheelhouse import earlier_wheels, require_wheels, write_bundle
-from enginekiln.commands.build import assemble_wheel, overlay_of, pruned_wheel, warn_of_no_machine
+from enginekiln.commands.build import CUBINS, assemble_wheel, parts_of, warn_of_no_machine
 from enginekiln.commands.locking import lock_of
 from enginekiln.commands.selection import Series
 from enginekiln.fetch.store import fetch_all
@@ -67,11 +67,11 @@ def whole_lane(series: Series, archs: Archs, result: str) -> Lane:
 
 def pieces_of(lane: Lane, all_series: list[Series], archs: Archs) -> dict[str, Piece]:
     """The first series, and the first piece, are the engine's."""
-    modules = chosen_modules(lane, *archs)
+    modules, compiling = chosen_modules(lane, *archs), all_series[0].spec.compiling
     own = {series.package: series.patches for series in all_series}
     specs = {lane.release.wheel.name: all_series[0].spec._replace(lane=lane, target=lane.target)}
     for name in sorted({*lane.pruned, *lane.loosened, *own, *modules} - specs.keys()):
-        specs[name] = Spec(Release(lane.companion(name)[0]), lane.target, lane)
+        specs[name] = Spec(Release(lane.companion(name)[0]), lane.target, lane, compiling=compiling)
     return {name: Piece(spec, own.get(name, []), modules.get(name)) for name, spec in specs.items()}
 
 
@@ -90,18 +90,19 @@ def wheels_of(lane: Lane, piece: Piece, archs: Archs, out: Path) -> dict[Path, P
     spec, patches, modules = piece
     name = spec.release.wheel.name
     with open_release(spec.release) as tree:
-        overlay = overlay_of(spec, tree, patches, archs)
-        pruned = pruned_wheel(spec, tree.wheel, archs)
+        made = parts_of(spec, tree, patches, archs)
+        overlay, pruned = made.overlay, made.pruned
         if modules and not generators_of(name).wheel:
             files = packing.package_files(
                 *built_modules(lane, tree.wheel, overlay, modules, *archs)
             )
-            wheel = assemble_wheel(spec, pruned, overlay, archs, out, files, modules.suffix)
-            return {wheel: pruned}
-        wheel = assemble_wheel(spec, pruned, overlay, archs, out)
+            made = made._replace(built=[*made.built, files], suffix=made.suffix + modules.suffix)
+            return {assemble_wheel(spec, made, archs, out): pruned}
+        wheel = assemble_wheel(spec, made, archs, out)
         if not modules:
             return {wheel: pruned}
-        file = own_wheel_name(name, WheelName.parse(wheel.name).version, lane.target)
+        version = WheelName.parse(wheel.name).version.removesuffix(CUBINS)
+        file = own_wheel_name(name, version, lane.target)
         parts = [out / str(arch) / file for arch in archs]
         for arch, part in zip(archs, parts, strict=True):
             built = built_modules(lane, tree.wheel, overlay, chosen_modules(lane, arch)[name], arch)

@@ -8,6 +8,7 @@ from enginekiln.lanes.releases import open_release
 from enginekiln.lanes.specs import Spec
 from enginekiln.patches.mismatch import Mismatch
 from enginekiln.patches.series import Patch
+from enginekiln.wheels.manifest import Rebuilt
 
 
 class Verdict(NamedTuple):
@@ -16,6 +17,7 @@ class Verdict(NamedTuple):
     mismatches: tuple[Mismatch, ...] = ()
     left_out: Mapping[str, str] = {}
     compiled: tuple[str, ...] = ()
+    ways: Mapping[str, list[Rebuilt]] = {}
 
     def fields(self) -> dict[str, object]:
         return {
@@ -24,12 +26,13 @@ class Verdict(NamedTuple):
             "mismatches": [mismatch._asdict() for mismatch in self.mismatches],
             "left_out": self.left_out,
             "compiled": self.compiled,
+            "ways": {path: [way._asdict() for way in ways] for path, ways in self.ways.items()},
         }
 
     def __str__(self) -> str:
         details = [line for item in self.mismatches for line in str(item).splitlines()]
         details += [f"{path} is left out: {reason}" for path, reason in self.left_out.items()]
-        details += [f"{name} is compiled anew, which takes Bazel" for name in self.compiled]
+        details += [f"{path}: {way}" for path, ways in self.ways.items() for way in ways]
         return "\n  ".join([f"{self.status:<10} {self.patch}", *details])
 
 
@@ -42,11 +45,9 @@ class Surveyed(NamedTuple):
 
     def __str__(self) -> str:
         state = "is compiled for the patches" if self.compiled else "can be compiled"
-        return f"{self.name} " + (
-            f"cannot be compiled: {self.obstacle}"
-            if self.obstacle
-            else ", ".join([state, *self.lacks])
-        )
+        if self.obstacle:
+            return f"{self.name} {state}, but not whole: {self.obstacle}"
+        return f"{self.name} {state}" + "".join(f"; whole, it is {part}" for part in self.lacks)
 
 
 def plan_for(spec: Spec, patches: list[Patch], survey: bool = False) -> Plan:
@@ -58,7 +59,12 @@ def plan_for(spec: Spec, patches: list[Patch], survey: bool = False) -> Plan:
 def check_series(spec: Spec, patches: list[Patch], prefix: str = "") -> list[Verdict]:
     return [
         Verdict(
-            prefix + step.patch.name, step.status, step.mismatches, step.left_out, step.compiled
+            prefix + step.patch.name,
+            step.status,
+            step.mismatches,
+            step.left_out,
+            step.compiled,
+            step.ways,
         )
         for step in plan_for(spec, patches).steps
     ]

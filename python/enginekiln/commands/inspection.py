@@ -44,6 +44,10 @@ class Inspection(NamedTuple):
             lines += ["Patches:" if self.manifest.patches else "Patches: none"]
             for patch in self.manifest.patches:
                 lines += [f"  {patch.name}: {patch.subject}", *(f"    {f}" for f in patch.files)]
+            for rebuilt in self.manifest.rebuilt or ():
+                cutlass = f" (with CUTLASS {rebuilt.cutlass})" * bool(rebuilt.cutlass)
+                listed = rebuilt.sources if rebuilt.way == "joined" else []
+                lines += [f"{rebuilt}{cutlass}", *(f"    {source}" for source in listed)]
             for name, version in (self.manifest.packages or {}).items():
                 lines += [f"Its lane has {f'{name} {version}' if version else f'no {name}'}."]
         else:

@@ -1,9 +1,10 @@
-"""The sections of ELF files, and what they need in order to load."""
+"""The sections and symbols of ELF files, and what they need in order to load."""
 
 # Actions import without bytecode, and a patch edit reads no library.
 # ruff: noqa: PLC0415
 
 import io
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from elftools.elf.elffile import ELFFile
 
 MAGIC = b"\x7fELF\x02\x01"
+OBJECT, FUNCTION, FILE, THREAD_LOCAL = 1, 2, 4, 6  # Kinds of symbols.
+LOCAL, STRONG = 0, 1  # Their bindings. Any other is weak.
 
 
 class Needs(NamedTuple):
@@ -76,3 +79,62 @@ def dynamic_needs(data: bytes | bytearray) -> Needs:
                 for _, versions in section.iter_versions():
                     needs.symbol_versions.extend(version.name for version in versions)
     return needs
+
+
+class Section(NamedTuple):
+    name: str
+    address: int
+    offset: int
+    size: int
+    link: int
+
+
+class Segment(NamedTuple):
+    header: int  # Its place in the file.
+    address: int
+    size: int  # In memory.
+    is_writable: bool
+
+
+class Symbol(NamedTuple):
+    name: str
+    address: int  # In an object file, the offset in its section.
+    size: int
+    kind: int
+    binding: int
+    is_hidden: bool
+    section: int  # 0 if it is undefined.
+
+
+def layout(data: bytes | bytearray) -> tuple[list[Section], list[Segment]]:
+    """The sections, and the segments that are loaded."""
+    with _opened(data) as file:
+        found = [
+            Section(s.name, s["sh_addr"], s["sh_offset"], s["sh_size"], s["sh_link"])
+            for s in file.iter_sections()
+        ]
+        first, step = file["e_phoff"], file["e_phentsize"]
+        return found, [
+            Segment(first + index * step, s["p_vaddr"], s["p_memsz"], bool(s["p_flags"] & 2))
+            for index, s in enumerate(file.iter_segments())
+            if s["p_type"] == "PT_LOAD"
+        ]
+
+
+def contents(data: bytes | bytearray, section: Section) -> bytes:
+    return bytes(data[section.offset : section.offset + section.size])
+
+
+def symbols(data: bytes | bytearray, found: list[Section], table: str) -> list[Symbol]:
+    """In the table's order. elftools would take seconds for a library's."""
+    section = next((section for section in found if section.name == table), None)
+    if not section:
+        return []
+    names, rows = contents(data, found[section.link]), contents(data, section)
+    return [
+        Symbol(
+            names[at : names.index(0, at)].decode(errors="surrogateescape"),
+            *(address, size, info & 15, info >> 4, other & 3 in (1, 2), index),
+        )
+        for at, info, other, index, address, size in struct.iter_unpack("<IBBHQQ", rows)
+    ]

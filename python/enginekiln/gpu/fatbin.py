@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
@@ -57,16 +57,22 @@ class Container(NamedTuple):
         runnable = [image for image in self.images if image.runs_on(gpu)]
         return [image for image in runnable if image.is_native] or runnable
 
+    def chosen(self, gpu: Arch) -> Image | None:
+        """The newest of those, and the most particular."""
+        rank = {"": 0, "f": 1, "a": 2}
+        return max(self.serving(gpu), key=lambda i: (i.arch, rank[i.variant]), default=None)
 
-def serving_targets(targets: list[str], gpu: Arch) -> list[str]:
-    """Of nvcc's targets, such as sm_90a and compute_80, those that pruning would keep."""
+
+def chosen_target(targets: list[str], gpu: Arch) -> str | None:
+    """Of nvcc's targets, such as sm_90a and compute_80, the one that the driver would take."""
     images = []
     for target in targets:
         kind, _, number = target.rstrip("af").partition("_")
         variant = target[-1] if target[-1].isalpha() else ""
         arch = Arch.from_number(int(number))
         images.append(Image(range(0), _CUBIN if kind == "sm" else _PTX, arch, variant))
-    return list(map(str, Container(0, range(0), tuple(images)).serving(gpu)))
+    image = Container(0, range(0), tuple(images)).chosen(gpu)
+    return str(image) if image else None
 
 
 def is_library(name: str) -> bool:
@@ -127,7 +133,25 @@ def prune(data: bytearray, gpus: Archs, source: str) -> bool:
         if len(kept) == len(container.images):
             continue
         dropped = True
-        body = b"".join(data[image.span.start : image.span.stop] for image in kept)
-        struct.pack_into("<Q", data, container.offset + 8, len(body))
-        data[container.body.start : container.body.stop] = body.ljust(len(container.body), b"\0")
+        refill(data, container, body_of(data, kept))
     return dropped
+
+
+def body_of(data: bytes | bytearray, images: Iterable[Image]) -> bytes:
+    return b"".join(data[image.span.start : image.span.stop] for image in images)
+
+
+def refill(data: bytearray, container: Container, body: bytes) -> None:
+    assert len(body) <= len(container.body)
+    struct.pack_into("<Q", data, container.offset + 8, len(body))
+    data[container.body.start : container.body.stop] = body.ljust(len(container.body), b"\0")
+
+
+def standalone(body: bytes) -> bytes:
+    """A container as a file of its own, which NVIDIA's tools read."""
+    return _CONTAINER.pack(_MAGIC, 1, _CONTAINER.size, len(body)) + body
+
+
+def without_header(container: bytes) -> bytes:
+    _, _, start, size = _CONTAINER.unpack_from(container)
+    return container[start : start + size]

@@ -23,16 +23,32 @@ from enginekiln.lanes.target import Target
 from enginekiln.wheels.manifest import Packages
 
 
+class Compiling(NamedTuple):
+    """What to compile beyond what the patches reach."""
+
+    extensions: bool = False
+    ptx: bool = False
+
+
 class Spec(NamedTuple):
     release: Release
     target: Target
     lane: Lane | None = None
     patches: Path | None = None  # The lane's series for it.
     indexes: tuple[str, ...] = ()  # Searched before the user's own.
+    compiling: Compiling = Compiling()
 
     @property
     def is_whole_lane(self) -> bool:
         return bool(self.lane and self.lane.release.hashes == self.release.hashes)
+
+    @property
+    def compiles_ptx(self) -> bool:
+        """Of a lane's other packages, only those that it prunes."""
+        is_pruned = (
+            not self.lane or self.is_whole_lane or self.release.wheel.name in self.lane.pruned
+        )
+        return self.compiling.ptx and is_pruned
 
     @property
     def packages(self) -> Packages:

@@ -1,12 +1,15 @@
 """What a built wheel says about itself, in its dist-info folder."""
 
 import hashlib
+from collections.abc import Collection
 from typing import NamedTuple
 
 from enginekiln.base import document
 from enginekiln.gpu.arch import Archs, parse_archs, spelled
 
 FILE = "enginekiln.json"
+# In the name of upstream's library, where recompiled sources are joined to it.
+KEPT = ".kept-"
 # For each package whose requirement a series changes, the new lines of Requires-Dist.
 Requirements = dict[str, list[str]]
 # A lane's own choices for its runtime: each package's version, or None if it is removed.
@@ -33,9 +36,32 @@ class AppliedPatch(NamedTuple):
 
 class ChangedFile(NamedTuple):
     path: str
-    origin: str  # "patched", "pruned", "compiled" or "guard".
+    origin: str  # "patched", "pruned", "compiled", "kept" or "guard".
     sha256: str | None  # None for a deleted file.
     upstream_sha256: str | None  # None for a new one.
+
+
+class Rebuilt(NamedTuple):
+    """How changed sources got into an extension."""
+
+    extension: str
+    way: str  # "joined" to upstream's binary, or compiled "whole".
+    reason: str  # For the latter.
+    sources: list[str]  # Those that are compiled.
+    removed: list[str]
+    cutlass: str = ""  # The version that any of them read.
+
+    def only(self, paths: Collection[str]) -> "Rebuilt":
+        sources, removed = ([p for p in own if p in paths] for own in (self.sources, self.removed))
+        return self._replace(sources=sources, removed=removed)
+
+    def __str__(self) -> str:
+        if self.way == "whole":
+            return f"{self.extension} is compiled whole, because {self.reason}"
+        count = len(self.sources)
+        removed = f", without {', '.join(self.removed)}" * bool(self.removed)
+        compiled = "1 source is" if count == 1 else f"{count} sources are"
+        return f"{compiled} compiled, and joined to upstream's {self.extension}{removed}"
 
 
 class Manifest(NamedTuple):
@@ -48,6 +74,7 @@ class Manifest(NamedTuple):
     changed_files: list[ChangedFile]
     requirements: Requirements | None = None
     packages: Packages | None = None
+    rebuilt: list[Rebuilt] | None = None
 
     @property
     def version(self) -> str:
@@ -67,12 +94,18 @@ class Manifest(NamedTuple):
                 [ChangedFile(**item) for item in fields["changed_files"]],
                 fields.get("requirements"),
                 fields.get("packages"),
+                [Rebuilt(**item) for item in fields.get("rebuilt", [])] or None,
             )
 
         return document.parse(bytes(data), source, build)
 
     def fields(self) -> dict[str, object]:
-        optional = {"requirements": self.requirements, "packages": self.packages}
+        rebuilt = [item._asdict() for item in self.rebuilt or ()] or None
+        optional = {
+            "requirements": self.requirements,
+            "packages": self.packages,
+            "rebuilt": rebuilt,
+        }
         return {
             "name": self.name,
             "upstream_version": self.upstream_version,

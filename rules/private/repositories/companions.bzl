@@ -49,12 +49,13 @@ def _companions_repository_impl(ctx):
     if not download(ctx, [runtime[name] for name in names + tools], file):
         return None
     text = "filegroup(name = 'tools', srcs = %r)\n" % ([runtime[tool]["file"] for tool in tools] + ["@enginekiln_ninja//:files"])
+    prefix = lane_prefix(ctx.attr.lane, ctx.attr.cpu)
     for name in names:
         text += series_target(ctx, name + "_series", "%s/%s" % (ctx.attr.patches, patched.get(name, name)))[0]
         pinned = {"name": name, "runtime": runtime_of(lane), "wheel": runtime[name]["file"]}
         text += call("engine_release", pinned | (chosen if name in loosened else {}))
-        text += "wheels_of(%r, %r, %r, %r, modules = %r)\n" % (name, name, name + "_series", ctx.attr.cpu, name + "_modules_" if name in modules else None)
-    prefix = lane_prefix(ctx.attr.lane, ctx.attr.cpu)
+        cubins = "@%s_ptx//:%s_" % (prefix, name) if name in lane.get("pruned", []) else None
+        text += "wheels_of(%r, %r, %r, %r, %r, modules = %r)\n" % (name, name, name + "_series", ctx.attr.cpu, cubins, name + "_modules_" if name in modules else None)
     release, series = ["@%s_%s//:%s" % (prefix, part, part) for part in ["release", "series"]]
     if ctx.attr.cpu != host_cpu(ctx):
         # Collecting runs the engine, and the answers hold for any CPU.

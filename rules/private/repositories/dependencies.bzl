@@ -1,6 +1,6 @@
 """The pinned tools that the rules run."""
 
-load("//rules/private:cpus.bzl", "CPUS", "cpu_suffix")
+load("//rules/private:cpus.bzl", "CPUS", "DEFAULT_CPU", "cpu_suffix")
 load(":conda_tool.bzl", "conda_tool")
 load(":gcc.bzl", "gcc_repository")
 load(":lanes.bzl", "lanes_repository")
@@ -22,7 +22,7 @@ cc_library(
     includes = ["site/nvidia/cu13/include", "site/nvidia/cu13/include/cccl"],
 )
 
-[alias(name = name, actual = select({"@platforms//cpu:" + cpu: repository + "//:" + name for cpu, repository in %r.items()})) for name in ["shared_runtime", "static_runtime"]]
+alias(name = "static_runtime", actual = select({"@platforms//cpu:" + cpu: repository + "//:static_runtime" for cpu, repository in %r.items()}))
 
 # Static, so that a library works whichever CUDA version its host program brings.
 cc_library(
@@ -35,7 +35,6 @@ cc_library(
 """ % {cpu: "@enginekiln_cudart" + cpu_suffix(cpu) for cpu in CPUS}
 
 _CUDART = """
-filegroup(name = "shared_runtime", srcs = ["site/nvidia/cu13/lib/libcudart.so.13"])
 filegroup(name = "static_runtime", srcs = ["site/nvidia/cu13/lib/libcudart_static.a"])
 """
 
@@ -43,20 +42,7 @@ _TORCH_ABI = """
 cc_library(name = "headers", hdrs = glob(["site/torch/include/**"]), includes = ["site/torch/include"])
 """
 
-# No registry has CUTLASS 4.4.2 itself. FlashInfer bundles it, and has copies of the two headers
-# that vLLM takes from its examples.
-_CUTLASS_FOLDERS = ["flashinfer/data/cutlass/include/", "flashinfer/data/cutlass/tools/util/include/"]
-_CUTLASS_EXAMPLES = "flashinfer/data/include/flashinfer/attention/blackwell/"
-_CUTLASS = """
-cc_library(name = "headers", textual_hdrs = glob(["site/flashinfer/data/cutlass/**"]), includes = {folders})
-
-cc_library(
-    name = "examples",
-    textual_hdrs = ["{examples}common/pow_2.hpp", "{examples}kernel/gather_tensor.hpp"],
-    includes = ["{examples}.", "{examples}kernel"],
-    deps = [":headers"],
-)
-""".format(folders = ["site/" + folder[:-1] for folder in _CUTLASS_FOLDERS], examples = "site/" + _CUTLASS_EXAMPLES)
+_PTX = 'filegroup(name = "programs", srcs = glob(["site/nvidia/cu13/bin/*"]))'
 
 def tool_repositories():
     """The one list of them, for WORKSPACE and for the module extension."""
@@ -94,12 +80,15 @@ def tool_repositories():
         extra_build = _TORCH_ABI,
     )
     python_packages(name = "enginekiln_cmake", lock = _lock("cmake"), extra_build = 'exports_files(["site/cmake/data/bin/cmake"])')
+
+    # Headers are the same for every CPU.
+    pinned_files(name = "enginekiln_cmake_headers", cpu = DEFAULT_CPU, lock = _lock("cmake"), only = ["flashinfer-python"])
+    pinned_files(name = "enginekiln_cutlass_headers", cpu = DEFAULT_CPU, lock = _lock("cutlass"))
     python_packages(
-        name = "enginekiln_cutlass",
-        lock = _lock("cmake"),
-        only = ["flashinfer-python"],
-        prefixes = _CUTLASS_FOLDERS + [_CUTLASS_EXAMPLES],
-        extra_build = _CUTLASS,
+        name = "enginekiln_ptx",
+        lock = _lock("ptx"),
+        prefixes = ["nvidia/cu13/bin/" + program for program in ["cuobjdump", "fatbinary", "ptxas"]],
+        extra_build = _PTX,
     )
     lanes_repository(name = "enginekiln_lanes")
 

@@ -4,7 +4,7 @@ load("//rules/private:cpus.bzl", "DEFAULT_CPU", "host_cpu")
 load("//rules/private:declared.bzl", "declared")
 
 _FORMAT = 1
-_DEEPEST_PACKAGE = 3
+_DEEPEST_PACKAGE = 4
 _NOT_IMPORTED = ["__pycache__", "cli", "commands"]
 
 def python_root(ctx):

@@ -5,45 +5,36 @@ load("//rules/private:cpus.bzl", "CPUS", "lane_prefix")
 load(":companions.bzl", "companions_repository")
 load(":native.bzl", "native_repository")
 load(":pinned_files.bzl", "pinned_files")
-load(":python_packages.bzl", "python_packages")
+load(":ptx.bzl", "ptx_repository")
 load(":release.bzl", "release_repository")
 load(":series.bzl", "series_repository")
 
-# torch's headers include those of these libraries.
-_WITH_HEADERS = ["torch", "nvidia-cublas", "nvidia-cusolver", "nvidia-cusparse"]
-_TORCH = """
-cc_library(
-    name = "headers",
-    textual_hdrs = glob(["site/**"]),
-    includes = ["site/torch/include", "site/torch/include/torch/csrc/api/include", "site/nvidia/cu13/include"],
-    deps = ["@enginekiln_cuda//:headers", "@enginekiln_python//:cc_headers"],
-)
-"""
-_CURAND = 'cc_library(name = "headers", textual_hdrs = glob(["site/**"]), includes = ["site/nvidia/cu13/include"])'
+# As TORCH in enginekiln.build.native.headers.
+_WITH_HEADERS = ["torch", "nvidia-cublas", "nvidia-curand", "nvidia-cusolver", "nvidia-cusparse"]
+
+def series_repositories(name, lane, cpu, patches):
+    """Declares `<name>_series`, and the repositories of what it compiles.
+
+    Args:
+      name: Their prefix.
+      lane: That of the lane's repositories.
+      cpu: The lane's.
+      patches: The folder, in the main workspace.
+    """
+    series_repository(name = name + "_series", prefix = name, patches = patches)
+    for arch in ARCHITECTURES:
+        for kind, everything in {"native": True, "reached": False}.items():
+            native_repository(name = "%s_%s_%s" % (name, kind, arch), arch = arch, cpu = cpu, everything = everything, lane = lane, patches = patches)
 
 def _repositories_for(name, cpu):
     prefix, patches = lane_prefix(name, cpu), "patches/" + name
     lock = "@%s_release//:lane.json" % prefix
     release_repository(name = prefix + "_release", lane = name, cpu = cpu)
-    series_repository(name = prefix + "_series", lane = prefix, patches = patches)
+    series_repositories(prefix, prefix, cpu, patches)
     companions_repository(name = prefix + "_companions", lane = name, cpu = cpu, patches = patches)
     pinned_files(name = prefix + "_wheels", lock = lock)
-    python_packages(
-        name = prefix + "_torch",
-        lock = lock,
-        only = _WITH_HEADERS,
-        prefixes = ["torch/include/", "nvidia/cu13/include/"],
-        extra_build = _TORCH,
-    )
-    python_packages(
-        name = prefix + "_curand",
-        lock = lock,
-        only = ["nvidia-curand"],
-        prefixes = ["nvidia/cu13/include/"],
-        extra_build = _CURAND,
-    )
-    for arch in ARCHITECTURES:
-        native_repository(name = "%s_native_%s" % (prefix, arch), arch = arch, lane = prefix, patches = patches)
+    pinned_files(name = prefix + "_torch", lock = lock, only = _WITH_HEADERS)
+    ptx_repository(name = prefix + "_ptx", lane = prefix)
 
 def engine_lane(name):
     """Declares the lane in `third_party/lanes/<name>.json`, with the patches in `patches/<name>`.

@@ -13,8 +13,6 @@ filegroup(
 )
 
 filegroup(name = "headers", srcs = glob(["include/python3.12/**"]))
-
-cc_library(name = "cc_headers", textual_hdrs = [":headers"], includes = ["include/python3.12"])
 """
 
 def _python_runtime_impl(ctx):

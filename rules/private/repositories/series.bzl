@@ -38,8 +38,8 @@ def series_target(ctx, name, folder, compiles = False):
     return text % (name, name + ".d/**", cmake, words[0], folder), bool(cmake)
 
 def build_file(ctx, rules, text):
-    """Writes the repository's BUILD file, loading `rules`: a dict of file name to symbol."""
-    loads = ["load(%r, %r)\n" % (str(Label("//rules/private:" + file)), symbol) for file, symbol in rules.items()]
+    """Writes the repository's BUILD file, loading `rules`: a dict of file name to symbols, with spaces between them."""
+    loads = ["load(%r, %r)\n" % (str(Label("//rules/private:" + file)), symbol) for file, symbols in rules.items() for symbol in symbols.split(" ")]
     ctx.file("BUILD.bazel", "".join(loads) + 'package(default_visibility = ["//visibility:public"])\n' + text)
 
 def _series_repository_impl(ctx):
@@ -47,15 +47,16 @@ def _series_repository_impl(ctx):
 
     # Only a build that compiles fetches the sources and the compilers.
     for arch in ARCHITECTURES:
-        sources = "@%s_native_%s//:" % (ctx.attr.lane, arch)
+        every, reached = ["@%s_%s_%s//:extensions" % (ctx.attr.prefix, kind, arch) for kind in ["native", "reached"]]
         choices = {
-            str(Label("//rules/private:compiles_all")): [sources + "possible"],
-            "//conditions:default": [sources + "stale"] if is_native else [],
+            str(Label("//rules/private:compiles_all")): every,
+            "//conditions:default": reached if is_native else ":none",
         }
-        text += "filegroup(name = %r, srcs = select(%r))\n" % ("extensions_" + arch, choices)
-    build_file(ctx, {"patch_series.bzl": "patch_series"}, text)
+        text += "alias(name = %r, actual = select(%r))\n" % ("extensions_" + arch, choices)
+    rules = {"engine_extension.bzl": "engine_extensions", "patch_series.bzl": "patch_series"}
+    build_file(ctx, rules, text + 'engine_extensions(name = "none")\n')
 
 series_repository = repository_rule(
     implementation = _series_repository_impl,
-    attrs = {"lane": attr.string(mandatory = True), "patches": attr.string(mandatory = True)},
+    attrs = {"patches": attr.string(mandatory = True), "prefix": attr.string(mandatory = True)},
 )

@@ -23,7 +23,7 @@ def wheels(tmp_path):
     with Wheel(upstream) as wheel:
         pruned = prune_wheel(wheel, (SM120,), tmp_path / "pruned")
     with Wheel(pruned) as wheel:
-        built = patch_wheel(wheel, Overlay("p1", None, [], {}), {}, tmp_path / "built")
+        built = patch_wheel(wheel, Overlay("p1", None, [], {}), [], tmp_path / "built")
     return upstream, pruned, built
 
 

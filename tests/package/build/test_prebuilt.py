@@ -9,9 +9,9 @@ from support import toy
 from support.runfiles import runfile
 
 from enginekiln.base.errors import InputError
+from enginekiln.build import compiler
 from enginekiln.build.overlay import make_overlay
 from enginekiln.build.plan import make_plan
-from enginekiln.build.prebuilt import compiler
 from enginekiln.build.prebuilt.choice import Modules, file_stem
 from enginekiln.build.prebuilt.recipes import HEADERS, INDEX, read_index, write_recipes
 from enginekiln.engines.source import open_tree
@@ -41,7 +41,7 @@ def recipes(out, names, path=None, line="", default=()):
 def compile_quantization(folder):
     cuda, gcc = runfile("NVCC").parent.parent, runfile("NVCC").parents[5] / "enginekiln_gcc"
     recipe = folder / f"{file_stem('quantization')}.zip"
-    compiler.compile_module(recipe, folder / HEADERS, cuda, gcc, folder / "module.so")
+    compiler.compile_recipe(recipe, cuda, gcc, folder / "module.so", folder / HEADERS)
     return (folder / "module.so").read_bytes()
 
 

@@ -12,8 +12,8 @@ from support import toy
 from support.runfiles import runfile
 
 from enginekiln.base.errors import InputError
-from enginekiln.build.native import choice
 from enginekiln.build.native.cmake import Tools, derive
+from enginekiln.build.native.survey import Survey, native_sources
 from enginekiln.build.plan import make_plan
 from enginekiln.engines.sdist import index_sdist
 from enginekiln.engines.source import SourceTree
@@ -42,7 +42,7 @@ def base(lane):
 
 
 def sources(lane):
-    return choice.native_sources(PatchedTree(base(lane)))
+    return native_sources(PatchedTree(base(lane)))
 
 
 def tools():
@@ -69,20 +69,17 @@ def test_files_get_the_targets_that_upstreams_binary_has(extension, arch):
     gpu = parse_arch(arch)
     with zipfile.ZipFile(runfile("OLD_WHEEL")) as wheel:
         found = fatbin.containers(wheel.read(f"vllm/{extension}.abi3.so"), extension)
-    upstream = Counter(str(images[0]) for c in found if (images := c.serving(gpu)))
+    upstream = Counter(str(image) for c in found if (image := c.chosen(gpu)))
     units = derive(sources("OLD"), ARCHITECTURES, tools()).extensions[extension]
     codes = (unit.gpu_code or ["compute_75"] for unit in units if unit.source.endswith(".cu"))
-    derived = Counter(kept[0] for code in codes if (kept := fatbin.serving_targets(code, gpu)))
+    derived = Counter(kept for code in codes if (kept := fatbin.chosen_target(code, gpu)))
     qutlass = Counter({"sm_120f": 6 * ((extension, arch) == ("_C", "sm120"))})
     assert derived + qutlass == upstream
 
 
 def test_the_ops_of_other_repositories_are_named_as_missing():
-    lacks = {
-        e.name: e.lacks
-        for e in choice.extensions_of(sources("OLD"), base("OLD"), tools())
-        if e.lacks
-    }
+    survey = Survey(sources("OLD"), tools())
+    lacks = {name: parts for name in survey.extensions if (parts := survey.parts(name))}
     assert lacks == {"_C": [("qutlass", ["sm100", "sm120", "sm121"])]}
 
 
@@ -100,10 +97,33 @@ def test_a_source_makes_its_users_stale(path, extensions):
     assert stale({path: b"\n// edited\n"}) == extensions
 
 
-def test_a_build_file_makes_all_stale_and_can_add_a_source():
+def ways(changes, lane="OLD"):
+    return {n: (r.way, r.sources) for n, r in plan(changes, lane).native.rebuilt.items()}
+
+
+def test_a_build_file_that_adds_a_source_makes_no_other_stale():
     listed = b"\ntarget_sources(_moe_C PRIVATE csrc/moe/new.cu)\n"
-    everything = ["_C", "_C_stable_libtorch", "_moe_C", "cumem_allocator", "spinloop"]
-    assert stale({"CMakeLists.txt": listed, "csrc/moe/new.cu": b"// new\n"}) == everything
+    changes = {"CMakeLists.txt": listed, "csrc/moe/new.cu": b"// new\n"}
+    assert ways(changes) == {"_moe_C": ("joined", ["csrc/moe/new.cu"])}
+
+
+@pytest.mark.parametrize(
+    ("lane", "extension", "path"),
+    [
+        ("OLD", "_C", "csrc/sampler.cu"),
+        ("OLD", "_C_stable_libtorch", "csrc/libtorch_stable/layernorm_kernels.cu"),
+        ("NEW", "_C_stable_libtorch", "csrc/libtorch_stable/quantization/activation_kernels.cu"),
+        ("NEW", "_moe_C_stable_libtorch", "csrc/libtorch_stable/moe/moe_align_sum_kernels.cu"),
+    ],
+)
+def test_upstreams_real_binaries_can_be_joined(lane, extension, path):
+    assert ways({path: b"\n"}, lane) == {extension: ("joined", [path])}
+
+
+def test_a_header_reaches_each_source_that_includes_it():
+    users = [f"csrc/moe/dsv3_router_gemm_{part}.cu" for part in ("bf16_out", "entry", "float_out")]
+    way, reached = ways({"csrc/moe/dsv3_router_gemm_utils.h": b"\n"})["_moe_C"]
+    assert (way, sorted(reached)) == ("joined", users)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +132,6 @@ def test_a_build_file_makes_all_stale_and_can_add_a_source():
         ("OLD", "csrc/moe/new.cu", "no extension lists. Add it to CMakeLists.txt"),
         ("OLD", "csrc/rocm/attention.cu", "only csrc/rocm/attention.cu and other files"),
         ("OLD", "cmake/external_projects/flashmla.cmake", "into flashmla.*another repository"),
-        ("NEW", "csrc/libtorch_stable/layernorm_kernels.cu", "_C_stable_libtorch.*CUTLASS v4.7.1"),
     ],
 )
 def test_what_cannot_reach_a_binary_is_refused(lane, path, cause):
@@ -126,7 +145,7 @@ def test_an_unused_file_is_refused_beside_a_used_one_unless_it_is_another_device
         stale({MOE_KERNEL: b"\n", "csrc/custom_all_reduce_test.cu": b"\n"})
 
 
-def test_a_release_without_its_cutlass_still_compiles_the_rest():
+def test_the_extensions_without_gpu_code_can_be_compiled():
     edited = [f"csrc/{name}.cpp" for name in ("cumem_allocator", "fs_io", "spinloop")]
     assert stale(dict.fromkeys(edited, b"\n"), "NEW") == ["cumem_allocator", "fs_io_C", "spinloop"]
 

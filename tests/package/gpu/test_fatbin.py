@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from support import fatbins
 
 from enginekiln.base.errors import InputError
-from enginekiln.gpu import fatbin
+from enginekiln.gpu import fatbin, ptx
 from enginekiln.gpu.arch import ARCHITECTURES, parse_arch
 
 # From the compatibility rules of NVIDIA's programming guide.
@@ -46,6 +46,33 @@ def test_pruning_keeps_what_the_driver_could_pick_and_moves_no_container(contain
             assert data.startswith(fatbins.container(kept), offset)
             offset += len(fatbins.container(targets))
         assert not fatbin.prune(data, (arch,), "x.so")
+
+
+@given(st.lists(st.lists(st.sampled_from(list(RUNS_ON)), max_size=6), max_size=4))
+def test_cubins_take_the_place_of_the_ptx_that_the_driver_would_compile(containers):
+    for arch in ARCHITECTURES:
+        data, native = bytearray(fatbins.library(*containers)), f"sm_{str(arch)[2:]}"
+        runnable = [
+            [t for t in targets if str(arch)[2:] in RUNS_ON[t].split()] for targets in containers
+        ]
+        expected = [
+            [t for t in own if t.startswith("sm")] or [native] * bool(own) for own in runnable
+        ]
+        needed = ptx.needed(data, (arch,), "x.so")
+        cubins = {ptx.cubin_name(code, gpu): fatbins.container([native]) for gpu, code in needed}
+        ptx.fill(data, (arch,), cubins, "x.so")
+        fatbin.prune(data, (arch,), "x.so")
+        assert fatbins.targets_in(data) == [target for kept in expected for target in kept]
+
+
+def test_ptx_stays_where_its_cubin_has_no_room(capsys):
+    data, archs = bytearray(fatbins.library(["compute_80"], ["sm_90"])), (parse_arch("sm90"),)
+    ((gpu, code),) = ptx.needed(data, archs, "x.so")
+    assert not ptx.fill(
+        data, archs, {ptx.cubin_name(code, gpu): fatbins.container(["sm_90"] * 2)}, "x.so"
+    )
+    assert fatbins.targets_in(data) == ["compute_80", "sm_90"]
+    assert "x.so has no room for 1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("offset", [64, 72, 64 + 16 + 8, 0x29])

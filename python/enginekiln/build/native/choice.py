@@ -1,128 +1,49 @@
-"""Which extensions a series makes stale, and which of them can be compiled."""
+"""Which sources a series makes stale, and by which way each gets into the wheel."""
 
-import posixpath
-import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from enginekiln.base.errors import InputError
-from enginekiln.base.text import decode, encode
-from enginekiln.build.native.cmake import EXTERNAL, Sources, Tools, derive, is_build_file
+from enginekiln.build.native.cmake import Tools
 from enginekiln.build.native.includes import Scanner
-from enginekiln.build.native.recipe import Recipe
-from enginekiln.engines.engine import Role, is_cmake_source
+from enginekiln.build.native.joining.library import Library, UnjoinableError
+from enginekiln.build.native.recipe import LIBRARIES
+from enginekiln.build.native.survey import Part, Survey, native_sources
+from enginekiln.engines.engine import Role
 from enginekiln.engines.source import SourceTree
-from enginekiln.gpu.arch import ARCHITECTURES
 from enginekiln.patches.patching import PatchedTree
+from enginekiln.wheels.manifest import Rebuilt
 
-# The revisions that a registry has, and the repository that holds each.
-CUTLASS = {"v4.4.2": "enginekiln_cutlass"}
-
-
-class Part(NamedTuple):
-    """Another repository's sources, which upstream adds to an extension and no registry has."""
-
-    project: str
-    archs: list[str]
-
-    def __str__(self) -> str:
-        return f"without the ops of {self.project} on {', '.join(self.archs)}"
+_ENDING = "Upstream's binary would be older than the patch, so remove that file's hunks."
 
 
 class Extension(NamedTuple):
     name: str
     sources: int
-    inputs: frozenset[str]
-    obstacle: str | None  # Why it cannot be compiled.
-    lacks: list[Part]
+    obstacle: str | None  # Why it cannot be compiled whole.
+    lacks: list[Part]  # If it is.
 
 
 class Choice(NamedTuple):
+    stock: Survey
+    patched: Survey
+    tools: Tools
     extensions: list[Extension]  # As the patches leave them.
-    users: dict[str, list[str]]  # For each changed file, the extensions that it goes into.
+    rebuilt: dict[str, Rebuilt]
+    # For each changed file, the extensions that it goes into, with the sources that it reaches.
+    users: dict[str, list[Rebuilt]]
     refusals: dict[str, str]  # For each changed file that cannot reach a binary, why.
 
-    @property
-    def stale(self) -> list[str]:
-        return sorted({name for names in self.users.values() for name in names})
 
-
-def with_generated(sources: Sources, recipe: Recipe) -> Sources:
-    return {**sources, **{path: encode(text) for path, text in recipe.generated.items()}}
-
-
-def extensions_of(sources: Sources, base: SourceTree, tools: Tools) -> list[Extension]:
-    """Over all architectures, as upstream's binary holds the host code of them all."""
-    recipe = derive(sources, ARCHITECTURES, tools)
-    files = with_generated(sources, recipe)
-    scanner = Scanner(files)
-    steering = {p for p in sources if is_build_file(p) and not p.startswith(("csrc/", EXTERNAL))}
-    scripts = {path for path in sources if path.startswith("csrc/") and path.endswith(".py")}
-    patches_torch = any(path.startswith("cmake/patches/pytorch") for path in sources)
-    found = []
-    for name, units in recipe.extensions.items():
-        if missing := [unit.source for unit in units if unit.source not in files]:
-            raise InputError(f"the build files list {missing[0]}, which is not there. Add it.")
-        closures = [scanner.closure(unit.source, unit.includes) for unit in units]
-        inputs = frozenset().union(*(closure.files for closure in closures))
-        inputs |= steering - set(base.engine.other_devices)
-        inputs |= _generators(scripts, inputs & recipe.generated.keys(), sources)
-        obstacle = None
-        if recipe.cutlass not in CUTLASS and any(closure.needs_cutlass for closure in closures):
-            obstacle = f"it needs CUTLASS {recipe.cutlass}, which no registry has"
-        elif patches_torch and any(h.startswith("torch/") for c in closures for h in c.outside):
-            obstacle = "upstream's build patches torch's headers, which this one does not"
-        if f"{base.engine.package}/{name}.abi3.so" in base.wheel:
-            found.append(Extension(name, len(units), inputs, obstacle, _parts(name, sources)))
-    return found
-
-
-def _project(path: str) -> str:
-    return posixpath.basename(path).removesuffix(".cmake")
-
-
-def _parts(extension: str, sources: Sources) -> list[Part]:
-    parts = []
-    for path in sorted(filter(lambda path: path.startswith(EXTERNAL), sources)):
-        text = decode(sources[path])
-        if re.search(rf"target_sources\(\s*{extension}\s", text):
-            lists = re.findall(r'cuda_archs_loose_intersection\(\w+ "([^"]*)"', text)
-            majors = set(map(int, re.findall(r"(\d+)\.", ";".join(lists))))
-            archs = [str(arch) for arch in ARCHITECTURES if not majors or arch.major in majors]
-            parts.append(Part(_project(path), archs))
-    return parts
-
-
-def _generators(scripts: set[str], generated: frozenset[str], sources: Sources) -> set[str]:
-    """A script writes below its own folder. Those that it imports count too."""
-    writers = {
-        s for s in scripts if any(g.startswith(posixpath.dirname(s) + "/") for g in generated)
-    }
-    text = b"".join(sources[script] for script in writers)
-    return writers | {s for s in scripts if f"from {posixpath.basename(s)[:-3]} ".encode() in text}
-
-
-def _external_inputs(sources: Sources) -> dict[str, str]:
-    """The files of this tree that go into other repositories' extensions, and into which."""
-    scanner, users = Scanner(sources), {}
-    for path in filter(lambda path: path.startswith(EXTERNAL), sources):
-        project = _project(path)
-        users[path] = project
-        for source in re.findall(r"(?<![\w/])csrc/[\w/.]+", decode(sources[path])):
-            users |= dict.fromkeys(scanner.closure(source, ["csrc"]).files, project)
-    return users
-
-
-def native_sources(tree: PatchedTree) -> Sources:
-    paths = sorted(set(filter(is_cmake_source, [*tree.source.paths, *tree.changes])))
-    return {path: file.data for path in paths if (file := tree.get(path))}
+def library_path(base: SourceTree, extension: str) -> str:
+    return f"{base.engine.package}/{extension}.abi3.so"
 
 
 def reaches_cuda(touched: Collection[str], tree: PatchedTree) -> bool:
     """Whether one of these files is, or is included by, one that is not for another device."""
-    sources, role = native_sources(tree), tree.source.engine.role
+    role = tree.source.engine.role
     if any(role(path) is not Role.OTHER_DEVICE for path in touched):
         return True
+    sources = native_sources(tree)
     scanner = Scanner(sources)
     ours = (path for path in sources if role(path) is not Role.OTHER_DEVICE)
     return any(not scanner.closure(path, ["csrc"]).files.isdisjoint(touched) for path in ours)
@@ -130,26 +51,37 @@ def reaches_cuda(touched: Collection[str], tree: PatchedTree) -> bool:
 
 def choose(touched: Collection[str], tree: PatchedTree, tools: Tools) -> Choice:
     base = tree.source
-    stock, patched = native_sources(PatchedTree(base)), native_sources(tree)
-    chosen = Choice(extensions_of(patched, base, tools), {}, {})
-    before = {e.name: e.inputs for e in extensions_of(stock, base, tools)}
-    external = _external_inputs(stock) | _external_inputs(patched)
+    stock, patched = (Survey(native_sources(t), tools) for t in (PatchedTree(base), tree))
+    chosen = Choice(stock, patched, tools, [], {}, {}, {})
+    obstacles = {}
+    for name, sources in patched.extensions.items():
+        if library_path(base, name) in base.wheel and name in stock.extensions:
+            whole = patched.obstacle(sources.values())
+            chosen.extensions.append(Extension(name, len(sources), whole, patched.parts(name)))
+            if rebuilt := _rebuilt(chosen, chosen.extensions[-1], base):
+                chosen.rebuilt[name] = rebuilt
+            obstacles[name] = _obstacle(chosen, chosen.extensions[-1])
+    external = stock.external_inputs() | patched.external_inputs()
     for path in touched:
-        users = [e for e in chosen.extensions if path in e.inputs or path in before.get(e.name, ())]
-        blocked = [(e.name, e.obstacle) for e in users if e.obstacle]
+        reached = {e.name: _reached(chosen, e.name, path) for e in chosen.extensions}
+        users = {name: sources for name, sources in reached.items() if sources is not None}
+        blocked = [(name, obstacles[name]) for name in users if obstacles[name]]
         if path in external:
             blocked.append((external[path], "its other sources are in another repository"))
+        if base.engine.role(path) is Role.OTHER_DEVICE and not any(users.values()):
+            continue
         if blocked:
             chosen.refusals[path] = (
-                f"changes {path}, which goes into {blocked[0][0]}. That extension cannot be "
-                f"compiled: {blocked[0][1]}. Upstream's binary would be older than the patch, "
-                "so remove that file's hunks."
+                f"changes {path}, which goes into {blocked[0][0]}. That cannot be compiled: "
+                f"{blocked[0][1]}. {_ENDING}"
             )
         elif users:
-            chosen.users[path] = [extension.name for extension in users]
-        elif base.engine.role(path) is Role.OTHER_DEVICE:
-            continue
-        elif path not in stock and path.endswith((".cu", ".cpp")):
+            chosen.users[path] = [
+                rebuilt.only(sources)
+                for name, sources in users.items()
+                if sources and (rebuilt := chosen.rebuilt[name])
+            ]
+        elif path not in stock.files and path.endswith((".cu", ".cpp")):
             chosen.refusals[path] = (
                 f"adds {path}, which no extension lists. Add it to CMakeLists.txt."
             )
@@ -160,3 +92,66 @@ def choose(touched: Collection[str], tree: PatchedTree, tools: Tools) -> Choice:
                 "describe for CUDA. Remove that file's hunks."
             )
     return chosen
+
+
+def _differs(chosen: Choice, extension: str, path: str, by_build_files: bool = False) -> bool:
+    stock, patched = chosen.stock, chosen.patched
+    old, new = (survey.extensions[extension].get(path) for survey in (stock, patched))
+    if not (old and new and old.unit == new.unit):
+        return True
+    if new.closure.needs_cutlass and stock.recipe.cutlass != patched.recipe.cutlass:
+        return True
+    read = old.closure.files | new.closure.files
+    if by_build_files:
+        read &= {*stock.recipe.generated, *patched.recipe.generated}
+    return any(stock.files.get(file) != patched.files.get(file) for file in read)
+
+
+def _rebuilt(chosen: Choice, extension: Extension, base: SourceTree) -> Rebuilt | None:
+    name = extension.name
+    old, new = chosen.stock.extensions[name], chosen.patched.extensions[name]
+    stale = [path for path in new if _differs(chosen, name, path)]
+    removed = [path for path in old if path not in new]
+    if not stale and not removed:
+        return None
+    reason = ""
+    options = {option for path in stale for option in new[path].unit.options}
+    if len(stale) == len(new) and not extension.lacks:
+        reason = "every source of it changes"
+    elif options & {"-rdc=true", "-dc", "--relocatable-device-code=true", "-flto"}:
+        reason = "its sources are compiled to be linked with each other"
+    else:
+        try:
+            Library(base.wheel.read(library_path(base, name)), name, chosen.tools.cpu, list(old))
+        except UnjoinableError as error:
+            reason = str(error)
+    return Rebuilt(name, "whole" if reason else "joined", reason, stale, removed)
+
+
+def _obstacle(chosen: Choice, extension: Extension) -> str | None:
+    name = extension.name
+    linked = set(chosen.patched.recipe.linked[name]) - set(chosen.stock.recipe.linked[name])
+    if unknown := sorted(linked - LIBRARIES.keys()):
+        return f"it is linked with {unknown[0]}, which enginekiln cannot do"
+    if not (rebuilt := chosen.rebuilt.get(name)):
+        return None
+    if rebuilt.way == "joined":
+        return chosen.patched.obstacle(
+            map(chosen.patched.extensions[name].__getitem__, rebuilt.sources)
+        )
+    lacking = next((f"it would be {part}" for part in extension.lacks), None)
+    if cause := extension.obstacle or lacking:
+        return f"all of it would have to be, because {rebuilt.reason}, and {cause}"
+    return None
+
+
+def _reached(chosen: Choice, extension: str, path: str) -> set[str] | None:
+    """The stale sources that a file reaches. None if the extension does not read it."""
+    surveys, rebuilt = (chosen.stock, chosen.patched), chosen.rebuilt.get(extension)
+    stale = {*rebuilt.sources, *rebuilt.removed} if rebuilt else set()
+    every = [source for survey in surveys for source in survey.extensions[extension].values()]
+    if readers := {source.unit.source for source in every if path in source.closure.files}:
+        return readers & stale
+    if any(path in survey.steering(extension) for survey in surveys):
+        return {source for source in stale if _differs(chosen, extension, source, True)}
+    return None

@@ -128,7 +128,11 @@ def _read_table(text: str, generated: dict[str, str]) -> Recipe:
         target: [_unit(source, project, files[""], own) for source, own in files.items() if source]
         for target, files in rows.items()
     }
-    return Recipe(extensions, generated, project["CUTLASS_REVISION"])
+    linked = {
+        target: sorted(set(files[""]["LINKED"].split(";")) - {"", "PRIVATE", "PUBLIC"})
+        for target, files in rows.items()
+    }
+    return Recipe(extensions, generated, project["CUTLASS_REVISION"], linked)
 
 
 def _unit(source: str, project: Properties, target: Properties, own: Properties) -> Unit:

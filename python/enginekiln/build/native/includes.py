@@ -2,17 +2,19 @@
 
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from enginekiln.base.text import decode
 
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)[>"]', re.M)
+_COMPUTED = re.compile(rb"^[ \t]*#[ \t]*include[ \t]+\w", re.M)
 
 
 class Closure(NamedTuple):
     files: frozenset[str]  # The source, and the headers of the tree.
     outside: frozenset[str]  # As written.
+    is_open: bool  # Whether a macro names one, which may then be any.
 
     @property
     def needs_cutlass(self) -> bool:
@@ -23,12 +25,14 @@ class Scanner:
     def __init__(self, sources: Mapping[str, bytes]) -> None:
         self._sources = sources
         self._named: dict[str, list[str]] = {}
+        self._open: set[str] = set()
 
-    def closure(self, source: str, folders: list[str]) -> Closure:
+    def closure(self, source: str, folders: list[str], forced: Iterable[str] = ()) -> Closure:
+        """`forced` count as included by the source."""
         files, outside, waiting = {source}, set(), [source]
         while waiting:
             path = waiting.pop()
-            for name in self._names_in(path):
+            for name in (*self._names_in(path), *(forced if path == source else ())):
                 places = (posixpath.dirname(path), *folders)
                 candidates = (posixpath.normpath(f"{place}/{name}") for place in places)
                 if found := {candidate for candidate in candidates if candidate in self._sources}:
@@ -36,9 +40,11 @@ class Scanner:
                     files |= found
                 else:
                     outside.add(name)
-        return Closure(frozenset(files), frozenset(outside))
+        return Closure(frozenset(files), frozenset(outside), not self._open.isdisjoint(files))
 
     def _names_in(self, path: str) -> list[str]:
         if path not in self._named:
-            self._named[path] = list(map(decode, _INCLUDE.findall(self._sources.get(path, b""))))
+            text = self._sources.get(path, b"")
+            self._named[path] = list(map(decode, _INCLUDE.findall(text)))
+            self._open.update([path] if _COMPUTED.search(text) else [])
         return self._named[path]

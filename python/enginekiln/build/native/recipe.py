@@ -3,6 +3,10 @@
 import json
 from typing import NamedTuple
 
+# What a patch may link an extension with, by CMake's names.
+LIBRARIES = {f"CUDA::{name}": name for name in ("cublas", "cublasLt", "cudart", "nvrtc")}
+LIBRARIES |= {"CUDA::cuda_driver": "cuda"}
+
 
 class Unit(NamedTuple):
     """One source file."""
@@ -17,12 +21,13 @@ class Recipe(NamedTuple):
     extensions: dict[str, list[Unit]]
     generated: dict[str, str]  # What the build's own scripts wrote, by path.
     cutlass: str
+    linked: dict[str, list[str]]  # Each extension's libraries and linker options.
 
     def render(self) -> bytes:
         return json.dumps(self).encode()
 
     @classmethod
     def parse(cls, data: bytes) -> "Recipe":
-        extensions, generated, cutlass = json.loads(data)
+        extensions, *rest = json.loads(data)
         units = {name: [Unit(*unit) for unit in listed] for name, listed in extensions.items()}
-        return cls(units, generated, cutlass)
+        return cls(units, *rest)

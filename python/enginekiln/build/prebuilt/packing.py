@@ -6,6 +6,7 @@ from pathlib import Path
 
 from enginekiln.base.errors import InputError
 from enginekiln.build.audit import compiled_findings
+from enginekiln.build.overlay import Overlay
 from enginekiln.build.prebuilt.choice import generators_of
 from enginekiln.build.prebuilt.recipes import Recipe
 from enginekiln.engines import embedded
@@ -20,15 +21,15 @@ Summary: What the engine would work out at start-up
 """
 
 
-def package_files(
-    recipes: Mapping[str, Recipe], libraries: Mapping[str, Path]
-) -> dict[str, Recorded | None]:
+def package_files(recipes: Mapping[str, Recipe], libraries: Mapping[str, Path]) -> Overlay:
     """They go into the package's own wheel, so that they never outlive their sources."""
-    return {
-        recipe.library: Recorded.compress(recipe.library, libraries[name].read_bytes(), True)
-        for name, recipe in recipes.items()
-        if recipe.library
-    }
+    return Overlay.of(
+        {
+            recipe.library: Recorded.compress(recipe.library, libraries[name].read_bytes(), True)
+            for name, recipe in recipes.items()
+            if recipe.library
+        }
+    )
 
 
 def write_own_wheel(

@@ -16,10 +16,10 @@ from typing import NamedTuple
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import warn
 from enginekiln.base.text import decode
+from enginekiln.build.compiler import PLAN, SONAMES
 from enginekiln.build.native.includes import Scanner
 from enginekiln.build.overlay import Overlay
 from enginekiln.build.prebuilt.choice import Modules, file_stem, generators_of
-from enginekiln.build.prebuilt.compiler import PLAN, SONAMES
 from enginekiln.engines import embedded, find_engine
 from enginekiln.engines.engine import Engine
 from enginekiln.gpu.arch import spelled
@@ -30,6 +30,7 @@ from enginekiln.wheels.wheel import Wheel
 HEADERS, INDEX = "headers.zip", "index.json"
 # The tools' headers go to every compile whole, and nothing else of those tools is read.
 _TOOL_HEADERS, _TOOLS = ("tvm_ffi/include/", "nvidia/cu13/include/"), ("tvm_ffi/", "nvidia/")
+_ADVICE = "Mend the patch that changes these files, or take the module off the lane."
 _NINJA = ".data/scripts/ninja"
 # The compile steps write the object, and need no list of dependencies.
 _WITH_VALUE, _DROPPED = ("-o", "-c", "-MF"), ("-MD", "-MMD", "--generate-dependencies-with-compile")
@@ -143,7 +144,8 @@ def _write_recipe(
         folders = re.findall(r"(?m)^(?:-I|-isystem\n)(.+)$", "\n".join(flags))
         paths |= tree.scanner.closure(source, [".", *folders]).files
     files = {path: tree[path] for path in sorted(paths)}
-    files[PLAN] = json.dumps({"name": name, "units": units, "libraries": libraries}).encode()
+    described = {"name": f"the module {name}", "advice": _ADVICE}
+    files[PLAN] = json.dumps(described | {"units": units, "libraries": libraries}).encode()
     if any(b"<stand-in " in data for data in files.values()):
         raise InputError(
             f"generating the module {name!r} needs the whole runtime. Take it off the lane."

@@ -85,7 +85,7 @@ class Parts:
                 for target, provider in self._providers().items()
                 if self._unchecked or provider.version == cache.version
             ]
-            if fatbin.serving_targets(targets, arch) if arch else targets:
+            if fatbin.chosen_target(targets, arch) if arch else targets:
                 return True
         return any(self._flashinfer.folder.glob(f"data/aot/{pattern}/{pattern}.so"))
 

@@ -67,7 +67,7 @@ def check_gpu_code(environment: Environment, archs: list[Arch]) -> Iterator[Find
         return
     lists = _ARCH_LIST.findall(_section(torch.folder / "lib/libtorch_python.so", ".rodata"))
     targets = re.findall(r"[a-z]+_\d+[af]?", max(lists, key=len, default=b"").decode())
-    unserved = [arch for arch in archs if targets and not fatbin.serving_targets(targets, arch)]
+    unserved = [arch for arch in archs if targets and not fatbin.chosen_target(targets, arch)]
     for arch in unserved:
         level = "error" if unserved == archs else "warning"
         problem = f"torch {torch.version} has no GPU code for {arch}, only {' '.join(targets)}"

@@ -8,7 +8,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from enginekiln.base.derived import kept
-from enginekiln.base.errors import InputError
+from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.reporting import say
 from enginekiln.build.assembly import patch_wheel, prune_wheel
 from enginekiln.build.image.layer import Part
@@ -39,6 +39,8 @@ def contents_for(
     all_series: list[Series], archs: Archs, image: Filesystem, engine: Installed, scratch: Path
 ) -> Contents:
     spec = all_series[0].spec
+    if any(spec.compiling):
+        raise UsageError("nothing is compiled for an image's engine. Name the release instead.")
     _require_fit(spec, image, engine)
     warn_of_no_machine(spec, archs)
     own = {package.name: package for package in packages_in(image) if package.site == engine.site}
@@ -120,7 +122,7 @@ def _built(release: Release, tree: SourceTree, overlay: Overlay, archs: Archs, o
 
     prepared = kept(derived_folder(*release) / f"whole {spelled(archs)}", prepare)
     with Wheel(next(prepared.glob("*.whl"))) as parent:
-        return patch_wheel(parent, overlay, {}, out)
+        return patch_wheel(parent, overlay, [], out)
 
 
 def _additions(

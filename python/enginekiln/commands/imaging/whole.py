@@ -50,7 +50,7 @@ def contents_for(
     folders = _write_changes(lane, engine, archs, scratch)
     for piece in companions:
         described = [(patch.name, patch.diff.subject, patch.sha256) for patch in piece.patches]
-        inputs = (described, piece.modules, piece.spec.packages, archs)
+        inputs = (described, piece.modules, piece.spec.packages, archs, piece.spec.compiles_ptx)
         write = partial(_write_changes, lane, piece, archs)
         folders += _kept(
             f"the changes to {piece.spec.release}", lane.runtime, inputs, write
@@ -62,7 +62,12 @@ def contents_for(
     for piece in pieces.values():
         write_base = partial(_write_base, piece.spec, archs)
         folders.append(
-            _kept(str(piece.spec.release), piece.spec.release, (archs, lane.replaced), write_base)
+            _kept(
+                str(piece.spec.release),
+                piece.spec.release,
+                (archs, lane.replaced, piece.spec.compiles_ptx),
+                write_base,
+            )
         )
     folders += _runtime([pin for pin in lane.runtime if pin.name not in pieces])
     folders += _foundation(lane.cpu, has_base=bool(base))
@@ -75,7 +80,7 @@ def _kept(
     what: str, pins: Iterable[Pin | None], inputs: object, write: Callable[[Path], object]
 ) -> Path:
     """For these files, these other inputs, and this enginekiln with its compilers."""
-    locks = (lock_path(name) for name in ("cuda", "gcc", "gcc_aarch64", "python"))
+    locks = (lock_path(name) for name in ("cuda", "gcc", "gcc_aarch64", "ptx", "python"))
     tools = [sha256_of(lock) for lock in locks if lock.exists()]
     key = hashlib.sha256(repr((what, derived_folder(*pins).name, inputs, tools)).encode())
 

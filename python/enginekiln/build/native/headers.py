@@ -1,0 +1,99 @@
+"""Other projects' headers, which go whole to each compile that reads any of them."""
+
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from enginekiln.base import atomic, git
+from enginekiln.base.reporting import warn
+from enginekiln.base.text import decode
+from enginekiln.wheels.archive import Archive, Member, write_archive
+
+
+class HeaderSet(NamedTuple):
+    locks: tuple[str, ...]  # In third_party/toolchains. With none, the lane's.
+    packages: tuple[str, ...]
+    places: dict[str, str]  # Where each folder or file of theirs goes.
+    includes: tuple[str, ...] = ()
+
+
+_OLDER, _NEWER = "flashinfer/data/cutlass/", "vllm/third_party/fmha_sm100/cutlass/"
+# FlashInfer has copies of the two headers that vLLM takes from CUTLASS's examples.
+_COPIES = "flashinfer/data/include/flashinfer/attention/blackwell/"
+_EXAMPLES = {
+    f"{_COPIES}common/pow_2.hpp": "cutlass/examples/77_blackwell_fmha/common/pow_2.hpp",
+    f"{_COPIES}kernel/gather_tensor.hpp": "cutlass/examples/common/gather_tensor.hpp",
+}
+_FOLDERS = ("include/", "tools/util/include/")
+
+PYTHON, TORCH = "python", "torch"
+SETS = {
+    PYTHON: HeaderSet((), (), {}, ("python",)),
+    TORCH: HeaderSet(
+        (),
+        # torch's headers, and some of CUTLASS's, include those of these libraries.
+        ("torch", "nvidia-cublas", "nvidia-curand", "nvidia-cusolver", "nvidia-cusparse"),
+        {folder: folder for folder in ("torch/include/", "nvidia/cu13/include/")},
+        ("torch/include", "torch/include/torch/csrc/api/include"),
+    ),
+    "cutlass-4.4.2": HeaderSet(
+        ("cmake",),
+        ("flashinfer-python",),
+        {_OLDER + folder: f"cutlass/{folder}" for folder in _FOLDERS} | _EXAMPLES,
+    ),
+    "cutlass-4.8.0": HeaderSet(
+        ("cmake", "cutlass"),
+        ("flashinfer-python", "vllm"),
+        {_NEWER + folder: f"cutlass/{folder}" for folder in _FOLDERS} | _EXAMPLES,
+    ),
+}
+# By the revision that upstream names. No registry has CUTLASS itself, and no package has 4.7.1.
+CUTLASS = {"v4.4.2": "cutlass-4.4.2", "v4.7.1": "cutlass-4.8.0", "v4.8.0": "cutlass-4.8.0"}
+_OF_TORCH = re.compile(r"(torch|ATen|c10|caffe2|pybind11)/|cu(blas|rand|solver|sparse)")
+# Upstream's build applies these to torch's headers.
+TORCH_FIXES = "cmake/patches/pytorch"
+
+
+def sets_for(included: Iterable[str], cutlass: str | None) -> list[str]:
+    """`cutlass` is upstream's revision, for a source that reads it."""
+    torch = cutlass or any(map(_OF_TORCH.match, included))
+    return [PYTHON, *[TORCH] * bool(torch), *([CUTLASS[cutlass]] if cutlass else [])]
+
+
+def pack_python(interpreter: Path, out: Path) -> None:
+    (folder,) = interpreter.parent.parent.glob("include/python3*")
+    names = sorted(path.relative_to(folder) for path in folder.rglob("*.h"))
+    write_archive(
+        out,
+        (Member.compress(f"site/python/{n}", (folder / n).read_bytes(), level=1) for n in names),
+    )
+
+
+def pack(name: str, wheels: Iterable[Path], fixes: Sequence[bytes], out: Path) -> None:
+    places = SETS[name].places
+    with ExitStack() as stack:
+        members = {
+            f"site/{places[prefix]}{path.removeprefix(prefix)}": archive.member(path)
+            for archive in (stack.enter_context(Archive(wheel)) for wheel in wheels)
+            for path in archive.names
+            for prefix in places
+            if path.startswith(prefix)
+        }
+        for fix in fixes:
+            members |= _fixed(members, fix)
+        write_archive(out, (member._replace(name=n) for n, member in sorted(members.items())))
+
+
+def _fixed(members: dict[str, Member], fix: bytes) -> Iterator[tuple[str, Member]]:
+    root = "site/torch/include/"
+    paths = [p for p in re.findall(r"(?m)^\+\+\+ b/(\S+)", decode(fix)) if root + p in members]
+    with tempfile.TemporaryDirectory() as scratch:
+        for path in paths:
+            atomic.write_bytes(Path(scratch, path), bytes(members[root + path].unpacked()))
+        if git.run(Path(scratch), "apply", "--unidiff-zero", stdin=fix).returncode:
+            warn("upstream's fix to torch's headers is for another torch, so it is left out")
+        for path in paths:
+            yield root + path, Member.compress(path, Path(scratch, path).read_bytes())

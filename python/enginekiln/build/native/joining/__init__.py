@@ -1,0 +1,1 @@
+"""Joins a few recompiled sources to upstream's library, which keeps all the others."""

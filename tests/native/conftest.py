@@ -1,0 +1,25 @@
+import pytest
+from support import images
+from support.toy_extension import Upstream
+
+
+@pytest.fixture(scope="session")
+def compiler_cache(tmp_path_factory):
+    """One for all tests, as the compilers take a while to unpack."""
+    cache = tmp_path_factory.mktemp("cache")
+    images.seed(cache, ("bootstrap", "cmake", "cuda", "gcc", "ptx", "python"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ENGINEKILN_CACHE", str(cache))
+        yield cache
+
+
+@pytest.fixture(scope="session")
+def upstream(compiler_cache, tmp_path_factory):
+    return Upstream(tmp_path_factory.mktemp("upstream"))
+
+
+@pytest.fixture
+def release(project, compiler_cache, upstream):
+    project.environment["ENGINEKILN_CACHE"] = str(compiler_cache)
+    upstream.publish(project)
+    return project

@@ -1,0 +1,60 @@
+"""What every server is asked, and what its replies must be."""
+
+import shlex
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+COUNTING = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,"
+OPENING = "Once upon a time, in a small village by the sea,"
+REQUESTS = 16
+
+
+class Replies(NamedTuple):
+    greedy: str
+    sampled: list[str]
+    loaded: set[str]
+    compiles: str
+
+    @property
+    def for_the_oracle(self):
+        return COUNTING, OPENING, *self.sampled
+
+
+def note_runs(program, log, root=Path("/")):
+    """Makes a program list each of its runs in `log`, where `root` is the root."""
+    real, log = (
+        Path("/", p.relative_to(root)) for p in (program.rename(program.with_suffix(".real")), log)
+    )
+    write = f'echo "{program.name} $* in $PWD" >> {shlex.quote(str(log))}'
+    note = f'case "$*" in --version | -V | --list-gpu-arch) ;; *) {write} ;; esac'
+    program.write_text(f'#!/bin/sh\n{note}\nexec {shlex.quote(str(real))} "$@"\n')
+    program.chmod(0o755)
+
+
+def ask(server, compiles):
+    def sample(_):
+        fields = {"temperature": 0.8, "top_p": 0.95, "top_k": 40, "max_tokens": 24}
+        return server.post("/v1/completions", prompt=OPENING, **fields)["choices"][0]["text"]
+
+    try:
+        server.first_token()
+        greedy = server.post("/v1/completions", prompt=COUNTING, temperature=0, max_tokens=24)
+        with ThreadPoolExecutor(REQUESTS) as pool:
+            texts = list(pool.map(sample, range(REQUESTS)))
+        return Replies(
+            greedy["choices"][0]["text"], texts, server.mapped_files(), compiles.read_text()
+        )
+    finally:
+        print(server.log, compiles.read_text())
+
+
+def check(replies, expected):
+    print(replies.greedy, replies.sampled, expected, sep="\n")
+    assert expected["margin"] > 1, "so that rounding to bfloat16 cannot change the reply"
+    assert replies.greedy == expected["reply"]
+    assert len(set(replies.sampled)) > REQUESTS * 0.75
+    # In nats a token. Tokens drawn at random have over 12.
+    assert max(expected["surprises"]) < 4
+    assert [file for file in replies.loaded if file.endswith("/data/aot/sampling/sampling.so")]
+    assert replies.compiles == ""

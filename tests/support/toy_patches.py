@@ -1,0 +1,89 @@
+"""Edits to the toy extension: what each compiles and changes, or why it is refused."""
+
+from support.toy_extension import ATTRIBUTE, FILES, OURS, STOCK
+
+CMAKE, SCALE, STATE = "CMakeLists.txt", "csrc/scale.cpp", "csrc/state.cpp"
+LEFT, RIGHT = "csrc/left/twin.cu", "csrc/right/twin.cu"
+TRIPLED = {SCALE: ("kFactor * x", "3 * x")}
+EVERY_CALLER = {"scale": 3, "total": 11, "at_start": 21, "pointer": 15}
+
+
+def listed(source):
+    return {CMAKE: (f"  {STATE}\n", f"  {STATE}\n  {source}\n")}
+
+
+def more_cmake(line):
+    return {CMAKE: FILES[CMAKE] + line + "\n"}
+
+
+JOINED = {
+    "a body, for every caller": (TRIPLED, [SCALE], EVERY_CALLER),
+    "a header, also where a macro names it": (
+        {"csrc/factor.h": ("2", "3")},
+        [SCALE, "csrc/offset.cpp"],
+        EVERY_CALLER | {"offset": 13, "total": 12},
+    ),
+    "an exception": ({SCALE: ("x > 100", "x > 10")}, [SCALE], {"caught": -1}),
+    "an exported variable": (
+        {"csrc/offset.cpp": ("20", "30")},
+        ["csrc/offset.cpp"],
+        {"limits": 130},
+    ),
+    "the module's own entry": (
+        {"csrc/bindings.cpp": ("scale(1)", "scale(4)")},
+        ["csrc/bindings.cpp"],
+        {"scale": 8},
+    ),
+    "one source's flags": (
+        more_cmake(
+            "set_source_files_properties(csrc/offset.cpp PROPERTIES COMPILE_FLAGS -DEXTRA=5)"
+        ),
+        ["csrc/offset.cpp"],
+        {"offset": 17, "total": 13},
+    ),
+    "a new op that calls upstream's code": (
+        listed("csrc/new.cpp")
+        | {"csrc/new.cpp": '#include "ops.h"\nstatic Op op("new", [] { return scale(9); });\n'},
+        ["csrc/new.cpp"],
+        {"new": 18},
+    ),
+    "the first of two sources of one name": (
+        {LEFT: ("*out = 1", "*out = 2")},
+        [LEFT],
+        # Both launch through the one copy of their header's function.
+        dict.fromkeys(("left", "left_shared", "right_shared"), OURS),
+    ),
+    "the second": (
+        {RIGHT: ("*out = 1", "*out = 2")},
+        [RIGHT],
+        dict.fromkeys(("right", "left_shared", "right_shared"), OURS),
+    ),
+    "a kernel that upstream's code launches": (
+        {"csrc/kernels.cu": ("* N", "* 2 * N")},
+        ["csrc/kernels.cu"],
+        {"product": ATTRIBUTE + OURS},
+    ),
+    "the launch of upstream's kernel": (
+        {"csrc/launcher.cu": ("1000", "2000")},
+        ["csrc/launcher.cu"],
+        {"product": STOCK["product"] + 1000},
+    ),
+}
+
+
+REFUSED = {
+    "scale is still called": {SCALE: ("int scale(int x)", "int scale(long x)")},
+    "checked is still called": {SCALE: ("int checked(", "int renamed(")},
+    "offset is still called": {CMAKE: ("  csrc/offset.cpp\n", ""), "csrc/offset.cpp": None},
+    "missing is used, and no source": {
+        SCALE: ("int scale(int x) {", "int missing();\nint scale(int x) {missing();")
+    },
+    "tiny is defined by an unchanged source": {
+        "csrc/launcher.cu": ("extern", "int tiny() { return 1; }\nextern")
+    },
+    "hides the variable hidden_limit": {SCALE: ("kFactor * x", "hidden_limit * x")},
+    "hidden_limit has a variable that unchanged": {STATE: ("100", "200")},
+    "calls has a variable that unchanged": {SCALE: ("kFactor * x", "++calls()")},
+    "linked with nccl": more_cmake("target_link_libraries(_C PRIVATE nccl)"),
+    "scale.cpp needs CUTLASS v0.1": {SCALE: ("#include", '#include "cutlass/half.h"\n#include')},
+}
