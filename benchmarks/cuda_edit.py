@@ -15,7 +15,8 @@ from patch_edit import median_seconds, on_a_copy, run
 
 from enginekiln.base.folders import cache_folder
 
-_LANE, _ARCH, _EXTENSION = "vllm", "sm120", "_C_stable_libtorch"
+# The whole extension has the fewest sources for sm80.
+_LANE, _ARCH, _EXTENSION = "vllm", "sm80", "_C_stable_libtorch"
 _PATCH = "tests/native/patches/vllm/kernel-body.patch"
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base import atomic, git
-from enginekiln.base.reporting import warn
 from enginekiln.base.text import decode
 from enginekiln.wheels.archive import Archive, Member, write_archive
 
@@ -90,10 +89,13 @@ def pack(name: str, wheels: Iterable[Path], fixes: Sequence[bytes], out: Path) -
 def _fixed(members: dict[str, Member], fix: bytes) -> Iterator[tuple[str, Member]]:
     root = "site/torch/include/"
     paths = [p for p in re.findall(r"(?m)^\+\+\+ b/(\S+)", decode(fix)) if root + p in members]
+    files = {path: bytes(members[root + path].unpacked()) for path in paths}
+    # As in upstream's build, a torch that no longer has the fault is left as it is.
+    if not all(line in b"".join(files.values()) for line in re.findall(rb"(?m)^-(?!-- )(.*)", fix)):
+        return
     with tempfile.TemporaryDirectory() as scratch:
-        for path in paths:
-            atomic.write_bytes(Path(scratch, path), bytes(members[root + path].unpacked()))
-        if git.run(Path(scratch), "apply", "--unidiff-zero", stdin=fix).returncode:
-            warn("upstream's fix to torch's headers is for another torch, so it is left out")
+        for path, data in files.items():
+            atomic.write_bytes(Path(scratch, path), data)
+        git.output(Path(scratch), "apply", "--unidiff-zero", stdin=fix)
         for path in paths:
             yield root + path, Member.compress(path, Path(scratch, path).read_bytes())
