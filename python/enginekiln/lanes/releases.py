@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -233,12 +233,14 @@ def base_wheel(release: Release) -> Path:
     return next(kept(derived_folder(*release) / "base", make).glob("*.whl"))
 
 
+def indexed_sdist(sdist: Pin, file: Callable[[], Path]) -> Path:
+    return kept(derived_folder(sdist) / "sdist.zip", lambda out: index_sdist(file(), out))
+
+
 def open_release(release: Release) -> AbstractContextManager[SourceTree]:
     if release.source:
         wheel = base_wheel(release)
         return open_tree(wheel, wheel.with_name(SOURCES))
-    indexed = None
-    if sdist := release.sdist:
-        path = derived_folder(sdist) / "sdist.zip"
-        indexed = kept(path, lambda out: index_sdist(named_file(sdist), out))
+    sdist = release.sdist
+    indexed = indexed_sdist(sdist, functools.partial(named_file, sdist)) if sdist else None
     return open_tree(named_file(release.wheel), indexed)

@@ -14,11 +14,11 @@ from enginekiln.base.errors import InputError, exit_code_of
 from enginekiln.build.native import headers
 from enginekiln.build.native.jobs import jobs_of, torch_fixes
 from enginekiln.build.plan import make_plan
-from enginekiln.engines.sdist import index_sdist
 from enginekiln.engines.source import SourceTree, open_tree
 from enginekiln.gpu.arch import parse_arch
 from enginekiln.lanes.grafting import SOURCES, graft
 from enginekiln.lanes.lane import Lane
+from enginekiln.lanes.releases import indexed_sdist
 from enginekiln.patches.series import read_series_if_any
 
 
@@ -60,12 +60,12 @@ def main(request: dict[str, str]) -> None:
     assert release.sdist
     wheel, sdist = lock.with_name(release.wheel.file), lock.with_name(release.sdist.file)
     with tempfile.TemporaryDirectory() as scratch:
-        indexed = Path(scratch, SOURCES)
         if release.source:
             graft(wheel, sdist, lock.with_name(release.source.file), release.version, Path(scratch))
             (wheel,) = Path(scratch).glob("*.whl")
+            indexed = Path(scratch, SOURCES)
         else:
-            index_sdist(sdist, indexed)
+            indexed = indexed_sdist(release.sdist, lambda: sdist)
         with open_tree(wheel, indexed) as base:
             Path("targets.json").write_text(json.dumps(_targets(base, request)))
 
