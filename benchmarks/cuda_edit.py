@@ -53,6 +53,12 @@ def _measure(checkout: Path, scratch: Path) -> None:
     patch.write_text(patch.read_text().replace("= 2 *", f"= {time.time():.0f}.f *"))
     report("an edit of it, Bazel", median_seconds(wheel, 1))
     report("an edit of it, command line", median_seconds(command, 1), in_bazel=False)
+    ours = max((checkout / "out").iterdir(), key=lambda path: path.stat().st_mtime)
+    if (
+        ours.read_bytes()
+        != (checkout / f"bazel-bin/{_LANE}_wheel_{_ARCH}" / ours.name).read_bytes()
+    ):
+        sys.exit("the command line and Bazel built different wheels")
     objects = partial(run, *bazel, f"@{_LANE}_native_{_ARCH}//:{_EXTENSION}", cwd=checkout)
     report(f"all of {_EXTENSION}, Bazel", median_seconds(objects, 1))
 

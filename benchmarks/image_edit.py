@@ -1,6 +1,5 @@
 """Times a patch edit to a new image, against one to a new wheel, and weighs its new blobs."""
 
-import os
 import statistics
 import sys
 from collections.abc import Sequence
@@ -42,10 +41,6 @@ def _compare(
 def _measure(checkout: Path, scratch: Path) -> None:
     wheel, image = (["tools/bazel", "build", f"//:vllm_{k}_sm120"] for k in ("wheel", "image"))
     _compare("Bazel", checkout, wheel, image, checkout / "bazel-bin/vllm_image_sm120")
-    # Or the command line would work in the checkout that `bazel run` was called in.
-    del os.environ["BUILD_WORKING_DIRECTORY"]
-    # An installed command has its bytecode.
-    os.environ |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
     wheel, image = (
         [sys.executable, "-m", "enginekiln", word, "vllm", "--arch", "sm120", "-o", word]
         for word in ("build", "image")

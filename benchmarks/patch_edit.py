@@ -100,7 +100,11 @@ def _measure(checkout: Path, scratch: Path) -> None:
 
 def on_a_copy(measure: Callable[[Path, Path], None]) -> None:
     workspace = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"])
+    # The command line would go back to that folder.
+    del os.environ["BUILD_WORKING_DIRECTORY"]
     with tempfile.TemporaryDirectory() as name:
+        # An installed command has its bytecode.
+        os.environ |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{name}/bytecode"}
         checkout = Path(name, "checkout")
         shutil.copytree(workspace, checkout, ignore=shutil.ignore_patterns(".*git", "bazel-*"))
         try:
