@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from support import toy
+from support.toy_extension import LIBRARY, Upstream
 
 from enginekiln.build.native.survey import native_sources
 from enginekiln.lanes.lane import find_lane
@@ -63,3 +64,20 @@ def test_two_checkouts_and_the_command_line_give_the_same_bytes(clone, commented
     wheels += checkout.root.glob("out/*.whl")
     assert len({(wheel.name, wheel.read_bytes()) for wheel in wheels}) == 1
     assert [item["sources"] for item in toy.manifest(wheels[2])["rebuilt"]] == [[KERNEL]]
+
+
+def test_bazel_and_the_command_line_compile_ptx_to_the_same_bytes(clone, tmp_path):
+    """On the toy extension, as a real release's PTX takes most of an hour."""
+    checkout, upstream = clone(), Upstream(tmp_path / "upstream")
+    base = toy.write_wheel(checkout.root, toy.PACKAGE | {LIBRARY: upstream.link(upstream.objects)})
+
+    def run(*words):
+        return checkout.run(
+            sys.executable, "-m", "enginekiln", *words, PYTHONPATH=":".join(sys.path)
+        )
+
+    run("pin", "toy", base)
+    wheel = checkout.build("//:toy_wheel_sm120", "--compile_ptx")
+    run("build", "toy", "--arch", "sm120", "--compile-ptx", "-o", "out")
+    assert (checkout.root / "out" / wheel.name).read_bytes() == wheel.read_bytes()
+    assert "3 native, 0 through PTX, 1 without" in run("inspect", wheel).stdout

@@ -95,7 +95,7 @@ def find_seam(library: Library, objects: Objects, replaced: Collection[str], tex
         _relays(library, moved, old.intersection(library.initializers)),
         moved.keys() & reached,
         borrowed,
-        gone - moved.keys(),
+        {at for at in gone - moved.keys() if library.room[at] >= len(library.machine.trap)},
         [at for at in library.initializers if at not in old],
         {container_of(own) for own in private.values() if own not in needed} - {0},
         sorted(name for name, own in objects.defined.items() if _is_exported(own.symbol, library)),
