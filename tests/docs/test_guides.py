@@ -21,7 +21,7 @@ SCRIPT = (
 )
 RUN_HERE = {
     *("README", "add-a-patch", "contributing", "dockerfile-to-wheel", "doctor"),
-    *("downloads-and-cache", "edit-a-series", "own-repository", "serving"),
+    *("downloads-and-cache", "edit-a-series", "own-repository", "patch-cuda", "serving"),
     *("bases", "dgx-spark", "find-a-fault", "images", "packages", "tutorial", "upgrade-a-lane"),
 }
 
@@ -77,6 +77,13 @@ def test_a_repository_of_ones_own(released):
     run_guide(released, "own-repository")
     assert built_file(released.root / "mine/dist", "vllm/server.py") == LONG_AGO
     assert (released.root / "mine/third_party/lanes/next.json").exists()
+
+
+def test_patching_cuda(released):
+    """With no compiler. tests/native builds real sources by the same commands."""
+    toy.Lane(released, "vllm", "0.28.0", fix=toy.engine_diff("return 3", "return 30"))
+    assert "applies" in run_guide(released, "patch-cuda")
+    assert "return 30" in built_file(released.root / "dist", "vllm/engine.py")
 
 
 def test_images(released, tools):
