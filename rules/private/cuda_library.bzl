@@ -1,21 +1,10 @@
 """CUDA sources as a library that ordinary cc targets can depend on."""
 
 load(":declared.bzl", "PLAIN_PATH_FLAGS", "declared", "plain_path")
+load(":memory.bzl", "MEMORY")
 load(":providers.bzl", "CudaArchInfo")
 
 _CC_TOOLCHAIN = "@bazel_tools//tools/cpp:toolchain_type"
-
-# `resource_set` takes only top-level functions, so memory comes in steps.
-def _1_gb(_os, _inputs):
-    return {"cpu": 1, "memory": 1024}
-
-def _4_gb(_os, _inputs):
-    return {"cpu": 1, "memory": 4096}
-
-def _12_gb(_os, _inputs):
-    return {"cpu": 1, "memory": 12288}
-
-_MEMORY = {1: _1_gb, 4: _4_gb, 12: _12_gb}
 
 def _gencode(target):
     if target.startswith("compute_"):
@@ -50,7 +39,7 @@ def _compile(ctx, toolchain, context, source, targets):
         env = {"PATH": "/nonexistent"},
         mnemonic = "CudaCompile",
         progress_message = "Compiling %s for %s" % (name, " ".join(targets)),
-        resource_set = _MEMORY[ctx.attr.memory_gb],
+        resource_set = MEMORY[ctx.attr.memory_gb],
         execution_requirements = {"resources:memory:%d" % (1024 * ctx.attr.memory_gb): ""},
         toolchain = _CC_TOOLCHAIN,
     )
@@ -89,7 +78,7 @@ cuda_library = rule(
         "deps": attr.label_list(doc = "cc targets.", providers = [CcInfo]),
         "gpu_code": attr.string_list(doc = "Such as `sm_90a` or `compute_80` (PTX), in place of the setting's."),
         "hdrs": attr.label_list(doc = "Also for the targets that depend on this one.", allow_files = True),
-        "memory_gb": attr.int(default = 1, values = _MEMORY.keys(), doc = "What one compile may take: 1, 4 or 12."),
+        "memory_gb": attr.int(default = 1, values = MEMORY.keys(), doc = "What one compile may take: 1, 4 or 12."),
         "runtime": attr.label(default = declared("@enginekiln_cuda//:runtime"), providers = [CcInfo], doc = "The CUDA runtime to link."),
         "srcs": attr.label_list(doc = "`.cu` files and their own headers.", allow_files = [".cu", ".cuh", ".h"]),
         "_arch": attr.label(default = "//rules:cuda_arch"),

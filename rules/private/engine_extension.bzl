@@ -1,5 +1,6 @@
 """One of vLLM's extension modules: an action for each source, and one that links them."""
 
+load(":memory.bzl", "MEMORY")
 load(":providers.bzl", "ExtensionInfo", "ExtensionsInfo")
 load(":recipe.bzl", "RECIPE_ATTRS", "compile_recipe")
 load(":run_action.bzl", "ACTION_ATTRS", "holds_a_library", "run_action")
@@ -24,14 +25,6 @@ header_set = rule(
     },
 )
 
-def _4_gb(_os, _inputs):
-    return {"cpu": 1, "memory": 4096}
-
-def _12_gb(_os, _inputs):
-    return {"cpu": 1, "memory": 12288}
-
-_MEMORY = {4: _4_gb, 12: _12_gb}
-
 def _extension_object_impl(ctx):
     out = ctx.actions.declare_file(ctx.label.name + ".o")
     compile_recipe(
@@ -41,7 +34,7 @@ def _extension_object_impl(ctx):
         out,
         mnemonic = "CudaCompile",
         progress_message = "Compiling %s for %s" % (ctx.attr.source.replace("%", ""), ctx.attr.arch),
-        resource_set = _MEMORY[ctx.attr.memory_gb],
+        resource_set = MEMORY[ctx.attr.memory_gb],
         execution_requirements = {"resources:memory:%d" % (1024 * ctx.attr.memory_gb): ""},
     )
     return [DefaultInfo(files = depset([out]))]
@@ -51,7 +44,7 @@ extension_object = rule(
     attrs = ACTION_ATTRS | RECIPE_ATTRS | {
         "arch": attr.string(mandatory = True),
         "headers": attr.label_list(),
-        "memory_gb": attr.int(values = _MEMORY.keys(), mandatory = True),
+        "memory_gb": attr.int(values = [4, 12], mandatory = True),
         "recipe": attr.label(allow_single_file = True, mandatory = True),
         "source": attr.string(mandatory = True),
     },
