@@ -3,10 +3,15 @@
 
 #include "kernels/attention.h"
 #include "kernels/sampler.h"
+#include "kernels/token.h"
 #include "kernels/torch/operands.h"
 
 namespace yue2 {
 namespace {
+
+// The flag has a cache line of its own before the mail.
+constexpr int kFlagWords = 32;
+int64_t token_scratch_words() { return kFlagWords + kMaxRows * sizeof(Mail) / sizeof(int32_t); }
 
 Tensor attend_op(const Tensor& qkv, const Tensor& q_gamma, const Tensor& k_gamma, const Tensor& cos,
                  const Tensor& sin, const Tensor& positions, const Tensor& keys,
@@ -62,6 +67,35 @@ void sample_op(const Tensor& logits, int64_t first_token, int64_t end_index, int
   call.check_launch(sample(s, memory, call.stream()));
 }
 
+Tensor decode_token_op(const Tensor& x, const Tensor& positions, const Tensor& angles,
+                       const Tensor& tiles, const Tensor& gammas, const Tensor& cache, double eps,
+                       const Tensor& scratch, int64_t max_blocks) {
+  const Call call("decode_token", "x", x);
+  Token t;
+  call.width("x", x, {kHidden});
+  t.rows = call.count_rows("x", x, kMaxRows);
+  t.x = call.dense<Bf16>("x", x, x.numel());
+  t.positions = call.dense<int64_t>("positions", positions, t.rows, sizeof(int64_t));
+  t.int8_cache = call.width("cache", cache, {kBf16PageBytes, kInt8PageBytes}) == kInt8PageBytes;
+  call.require(cache.dim() == 5 && cache.numel() > 0 && cache.size(0) == t.rows &&
+                   cache.size(1) <= 1024 && cache.size(2) == kKvHeads && cache.size(3) <= 1 << 16 &&
+                   cache.size(3) * kPagePositions % kCapacityStep == 0,
+               "cache", "have shape [rows, layers, 8, a multiple of 4 pages, bytes]", cache);
+  t.layers = cache.size(1);
+  t.capacity = cache.size(3) * kPagePositions;
+  t.cache = call.dense<uint8_t>("cache", cache, cache.numel());
+  t.angles = call.dense<float>("angles", angles, t.capacity * kHeadDim);
+  t.tiles = call.dense<uint8_t>("tiles", tiles, int64_t(t.layers) * kLayerTiles * kTileBytes);
+  t.gammas = call.dense<Bf16>("gammas", gammas, t.layers * kLayerGammas);
+  t.stalled = call.dense<int32_t>("scratch", scratch, token_scratch_words());
+  t.mail = reinterpret_cast<Mail*>(t.stalled + kFlagWords);
+  t.eps = eps;
+  call.require(max_blocks >= 4, "max_blocks", "be at least 4");
+  Tensor result = call.allocate(x.sizes().vec(), t.out);
+  call.check_launch(decode_token(t, std::min<int64_t>(max_blocks, kUnits), call.stream()));
+  return result;
+}
+
 int64_t attention_scratch_floats() { return kAttentionScratchFloats; }
 
 }  // namespace
@@ -75,13 +109,19 @@ STABLE_TORCH_LIBRARY(yue2_decode, m) {
       "sample(Tensor logits, int first_token, int end_index, int end_token, float guidance, "
       "float temperature, int top_k, float top_p, float penalty, int window, int min_tokens, "
       "bool legacy, int seed, Tensor(a!) step, Tensor(b!) history, Tensor(c!) token) -> ()");
+  m.def(
+      "decode_token(Tensor x, Tensor positions, Tensor angles, Tensor tiles, Tensor gammas, "
+      "Tensor(a!) cache, float eps, Tensor(b!) scratch, int max_blocks) -> Tensor");
   m.def("attention_scratch_floats() -> int");
+  m.def("token_scratch_words() -> int");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(yue2_decode, CompositeExplicitAutograd, m) {
   m.impl("attend", TORCH_BOX(&attend_op));
   m.impl("sample", TORCH_BOX(&sample_op));
   m.impl("attention_scratch_floats", TORCH_BOX(&attention_scratch_floats));
+  m.impl("decode_token", TORCH_BOX(&decode_token_op));
+  m.impl("token_scratch_words", TORCH_BOX(&token_scratch_words));
 }
 
 }  // namespace yue2

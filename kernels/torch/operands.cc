@@ -69,7 +69,7 @@ QkvDecode qkv_operands(const Call& call, const Tensor& qkv, const Tensor& q_gamm
                        int64_t num_heads, double eps) {
   QkvDecode step = {};
   call.require(qkv.dim() == 3 && qkv.size(1) == 1, "qkv", "have shape [B, 1, width]", qkv);
-  step.batch = call.count_rows("qkv", qkv, 1024);
+  step.batch = call.count_rows("qkv", qkv, 1 << 15);
   call.require(keys.dim() == 4 && keys.size(0) == step.batch && keys.size(3) == kHeadDim &&
                    keys.numel() > 0 && keys.size(1) <= 1 << 24 && keys.size(2) <= 1024,
                "keys", "have shape [B, capacity, kv heads, 128]", keys);

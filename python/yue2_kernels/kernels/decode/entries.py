@@ -1,16 +1,17 @@
-"""The attention and the sampler of the graph decoder."""
+"""The decoders' attention and sampler, and the persistent kernel of a W4A8 token."""
 
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-__all__ = ["attend", "attention_scratch", "sample"]
+__all__ = ["attend", "attention_scratch", "decode_token", "sample", "token_scratch"]
 
 _ops = torch.ops.yue2_decode
 if not hasattr(_ops, "attend"):
     torch.ops.load_library(str(Path(__file__).with_name("libdecode.so")))
     torch.library.register_fake("yue2_decode::sample", lambda *_: None)
+    torch.library.register_fake("yue2_decode::decode_token", lambda x, *_: torch.empty_like(x))
     torch.library.register_fake(
         "yue2_decode::attend", lambda qkv, *rest: qkv.new_empty((qkv.shape[0], 1, rest[7] * 128))
     )
@@ -38,6 +39,30 @@ def attend(
     """`qkv_decode`, then attention over each row's cache up to its position."""
     cache = (positions, keys, values)
     return _ops.attend(qkv, q_gamma, k_gamma, cos, sin, *cache, num_heads, eps, scratch)
+
+
+def token_scratch(device: torch.device | str) -> Tensor:
+    """Working memory for `decode_token`, for calls on one stream with one number of rows."""
+    return torch.zeros(_ops.token_scratch_words(), dtype=torch.int32, device=device)
+
+
+def decode_token(
+    x: Tensor,
+    positions: Tensor,
+    angles: Tensor,
+    tiles: Tensor,
+    gammas: Tensor,
+    cache: Tensor,
+    eps: float,
+    scratch: Tensor,
+    max_blocks: int = 128,
+) -> Tensor:
+    """Take each row's embedding through every layer, and store its keys and values.
+
+    kernels/token.h gives the shapes. A row whose position is outside the cache stores nothing.
+    If a block gives up waiting for the others, `scratch[0]` is set and the result is NaN.
+    """
+    return _ops.decode_token(x, positions, angles, tiles, gammas, cache, eps, scratch, max_blocks)
 
 
 def sample(

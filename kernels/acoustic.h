@@ -1,0 +1,32 @@
+// The kernels of the stages after the tokens, which work on thousands of rows.
+#pragma once
+
+#include "kernels/types.h"
+
+namespace yue2 {
+
+struct Fp8Rows {
+  EvenRows x;
+  int rows, width;    // The result's width: 2048 or 6144.
+  const Bf16* gamma;  // If set, the input is x's RMS norm.
+  float eps;
+  bool swiglu;      // x holds gate and up, and the input is their SwiGLU.
+  uint8_t* values;  // E4M3.
+  float* scales;    // One a row.
+};
+
+cudaError_t quantize_fp8(const Fp8Rows& rows, cudaStream_t stream);
+
+// x += bias + residual, in place, and out = x + gain * sin(alpha * x)^2.
+struct Snake {
+  float* x;               // [count / channels, channels]
+  const float* residual;  // Null, or as x.
+  const float *bias, *alpha, *gain;
+  int64_t count;
+  int channels;  // A multiple of four.
+  float* out;
+};
+
+cudaError_t snake(const Snake& snake, cudaStream_t stream);
+
+}  // namespace yue2

@@ -1,0 +1,58 @@
+// Every layer of one token in one persistent kernel, on W4A8 weights.
+#pragma once
+
+#include "kernels/types.h"
+
+namespace yue2 {
+
+constexpr int kHidden = 2048;
+constexpr int kIntermediate = 6144;
+constexpr int kKvHeads = 8;
+
+// A tile is 16 weight rows by 2048 columns: 4-bit codes, then a scale for each 128 of a row.
+constexpr int kTileCodeBytes = 16 * kHidden / 2;
+constexpr int kTileBytes = kTileCodeBytes + 16 * (kHidden / 128) * 2;
+// A layer's tiles: q, k, v, o, gate, up and down, whose rows are three tiles wide.
+constexpr int kLayerTiles = 1536;
+// A layer's norm weights: before attention, before the MLP, of q, and of k.
+constexpr int kLayerGammas = 2 * kHidden + 2 * kHeadDim;
+
+// A page is 16 positions of one KV head: keys, values and, in INT8, their largest magnitudes.
+constexpr int kPagePositions = 16;
+constexpr int kBf16PageBytes = 2 * kPagePositions * kHeadDim * 2;
+constexpr int kInt8PageBytes = 2 * kPagePositions * (kHeadDim + 4);
+constexpr int kCapacityStep = 64;
+
+// Each KV head's positions are dealt out to this many splits, on any GPU and in any batch.
+constexpr int kSplits = 16;
+constexpr int kUnits = kKvHeads * kSplits;
+
+// What the blocks tell each other about one row, two BF16 values a word.
+struct Mail {
+  uint32_t layer_input[kHidden / 2];
+  uint32_t qkv[2 * kHidden / 2];
+  uint32_t shares[kUnits][kSplits][8][2];  // Outputs, and the logarithm of their weight.
+  uint32_t attended[kHidden / 2];
+  uint32_t mlp_input[kHidden / 2];
+  uint32_t gated[kIntermediate / 2];
+};
+
+struct Token {
+  const Bf16* x;             // [rows, 2048]
+  const int64_t* positions;  // [rows]. A row whose position is outside the cache is idle.
+  const float* angles;       // Cosines, then sines: [2, capacity, 64].
+  const uint8_t* tiles;      // [layers, kLayerTiles, kTileBytes]
+  const Bf16* gammas;        // [layers, kLayerGammas]
+  uint8_t* cache;            // [rows, layers, kKvHeads, pages, page bytes], finite throughout.
+  Mail* mail;                // [kMaxRows]. Zeros at first, and then for this many rows alone.
+  int32_t* stalled;          // Set if a block gave up waiting. `out` is NaN from then on.
+  Bf16* out;                 // [rows, 2048]
+  int rows, layers, capacity;
+  bool int8_cache;
+  float eps;
+};
+
+// The result's bits depend neither on the other rows nor on `max_blocks`.
+cudaError_t decode_token(const Token& token, int max_blocks, cudaStream_t stream);
+
+}  // namespace yue2
