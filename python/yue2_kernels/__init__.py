@@ -10,7 +10,14 @@ from yue2_kernels.heads import (
     use_w8a8_head_kernel,
 )
 from yue2_kernels.int8_rows import install_int8_embed
-from yue2_kernels.loading import decode_kernel, fused_kernel, kernel, kernel_dir, rms_kernel
+from yue2_kernels.loading import (
+    acoustic_kernel,
+    decode_kernel,
+    fused_kernel,
+    kernel,
+    kernel_dir,
+    rms_kernel,
+)
 from yue2_kernels.modes import MODES, AppliedFlags, apply_mode
 from yue2_kernels.nar import install_nar_compile
 from yue2_kernels.pipeline import accelerate, quantize_model
@@ -36,6 +43,8 @@ from yue2_kernels.projections import (
     rms_project_add,
     rms_project_fused,
 )
+from yue2_kernels.saving import save_quantized
+from yue2_kernels.songs import generate_songs
 from yue2_kernels.vocabulary import ABC_END, CODEC_OFFSET, CODEC_SIZE, EOD, MUSIC_END
 
 __all__ = [
@@ -49,10 +58,12 @@ __all__ = [
     "AppliedFlags",
     "GraphDecoder",
     "accelerate",
+    "acoustic_kernel",
     "apply_mode",
     "decode_kernel",
     "down_project",
     "fused_kernel",
+    "generate_songs",
     "generate_tokens",
     "head_forward",
     "install",
@@ -80,5 +91,6 @@ __all__ = [
     "rms_project2",
     "rms_project_add",
     "rms_project_fused",
+    "save_quantized",
     "use_w8a8_head_kernel",
 ]

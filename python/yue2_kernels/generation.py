@@ -1,70 +1,87 @@
 """Generates a phase's tokens with sampling inside the graph, so the host need not keep up."""
 
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from yue2_kernels import heads
-from yue2_kernels.decoder import GraphDecoder
+from yue2_kernels.caches import HandOff
+from yue2_kernels.decoder import Decoder
 from yue2_kernels.loading import decode_kernel
 from yue2_kernels.state import Module, state_of
-from yue2_kernels.vocabulary import find_phase
+from yue2_kernels.vocabulary import MUSIC_END, find_phase
 
 # With lookahead, two batches are queued, so at most 15 tokens are computed past the end.
 _BATCH, _QUEUED_BATCHES = 8, 2
+# A position that stays negative however many steps follow.
+_IDLE = -(2**40)
+
+Generated = tuple[list[int], dict[str, object], bool]
 
 
-class SamplingDecoder(GraphDecoder):
-    """Feeds each sampled token back on the GPU. `sampling` is public YuE2's `Sampling`."""
+@dataclass
+class Job:
+    """One song's part in a phase. The fields are the arguments of public YuE2's function."""
+
+    prefix: Sequence[int]
+    sampling: Module
+    seed: int
+    negative: Sequence[int] | None = None
+    cfg_scale: float = 1.0
+    legacy_off: bool = False
+    cancelled: Callable[[], bool] | None = None
+    on_token: Callable[[str, int], object] | None = None
+
+    @property
+    def prefixes(self) -> list[Sequence[int]]:
+        if self.cfg_scale == 1:
+            return [self.prefix]
+        if self.negative is None:
+            raise ValueError("guidance needs a negative prefix; pass one, or a cfg_scale of 1")
+        return [self.prefix, self.negative]
+
+
+class SamplingDecoder(Decoder):
+    """Feeds each song's sampled token back on the GPU."""
 
     def __init__(
-        self,
-        model: Module,
-        prefixes: Sequence[Sequence[int]],
-        sampling: Module,
-        seed: int,
-        phase: str,
-        cfg_scale: float = 1.0,
-        legacy_off: bool = False,
-        capture: bool = True,
+        self, model: Module, jobs: Sequence[Job], phase: str, capture: bool = True
     ) -> None:
-        self._subset = subset = find_phase(phase)
-        super().__init__(model, prefixes, sampling.max_tokens, capture=capture, phase=phase)
-        self._count = torch.zeros_like(self.token)
-        self._history = self.token.new_zeros(self.max_tokens)
-        self._rules = {
-            "first_token": subset.spans[0].start,
-            "end_index": subset.end_index,
-            "end_token": subset.end_token,
-            "guidance": cfg_scale,
-            "temperature": sampling.temperature,
-            "top_k": sampling.top_k,
-            "top_p": sampling.top_p,
-            "penalty": sampling.repetition_penalty,
-            "window": sampling.penalty_window,
-            "min_tokens": sampling.min_tokens,
-            "legacy": legacy_off,
-            "seed": seed % 2**63,
-        }
+        self._subset, self._jobs = find_phase(phase), jobs
+        super().__init__(model, [(job.prefixes, job.sampling.max_tokens) for job in jobs], capture)
+        starts = itertools.accumulate((len(job.prefixes) for job in jobs), initial=0)
+        self._rows = [slice(*pair) for pair in itertools.pairwise(starts)]
+        self._counts = torch.zeros_like(self.token)
+        self._history = self.token.new_zeros(len(jobs), self.max_tokens)
+        self._side_streams = [torch.cuda.Stream(self.device) for _ in jobs[1:]]
 
     @torch.inference_mode()
     def start(self) -> None:
-        """Read the prefixes, and draw the first token."""
+        """Read the prefixes, and draw the first tokens."""
         self._draw(self._subset.select(self._read_prefixes()))
-        if self.capture and self.max_tokens > 1:
-            self._record(self._next_token, [self._count])
+        self._record(self._next_token, [self._counts])
 
     @torch.inference_mode()
     def advance(self) -> None:
         """Queue one more token."""
         self._check_budget()
+        for song, job in enumerate(self._jobs):
+            if self.steps + 1 == job.sampling.max_tokens:
+                self.retire(song)
         self._advance(self._next_token)
 
-    def tokens(self, lookahead: bool) -> Iterator[int]:
-        """All tokens up to `max_tokens`. The caller stops at the end token."""
+    @torch.inference_mode()
+    def retire(self, song: int) -> None:
+        """From the next queued step on, the song's rows leave the cache alone."""
+        self.positions[self._rows[song]].fill_(_IDLE)
+
+    def tokens(self, lookahead: bool) -> Iterator[list[int]]:
+        """Each step's token for every song, up to the highest limit. The caller stops earlier."""
         batch, depth = (_BATCH, _QUEUED_BATCHES) if lookahead else (1, 1)
         arriving: deque[tuple[Tensor, torch.cuda.Event]] = deque()
         requested = 0
@@ -73,19 +90,131 @@ class SamplingDecoder(GraphDecoder):
                 stop = min(requested + batch, self.max_tokens) if requested else 1
                 while self.steps + 1 < stop:
                     self.advance()
-                copy = self._history[requested:stop].to("cpu", non_blocking=True)
+                copy = self._history[:, requested:stop].contiguous().to("cpu", non_blocking=True)
                 arriving.append((copy, torch.cuda.current_stream(self.device).record_event()))
                 requested = stop
             copy, event = arriving.popleft()
             event.synchronize()
-            yield from copy.tolist()
+            yield from copy.T.tolist()
+
+    def failure(self, count: int) -> Exception:
+        """Why there is no token after `count` of them."""
+        if self._pass.stalled():
+            return RuntimeError(
+                "the decoder's blocks waited for each other for seconds and gave up; "
+                "try again, or use a W4A4 mode such as 'fast'"
+            )
+        return FloatingPointError(
+            f"the model gave no finite logit at {self._subset.name} token {count}"
+        )
+
+    @torch.inference_mode()
+    def hand_off(self, songs: Sequence[Sequence[int]]) -> list[HandOff]:
+        """Complete each song's cache with its last token and MUSIC_END, as the NAR stage reads."""
+        wholes = [[*job.prefix, *s, MUSIC_END] for job, s in zip(self._jobs, songs, strict=True)]
+        for back in (2, 1):
+            for song, whole in enumerate(wholes):
+                self.token[song].fill_(whole[-back])
+                self.positions[self._rows[song]].fill_(len(whole) - back)
+            self._hidden()
+        pairs = zip(wholes, self._rows, strict=True)
+        return [HandOff(whole, self.cache, rows.start) for whole, rows in pairs]
 
     def _draw(self, logits: Tensor) -> None:
-        decode_kernel().sample(logits, self._count, self._history, self.token, **self._rules)
+        """A sampler fills little of the GPU, so the songs' samplers run side by side."""
+        main = torch.cuda.current_stream(self.device)
+        for song, stream in enumerate(self._side_streams, 1):
+            stream.wait_stream(main)
+            with torch.cuda.stream(stream):
+                self._sample(song, logits)
+        self._sample(0, logits)
+        for stream in self._side_streams:
+            main.wait_stream(stream)
+
+    def _sample(self, song: int, logits: Tensor) -> None:
+        subset, job = self._subset, self._jobs[song]
+        decode_kernel().sample(
+            logits[self._rows[song]],
+            self._counts[song : song + 1],
+            self._history[song],
+            self.token[song : song + 1],
+            first_token=subset.spans[0].start,
+            end_index=subset.end_index,
+            end_token=subset.end_token,
+            guidance=job.cfg_scale,
+            temperature=job.sampling.temperature,
+            top_k=job.sampling.top_k,
+            top_p=job.sampling.top_p,
+            penalty=job.sampling.repetition_penalty,
+            window=job.sampling.penalty_window,
+            min_tokens=job.sampling.min_tokens,
+            legacy=job.legacy_off,
+            seed=job.seed % 2**63,
+        )
 
     def _next_token(self) -> None:
         self._draw(heads.phase_logits(self.model.lm_head, self._hidden(), self._subset))
         self.positions += 1
+
+
+def generate(
+    model: Module, jobs: Sequence[Job], phase: str, capture: bool, hand_off: bool = False
+) -> list[Generated]:
+    """One phase of several songs at once. `hand_off` leaves their cache in the model's state."""
+
+    def check_cancelled() -> None:
+        if any(job.cancelled and job.cancelled() for job in jobs):
+            raise InterruptedError(f"Cancelled during {phase}")
+
+    check_cancelled()
+    start, end_token = time.perf_counter(), find_phase(phase).end_token
+    decoder = SamplingDecoder(model, jobs, phase, capture)
+    histories: list[list[int]] = [[] for _ in jobs]
+    ended: dict[int, bool] = {}  # For each finished song, whether it gave the end token.
+    first_token_seconds = 0.0
+    try:
+        decoder.start()
+        torch.cuda.synchronize(decoder.device)
+        prefill_seconds = time.perf_counter() - start
+        for tokens in decoder.tokens("lookahead" in state_of(model).flags):
+            check_cancelled()
+            first_token_seconds = first_token_seconds or time.perf_counter() - start
+            for song, (job, token, history) in enumerate(zip(jobs, tokens, histories, strict=True)):
+                if song in ended:
+                    continue
+                if token < 0:
+                    raise decoder.failure(len(history))
+                if job.on_token:
+                    job.on_token(phase, token)
+                if token != end_token:
+                    history.append(token)
+                if token == end_token or len(history) == job.sampling.max_tokens:
+                    ended[song] = token == end_token
+                    decoder.retire(song)
+            if len(ended) == len(jobs):
+                break
+        if hand_off:
+            state_of(model).hand_offs = decoder.hand_off(histories)
+    finally:
+        decoder.close()
+    seconds = time.perf_counter() - start
+    results: list[Generated] = []
+    for song, (job, history) in enumerate(zip(jobs, histories, strict=True)):
+        count = len(history) + ended[song]
+        timing: dict[str, object] = {
+            "seconds": seconds,
+            "prefill_seconds": prefill_seconds,
+            "ttft_seconds": first_token_seconds,
+            "output_tokens": count,
+            "content_tokens": len(history),
+            "output_tps": count / seconds,
+            "prefix_tokens": len(job.prefix),
+            "cfg_branches": len(job.prefixes),
+            "execution": "cuda_graph" if capture else "eager",
+            "attention": decoder.attention_backend,
+        }
+        results.append((history, timing, not ended[song]))
+    return results
 
 
 def generate_tokens(
@@ -102,52 +231,5 @@ def generate_tokens(
     use_cuda_graph: bool = True,
 ) -> tuple[list[int], dict[str, object], bool]:
     """As public YuE2's function: the tokens before the end, timings, and whether it was cut."""
-    prefixes = [prefix]
-    if cfg_scale != 1:
-        if negative is None:
-            raise ValueError("guidance needs a negative prefix; pass one, or a cfg_scale of 1")
-        prefixes.append(negative)
-
-    def check_cancelled() -> None:
-        if cancelled and cancelled():
-            raise InterruptedError(f"Cancelled during {phase}")
-
-    check_cancelled()
-    start = time.perf_counter()
-    decoder = SamplingDecoder(
-        model, prefixes, sampling, seed, phase, cfg_scale, legacy_off, use_cuda_graph
-    )
-    history: list[int] = []
-    ended, first_token_seconds = False, 0.0
-    try:
-        decoder.start()
-        torch.cuda.synchronize(decoder.device)
-        prefill_seconds = time.perf_counter() - start
-        for token in decoder.tokens(state_of(model).lookahead):
-            check_cancelled()
-            if token < 0:
-                raise FloatingPointError(
-                    f"the model gave no finite logit at {phase} token {len(history)}"
-                )
-            first_token_seconds = first_token_seconds or time.perf_counter() - start
-            if on_token:
-                on_token(phase, token)
-            if ended := token == find_phase(phase).end_token:
-                break
-            history.append(token)
-    finally:
-        decoder.close()
-    seconds, count = time.perf_counter() - start, len(history) + ended
-    timing: dict[str, object] = {
-        "seconds": seconds,
-        "prefill_seconds": prefill_seconds,
-        "ttft_seconds": first_token_seconds,
-        "output_tokens": count,
-        "content_tokens": len(history),
-        "output_tps": count / seconds,
-        "prefix_tokens": len(prefix),
-        "cfg_branches": len(prefixes),
-        "execution": "cuda_graph" if use_cuda_graph else "eager",
-        "attention": decoder.attention_backend,
-    }
-    return history, timing, not ended
+    job = Job(prefix, sampling, seed, negative, cfg_scale, legacy_off, cancelled, on_token)
+    return generate(model, [job], phase, use_cuda_graph)[0]

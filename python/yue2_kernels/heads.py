@@ -99,7 +99,7 @@ def phase_logits(head: Module, x: Tensor, phase: Phase) -> Tensor:
         return layer(x)
     if kind == "int8":
         return _int8_logits(head, x, head.int8_heads[phase.name])[..., : phase.size]
-    if phase is ABC and not state_of(head).abc_crop:
+    if phase is ABC and "abc_crop" not in state_of(head).flags:
         return phase.select(original(head)(x))
     # cuBLAS is faster on a multiple of eight rows.
     first, stop = phase.spans[0].start, phase.spans[-1].stop
@@ -119,7 +119,8 @@ def _int8_logits(head: Module, x: Tensor, weight: Int8Rows) -> Tensor:
 
 def full_logits(head: Module, x: Tensor, phase: Phase | None) -> Tensor:
     """Logits as wide as the vocabulary. What is not computed is 0, as guidance subtracts them."""
-    if not converted(head) and (phase is None or (phase is ABC and not state_of(head).abc_crop)):
+    whole = phase is None or (phase is ABC and "abc_crop" not in state_of(head).flags)
+    if whole and not converted(head):
         return original(head)(x)
     full = x.new_zeros(*x.shape[:-1], head.out_features)
     for subset in (phase,) if phase else PHASES:

@@ -25,7 +25,8 @@ class Int8Rows(nn.Module):
         values = parts[0].new_zeros((rows + -rows % 8, parts[0].shape[1]), dtype=torch.int8)
         scales = values.new_ones(len(values), dtype=torch.float32)
         at = 0
-        for chunk in (chunk for part in parts for chunk in part.detach().split(_BUILD_ROWS)):
+        chunks = (chunk for part in parts for chunk in part.detach().split(_BUILD_ROWS))
+        for chunk in () if values.is_meta else chunks:
             span = slice(at, at := at + len(chunk))
             values[span], scales[span] = reference.quantize_rows_int8(chunk)
         self.register_buffer("values", values)

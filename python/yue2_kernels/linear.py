@@ -44,13 +44,19 @@ def is_w4a4(layer: Module) -> bool:
     )
 
 
+def projections_of(attention: Module, mlp: Module) -> list[tuple[Module, str]]:
+    """A layer's seven projections, as their parents and names."""
+    parts = (attention, ("q", "k", "v", "o")), (mlp, ("gate", "up", "down"))
+    return [(parent, f"{name}_proj") for parent, names in parts for name in names]
+
+
 def int_mm(activations: Tensor, weights: Tensor) -> Tensor:
     """INT8 rows times INT8 rows. On CUDA, torch needs the first padded to 32."""
     rows = len(activations)
     return torch._int_mm(F.pad(activations, (0, 0, 0, -rows % 32)), weights.t())[:rows]
 
 
-def _joined(tensors: Sequence[Tensor]) -> Tensor:
+def joined(tensors: Sequence[Tensor]) -> Tensor:
     """The parameters as one tensor, at no cost in memory: they become views of it.
 
     Moving the model separates them again, so this is checked on each use and nothing is kept.
@@ -102,13 +108,13 @@ class Linear:
     def weight(self) -> tuple[Tensor, Tensor, Tensor, Tensor, float, float]:
         """The kernels' arguments from `packed_w` to `wsc`."""
         codes = self._constants().codes
-        packed = _joined([layer.packed_weight_indices for layer in self.layers])
-        return packed, _joined([layer.row_norms for layer in self.layers]), *codes
+        packed = joined([layer.packed_weight_indices for layer in self.layers])
+        return packed, joined([layer.row_norms for layer in self.layers]), *codes
 
     def __call__(self, x: Tensor) -> Tensor:
         """The layers' own result, without our kernels."""
         if self._dense and not torch.is_grad_enabled():
-            return F.linear(x, _joined([layer.weight for layer in self.layers]))
+            return F.linear(x, joined([layer.weight for layer in self.layers]))
         return torch.cat([layer(x) for layer in self.layers], -1)
 
     def multiply_many(self, x: Tensor) -> Tensor:

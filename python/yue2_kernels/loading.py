@@ -48,3 +48,7 @@ def fused_kernel() -> ModuleType:
 
 def decode_kernel() -> ModuleType:
     return _load("decode")
+
+
+def acoustic_kernel() -> ModuleType:
+    return _load("acoustic")

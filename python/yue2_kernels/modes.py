@@ -1,40 +1,44 @@
 """Named sets of flags, and which of them take effect on this host."""
 
 import logging
+from collections.abc import Set
+
+import torch
 
 from yue2_kernels import heads, projections, vae
 from yue2_kernels.int8_rows import install_int8_embed
 from yue2_kernels.nar import install_nar_compile
-from yue2_kernels.state import Module, state_of
+from yue2_kernels.nar_weights import convert_nar, nar_format
+from yue2_kernels.public import is_public
+from yue2_kernels.staging import visiting
+from yue2_kernels.state import OWN_NAR, Module, state_of
+from yue2_kernels.support import has_fp8
+from yue2_kernels.tiles import is_tiled
 
 _EXACT = frozenset(
     {"lookahead", "resident", "abc_crop", "vae_compile", "vae_mode=default", "vae_core=256"}
 )
 _HANDOFF = frozenset({"kv_handoff", "lazy_handoff"})
 _FAST = _EXACT | _HANDOFF | {"int8_heads", "w8a8"}
+_W4A8 = frozenset(
+    {"w4a8", "lookahead", "int8_heads", "w8a8", "kv_handoff", "vae_tf32", "vae_core=256"}
+)
 MODES: dict[str, frozenset[str]] = {
     "off": frozenset(),
     "exact": _EXACT,
     "fast": _FAST,
     "lowmem": _FAST | {"int8_embed"},
     "turbo": _EXACT | _HANDOFF | {"w4_heads", "int8_embed"},
+    "w4a8": _W4A8 | {"resident", "nar_graph"},
+    "w4a8_fp8": _W4A8 | {"resident", "nar_graph", "nar_fp8"},
+    "w4a8_small": _W4A8 | {"staged", "lazy_handoff", "int8_kv", "int8_embed", "nar_int8"},
 }
 
-_FORK_ONLY = ("kv_handoff", "lazy_handoff", "nar_graph")
+CONVERSIONS = frozenset({"w4a8", "int8_heads", "w4_heads", "int8_embed", "nar_fp8", "nar_int8"})
 _ROUTE_FLAGS = ("wq_rms", "wq_oproj", "wq_down", "tq_oproj", "epi_add")
-_OTHERS = (
-    "lookahead",
-    "abc_crop",
-    "resident",
-    "vae_compile",
-    "vae_mode",
-    "vae_core",
-    "w8a8",
-    "int8_heads",
-    "w4_heads",
-    "int8_embed",
-    "nar_compile",
-)
+_VAE_FLAGS = ("resident", "vae_compile", "vae_mode", "vae_tf32")
+_OTHERS = ("lookahead", "abc_crop", "vae_core", "w8a8", "int8_kv", "lazy_handoff", "nar_compile")
+_KNOWN = CONVERSIONS | OWN_NAR | {*_ROUTE_FLAGS, *_VAE_FLAGS, *_OTHERS}
 _log = logging.getLogger(__name__)
 
 
@@ -48,39 +52,75 @@ def mode_flags(name: str) -> frozenset[str]:
     if name not in MODES:
         raise ValueError(f"mode must be one of {', '.join(MODES)}, not {name!r}")
     for flag in MODES[name]:
-        if flag.partition("=")[0] not in _FORK_ONLY + _ROUTE_FLAGS + _OTHERS:
+        if flag.partition("=")[0] not in _KNOWN:
             raise ValueError(f"mode {name!r} has the unknown flag {flag!r}")
     return frozenset(MODES[name])
 
 
+def wanted_flags(pipe: Module, name: str) -> frozenset[str]:
+    """The pipeline's own low-memory option adds `staged`, where the NAR stage is ours."""
+    flags = mode_flags(name)
+    return flags | {"staged"} if getattr(pipe, "offload_ar", False) and flags & OWN_NAR else flags
+
+
+def conversions(model: Module) -> set[str]:
+    """The flags whose changes the weights have."""
+    head = heads.converted(model.lm_head)
+    found = {
+        "w4a8" if is_tiled(model) else None,
+        f"{head}_heads" if head else None,
+        "int8_embed" if hasattr(model.model.embed_tokens, "int8_rows") else None,
+        nar_format(model),
+    }
+    return {flag for flag in found if flag}
+
+
+def convert(
+    model: Module, flags: Set[str], device: torch.device | None = None, config: Module = None
+) -> None:
+    """Convert what the flags name, but for the autoregressive layers, one part at a time."""
+    missing = flags - conversions(model)
+    if missing & {"w4_heads", "int8_heads"}:
+        with visiting(model.lm_head, device):
+            if "w4_heads" in missing:
+                heads.install_w4_heads(model, config)
+            if "int8_heads" in missing:
+                heads.install_int8_heads(model)
+    if "int8_embed" in missing:
+        with visiting(model.model.embed_tokens, device):
+            install_int8_embed(model)
+    for kind in sorted(missing & {"nar_fp8", "nar_int8"}):
+        convert_nar(model, kind, device)
+
+
 def apply_mode(pipe: Module, model: Module, name: str, warm: bool = False) -> AppliedFlags:
-    """Switch to a mode. Head and embedding conversions stay when a later mode lacks them.
+    """Switch to a mode. Conversions of weights stay when a later mode lacks them.
 
     Compiling the VAE pays only over several songs, so it needs `warm`.
     """
-    flags = {f for f in mode_flags(name) if warm or not f.startswith(("vae_compile", "vae_mode"))}
+    cold = () if warm else ("vae_compile", "vae_mode")
+    flags = {flag for flag in wanted_flags(pipe, name) if not flag.startswith(cold)}
     reasons = {f: _why_inactive(f.partition("=")[0], flags, pipe, model) for f in sorted(flags)}
     applied = AppliedFlags(flag for flag, reason in reasons.items() if not reason)
     applied.inactive = {flag: reason for flag, reason in reasons.items() if reason}
     on = dict(flag.partition("=")[::2] for flag in applied)
 
-    if "w4_heads" in on:
-        config = (getattr(pipe, "orbit_manifest", None) or {}).get("config")
-        heads.install_w4_heads(model, config)
-    if "int8_heads" in on:
-        heads.install_int8_heads(model)
-    if "int8_embed" in on:
-        install_int8_embed(model)
+    config = (getattr(pipe, "orbit_manifest", None) or {}).get("config")
+    convert(model, on.keys(), getattr(pipe, "device", None), config)
     heads.use_w8a8_head_kernel("w8a8" in on, model)
     state = state_of(model)
-    state.lookahead, state.abc_crop = "lookahead" in on, "abc_crop" in on
+    state.flags, state.hand_offs = frozenset(applied), []
     projections.install_fused_gemv(model, 0)
     projections.install_wq(model, "wq_rms" in on, "wq_oproj" in on, "wq_down" in on)
     projections.install_epi_add(model, "epi_add" in on)
     projections.install_triton_quant(model, ["o_proj"], "tq_oproj" in on)
     install_nar_compile(model, "nar_compile" in on)
     compile_mode = on.get("vae_mode", "default") if "vae_compile" in on else None
-    vae.configure(pipe, "resident" in on, compile_mode, int(on.get("vae_core", 0)))
+    vae.configure(
+        pipe, "resident" in on, compile_mode, "vae_tf32" in on, int(on.get("vae_core", 0))
+    )
+    if request := getattr(pipe, "_yue2_request", None):
+        request.mode, request.warm = name, warm
     for flag, reason in applied.inactive.items():
         _log.info("%s is inactive: %s", flag, reason)
     return applied
@@ -89,31 +129,47 @@ def apply_mode(pipe: Module, model: Module, name: str, warm: bool = False) -> Ap
 def _why_inactive(flag: str, flags: set[str], pipe: Module, model: Module) -> str | None:
     state, head = state_of(model), model.lm_head
     # The model may be parked on the CPU between songs.
-    on_gpu = str(getattr(pipe, "device", head.weight.device)).startswith("cuda")
+    device = torch.device(getattr(pipe, "device", head.weight.device))
+    on_gpu = device.type == "cuda"
     kind = heads.converted(head)
     if heads.has_bf16(head):
         kind = "w4" if "w4_heads" in flags else kind or ("int8" if "int8_heads" in flags else None)
     knows_phase = state.has_decoder or hasattr(head, "_semantic_phase")
+    nar_flags = (*OWN_NAR, "lazy_handoff")
+    nar_kind = nar_format(model) or ("nar_fp8" if "nar_fp8" in flags else "nar_int8")
+    offloads = getattr(pipe, "offload_ar", False)
     obstacles = [
-        (_FORK_ONLY, True, "public YuE2's NAR stage has no such path"),
-        (("lookahead",), not state.has_decoder, "it needs the decoder that `accelerate` installs"),
+        (
+            ("lookahead", *nar_flags),
+            not state.has_decoder,
+            "it needs the decoder that `accelerate` installs",
+        ),
+        (("w4a8", "int8_kv"), not is_tiled(model), "the layers are not W4A8; use `accelerate`"),
+        ((*nar_flags, "vae_tf32"), not is_public(pipe), "the pipeline is not public YuE2's"),
+        (("lazy_handoff",), not flags & OWN_NAR, "the NAR stage is YuE2's own"),
+        (("nar_compile",), bool(flags & OWN_NAR), "our NAR stage has its own fused kernels"),
+        (("nar_fp8", "nar_int8"), flag != nar_kind, "the NAR layers have the other format"),
+        (("nar_fp8",), not (on_gpu and has_fp8(device)), "FP8 needs a GPU of sm89 or later"),
         (("abc_crop",), not knows_phase, "nothing tells the head the phase; use `accelerate`"),
         (("abc_crop",), kind is not None, "converted heads hold only their phase's rows"),
         (("int8_heads", "w8a8"), kind != "int8", "the head is not INT8; reload the model"),
         (("w4_heads",), kind != "w4", "the BF16 head was dropped; reload the model"),
-        (("w8a8", "resident", *_ROUTE_FLAGS), not on_gpu, "the model does not run on a GPU"),
+        (
+            ("w8a8", "resident", "vae_tf32", *nar_flags, *_ROUTE_FLAGS),
+            not on_gpu,
+            "the model does not run on a GPU",
+        ),
+        (("resident",), offloads or "staged" in flags, "offload_ar or `staged` frees the GPU"),
         (_ROUTE_FLAGS, state.profile == "reference", "no profile is installed"),
         (_ROUTE_FLAGS, state.has_decoder, "the decoder has its own route"),
-        (
-            ("resident", "vae_compile", "vae_mode"),
-            not vae.is_public(pipe),
-            "the pipeline has no VAE stage",
-        ),
+        (_VAE_FLAGS, not vae.has_stage(pipe), "the pipeline has no VAE stage"),
+        (("vae_compile", "vae_mode"), "vae_tf32" in flags, "vae_tf32 has its own fused kernels"),
         (("vae_mode",), "vae_compile" not in flags, "the VAE is not compiled"),
         (
             ("vae_core",),
             not hasattr(pipe, "vae_core_frames"),
             "the pipeline has no vae_core_frames",
         ),
+        (("vae_core",), vae.core_frames_chosen(pipe), "you gave the pipeline a vae_core_frames"),
     ]
     return next((reason for names, holds, reason in obstacles if holds and flag in names), None)

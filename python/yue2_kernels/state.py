@@ -1,15 +1,19 @@
 """One model's settings, and how its modules get other methods."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from yue2_kernels.caches import HandOff
+
 # YuE2's and OrbitQuant's classes are known only by their attributes.
 Module = Any
 MAX_ROWS = 8
+# With any of these flags, our NAR stage takes the place of YuE2's.
+OWN_NAR = frozenset({"kv_handoff", "nar_graph", "nar_fp8", "nar_int8", "staged"})
 
 
 @dataclass
@@ -25,9 +29,9 @@ class State:
     epi_add: bool = False
     nar_compile: bool = False
     w8a8: bool | None = None  # None follows the process's default.
-    abc_crop: bool = False
-    lookahead: bool = False
+    flags: frozenset[str] = frozenset()  # Those of the mode that took effect.
     has_decoder: bool = False
+    hand_offs: list[HandOff] = field(default_factory=list)  # Waiting for the NAR stage.
     # The norms of the running layer whose work the next projection takes over.
     deferring: tuple[Module, ...] = ()
 

@@ -6,6 +6,7 @@ from torch import nn
 from yue2_kernels.loading import kernel
 from yue2_kernels.profiles import groups
 from yue2_kernels.state import Module
+from yue2_kernels.tiles import is_tiled
 from yue2_kernels.vocabulary import SEMANTIC
 
 _SHAPE = {
@@ -17,13 +18,30 @@ _SHAPE = {
 }
 
 
-def check_device(device: torch.device) -> None:
+def has_fp8(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def check_device(device: torch.device, fp8: bool = False) -> None:
     if device.type != "cuda":
         raise ValueError(f"yue2_kernels needs an NVIDIA GPU, and the model runs on {device}")
     try:
         kernel().swiglu(torch.zeros(16, dtype=torch.bfloat16, device=device))
     except RuntimeError as error:
         raise ValueError(f"yue2_kernels cannot run on {device}: {error}") from None
+    if fp8 and not has_fp8(device):
+        raise ValueError(f"FP8 needs a GPU of sm89 or later, unlike {device}; use mode 'w4a8'")
+
+
+def check_format(model: Module, w4a8: bool) -> None:
+    """Each format is made from BF16 weights, and not from the other."""
+    dense = isinstance(model.model.layers[0].self_attn.q_proj, nn.Linear)
+    if not dense and w4a8 != is_tiled(model):
+        held, wanted = ("W4A4", "W4A8") if w4a8 else ("W4A8", "W4A4")
+        raise ValueError(
+            f"the model is {held}, and {wanted} is made from BF16; "
+            "load the BF16 model again, as after pipe.close()"
+        )
 
 
 def check_model(model: Module, device: torch.device, *, quantized: bool) -> None:
@@ -37,7 +55,7 @@ def check_model(model: Module, device: torch.device, *, quantized: bool) -> None
         raise ValueError(f"the model is {dtype}; load it as torch.bfloat16")
     if model.training:
         raise ValueError("the model is in training mode; call model.eval()")
-    for index, layer in enumerate(model.model.layers):
+    for index, layer in enumerate(() if is_tiled(model) else model.model.layers):
         for group in groups(layer):
             dense = all(
                 isinstance(x, nn.Linear) and x.bias is None and x.weight.dtype == dtype

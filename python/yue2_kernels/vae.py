@@ -1,40 +1,102 @@
-"""The pipeline's last stage: its tile size, compiling it, and keeping the model on the GPU."""
+"""The pipeline's last stage: its tile size, its decoder, and where the model is meanwhile."""
 
+import copy
 from typing import NamedTuple
 
+import torch
+
+from yue2_kernels.public import public_module
+from yue2_kernels.staging import is_staged, keep_only
 from yue2_kernels.state import Module, original, override
+from yue2_kernels.vae_decoder import FusedDecoder, can_fuse
+
+_HALO_FRAMES = 16
 
 
 class _Settings(NamedTuple):
     resident: bool
     compile_mode: str | None
+    fused: bool
+    core_frames: int  # What a mode set, or 0.
     own_core_frames: int | None  # What to restore when a mode sets none.
 
 
-def is_public(pipe: Module) -> bool:
+def has_stage(pipe: Module) -> bool:
     return all(hasattr(pipe, name) for name in ("decode", "_vae", "_model"))
 
 
-def configure(pipe: Module, resident: bool, compile_mode: str | None, core_frames: int) -> None:
-    before: _Settings | None = getattr(pipe, "_yue2_vae", None)
-    if not (before or resident or compile_mode or core_frames):
+def _own_core_frames(pipe: Module) -> int | None:
+    current, before = getattr(pipe, "vae_core_frames", None), getattr(pipe, "_yue2_vae", None)
+    return before.own_core_frames if before and current == before.core_frames else current
+
+
+def core_frames_chosen(pipe: Module) -> bool:
+    """Whether the user gave a tile size other than the one that the pipeline picks itself."""
+    automatic = 512 if getattr(pipe, "memory_budget_gib", 24) <= 12 else 1024
+    return _own_core_frames(pipe) not in (None, automatic)
+
+
+def configure(
+    pipe: Module, resident: bool, compile_mode: str | None, fused: bool, core_frames: int
+) -> None:
+    if not (hasattr(pipe, "_yue2_vae") or resident or compile_mode or fused or core_frames):
         return
-    own = before.own_core_frames if before else getattr(pipe, "vae_core_frames", None)
-    pipe._yue2_vae = _Settings(resident, compile_mode, own)
+    own = _own_core_frames(pipe)
+    pipe._yue2_vae = _Settings(resident, compile_mode, fused, core_frames, own)
     if own is not None:
         pipe.vae_core_frames = core_frames or own
-    if resident or compile_mode:
+    if has_stage(pipe):
         override(pipe, decode=_decode, _vae=_VAE)
 
 
-def _decode(pipe: Module, *args: object, **kwargs: object) -> object:
-    model = pipe._model
-    if pipe._yue2_vae.resident:
+def _decode(pipe: Module, latents: Module, **options: object) -> object:
+    model, settings = pipe._model, pipe._yue2_vae
+    resident = settings.resident and not getattr(pipe, "offload_ar", False)
+    if staged := model is not None and is_staged(pipe, model):
+        keep_only(model, "vae", pipe.device)
+    if resident or staged:
         pipe._model = None  # `decode` moves the model that it finds to the CPU.
     try:
-        return original(pipe, "decode")(*args, **kwargs)
+        # Another VAE, the untiled decoder and other shapes are left to the pipeline.
+        usual = not any(options.values()) and getattr(latents, "shape", ())[1:] == (64,)
+        if settings.fused and usual and can_fuse(_loaded_vae(pipe)):
+            return _decode_fused(pipe, latents, keep=resident)
+        return original(pipe, "decode")(latents, **options)
     finally:
         pipe._model = model
+
+
+def _loaded_vae(pipe: Module) -> Module:
+    if pipe._vae is None:
+        with pipe._status("Loading audio decoder"):
+            pipe._vae = public_module(pipe, "modeling_vae").YuE2VAE.from_pretrained(
+                pipe.vae_dir, decoder_only=True, device="cpu", local_files_only=True
+            )
+    return pipe._vae
+
+
+@torch.inference_mode()
+def _decode_fused(pipe: Module, latents: Module, keep: bool) -> object:
+    """YuE2's own tiling, around our decoder. The song stays on the GPU until it is whole."""
+    torch.cuda.empty_cache()  # The NAR stage's blocks are too small to be used again here.
+    vae = pipe._vae
+    tiler = copy.copy(vae)
+    tiler.decode = vae.__dict__.pop("_yue2_fused", None) or FusedDecoder(vae.decoder, pipe.device)
+    if keep:
+        vae.__dict__["_yue2_fused"] = tiler.decode
+    frames = torch.as_tensor(latents, dtype=torch.float32).T[None]
+    tiles = -(-frames.shape[-1] // pipe.vae_core_frames)
+    with pipe._status("Decoding audio", total=tiles, unit="chunks") as status:
+        audio = tiler.decode_tiled(
+            frames,
+            core_frames=pipe.vae_core_frames,
+            halo_frames=_HALO_FRAMES,
+            output_device=pipe.device,
+            on_progress=lambda done, total: status.update(done, total=total),
+        )
+        if not audio.isfinite().all():
+            raise ValueError("the VAE gave samples that are not finite; check the latents")
+        return audio[0].clamp_(-1, 1).T.contiguous().cpu().numpy()
 
 
 def _get_vae(pipe: Module) -> Module:

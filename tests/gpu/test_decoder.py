@@ -4,23 +4,23 @@ import gc
 
 import pytest
 import torch
-import yue2_model
-from support.yue2 import Pipeline, relative_error
-from yue2_model import Sampling
+from support.yue2 import pipeline, relative_error
+from yue2 import protocol
 
 import yue2_kernels as yk
 from yue2_kernels.vocabulary import find_phase
 
 PREFIX, NEGATIVE = list(range(100, 140)), [5, 6, 7]
+Sampling = functools.partial(protocol.Sampling, min_tokens=0)
 
 
-def load():
-    return yue2_model.random_model(yue2_model.Config(num_hidden_layers=2), "cuda")
+def requested():
+    return torch.cuda.memory_stats()["requested_bytes.all.current"]
 
 
 @functools.cache
 def accelerated(mode):
-    pipe = Pipeline(load, "cuda")
+    pipe = pipeline()
     yk.accelerate(pipe, mode)
     return pipe
 
@@ -31,26 +31,26 @@ def song(pipe, seed=1, **options):
     return abc[0], pipe._generate(PREFIX, Sampling(max_tokens=30), seed, "semantic", **guided)[0]
 
 
-@pytest.mark.parametrize("mode", ["exact", "fast", "turbo"])
+@pytest.mark.parametrize("mode", ["exact", "fast", "turbo", "w4a8", "w4a8_small"])
 @pytest.mark.parametrize("phase", [None, "abc", "semantic"])
 def test_steps_match_the_models_own_forward(mode, phase):
     model, forced = accelerated(mode)._load_model(), [9, 151900, 3, 4, 5]
     graphed, eager = (
         yk.GraphDecoder(model, [PREFIX, NEGATIVE], 6, capture=c, phase=phase) for c in (True, False)
     )
-    assert torch.equal(graphed.prefill(), eager.prefill())
+    first = graphed.prefill()
+    assert torch.equal(first, eager.prefill())
     for token in forced:
         logits = graphed.step(token)
         assert torch.equal(logits, eager.step(torch.tensor([[token]], device="cuda")))
     subset = find_phase(phase or "semantic")
     for row, prefix in enumerate((PREFIX, NEGATIVE)):
-        expected = model(torch.tensor([prefix + forced], device="cuda"), logits_to_keep=1).logits[
-            0, 0
-        ]
+        own = model(torch.tensor([prefix + forced], device="cuda"), logits_to_keep=6).logits[0]
         # A differently rounded value flips 4-bit indices in every later linear, and in a W4 head.
-        assert relative_error(subset.select(logits[row]), subset.select(expected)) < (
-            0.15 if mode == "turbo" else 0.08
-        )
+        for found, expected in ((first[row], own[0]), (logits[row], own[-1])):
+            assert relative_error(subset.select(found), subset.select(expected)) < (
+                0.15 if mode == "turbo" else 0.025 if "w4a8" in mode else 0.08
+            )
     if phase:
         assert logits.count_nonzero() <= 2 * subset.size
     with pytest.raises(ValueError, match="all 6 tokens"):
@@ -64,7 +64,6 @@ def test_a_song_keeps_to_its_phases_and_repeats_after_a_trip_to_the_cpu(mode):
     assert (len(abc), len(semantic)) == (20, 30)
     assert max(abc) < yk.EOD
     assert all(0 <= token - yk.CODEC_OFFSET < yk.CODEC_SIZE for token in semantic)
-    assert len(pipe.stages[-1].ticks) == 30
     # Public YuE2's NAR stage offloads in inference mode.
     with torch.inference_mode():
         pipe._model.to("cpu")
@@ -72,25 +71,9 @@ def test_a_song_keeps_to_its_phases_and_repeats_after_a_trip_to_the_cpu(mode):
     assert song(pipe, seed=2) != (abc, semantic)
 
 
-def test_the_nar_stage_keeps_working():
-    config = yue2_model.Config(num_hidden_layers=1, nar_layers=True)
-    pipe = Pipeline(lambda: yue2_model.random_model(config, "cuda"), "cuda")
-    x, stock = torch.randn(1, 2100, 2048, device="cuda").bfloat16(), pipe.load().model
-    yk.accelerate(pipe)
-    angles = stock.rotary_emb(torch.arange(2100, device="cuda")[None])
-    ours, theirs = pipe._model.model.layers[0], stock.layers[0]
-    assert torch.equal(
-        ours.nar_mlp(ours.nar_pre_mlp_layernorm(x)), theirs.nar_mlp(theirs.nar_pre_mlp_layernorm(x))
-    )
-    # It reads its prefix through the AR layers, where four bits of both operands cost 14%.
-    for found, expected in zip(
-        *(layer.self_attn.project_qkv(x, *angles) for layer in (ours, theirs)), strict=True
-    ):
-        assert relative_error(found, expected) < 0.16
-
-
 def test_an_orbitquant_model_is_taken_as_it_is():
-    pipe = Pipeline(lambda: copy.deepcopy(accelerated("exact")._load_model()), "cuda")
+    pipe = pipeline()
+    pipe._model = copy.deepcopy(accelerated("exact")._load_model())
     projection = pipe._load_model().model.layers[0].mlp.up_proj
     yk.accelerate(pipe, "exact")
     assert pipe._model.model.layers[0].mlp.up_proj is projection
@@ -101,8 +84,9 @@ def test_lookahead_changes_no_token():
     assert song(accelerated("off")) == song(accelerated("exact"))
 
 
-def test_greedy_generation_follows_the_stepped_logits():
-    model = accelerated("fast")._load_model()
+@pytest.mark.parametrize("mode", ["fast", "w4a8"])
+def test_greedy_generation_follows_the_stepped_logits(mode):
+    model = accelerated(mode)._load_model()
     tokens, _, truncated = yk.generate_tokens(
         model, PREFIX, Sampling(0, repetition_penalty=1, max_tokens=12), 0, "semantic"
     )
@@ -131,26 +115,30 @@ def test_the_end_token_stops_it_once_min_tokens_allows(phase):
     assert heard == [*tokens, end]
 
 
-def test_a_run_to_the_context_limit_and_three_songs_leak_nothing():
+@pytest.mark.parametrize("mode", ["fast", "w4a8"])
+def test_a_run_to_the_context_limit_and_three_songs_leak_nothing(mode):
     accelerated.cache_clear()
     gc.collect()
     gc.disable()
     try:
-        pipe = Pipeline(load, "cuda")
-        yk.accelerate(pipe, "fast")
-        song(pipe)
-        held = torch.cuda.memory_allocated()
+        pipe, latents = pipeline(), torch.zeros(1, 64)
+        yk.accelerate(pipe, mode)
+        expected = song(pipe)
+        pipe.decode(latents)
+        held = requested()
         limit = Sampling(min_tokens=24536, max_tokens=24536)
         assert len(pipe._generate(PREFIX, limit, 0, "semantic")[0]) == 24536
         for _ in range(3):
             song(pipe)
-            pipe.decode(torch.zeros(1))
+            pipe.decode(latents)
             assert pipe._model.lm_head.weight.is_cuda
         with pytest.raises(InterruptedError):
             song(pipe, cancelled=iter([False, False, True]).__next__)
-        assert torch.cuda.memory_allocated() == held
-        expected, pipe._model = song(pipe), None
-        assert torch.cuda.memory_allocated() < held - 700e6
+        song(pipe)
+        # The allocator may give a larger block than was asked for.
+        assert requested() == held
+        pipe.close()
+        assert requested() < held - 700e6
         assert song(pipe) == expected
     finally:
         gc.enable()
@@ -159,8 +147,9 @@ def test_a_run_to_the_context_limit_and_three_songs_leak_nothing():
 def test_too_long_a_request_and_a_wrong_model_change_nothing():
     with pytest.raises(ValueError, match="exceed the context of 24576"):
         accelerated("fast")._generate(PREFIX, Sampling(max_tokens=24537), 0, "abc")
-    pipe = Pipeline(lambda: load().half(), "cuda")
+    pipe = pipeline()
+    pipe._load_model().half()
     with pytest.raises(ValueError, match=r"load it as torch\.bfloat16"):
         yk.accelerate(pipe)
-    assert type(pipe) is Pipeline
+    assert type(pipe) is type(pipeline())
     assert type(pipe._model.model.layers[0].mlp.up_proj) is torch.nn.Linear

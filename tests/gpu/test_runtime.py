@@ -10,12 +10,12 @@ from support.yue2 import (
     ACT_EPS,
     INV_SQRT_BLOCK,
     RMS_EPS,
-    Cache,
     operands,
     orbitquant_layer,
     randn,
     relative_error,
 )
+from yue2.modeling_yue2 import StaticKVCache
 
 import yue2_kernels as yk
 from yue2_kernels import heads, reference
@@ -23,7 +23,7 @@ from yue2_kernels import heads, reference
 
 @functools.cache
 def _model(quantized):
-    model = yue2_model.random_model(yue2_model.Config(num_hidden_layers=1, nar_layers=True), "cuda")
+    model = yue2_model.random_model("cuda", num_hidden_layers=1)
     layer = model.model.layers[0]
     for parent in (layer.self_attn, layer.mlp) if quantized else ():
         for name, child in list(parent.named_children()):
@@ -37,9 +37,10 @@ def _model(quantized):
 
 
 def decode_one(model):
-    cache, tokens = Cache(), torch.arange(40, device="cuda").view(2, 20)
-    model(tokens[:, :-1], cache)
-    return model(tokens[:, -1:], cache).logits
+    cache = StaticKVCache(1, 2, 8, 20, 128, torch.bfloat16, "cuda")
+    tokens = torch.arange(40, device="cuda").view(2, 20)
+    model(tokens[:, :-1], past_key_values=cache)
+    return model(tokens[:, -1:], past_key_values=cache).logits
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,7 @@ def test_project_qkv_cache_stores_what_project_qkv_returns():
 @pytest.mark.parametrize("wq", [False, True])
 def test_every_route_gives_the_same_bits(route, wq):
     narrow, wide = (copy.deepcopy(orbitquant_layer(2048, width)) for width in (2048, 6144))
-    model, norm = torch.nn.ModuleList([narrow, wide]), yue2_model.Norm(2048).cuda().bfloat16()
+    model, norm = torch.nn.ModuleList([narrow, wide]), _model(False).model.norm
     yk.install_fused_gemv(model, route, 256)
     yk.install_wq(model, wq, wq, wq)
     x, h, gu = randn(1, 1, 2048), randn(1, 1, 2048), randn(1, 1, 12288)

@@ -1,12 +1,12 @@
 """Importing this installs the built kernel wheel."""
 
+import copy
+import dataclasses
 import functools
 import os
 import sys
 import tempfile
-from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 from support.runfiles import install, runfile
@@ -55,52 +55,23 @@ def operands(layer):
 
 
 def relative_error(found, expected):
-    return ((found.double() - expected.double()).norm() / expected.double().norm()).item()
+    found, expected = (torch.as_tensor(x).double() for x in (found, expected))
+    return ((found - expected).norm() / expected.norm()).item()
 
 
-class Cache:
-    """A growing KV cache for the eager model."""
+@functools.cache
+def _unloaded_pipeline(device, layers, vae_channels, sizes):
+    import yue2_model
 
-    def __init__(self):
-        self.layers = {}
-
-    def get_seq_length(self):
-        return self.layers[0][0].shape[2] if self.layers else 0
-
-    def update(self, key, value, layer, _extra):
-        if layer in self.layers:
-            key, value = (
-                torch.cat(p, 2) for p in zip(self.layers[layer], (key, value), strict=True)
-            )
-        self.layers[layer] = key, value
-        return key, value
+    folder = Path(tempfile.mkdtemp(dir=SCRATCH))
+    model = yue2_model.random_model(device, num_hidden_layers=layers, **dict(sizes))
+    yue2_model.write_files(folder, model, yue2_model.random_vae(channels=vae_channels))
+    return yue2_model.pipeline(folder, device=device)
 
 
-class Pipeline:
-    """What the runtime touches of public YuE2's pipeline."""
-
-    def __init__(self, load, device):
-        self.load, self.device, self.stages = load, torch.device(device), []
-        self.backend, self.quantization, self.vae_core_frames = "torch", "none", 1024
-        self._model = self._vae = None
-
-    @contextmanager
-    def _status(self, label, **_):
-        stage = SimpleNamespace(label=label, ticks=[], finish=lambda status: None)
-        stage.advance = functools.partial(stage.ticks.append, 1)
-        self.stages.append(stage)
-        yield stage
-
-    def _load_model(self):
-        self._model = self._model or self.load()
-        return self._model.to(self.device)
-
-    def _generate(self, *_, **__):
-        raise AssertionError("the public decoder rejects quantized layers")
-
-    def decode(self, latents):
-        if self._model is not None:
-            self._model.to("cpu")
-        if self._vae is None:
-            self._vae = torch.nn.ModuleDict({"decoder": torch.nn.Tanh()})
-        return self._vae.decoder(latents)
+def pipeline(device="cuda", layers=2, vae_channels=8, **sizes):
+    """A new pipeline of public YuE2, on random weights, with a solver of two steps."""
+    pipe = copy.copy(_unloaded_pipeline(device, layers, vae_channels, tuple(sizes.items())))
+    pipe.load_timing = {}
+    pipe.generation_config = dataclasses.replace(pipe.generation_config, ode_steps=2)
+    return pipe

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import yue2_model
 from orbitquant.functional import quantize_activations
 from orbitquant.int8_head import Int8RowLinear, quantize_int8_rows
 from support.yue2 import (
@@ -15,6 +14,7 @@ from support.yue2 import (
     randn,
     relative_error,
 )
+from yue2.modeling_yue2 import Attention, RotaryEmbedding, YuE2Config
 
 from yue2_kernels import reference
 
@@ -90,10 +90,12 @@ def test_int8():
 
 @torch.no_grad()
 def test_qkv_decode_is_the_models_arithmetic():
-    attention = yue2_model.Attention(yue2_model.Config(hidden_size=64)).bfloat16()
+    attention = Attention(YuE2Config(hidden_size=64)).bfloat16()
+    for norm in (attention.q_norm, attention.k_norm):
+        norm.weight.normal_(1, 0.1)
     x, positions = randn(2, 1, 64, device="cpu"), torch.tensor([4, 1])
     angles, caches = (
-        yue2_model.Rotary()(positions[:, None]),
+        RotaryEmbedding(128)(positions[:, None]),
         torch.zeros(2, 2, 5, 8, 128).bfloat16(),
     )
     qkv = torch.cat([attention.q_proj(x), attention.k_proj(x), attention.v_proj(x)], -1)

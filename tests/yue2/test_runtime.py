@@ -9,19 +9,24 @@ import pytest
 import torch
 import yue2_model
 from orbitquant.int8_head import Int8RowLinear, quantize_int8_rows
-from support.yue2 import Pipeline, randn, relative_error
+from support.yue2 import pipeline, randn, relative_error
 
 import yue2_kernels as yk
 from yue2_kernels import heads
 
 TOKENS = torch.tensor([[5, 151900, 7]])
 SEMANTIC, ABC = [*range(151852, 184621)], [*range(151643), 151848]
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
 
 
 @functools.cache
 def stock():
-    config = yue2_model.Config(32, 64, 2, 2, 1, nar_layers=True)
-    return yue2_model.random_model(config, "cpu").requires_grad_(False)
+    return yue2_model.random_model("cpu", num_hidden_layers=2, **SIZES)
 
 
 @pytest.fixture
@@ -123,7 +128,7 @@ def test_int8_embedding(model):
 
 
 def test_only_what_takes_effect_is_reported_as_applied(model):
-    pipe = Pipeline(lambda: model, "cpu")
+    pipe = pipeline("cpu", **SIZES)
     flags = yk.apply_mode(pipe, model, "lowmem")
     assert flags == ["int8_embed", "int8_heads", "vae_core=256"]
     assert sorted(flags.inactive) == [
@@ -142,12 +147,25 @@ def test_only_what_takes_effect_is_reported_as_applied(model):
         yk.apply_mode(pipe, model, "warp")
 
 
+@pytest.mark.parametrize("before", [True, False])
+def test_the_users_tile_size_stays(model, before):
+    pipe = pipeline("cpu", **SIZES)
+    if not before:
+        yk.apply_mode(pipe, model, "fast")
+    pipe.vae_core_frames = 100
+    assert "you gave" in yk.apply_mode(pipe, model, "exact").inactive["vae_core=256"]
+    assert pipe.vae_core_frames == 100
+    yk.apply_mode(pipe, model, "off")
+    assert pipe.vae_core_frames == 100
+
+
 def test_the_vae_is_compiled_only_when_warm(model, monkeypatch):
-    compiled, pipe = [], Pipeline(lambda: model, "cpu")
+    compiled, pipe = [], pipeline("cpu", **SIZES)
+    expected_audio = pipeline("cpu", **SIZES).decode(latents := torch.randn(3, 64))
     monkeypatch.setattr(torch, "compile", lambda function, mode: compiled.append(mode) or function)
     for warm, expected in ((False, []), (True, ["default"]), (True, ["default"])):
         assert ("vae_compile" in yk.apply_mode(pipe, model, "exact", warm)) == warm
-        assert pipe.decode(torch.zeros(1)) == 0
+        assert (pipe.decode(latents) == expected_audio).all()
         assert compiled == expected
 
 
@@ -161,7 +179,7 @@ def test_settings_belong_to_one_model_and_a_mode_resets_the_route(model):
 
 
 def test_accelerate_refuses_before_it_loads_anything():
-    pipe = Pipeline(stock, "cpu")
+    pipe = pipeline("cpu", **SIZES)
     with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
         yk.accelerate(pipe)
     pipe.backend = "vllm"

@@ -1,0 +1,76 @@
+"""The VAE's decoder with TF32 convolutions, channels last, and one kernel between any two."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from yue2_kernels.loading import acoustic_kernel
+from yue2_kernels.state import Module
+
+
+class _Convolution:
+    """Its weight norm is folded in. The bias is left for the activation after it."""
+
+    def __init__(self, layer: Module, device: torch.device) -> None:
+        weight = torch._weight_norm(layer.weight_v.to(device), layer.weight_g.to(device), 0)
+        self.weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
+        self.bias = None if layer.bias is None else layer.bias.to(device)
+        self._function = F.conv_transpose2d if isinstance(layer, nn.ConvTranspose1d) else F.conv2d
+        self._options: dict[str, Any] = {
+            "stride": (1, *layer.stride),
+            "padding": (0, *layer.padding),
+            "dilation": (1, *layer.dilation),
+        }
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """From [1, 1, time, channels] to the same."""
+        out = self._function(x.permute(0, 3, 1, 2), self.weight, **self._options)
+        return out.permute(0, 2, 3, 1).contiguous()
+
+
+class _Step(NamedTuple):
+    """An activation, and the convolution after it."""
+
+    alpha: Tensor
+    gain: Tensor
+    convolution: _Convolution
+    opens_unit: bool  # Its input is added to the output of the step after it.
+
+
+def _step(snake: Module, layer: Module, device: torch.device, opens_unit: bool = False) -> _Step:
+    alpha, beta = (p.exp() if snake.alpha_logscale else p for p in (snake.alpha, snake.beta))
+    gain = 1 / (beta + snake.no_div_by_zero)
+    return _Step(alpha.to(device), gain.to(device), _Convolution(layer, device), opens_unit)
+
+
+def can_fuse(vae: Module) -> bool:
+    config = vae.config.decoder_config
+    return bool(config.get("use_snake")) and vae.decoder.layers[-2].in_channels % 4 == 0
+
+
+class FusedDecoder:
+    def __init__(self, decoder: Module, device: torch.device) -> None:
+        first, *blocks, snake, last, self._finish = decoder.layers
+        self._first, self._device = _Convolution(first, device), device
+        self._steps = []
+        for block in blocks:
+            self._steps.append(_step(block.layers[0], block.layers[1], device))
+            for unit in block.layers[2:]:
+                self._steps.append(_step(unit.layers[0], unit.layers[1], device, opens_unit=True))
+                self._steps.append(_step(unit.layers[2], unit.layers[3], device))
+        self._steps.append(_step(snake, last, device))
+
+    def __call__(self, latents: Tensor) -> Tensor:
+        """From [1, 64, frames] to [1, 2, samples]."""
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=True):
+            x = self._first(latents.to(self._device).mT[:, None].contiguous())
+            bias, due, opened = self._first.bias, None, None
+            for step in self._steps:
+                activated = acoustic_kernel().snake(x, bias, due, step.alpha, step.gain)
+                due, opened = opened, x if step.opens_unit else None
+                del x
+                x, bias = step.convolution(activated), step.convolution.bias
+                del activated
+        return self._finish(x[:, 0].mT)

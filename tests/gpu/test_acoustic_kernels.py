@@ -1,0 +1,46 @@
+import pytest
+import torch
+import torch.nn.functional as F
+import yue2_model
+from support.yue2 import RMS_EPS, awkward_rows, randn, relative_error
+from yue2.modeling_vae import snake_beta
+
+from yue2_kernels import acoustic_kernel
+from yue2_kernels.vae_decoder import FusedDecoder
+
+
+@pytest.mark.parametrize("kind", ["plain", "norm", "swiglu"])
+@pytest.mark.parametrize("width", [2048, 6144])
+def test_fp8_rows_are_torchs_rounding(kind, width):
+    x = awkward_rows(37, width * (2 if kind == "swiglu" else 1)).contiguous()
+    gamma, exact = randn(width) if kind == "norm" else None, x.double()
+    if kind == "norm":
+        exact = F.rms_norm(exact, (width,), gamma.double(), RMS_EPS)
+    if kind == "swiglu":
+        exact = F.silu(exact[:, :width]) * exact[:, width:]
+    values, scales = acoustic_kernel().quantize_fp8(x, gamma, RMS_EPS, kind == "swiglu")
+    expected_scales = exact.abs().amax(-1, keepdim=True) / 448
+    torch.testing.assert_close(scales.double(), expected_scales, rtol=1e-5, atol=1e-20)
+    expected = (exact / expected_scales.clamp_min(1e-30)).to(values.dtype)
+    # A value on the edge between two may go either way.
+    assert (values.float() != expected.float()).float().mean() < 0.005
+    assert relative_error(values.float(), expected.float()) < 0.01
+
+
+@pytest.mark.parametrize("with_residual", [False, True])
+def test_snake_is_yue2s(with_residual):
+    x, residual = 5 * torch.randn(2, 301, 12, device="cuda")
+    bias, alpha, beta = torch.rand(3, 12, device="cuda") + 0.5
+    total = x + bias + residual * with_residual
+    out = acoustic_kernel().snake(x, bias, residual if with_residual else None, alpha, 1 / beta)
+    torch.testing.assert_close(x, total)
+    torch.testing.assert_close(out, snake_beta(total, alpha, beta))
+    with pytest.raises(RuntimeError, match=": alpha must have 12 elements"):
+        acoustic_kernel().snake(x, bias, None, alpha[:8], beta)
+
+
+@pytest.mark.parametrize("frames", [1, 21])
+def test_the_fused_vae_is_yue2s_but_for_tf32(frames):
+    vae, latents = yue2_model.random_vae(), torch.randn(1, 64, frames)
+    found = FusedDecoder(vae.decoder, torch.device("cuda"))(latents).cpu()
+    assert relative_error(found, vae.decode(latents)) < 0.003
