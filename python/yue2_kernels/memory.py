@@ -65,7 +65,7 @@ def available(pipe: Module) -> float:
     tensors = (*model.parameters(), *model.buffers()) if model else ()
     ours = sum(t.nbytes for t in tensors if t.is_cuda) + _VAE_WEIGHTS
     others = max(torch.cuda.memory_allocated(pipe.device) - ours, 0)
-    return min(free + torch.cuda.memory_reserved(pipe.device), limit) - others
+    return max(min(free + torch.cuda.memory_reserved(pipe.device), limit) - others, 0)
 
 
 def check(pipe: Module, config: Module, mode: str, demand: Demand) -> None:

@@ -3,6 +3,8 @@
 import copy
 import functools
 import gc
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -33,13 +35,6 @@ def accelerated(mode):
 def same(first, second):
     tokens = [(result.semantic.plan.abc_ids, result.semantic.tokens) for result in (first, second)]
     return tokens[0] == tokens[1] and np.array_equal(first.audio, second.audio)
-
-
-def forget_other_pipelines():
-    accelerated.cache_clear()
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
 
 
 @pytest.mark.parametrize("mode", yk.MODES)
@@ -200,22 +195,30 @@ def test_only_the_running_stage_is_on_the_gpu(mode, offload):
         assert list(dict.fromkeys(seen)) == [(True, False), (False, True), (False, False)]
 
 
-@pytest.mark.parametrize("mode", ["exact", "fast", "turbo", "w4a8", "w4a8_fp8", "w4a8_small"])
-def test_a_mode_runs_in_the_memory_that_it_asks_for_and_is_refused_below(mode):
+def sing_at_the_limit(mode, device):
+    torch.cuda.set_device(device)
     pipe, request = pipeline(layers=8, vae_channels=64), song(100, 3000, cfg_scale=1.5)
-    forget_other_pipelines()
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
     config = yk.saving.model_config(pipe)
     needed = memory.needed(config, yk.MODES[mode], 256, memory.Demand(2, 502, 3000, 3000))
     total = torch.cuda.mem_get_info()[1]
-    before = torch.cuda.get_per_process_memory_fraction()
-    try:
-        torch.cuda.set_per_process_memory_fraction(1.001 * needed / total)
-        yk.accelerate(pipe, mode)
-        assert len(pipe(**request).latents) == 3000
-        assert torch.cuda.max_memory_allocated() > 0.6 * needed
-        torch.cuda.set_per_process_memory_fraction(0.99 * needed / total)
-        fix = "; lower max_tokens" if mode == "w4a8_small" else "use mode 'w4a8"
-        with pytest.raises(ValueError, match=fix):
-            pipe(**request, on_token=pytest.fail)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(before)
+    torch.cuda.set_per_process_memory_fraction(1.001 * needed / total)
+    yk.accelerate(pipe, mode)
+    assert len(pipe(**request).latents) == 3000
+    assert torch.cuda.max_memory_allocated() > 0.6 * needed
+    torch.cuda.set_per_process_memory_fraction(0.99 * needed / total)
+    fix = "; lower max_tokens" if mode == "w4a8_small" else "use mode 'w4a8"
+    with pytest.raises(ValueError, match=fix):
+        pipe(**request, on_token=pytest.fail)
+
+
+@pytest.mark.parametrize("mode", ["exact", "fast", "turbo", "w4a8", "w4a8_fp8", "w4a8_small"])
+def test_a_mode_runs_in_the_memory_that_it_asks_for_and_is_refused_below(mode):
+    # The limit is on a whole process, and this one holds other tests' models.
+    subprocess.run([sys.executable, __file__, mode, str(torch.cuda.current_device())], check=True)
+
+
+if __name__ == "__main__":
+    sing_at_the_limit(sys.argv[1], int(sys.argv[2]))
