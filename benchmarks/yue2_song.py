@@ -6,6 +6,7 @@ has seen, as a user's would. Stock's moves between CPU and GPU are left out of i
 """
 
 import argparse
+import copy
 import gc
 import multiprocessing
 import tempfile
@@ -86,7 +87,7 @@ def _run_ours(pipe: Any, mode: str, scratch: Path) -> Run:
         f"{mode}: starts in {start:.1f} s; a song takes {run.stages[-1]:.2f} s, "
         f"of which prefill and capture take {prefill:.2f}"
     )
-    if mode in ("w4a8", "w4a8_small", "fast"):
+    if mode in ("w4a8", "w4a8_small"):
         songs = yue2_kernels.generate_songs(pipe, [_LONG | {"seed": seed} for seed in range(4)])
         alone, four = sum(run.stages[:2]), sum(_stages(songs[0])[:2])
         print(
@@ -153,11 +154,11 @@ def main() -> None:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             pool.apply(_write, (folder,))
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-        pipe = yue2_model.pipeline(folder)
+        stock = yue2_model.pipeline(folder)
+        pipe = copy.copy(stock)
         runs = {mode: _run_ours(pipe, mode, folder) for mode in modes}
         pipe.close()
-        pipe = yue2_model.pipeline(folder)
-        _report(pipe, {"stock": _run_stock(pipe)} | runs)
+        _report(stock, {"stock": _run_stock(stock)} | runs)
 
 
 if __name__ == "__main__":

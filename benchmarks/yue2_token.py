@@ -27,7 +27,7 @@ from yue2_kernels.vocabulary import PHASES, Phase
 
 Case = tuple[Phase, int, int]
 CASES: list[Case] = list(itertools.product(PHASES[::-1], (1, 2), (1024, 4096, 16384)))
-_MODES = ("exact", "fast", "lowmem", "turbo", "w4a8", "w4a8_small")
+_MODES = ("w4a8", "w4a8_small", "fast", "exact", "lowmem", "turbo")
 _STEPS = 4
 _KV_BYTES = 28 * 2 * 8 * 128 * 2
 _LAYER_BYTES = 28 * (4096 + 2048 + 12288 + 6144) * 2048 // 2
