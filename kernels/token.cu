@@ -162,9 +162,8 @@ class Worker {
     });
     project<GateUp, Shared<kRows>::kGatedAtOnce, true>(
         mail->mlp_input, gammas + kHidden, [&](Place at, const float2(&y)[2]) {
-          const auto silu = [](float v) { return __fdividef(v, 1 + __expf(-v)); };
           mailer_.post(mail[at.row].gated + at.word,
-                       float2{silu(y[0].x) * y[1].x, silu(y[0].y) * y[1].y});
+                       float2{fast_silu(y[0].x) * y[1].x, fast_silu(y[0].y) * y[1].y});
         });
     const Mailer next = {mailer_.tag ^ 1, p_.stalled};
     project<Down, 1, false>(mail->gated, nullptr, [&](Place at, const float2(&y)[1]) {

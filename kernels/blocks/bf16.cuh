@@ -21,13 +21,17 @@ struct Eight {
   __device__ float operator[](int i) const { return v[i]; }
 };
 
+__device__ inline float2 widen_pair(uint32_t bits) {
+  return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
+}
+
 __device__ inline Eight widen(uint4 bits) {
   const uint32_t words[4] = {bits.x, bits.y, bits.z, bits.w};
   Eight out;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    out[2 * i] = __uint_as_float(words[i] << 16);
-    out[2 * i + 1] = __uint_as_float(words[i] & 0xffff0000);
+    const float2 pair = widen_pair(words[i]);
+    out[2 * i] = pair.x, out[2 * i + 1] = pair.y;
   }
   return out;
 }
@@ -69,6 +73,9 @@ __device__ inline uint32_t add(uint32_t a, uint32_t b) {
 __device__ inline uint4 add(uint4 a, uint4 b) {
   return {add(a.x, b.x), add(a.y, b.y), add(a.z, b.z), add(a.w, b.w)};
 }
+
+// For results that need not have PyTorch's bits.
+__device__ inline float fast_silu(float v) { return __fdividef(v, 1 + __expf(-v)); }
 
 __device__ inline float swiglu(float gate, float up) {
   return bf(bf(gate / (1.0f + expf(-gate))) * up);

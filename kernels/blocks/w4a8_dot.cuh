@@ -16,10 +16,6 @@ constexpr int kGroup = 128;
 // Adding this to a small float leaves the nearest integer in its low bits.
 constexpr float kRounder = 0x1.8p23f;
 
-__device__ inline float2 widen_pair(uint32_t bits) {
-  return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
-}
-
 __device__ inline float4 widen(uint2 bits) {
   const float2 low = widen_pair(bits.x), high = widen_pair(bits.y);
   return {low.x, low.y, high.x, high.y};

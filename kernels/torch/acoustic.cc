@@ -1,5 +1,5 @@
 // The ops of the `acoustic` folder.
-#include "kernels/acoustic.h"
+#include "kernels/activations.h"
 
 #include <tuple>
 

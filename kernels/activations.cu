@@ -1,4 +1,4 @@
-#include "kernels/acoustic.h"
+#include "kernels/activations.h"
 
 #include <cuda_fp8.h>
 
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kThreads) fp8_kernel(const __grid_constant__ F
     if (p.swiglu) {
       const Eight up = load(row + (kSpans + span) * kSpan);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) x[i] = __fdividef(x[i], 1 + __expf(-x[i])) * up[i];
+      for (int i = 0; i < 8; ++i) x[i] = fast_silu(x[i]) * up[i];
     }
     if (p.gamma) {
       squares = sum_of_squares(x, squares);
