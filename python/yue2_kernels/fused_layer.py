@@ -1,11 +1,11 @@
 """A layer on many positions at once, with grouped projections and fused norms."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from yue2_kernels.linear import grouped_projections
 from yue2_kernels.loading import kernel
 from yue2_kernels.nar_weights import project
 from yue2_kernels.state import Module
@@ -29,12 +29,7 @@ class FusedLayer:
 
     def __init__(self, attention: Module, mlp: Module, *norms: Module) -> None:
         self._attention, self._norms = attention, norms
-        self.groups: Sequence[Sequence[Module]] = [
-            [attention.q_proj, attention.k_proj, attention.v_proj],
-            [attention.o_proj],
-            [mlp.gate_proj, mlp.up_proj],
-            [mlp.down_proj],
-        ]
+        self.groups = grouped_projections(attention, mlp)
 
     def __call__(self, x: Tensor, places: Places, cache: Tensor, causal: bool) -> None:
         """Change x in place. Its keys and values go to the end of `cache`, [2, length, 8, 128]."""

@@ -50,6 +50,12 @@ def projections_of(attention: Module, mlp: Module) -> list[tuple[Module, str]]:
     return [(parent, f"{name}_proj") for parent, names in parts for name in names]
 
 
+def grouped_projections(attention: Module, mlp: Module) -> list[list[Module]]:
+    """Those that share an input: qkv, o, gate_up and down."""
+    q, k, v, o, gate, up, down = (getattr(*place) for place in projections_of(attention, mlp))
+    return [[q, k, v], [o], [gate, up], [down]]
+
+
 def int_mm(activations: Tensor, weights: Tensor) -> Tensor:
     """INT8 rows times INT8 rows. On CUDA, torch needs the first padded to 32."""
     rows = len(activations)

@@ -10,7 +10,7 @@ from yue2_kernels.int8_rows import install_int8_embed
 from yue2_kernels.nar import install_nar_compile
 from yue2_kernels.nar_weights import convert_nar, nar_format
 from yue2_kernels.public import is_public
-from yue2_kernels.staging import visiting
+from yue2_kernels.staging import visiting, with_offload
 from yue2_kernels.state import OWN_NAR, Module, state_of
 from yue2_kernels.support import has_fp8
 from yue2_kernels.tiles import is_tiled
@@ -58,9 +58,7 @@ def mode_flags(name: str) -> frozenset[str]:
 
 
 def wanted_flags(pipe: Module, name: str) -> frozenset[str]:
-    """The pipeline's own low-memory option adds `staged`, where the NAR stage is ours."""
-    flags = mode_flags(name)
-    return flags | {"staged"} if getattr(pipe, "offload_ar", False) and flags & OWN_NAR else flags
+    return with_offload(pipe, mode_flags(name))
 
 
 def conversions(model: Module) -> set[str]:

@@ -12,8 +12,8 @@ from yue2_kernels import heads, memory, modes, songs
 from yue2_kernels.linear import is_w4a4, projections_of
 from yue2_kernels.modes import AppliedFlags, apply_mode, mode_flags
 from yue2_kernels.profiles import patch_model
-from yue2_kernels.public import is_public
-from yue2_kernels.saving import load_quantized, model_config
+from yue2_kernels.public import is_public, model_config
+from yue2_kernels.saving import load_quantized
 from yue2_kernels.staging import is_staged, keep_only
 from yue2_kernels.state import Module, original, override, share_state, state_of
 from yue2_kernels.support import check_device, check_format, check_model
@@ -57,8 +57,7 @@ def accelerate(
         )
     check_device(torch.device(pipe.device), fp8="nar_fp8" in flags)
     if is_public(pipe):
-        config = pipe._model.config if pipe._model else model_config(pipe)
-        memory.check(pipe, config, mode, memory.SHORTEST)
+        memory.check(pipe, model_config(pipe), mode, memory.SHORTEST)
     request = _Request(mode, warm, quant_config, saved)
     applied = _prepare(pipe, request)
     pipe._yue2_request = request

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from yue2_kernels import heads, projections
-from yue2_kernels.linear import Linear
+from yue2_kernels.linear import Linear, grouped_projections
 from yue2_kernels.loading import kernel
 from yue2_kernels.reference import BLOCK, HEAD_DIM
 from yue2_kernels.state import (
@@ -37,9 +37,8 @@ class _Unnormalized(NamedTuple):
 
 def groups(layer: Module) -> tuple[Linear, Linear, Linear, Linear]:
     """A layer's qkv, o, gate_up and down."""
-    attention, mlp = layer.self_attn, layer.mlp
-    qkv = Linear(attention.q_proj, attention.k_proj, attention.v_proj)
-    return qkv, Linear(attention.o_proj), Linear(mlp.gate_proj, mlp.up_proj), Linear(mlp.down_proj)
+    qkv, output, gate_up, down = grouped_projections(layer.self_attn, layer.mlp)
+    return Linear(*qkv), Linear(*output), Linear(*gate_up), Linear(*down)
 
 
 def install(model: Module, profile: str, *, fuse_rms_quant: bool = False) -> None:

@@ -20,6 +20,16 @@ def is_public(pipe: Module) -> bool:
 
 
 def public_module(pipe: Module, name: str) -> Module:
-    if not is_public(pipe):
+    if not (package := _package(pipe)):
         raise ValueError(f"this takes public YuE2's YuE2Pipeline, not a {type(pipe).__name__}")
-    return importlib.import_module(f"{_package(pipe)}.{name}")
+    return importlib.import_module(f"{package}.{name}")
+
+
+def stored_config(pipe: Module) -> Module:
+    modeling = public_module(pipe, "modeling_yue2")
+    return modeling.YuE2Config.from_pretrained(pipe.model_dir, local_files_only=True)
+
+
+def model_config(pipe: Module) -> Module:
+    """The config of the pipeline's model, without loading it."""
+    return pipe._model.config if pipe._model else stored_config(pipe)

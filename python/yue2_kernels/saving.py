@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from yue2_kernels import modes
-from yue2_kernels.public import public_module
+from yue2_kernels.public import public_module, stored_config
 from yue2_kernels.state import Module
 from yue2_kernels.tiles import install_tiles, is_tiled
 
@@ -67,7 +67,7 @@ def load_quantized(pipe: Module, path: str | os.PathLike[str], flags: Set[str]) 
         raise refusal(f"holds {sorted(held)}, and this mode needs {sorted(wanted)}")
 
     with torch.device("meta"):
-        model = public_module(pipe, "modeling_yue2").YuE2ForCausalLM(model_config(pipe))
+        model = public_module(pipe, "modeling_yue2").YuE2ForCausalLM(stored_config(pipe))
     install_tiles(model.bfloat16().eval())
     modes.convert(model, wanted)
     expected = model.state_dict()
@@ -82,8 +82,3 @@ def load_quantized(pipe: Module, path: str | os.PathLike[str], flags: Set[str]) 
         raise refusal(f"was made from other weights than those in {pipe.model_dir}")
     model.load_state_dict(tensors, assign=True)
     return model
-
-
-def model_config(pipe: Module) -> Module:
-    modeling = public_module(pipe, "modeling_yue2")
-    return modeling.YuE2Config.from_pretrained(pipe.model_dir, local_files_only=True)

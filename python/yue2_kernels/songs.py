@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from yue2_kernels import memory
 from yue2_kernels.generation import Generated, Job, generate
-from yue2_kernels.public import is_public, public_module
-from yue2_kernels.saving import model_config
+from yue2_kernels.public import is_public, model_config, public_module
 from yue2_kernels.state import Module, original, state_of
 
 # With guidance each has two rows, and the kernels take eight.
@@ -60,7 +59,7 @@ def _drop_hand_offs(pipe: Module) -> None:
 
 def _check_memory(pipe: Module, demand: memory.Demand) -> None:
     _drop_hand_offs(pipe)
-    config = pipe._model.config if pipe._model else model_config(pipe)
+    config = model_config(pipe)
     # A request that is too long for the context is told that instead.
     if demand.prefix + demand.tokens <= config.max_position_embeddings:
         memory.check(pipe, config, pipe._yue2_request.mode, demand)

@@ -13,10 +13,14 @@ Stage = Literal["tokens", "nar", "vae"]
 _NAR_PARTS = ("nar_", "llm2vae", "vae2llm", "time_embedder", "latent_pos_embed")
 
 
+def with_offload(pipe: Module, flags: frozenset[str]) -> frozenset[str]:
+    """The pipeline's own low-memory option adds `staged`, where the NAR stage is ours."""
+    return flags | {"staged"} if getattr(pipe, "offload_ar", False) and flags & OWN_NAR else flags
+
+
 def is_staged(pipe: Module, model: Module) -> bool:
     """The pipeline's `offload_ar` may be set at any time."""
-    flags = state_of(model).flags
-    return "staged" in flags or bool(getattr(pipe, "offload_ar", False) and flags & OWN_NAR)
+    return "staged" in with_offload(pipe, state_of(model).flags)
 
 
 def _needs(stage: Stage, name: str) -> bool:

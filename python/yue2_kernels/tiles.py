@@ -24,7 +24,7 @@ class TileStore(nn.Module):
 
 
 class TiledLinear(nn.Module):
-    """A projection for the model's own forward pass, which reads prefixes in BF16."""
+    """A projection in BF16, for prefill and for the model's own forward pass."""
 
     store: TileStore
 

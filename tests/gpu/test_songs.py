@@ -14,7 +14,7 @@ from support.yue2 import pipeline, relative_error
 from yue2_model import song
 
 import yue2_kernels as yk
-from yue2_kernels import memory, synthesis
+from yue2_kernels import memory, public, synthesis
 
 SONG = song(20, 300)
 FOUR = [
@@ -201,7 +201,7 @@ def sing_at_the_limit(mode, device):
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    config = yk.saving.model_config(pipe)
+    config = public.model_config(pipe)
     needed = memory.needed(config, yk.MODES[mode], 256, memory.Demand(2, 502, 3000, 3000))
     total = torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction(1.001 * needed / total)
