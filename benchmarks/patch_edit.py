@@ -59,7 +59,7 @@ def _peak_megabytes(build: subprocess.Popen[bytes]) -> dict[str, float]:
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError, IndexError):
                 command = (process / "cmdline").read_text().split("\0")
-                if command[3] == "enginekiln.actions":
+                if command[3] == "enginekiln.bazel.actions":
                     kilobytes = re.findall(r"VmHWM:\s*(\d+)", (process / "status").read_text())[0]
                     peaks[command[4]] = max(peaks.get(command[4], 0), int(kilobytes) * 1024 / 1e6)
         time.sleep(0.02)

@@ -33,7 +33,7 @@ cubins = rule(
     implementation = _cubins_impl,
     attrs = PYTHON_ATTRS | ARCH_ATTRS | {
         "ptx": attr.label_keyed_string_dict(allow_files = True, doc = "Each container, and the architectures that have nothing else."),
-        "_compiler": attr.label(default = "//python:enginekiln/build/ptx_compiler.py", allow_single_file = True),
+        "_compiler": attr.label(default = "//python:enginekiln/steps/ptx_compiler.py", allow_single_file = True),
         "_tools": attr.label(default = declared("@enginekiln_ptx//:programs")),
     },
 )

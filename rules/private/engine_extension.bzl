@@ -20,7 +20,7 @@ def _header_set_impl(ctx):
 header_set = rule(
     implementation = _header_set_impl,
     attrs = ACTION_ATTRS | {
-        "kind": attr.string(mandatory = True, doc = "As in enginekiln.build.native.headers."),
+        "kind": attr.string(mandatory = True, doc = "As in enginekiln.steps.native.headers."),
         "srcs": attr.label_list(allow_files = True),
     },
 )

@@ -9,7 +9,7 @@ def _one_source(_os, _inputs):
     return {"cpu": 1, "memory": 2048}
 
 def _many_sources(_os, _inputs):
-    """As PARALLEL_COMPILES in enginekiln.build.compiler."""
+    """As PARALLEL_COMPILES in enginekiln.steps.compiler."""
     return {"cpu": 4, "memory": 8192}
 
 def _compile(ctx, recipe, headers, stem, resource_set):
@@ -60,7 +60,7 @@ prebuilt_modules = rule(
     implementation = _prebuilt_modules_impl,
     doc = "Files for the package's wheel or, with `own_wheel`, a wheel of their own.",
     attrs = ACTION_ATTRS | ARCH_ATTRS | RECIPE_ATTRS | {
-        "modules": attr.string(mandatory = True, doc = "As enginekiln.build.prebuilt.choice prints them."),
+        "modules": attr.string(mandatory = True, doc = "As enginekiln.steps.prebuilt.choice prints them."),
         "many_sources": attr.bool(),
         "own_wheel": attr.string(doc = "Its name, with `{version}` in it."),
         "plan": attr.label(providers = [PlanInfo], mandatory = True),

@@ -55,7 +55,7 @@ ExtensionInfo = provider(
     fields = {
         "gcc": "depset of File",
         "gcc_folder": "str",
-        "link": "File: as enginekiln.build.native.linking reads it",
+        "link": "File: as enginekiln.steps.native.linking reads it",
         "objects": "list of File",
     },
 )

@@ -1,10 +1,10 @@
-"""Runs enginekiln/build/compiler.py, which has no other part of enginekiln among its inputs."""
+"""Runs enginekiln/steps/compiler.py, which has no other part of enginekiln among its inputs."""
 
 load(":declared.bzl", "declared")
 
 RECIPE_ATTRS = {
     "gcc": attr.label(mandatory = True, doc = "All of that for the target's CPU."),
-    "_compiler": attr.label(default = "//python:enginekiln/build/compiler.py", allow_single_file = True),
+    "_compiler": attr.label(default = "//python:enginekiln/steps/compiler.py", allow_single_file = True),
     "_cuda": attr.label(default = declared("@enginekiln_cuda//:toolkit")),
     "_nvcc": attr.label(default = declared("@enginekiln_cuda//:nvcc"), allow_single_file = True),
 }

@@ -1,4 +1,4 @@
-"""Runs one step of enginekiln.actions on the pinned Python."""
+"""Runs one step of enginekiln.bazel.actions on the pinned Python."""
 
 load(":archs_flag.bzl", "archs_of")
 load(":providers.bzl", "PythonInfo")
@@ -20,7 +20,7 @@ def run_action(ctx, arguments, inputs, env = {}, **kwargs):
       **kwargs: For ctx.actions.run.
     """
     code = ctx.attr._actions[PythonInfo]
-    command = ctx.actions.args().add_all(["-sBP", "-m", "enginekiln.actions"])
+    command = ctx.actions.args().add_all(["-sBP", "-m", "enginekiln.bazel.actions"])
     command.add_all(arguments, expand_directories = False)
     ctx.actions.run(
         executable = ctx.file._python,

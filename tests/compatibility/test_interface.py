@@ -9,7 +9,7 @@ import pytest
 import tomllib
 from support.interface import python_names
 
-from enginekiln.commands.checking import Surveyed
+from enginekiln.pipeline.checking import Surveyed
 
 
 class ParsedError(Exception):

@@ -7,8 +7,8 @@ from support import toy
 from support.interface import json_keys
 from support.runfiles import install
 
-from enginekiln.commands.executor.address import Address
-from enginekiln.commands.executor.settings import Settings
+from enginekiln.executor.address import Address
+from enginekiln.executor.settings import Settings
 from enginekiln.lanes.lane import Lane
 
 PATCHED = toy.ENGINE.replace("return 1\n", "return -1\n").replace("return 10", "return -10")

@@ -5,10 +5,10 @@ import pytest
 from support.runfiles import runfile, validate_record
 
 from enginekiln.base.errors import InputError
-from enginekiln.build.kernel_wheel import audit_kernel_wheel, pack_kernel_wheel
 from enginekiln.gpu import elf
 from enginekiln.gpu.arch import parse_arch
 from enginekiln.lanes.target import Target
+from enginekiln.steps.kernel_wheel import audit_kernel_wheel, pack_kernel_wheel
 from enginekiln.wheels.wheel import Wheel
 
 

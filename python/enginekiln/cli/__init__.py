@@ -12,7 +12,7 @@ from enginekiln import __version__
 from enginekiln.base import reporting
 from enginekiln.base.errors import exit_code_of
 from enginekiln.cli import doctor, executor, faults, housekeeping, patches, wheels
-from enginekiln.commands import caching
+from enginekiln.pipeline import caching
 
 
 def make_parser() -> argparse.ArgumentParser:

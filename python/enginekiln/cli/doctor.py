@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from enginekiln.cli.options import Arguments, Commands, add_arch, add_command, add_lane, report
-from enginekiln.commands.doctor.environment import find_environment
-from enginekiln.commands.doctor.examination import examine
-from enginekiln.commands.doctor.packages import read_requirements
+from enginekiln.doctor.environment import find_environment
+from enginekiln.doctor.examination import examine
+from enginekiln.doctor.packages import read_requirements
 from enginekiln.gpu.arch import parse_arch
 from enginekiln.lanes.lane import find_lane
 

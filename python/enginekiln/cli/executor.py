@@ -9,11 +9,11 @@ from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.reporting import warn
 from enginekiln.base.size import parse_size
 from enginekiln.cli.options import Arguments, Commands, add_command, print_json, report
-from enginekiln.commands.executor import certificates, stack, status
-from enginekiln.commands.executor.address import Address
-from enginekiln.commands.executor.layout import Layout
-from enginekiln.commands.executor.settings import NO_GPU, Settings, default_folder
-from enginekiln.commands.executor.software import install_software
+from enginekiln.executor import certificates, stack, status
+from enginekiln.executor.address import Address
+from enginekiln.executor.layout import Layout
+from enginekiln.executor.settings import NO_GPU, Settings, default_folder
+from enginekiln.executor.software import install_software
 from enginekiln.gpu.arch import parse_arch
 
 

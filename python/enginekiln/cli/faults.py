@@ -19,10 +19,10 @@ from enginekiln.cli.options import (
     chosen_spec,
     report,
 )
-from enginekiln.commands import bisecting, comparing
 from enginekiln.gpu import gpus
 from enginekiln.gpu.arch import ARCHITECTURES, Archs, parse_archs
 from enginekiln.lanes.specs import place_of
+from enginekiln.workspace import bisecting, comparing
 
 _WITH_NO_GPU = "sm120"
 

@@ -11,7 +11,6 @@ from typing import TypeAlias
 from enginekiln.base import host
 from enginekiln.base.document import FORMAT
 from enginekiln.base.errors import InputError, UsageError
-from enginekiln.commands.selection import Series, with_companions, without
 from enginekiln.fetch import access
 from enginekiln.fetch.pip_client import as_url
 from enginekiln.gpu.arch import ARCHITECTURES
@@ -20,6 +19,7 @@ from enginekiln.lanes.platforms import PLATFORMS
 from enginekiln.lanes.specs import Spec, resolve
 from enginekiln.lanes.target import DEFAULT_PYTHON, Target
 from enginekiln.patches.series import Patch, companion_folders, read_series, read_series_if_any
+from enginekiln.pipeline.selection import Series, with_companions, without
 
 Arguments = argparse.Namespace
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"

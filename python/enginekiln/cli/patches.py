@@ -24,22 +24,22 @@ from enginekiln.cli.options import (
     report,
     spec_for,
 )
-from enginekiln.commands import upgrading
-from enginekiln.commands.checking import Verdict, check_series, survey
-from enginekiln.commands.editing import export_part, open_part
-from enginekiln.commands.importing.dockerfiles.recipe import is_dockerfile
-from enginekiln.commands.importing.dockerfiles.steps.state import Settings
-from enginekiln.commands.importing.dockerfiles.workflow import Destination, import_dockerfile
-from enginekiln.commands.importing.repeats import import_once
-from enginekiln.commands.importing.scripts import running, sandbox
-from enginekiln.commands.importing.sources import opened
-from enginekiln.commands.importing.workflow import import_patch
-from enginekiln.commands.parts import changing, part_of
+from enginekiln.importer.dockerfiles.recipe import is_dockerfile
+from enginekiln.importer.dockerfiles.steps.state import Settings
+from enginekiln.importer.dockerfiles.workflow import Destination, import_dockerfile
+from enginekiln.importer.repeats import import_once
+from enginekiln.importer.scripts import running, sandbox
+from enginekiln.importer.sources import opened
+from enginekiln.importer.workflow import import_patch
 from enginekiln.lanes.lane import LANES, Lane, workspace_root
 from enginekiln.lanes.releases import open_release
 from enginekiln.lanes.specs import Spec, resolve
 from enginekiln.lanes.target import DEFAULT_PYTHON
 from enginekiln.patches.series import read_series_if_any
+from enginekiln.pipeline.checking import Verdict, check_series, survey
+from enginekiln.workspace import upgrading
+from enginekiln.workspace.editing import export_part, open_part
+from enginekiln.workspace.parts import changing, part_of
 
 _FOR_DOCKERFILES = ("build_arg", "target", "context", "site", "skip")
 _LANE_HELP = "a lane, or a companion's series in it, such as vllm/flashinfer"

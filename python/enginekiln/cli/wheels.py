@@ -23,20 +23,20 @@ from enginekiln.cli.options import (
     report,
     spec_for,
 )
-from enginekiln.commands import locking
-from enginekiln.commands.build import build_wheel
-from enginekiln.commands.bundling import build_bundle
-from enginekiln.commands.checking import survey
-from enginekiln.commands.imaging.workflow import build_image
-from enginekiln.commands.inspection import inspect_wheel
-from enginekiln.commands.selection import Series, without
-from enginekiln.fetch.images import registry
 from enginekiln.gpu.arch import parse_arch, parse_archs
 from enginekiln.lanes.lane import LANES, workspace_root
 from enginekiln.lanes.specs import Compiling, Spec
 from enginekiln.lanes.wishes import Changes
+from enginekiln.oci import registry
 from enginekiln.patches.series import companion_folders
+from enginekiln.pipeline import locking
+from enginekiln.pipeline.build import build_wheel
+from enginekiln.pipeline.bundling import build_bundle
+from enginekiln.pipeline.checking import survey
+from enginekiln.pipeline.imaging.workflow import build_image
+from enginekiln.pipeline.selection import Series, without
 from enginekiln.wheels.wheel import Wheel
+from enginekiln.workspace.inspection import inspect_wheel
 
 _COMPILES = {
     "extensions": "compile every extension whole, not only the sources that a patch reaches",

@@ -40,8 +40,8 @@ def _companions_repository_impl(ctx):
         if path.is_dir or path.basename == "series":  # They decide which folders hold a series.
             ctx.watch(path.get_child("series") if path.is_dir else path)
     lock = ctx.workspace_root.get_child(file)
-    described = ask_python(ctx, ["enginekiln.actions", "describe_lane", lock, patches])
-    prebuilt = described and ask_python(ctx, ["enginekiln.build.prebuilt.choice", lock])
+    described = ask_python(ctx, ["enginekiln.bazel.actions", "describe_lane", lock, patches])
+    prebuilt = described and ask_python(ctx, ["enginekiln.steps.prebuilt.choice", lock])
     if not prebuilt:
         return None
     (chosen, patched), (tools, modules, seed), loosened = described, prebuilt, lane.get("loosened", [])

@@ -9,7 +9,7 @@ load(":ptx.bzl", "ptx_repository")
 load(":release.bzl", "release_repository")
 load(":series.bzl", "series_repository")
 
-# As TORCH in enginekiln.build.native.headers.
+# As TORCH in enginekiln.steps.native.headers.
 _WITH_HEADERS = ["torch", "nvidia-cublas", "nvidia-curand", "nvidia-cusolver", "nvidia-cusparse"]
 
 def series_repositories(name, lane, cpu, patches):

@@ -55,7 +55,7 @@ def _native_repository_impl(ctx):
         "tools": str(folder_of(ctx, "enginekiln_cmake").get_child("site")),
     }
     ctx.report_progress("Reading upstream's build files")
-    if run_with_libraries(ctx, ["-m", "enginekiln.build.native", json.encode(request)]) == None:
+    if run_with_libraries(ctx, ["-m", "enginekiln.steps.native", json.encode(request)]) == None:
         return None
     return build_file(ctx, _RULES, _targets(ctx, json.decode(ctx.read("targets.json"))))
 

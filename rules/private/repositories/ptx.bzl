@@ -17,7 +17,7 @@ def _ptx_repository_impl(ctx):
     text = ""
     for name, wheel in wheels.items():
         ctx.report_progress("Looking for PTX")
-        listed = run_with_libraries(ctx, ["-m", "enginekiln.actions", "list_ptx", wheel, name])
+        listed = run_with_libraries(ctx, ["-m", "enginekiln.bazel.actions", "list_ptx", wheel, name])
         if listed == None:
             return None
         for arch in CHOICES:

@@ -34,7 +34,7 @@ def _release_repository_impl(ctx):
     if not download(ctx, pins.values(), file):
         return
     path = ctx.workspace_root.get_child(file)
-    described = ask_python(ctx, ["enginekiln.actions", "describe_lane", path]) if "packages" in lane or "source" in pins else [{}]
+    described = ask_python(ctx, ["enginekiln.bazel.actions", "describe_lane", path]) if "packages" in lane or "source" in pins else [{}]
     if not described:
         return
     ctx.file("lane.json", ctx.read(path, watch = "yes"), legacy_utf8 = False, executable = False)

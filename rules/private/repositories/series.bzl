@@ -32,7 +32,7 @@ def series_target(ctx, name, folder, compiles = False):
         for path in original.readdir(watch = "no"):
             if path.is_dir and not path.basename.startswith("."):
                 ctx.watch_tree(path)
-        words = run_python(ctx, ["-m", "enginekiln.actions", "name_series", name + ".d", original]).split(" ")
+        words = run_python(ctx, ["-m", "enginekiln.bazel.actions", "name_series", name + ".d", original]).split(" ")
     cmake = "@enginekiln_cmake//:packages" if compiles and "native" in words else None
     text = "patch_series(name = %r, srcs = glob([%r]), cmake = %r, patch_set = %r, shown_as = %r)\n"
     return text % (name, name + ".d/**", cmake, words[0], folder), bool(cmake)

@@ -11,10 +11,10 @@ from support.attestation import PROVENANCE, SBOM, require_valid
 from support.fork import Fork
 from support.runfiles import install
 
-from enginekiln import actions
-from enginekiln.build.attestation import documents
+from enginekiln.bazel import actions
 from enginekiln.fetch.pin import Pin
 from enginekiln.lanes.target import Target
+from enginekiln.steps.attestation import documents
 from enginekiln.wheels.wheel import write_new_wheel
 
 # In git's own form, and not in the order of their names.

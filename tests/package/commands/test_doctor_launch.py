@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from support import nvml
 
-from enginekiln.commands.doctor.environment import Environment, find_environment
-from enginekiln.commands.doctor.examination import examine
+from enginekiln.doctor.environment import Environment, find_environment
+from enginekiln.doctor.examination import examine
 from enginekiln.engines import ENGINES, guard
 from enginekiln.gpu.arch import parse_arch
 
@@ -76,7 +76,7 @@ class Host:
 
         monkeypatch.setattr("shutil.which", only_ours)
         monkeypatch.setattr("ctypes.CDLL", nvml.FakeNvml([]).load)
-        monkeypatch.setattr("enginekiln.commands.doctor.examination.lane_files", dict)
+        monkeypatch.setattr("enginekiln.doctor.examination.lane_files", dict)
         toolkit(root / "host")
         for name in ("gcc", "c++", "ninja"):
             program(self.bin / name)

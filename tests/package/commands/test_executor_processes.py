@@ -9,9 +9,9 @@ import pytest
 from support.runfiles import runfile
 
 from enginekiln.base.errors import InputError
-from enginekiln.commands.executor import sandbox, stack
-from enginekiln.commands.executor.daemons import confine
-from enginekiln.commands.executor.layout import Layout
+from enginekiln.executor import sandbox, stack
+from enginekiln.executor.daemons import confine
+from enginekiln.executor.layout import Layout
 
 
 @pytest.fixture

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.nvml import FakeNvml
 
-from enginekiln.commands.executor.address import Address
-from enginekiln.commands.executor.grid_config import grid_config
-from enginekiln.commands.executor.layout import Layout
-from enginekiln.commands.executor.programs import slots
-from enginekiln.commands.executor.settings import Settings
+from enginekiln.executor.address import Address
+from enginekiln.executor.grid_config import grid_config
+from enginekiln.executor.layout import Layout
+from enginekiln.executor.programs import slots
+from enginekiln.executor.settings import Settings
 
 HOSTS = st.ip_addresses().map(str) | st.from_regex(r"[a-z][a-z0-9.-]{0,20}", fullmatch=True)
 ADDRESSES = st.builds(Address, HOSTS, st.integers(1, 65535))

@@ -6,7 +6,7 @@ import sys
 import pytest
 from support import toy
 
-from enginekiln.commands.bisecting import search
+from enginekiln.workspace.bisecting import search
 
 PATCHES = {
     f"p{n}": f"Patch {n}\n\n" + toy.engine_diff(f"return {n}\n", f"return -{n}\n") for n in (3, 7)

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import toy
 
-from enginekiln.commands.importing import workflow
-from enginekiln.commands.importing.hunks import place_hunks
+from enginekiln.importer import workflow
+from enginekiln.importer.hunks import place_hunks
 from enginekiln.patches.diff_reader import read_diff
 
 PATCHED = toy.ENGINE.replace("return 5", "return 55")

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from support import toy
 
-from enginekiln.commands.importing.scripts import sandbox
-from enginekiln.commands.importing.scripts.output import skipped
+from enginekiln.importer.scripts import sandbox
+from enginekiln.importer.scripts.output import skipped
 
 PATCHED = {"vllm/engine.py": toy.ENGINE.replace("return 5", "return 55")}
 EDIT = "\np = pathlib.Path(p)\np.write_text(p.read_text().replace('return 5', 'return 55'))\n"

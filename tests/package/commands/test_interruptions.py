@@ -19,10 +19,10 @@ from support import toy
 from enginekiln import cli
 from enginekiln.base import git, locking
 from enginekiln.base.errors import InputError
-from enginekiln.commands.parts import patched_parts
 from enginekiln.lanes import pinning
 from enginekiln.lanes.lane import LANES, find_lane
 from enginekiln.patches.series import read_series_if_any
+from enginekiln.workspace.parts import patched_parts
 
 NEXT = "import os\n" + toy.ENGINE.replace("step_4", "fourth").replace("return 7", "return -7")
 SERIES = "near.patch\n# off.patch\ntaken.patch\n"

@@ -15,13 +15,13 @@ from collections import Counter
 from support import toy
 
 from enginekiln.base.errors import InputError
-from enginekiln.build.assembly import patch_wheel, prune_wheel
-from enginekiln.build.overlay import make_overlay
-from enginekiln.build.plan import make_plan
 from enginekiln.engines.source import open_tree
 from enginekiln.gpu.arch import parse_archs
 from enginekiln.lanes.target import Target
 from enginekiln.patches.series import read_series
+from enginekiln.steps.assembly import patch_wheel, prune_wheel
+from enginekiln.steps.overlay import make_overlay
+from enginekiln.steps.plan import make_plan
 from enginekiln.wheels.wheel import Wheel
 
 EXAMPLES = int(os.environ.get("ENGINEKILN_DIFF_EXAMPLES", "110"))

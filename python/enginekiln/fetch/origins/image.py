@@ -9,9 +9,12 @@ from typing import NamedTuple
 from enginekiln.base import atomic
 from enginekiln.base.derived import kept
 from enginekiln.fetch import store
-from enginekiln.fetch.images import blobs
-from enginekiln.fetch.images.filesystem import Filesystem, open_filesystem
-from enginekiln.fetch.images.packages import (
+from enginekiln.fetch.origins import install
+from enginekiln.fetch.origins.origin import Origin, Source, Wanted
+from enginekiln.fetch.pin import Pin
+from enginekiln.oci import blobs
+from enginekiln.oci.filesystem import Filesystem, open_filesystem
+from enginekiln.oci.packages import (
     Installed,
     chosen_package,
     contents_of,
@@ -19,9 +22,6 @@ from enginekiln.fetch.images.packages import (
     packages_in,
     paths_of,
 )
-from enginekiln.fetch.origins import install
-from enginekiln.fetch.origins.origin import Origin, Source, Wanted
-from enginekiln.fetch.pin import Pin
 
 ON_DISK = "oci-file"
 _CPUS = ("x86_64", "aarch64")

@@ -1,0 +1,1 @@
+"""The program that Bazel's actions and repository rules run."""

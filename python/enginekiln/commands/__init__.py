@@ -1,1 +1,0 @@
-"""What the commands do, one module or package each."""

@@ -1,0 +1,74 @@
+"""The CUDA version and the GPUs that the installed torch was built for."""
+
+import mmap
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import cast
+
+from enginekiln.doctor.environment import Environment, Installed
+from enginekiln.doctor.finding import Finding
+from enginekiln.gpu import elf, fatbin
+from enginekiln.gpu.arch import Arch
+
+_RUNTIME = re.compile(rb"libcudart\.so\.(\d+)\0")
+# The string behind torch.cuda.get_arch_list().
+_ARCH_LIST = re.compile(rb"\0((?:(?:sm|compute)_\d{2,3}[af]? ?)+)(?=\0)")
+_LOCKED_RUNTIMES = ("nvidia-cuda-runtime", "nvidia-cuda-runtime-cu12")
+
+
+def _section(library: Path, name: str) -> bytes:
+    """Empty if it cannot be read. The rest of the library, which may be huge, stays on disk."""
+    try:
+        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            is_elf = data[: len(elf.MAGIC)] == elf.MAGIC
+            span = elf.sections(cast(bytes, data)).get(name) if is_elf else None
+            return data[span.start : span.stop] if span else b""
+    except (OSError, ValueError):
+        return b""
+
+
+def _linked_majors(engine: Installed) -> set[int]:
+    names = (_section(library, ".dynstr") for library in engine.folder.rglob("*.so"))
+    return {int(major) for text in names for major in _RUNTIME.findall(text)}
+
+
+def _reinstall(torch: Installed, build: str) -> str:
+    return (
+        f"pip install --force-reinstall torch=={torch.version.partition('+')[0]}, "
+        f"from an index with builds for {build}, or install the bundle's requirements.txt"
+    )
+
+
+def check_cuda_major(environment: Environment, lock: dict[str, str]) -> Iterator[Finding]:
+    if not (cuda := environment.torch_cuda):
+        return
+    needs = {
+        f"the binaries of {engine.name} need": majors
+        for engine in environment.engines
+        if (majors := _linked_majors(engine))
+    }
+    # A release has builds for several CUDA versions, so its binaries know better than a lock.
+    locked = (re.match(r"\d+", lock.get(name, "")) for name in _LOCKED_RUNTIMES)
+    if not needs and (match := next(filter(None, locked), None)):
+        needs["the lock needs"] = {int(match[0])}
+    torch = environment.packages["torch"]
+    for who, majors in needs.items():
+        if cuda[0] not in majors:
+            wanted = f"CUDA {max(majors)}"
+            problem = (
+                f"torch {torch.version} is built for CUDA {cuda[0]}.{cuda[1]}, and {who} {wanted}"
+            )
+            yield Finding("error", "torch", problem, _reinstall(torch, wanted))
+
+
+def check_gpu_code(environment: Environment, archs: list[Arch]) -> Iterator[Finding]:
+    if not (torch := environment.packages.get("torch")):
+        return
+    lists = _ARCH_LIST.findall(_section(torch.folder / "lib/libtorch_python.so", ".rodata"))
+    targets = re.findall(r"[a-z]+_\d+[af]?", max(lists, key=len, default=b"").decode())
+    unserved = [arch for arch in archs if targets and not fatbin.chosen_target(targets, arch)]
+    for arch in unserved:
+        level = "error" if unserved == archs else "warning"
+        problem = f"torch {torch.version} has no GPU code for {arch}, only {' '.join(targets)}"
+        yield Finding(level, "torch", problem, _reinstall(torch, str(arch)))

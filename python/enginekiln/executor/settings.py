@@ -1,0 +1,57 @@
+"""What an executor was started with. It is kept, so that a bare `start` repeats it."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from enginekiln.base import atomic, document
+from enginekiln.base.folders import state_folder
+from enginekiln.executor.address import DEFAULT_PORT, Address
+
+NO_GPU = "none"
+_FILE = "settings.json"
+_MEMORY_A_JOB = 2 << 30  # Pruning a wheel takes most.
+
+
+class Settings(NamedTuple):
+    address: Address = Address("127.0.0.1", DEFAULT_PORT)
+    serves: bool = True  # False for a machine that only joins.
+    tls: bool = False
+    names: tuple[str, ...] = ()  # What clients call the server.
+    store_bytes: int = 50 << 30
+    worker_cache_bytes: int = 30 << 30
+    jobs: int | None = None  # None: as many as the cores and memory allow.
+    gpus: tuple[str, ...] | None = None  # Architectures; None: those that the driver reports.
+    sandbox: bool = True  # Where the machine allows one.
+
+    @classmethod
+    def read(cls, folder: Path) -> "Settings | None":
+        def build(fields: document.Fields) -> Settings:
+            gpus, fields = fields["gpus"], {"sandbox": True, **fields}
+            return cls(**{name: fields[name] for name in cls._fields})._replace(
+                address=Address.parse(fields["address"]),
+                names=tuple(fields["names"]),
+                gpus=None if gpus is None else tuple(gpus),
+            )
+
+        path = folder / _FILE
+        return document.parse(path.read_bytes(), str(path), build) if path.exists() else None
+
+    def write(self, folder: Path) -> None:
+        fields = self._asdict() | {"address": str(self.address)}
+        atomic.write_bytes(folder / _FILE, document.render(fields))
+
+    @property
+    def uses_tls(self) -> bool:
+        return self.tls or not self.address.is_loopback
+
+    @property
+    def cpu_jobs(self) -> int:
+        if self.jobs is not None:
+            return self.jobs
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return max(min(len(os.sched_getaffinity(0)), memory // _MEMORY_A_JOB), 1)
+
+
+def default_folder() -> Path:
+    return state_folder() / "executor"

@@ -1,0 +1,69 @@
+"""What became of each instruction."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from enginekiln.importer.dockerfiles.recipe import Instruction
+
+CARRIED, NOT_NEEDED, LEFT = "carried over", "not needed", "left to you"
+_SHOWN = 40
+
+
+def without_logins(text: str) -> str:
+    return re.sub(r"(://)[^/\s]*@", r"\1", text)
+
+
+@dataclass
+class Entry:
+    step: Instruction
+    patches: list[Path] = field(default_factory=list)
+    packages: dict[str, str | None] = field(default_factory=dict)  # None removes one.
+    remarks: list[str] = field(default_factory=list)
+    left: list[str] = field(default_factory=list)
+
+    @property
+    def line(self) -> int:
+        return self.step.start_line
+
+    def explain(self, text: str) -> None:
+        self.remarks += [] if text in self.remarks else [text]
+
+    def leave(self, text: str) -> None:
+        self.left += [] if text in self.left else [text]
+
+    @property
+    def status(self) -> str:
+        if self.patches or self.packages:
+            return CARRIED
+        return LEFT if self.left else NOT_NEEDED
+
+    @property
+    def reason(self) -> str:
+        wishes = [wish or f"no {name}" for name, wish in self.packages.items()]
+        done = [*map(str, self.patches), *([f"locks {', '.join(wishes)}"] if wishes else [])]
+        left = [f"{LEFT}: {text}" if done else text for text in self.left]
+        return without_logins("; ".join([*done, *left, *self.remarks]))
+
+    @property
+    def instruction(self) -> str:
+        return without_logins(" ".join(self.step.original.split()))
+
+    def fields(self) -> dict[str, object]:
+        return {
+            "line": self.line,
+            "instruction": self.instruction,
+            "status": self.status,
+            "reason": self.reason,
+            "patches": self.patches,
+            "packages": {
+                name: wish and without_logins(wish) for name, wish in self.packages.items()
+            },
+            "left": list(map(without_logins, self.left)),
+        }
+
+    def __str__(self) -> str:
+        text = self.instruction
+        shown = text if len(text) <= _SHOWN else f"{text[: _SHOWN - 3]}..."
+        line = f"{self.line:>4}  {self.status:<12}  {shown}  ({self.reason})"
+        return re.sub(r"[\x00-\x1f\ud800-\udfff]", "?", line)

@@ -1,0 +1,142 @@
+"""The three things that hold images. Each gives a first manifest, and blobs by their digests."""
+
+import hashlib
+import json
+import os
+import posixpath
+import shutil
+import tarfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from enginekiln.base.derived import kept, sha256_of, status_of
+from enginekiln.base.document import Fields
+from enginekiln.base.errors import InputError
+from enginekiln.base.reporting import note, say
+from enginekiln.base.text import encode
+from enginekiln.fetch.decompressing import DAMAGE, decompressed
+from enginekiln.oci import blobs, registry
+
+_DOCKERS_LIST = "manifest.json"
+
+
+class Holder(NamedTuple):
+    name: str  # A path, or a registry's repository.
+    first: bytes  # An index or a manifest.
+    blob: Callable[[str], Path]
+    manifest: Callable[[str], Path]
+    tag: str = ""  # Chooses among those of an index.
+    is_local: bool = True
+
+
+def holder_of(reference: str) -> Holder:
+    """A path may end in `:TAG`."""
+    if os.path.exists(reference):
+        return _on_disk(Path(os.path.abspath(reference)), "")
+    path, _, tag = reference.rpartition(":")
+    if os.path.isfile(path) or os.path.isfile(f"{path}/oci-layout"):
+        return _on_disk(Path(os.path.abspath(path)), tag)
+    if reference.startswith(("/", ".")) or reference.endswith((".tar", ".gz", ".tgz", ".zst")):
+        raise InputError(f"there is no image {reference}. Check the path.")
+    return _in_registry(reference)
+
+
+def _in_registry(reference: str) -> Holder:
+    parts = registry.parse(reference)
+    name = parts["repository"]
+
+    def manifest(digest: str) -> Path:
+        return blobs.blob(
+            digest, lambda p: p.write_bytes(registry.manifest(f"{name}@{digest}")), name
+        )
+
+    def download(digest: str, path: Path) -> None:
+        say(f"Downloading {digest[:19]} of {name}")
+        registry.download(f"{name}@{digest}", path)
+
+    if not (digest := parts["digest"]):
+        found = registry.manifest(reference)
+        digest = f"sha256:{hashlib.sha256(found).hexdigest()}"
+        blobs.blob(digest, lambda path: path.write_bytes(found), name)
+        note(f"a tag can move. To get this image again, name it {name}@{digest}")
+    first = manifest(digest).read_bytes()
+    return Holder(
+        name, first, lambda d: blobs.blob(d, partial(download, d), name), manifest, "", False
+    )
+
+
+def _on_disk(path: Path, tag: str) -> Holder:
+    layout = path if path.is_dir() else _unpacked(path)
+
+    def copy(digest: str, out: Path) -> None:
+        if not (source := layout / "blobs/sha256" / blobs.hex_of(digest)).is_file():
+            raise blobs.damaged(str(path), f"it has no blob {digest}")
+        # The user's own file could change under a link.
+        (shutil.copyfile if layout == path else os.link)(source, out)
+
+    def blob(digest: str) -> Path:
+        return blobs.blob(digest, partial(copy, digest), str(path))
+
+    if not (layout / "index.json").is_file():
+        raise InputError(
+            f"{path} holds no image. Name an OCI layout, or a file from `docker save`."
+        )
+    return Holder(str(path), (layout / "index.json").read_bytes(), blob, blob, tag)
+
+
+def _unpacked(archive: Path) -> Path:
+    status = archive.stat()
+    key = hashlib.sha256(encode(f"{archive} {status_of(archive)} {status.st_ctime_ns}"))
+
+    def unpack(layout: Path) -> None:
+        say(f"Reading {archive}")
+        try:
+            _unpack(archive, layout)
+        except (*DAMAGE, LookupError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{archive} is damaged, or no image's archive: {error}. Save it again."
+            ) from None
+
+    return kept(blobs.cached(f"archive-{key.hexdigest()[:32]}"), unpack, status_of)
+
+
+def _unpack(archive: Path, layout: Path) -> None:
+    """As a layout. Each file is named by its hash, so no member's name reaches the disk."""
+    (folder := layout / "blobs/sha256").mkdir(parents=True)
+    files: dict[str, Path] = {}
+    links = {}
+    with (
+        archive.open("rb") as raw,
+        decompressed(raw) as stream,
+        tarfile.open(fileobj=stream, mode="r|") as tar,
+    ):
+        for member in tar:
+            name = posixpath.normpath(member.name)
+            if member.issym():
+                links[name] = posixpath.join(posixpath.dirname(name), member.linkname)
+            elif member.isfile() and (source := tar.extractfile(member)):
+                with (layout / "next").open("wb") as out:
+                    shutil.copyfileobj(source, out, 1 << 20)
+                files[name] = (layout / "next").replace(folder / sha256_of(layout / "next"))
+    files |= {name: files[posixpath.normpath(target)] for name, target in links.items()}
+    if "index.json" in files:
+        shutil.copyfile(files["index.json"], layout / "index.json")
+    elif _DOCKERS_LIST in files:
+        images = json.loads(files[_DOCKERS_LIST].read_bytes())
+        listed = [_converted(image, files, folder) for image in images]
+        (layout / "index.json").write_text(json.dumps({"manifests": listed}))
+
+
+def _converted(image: Fields, files: dict[str, Path], folder: Path) -> Fields:
+    """Before version 25, `docker save` wrote no manifest."""
+
+    def described(name: str) -> Fields:
+        return {"digest": f"sha256:{files[posixpath.normpath(name)].name}"}
+
+    manifest = {"config": described(image["Config"]), "layers": [*map(described, image["Layers"])]}
+    data = json.dumps(manifest).encode()
+    (folder / (digest := hashlib.sha256(data).hexdigest())).write_bytes(data)
+    name = next(iter(image.get("RepoTags") or ()), "")
+    return {"digest": f"sha256:{digest}", "annotations": {"io.containerd.image.name": name}}

@@ -1,0 +1,1 @@
+"""Decides which steps build a lane's wheels, bundle and image, and runs them without Bazel."""

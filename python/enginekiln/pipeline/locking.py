@@ -1,0 +1,119 @@
+"""Writes a lane's locks, and keeps those of all its CPUs on one release."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from enginekiln.base import transaction
+from enginekiln.base.derived import kept
+from enginekiln.base.errors import InputError, UsageError
+from enginekiln.base.reporting import note, say
+from enginekiln.fetch.origins import origin_of
+from enginekiln.lanes.lane import Lane, all_locks, later_locks, later_path
+from enginekiln.lanes.pinning import pin_lane
+from enginekiln.lanes.releases import derived_folder, find_release
+from enginekiln.lanes.specs import Spec
+from enginekiln.lanes.target import Target
+from enginekiln.lanes.wishes import Changes, stored
+from enginekiln.patches.series import Patch, read_series_if_any
+from enginekiln.pipeline.checking import patched_requirements
+
+SpecFor = Callable[[Target], Spec]
+
+
+def pin(path: Path, spec: Spec, target: Target, spec_for: SpecFor, changes: Changes) -> list[Lane]:
+    """The target's lock, and then those that must move with it. `path` is the lane's first."""
+    locks, writes = planned(path, spec, target, spec_for, changes)
+    transaction.write_all(writes)
+    for copied in (locks[0].release.source, locks[0].release.wheel):
+        if copied and copied.origin != "path" and origin_of(copied).is_local:
+            note(f"the lane has {copied.location} as it is now. After a change there, pin it again")
+    return locks
+
+
+def planned(
+    path: Path, spec: Spec, target: Target, spec_for: SpecFor, changes: Changes
+) -> tuple[list[Lane], transaction.Writes]:
+    """The locks that `pin` gives, and what it would write."""
+    later, first = later_locks(path), _readable(path)
+    earlier = {lock.cpu: lock for lock in (*map(_readable, later.values()), first) if lock}
+    series = read_series_if_any(next(iter(earlier.values())).patches) if earlier else []
+    needs, spec = patched_requirements(spec, series), for_target(spec, target)
+    if unknown := set(changes.forgotten).difference(*(old.packages for old in earlier.values())):
+        raise UsageError(f"the lane has no choice of its own for {min(unknown)}. Check the name.")
+
+    def follow(old: Lane, first: Lane | None) -> Lane:
+        if str(old.release) == str(spec.release) and stored(changes.over(old)) == old.packages:
+            return old
+        return moved(old, spec_for, needs, first, changes)
+
+    own = earlier.pop(target.cpu, None)
+    writes: transaction.Writes = {}
+    if first and first.cpu != target.cpu:
+        first = follow(earlier[first.cpu], None)
+        lock = pin_lane(later_path(path, target.cpu), spec, own, needs, first, changes)
+    else:
+        first = lock = pin_lane(path, spec, own, needs, None, changes)
+        # It takes the place of a first lock that is damaged or gone.
+        writes = {later[target.cpu]: None} if target.cpu in later else {}
+    others = [first if cpu == first.cpu else follow(old, first) for cpu, old in earlier.items()]
+    locks = [lock, *(other for other in others if other != earlier[other.cpu])]
+    return locks, {**{lock.path: lock.render() for lock in locks}, **writes}
+
+
+def moved(
+    old: Lane,
+    spec_for: SpecFor,
+    needs: Sequence[str],
+    first: Lane | None,
+    changes: Changes | None = None,
+) -> Lane:
+    """A lock that follows another of its lane."""
+    say(f"Locking the runtime for {old.cpu} too")
+    try:
+        spec = for_target(spec_for(old.target), old.target)
+        return pin_lane(old.path, spec, old, needs, first, changes)
+    except InputError as error:
+        raise InputError(
+            f"{error}\nThe locks of a lane are all for one release, so none has changed. "
+            f"To go on without {old.cpu}, remove {old.path}."
+        ) from None
+
+
+def _readable(path: Path) -> Lane | None:
+    """What the user chose outlasts a new lock, but a damaged one does not stand in its way."""
+    with suppress(InputError, FileNotFoundError):
+        return Lane.read(path)
+    return None
+
+
+def for_target(spec: Spec, target: Target) -> Spec:
+    """A lane's release for a CPU that it has no lock for."""
+    wheel = spec.release.wheel
+    if spec.target.cpu == target.cpu:
+        return spec._replace(target=target)
+    if not spec.lane or wheel.origin not in (None, "path"):
+        raise InputError(f"{wheel.file} does not install on {target.cpu}. Name a wheel that does.")
+    found = find_release(wheel.name, wheel.version, target, spec.indexes)
+    release = spec.release._replace(wheel=found.wheel) if spec.release.source else found
+    return spec._replace(release=release, target=target)
+
+
+def lock_of(spec: Spec, patches: list[Patch]) -> Lane:
+    """The lane that was named, or else a plain one with this release, or else a new lock."""
+    if spec.lane:
+        return spec.lane
+    needs = patched_requirements(spec, patches)
+    for lane in () if needs else all_locks():
+        is_same = (lane.release.hashes, lane.target[:2]) == (spec.release.hashes, spec.target[:2])
+        if is_same and not lane.packages:
+            return lane
+    key = hashlib.sha256(repr((spec.target[:2], needs, spec.indexes)).encode()).hexdigest()[:16]
+    path = derived_folder(*spec.release) / f"lock-{key}.json"
+
+    def lock(out: Path) -> None:
+        say(f"Locking the runtime of {spec.release}")
+        out.write_bytes(pin_lane(path, spec, patched=needs).render())
+
+    return Lane.read(kept(path, lock))

@@ -1,0 +1,66 @@
+"""The patches that a command works on: a package's own, its companions', less those left out."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from enginekiln.base.errors import UsageError
+from enginekiln.engines import package_name
+from enginekiln.fetch.origins import image
+from enginekiln.lanes.lane import Release
+from enginekiln.lanes.releases import pinned_companion
+from enginekiln.lanes.specs import Spec
+from enginekiln.oci.packages import chosen_package
+from enginekiln.patches.series import Patch, companion_folders, read_series
+from enginekiln.pipeline.locking import lock_of
+
+
+class Series(NamedTuple):
+    spec: Spec
+    patches: list[Patch]
+    prefix: str = ""  # Before its patches' names, for a companion: `flashinfer/`.
+
+    @property
+    def package(self) -> str:
+        return self.spec.release.wheel.name
+
+
+def with_companions(spec: Spec, patches: list[Patch], folder: Path | None) -> list[Series]:
+    """`folder` is that of the patches. Its own series comes first."""
+    found = [Series(spec, patches)]
+    for name, inner in (companion_folders(folder) if folder else {}).items():
+        companion = spec._replace(release=companion_release(spec, patches, name), patches=inner)
+        found.append(Series(companion, read_series(inner), f"{inner.name}/"))
+    return found
+
+
+def companion_release(spec: Spec, patches: list[Patch], name: str) -> Release:
+    if not spec.lane and image.is_in_an_image(spec.release.wheel):
+        files, engine = image.place_of(spec.release.wheel)
+        return Release(image.pin_in(files, chosen_package(files, f"{engine.site}/{name}", ())))
+    pinned = not spec.lane and pinned_companion(spec.release, name, spec.target, spec.indexes)
+    return pinned or Release(lock_of(spec, patches).companion(name)[0])
+
+
+def without(all_series: list[Series], names: Sequence[str]) -> list[Series]:
+    """Each name is a patch's file, with or without its suffix and its folders."""
+    dropped = set()
+    for name in names:
+        folder, stem = Path(name).parent.name, Path(name).name
+        found = [
+            (series.package, patch.name)
+            for series in all_series
+            for patch in series.patches
+            if stem in (patch.name, Path(patch.name).stem)
+        ]
+        meant = [item for item in found if item[0] == package_name(folder)] or found[:1]
+        if not meant:
+            known = " ".join(s.prefix + patch.name for s in all_series for patch in s.patches)
+            raise UsageError(f"there is no patch {name} to leave out. There are: {known or 'none'}")
+        dropped.update(meant)
+    return [
+        series._replace(
+            patches=[p for p in series.patches if (series.package, p.name) not in dropped]
+        )
+        for series in all_series
+    ]

@@ -1,0 +1,56 @@
+"""What a security review asks for: what a build holds, and what it was made from.
+
+The same build gives the same bytes anywhere, so neither document has a time, an address or a path.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from enginekiln.base.errors import InputError
+from enginekiln.fetch.pin import Pin
+from enginekiln.lanes.target import Target
+from enginekiln.steps.attestation import provenance, sbom
+from enginekiln.steps.attestation.inventory import Inventory, base_image, packages_of
+
+
+def documents(
+    name: str,
+    subjects: Mapping[str, str],
+    target: Target,
+    pins: Sequence[Pin],
+    built: Sequence[Path],
+    kind: str,
+    base: tuple[str, str] | None = None,
+    *,
+    hashes: Mapping[str, str] | None = None,
+) -> dict[str, bytes]:
+    """Both files by name, for a "wheelhouse", a "bundle" or an "image".
+
+    `built` are our own wheels. One that has a pin's name takes its place, and was made from it.
+    It is hashed unless `subjects` or `hashes` has its file's name. `base` is an image's name and
+    the hash of its manifest.
+    """
+    packages = packages_of(pins, built, {**(hashes or {}), **subjects})
+    inventory = Inventory(name, kind, subjects, target, packages, base and base_image(*base))
+    bill = _render(sbom.fields(inventory))
+    statement = provenance.fields(inventory, {sbom.FILE: hashlib.sha256(bill).hexdigest()})
+    return {sbom.FILE: bill, provenance.FILE: _render(statement)}
+
+
+def _render(fields: Mapping[str, object]) -> bytes:
+    return json.dumps(fields, indent=2).encode() + b"\n"
+
+
+def require_replaceable(folder: Path) -> None:
+    """Refuses a folder where something else has one of the documents' names."""
+    for file, is_ours in {sbom.FILE: sbom.is_ours, provenance.FILE: provenance.is_ours}.items():
+        if not os.path.lexists(folder / file):
+            continue
+        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+            if is_ours(json.loads((folder / file).read_bytes())):
+                continue
+        raise InputError(f"{folder} has a {file} of yours. Move it, or give -o another folder.")

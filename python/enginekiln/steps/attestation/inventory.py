@@ -1,0 +1,115 @@
+"""The facts that both documents state. Of a pin they take no location, which may be private."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+from enginekiln.base.derived import sha256_of
+from enginekiln.fetch.pin import Pin, canonical_name
+from enginekiln.gpu.arch import Archs, spelled
+from enginekiln.lanes.target import Target
+from enginekiln.steps.assembly import read_manifest
+from enginekiln.wheels.manifest import AppliedPatch, Upstream
+from enginekiln.wheels.wheel import Wheel
+
+
+class Package(NamedTuple):
+    """Or an archive of sources, which has no version and no purl; or an image, with no file."""
+
+    name: str
+    version: str
+    purl: str
+    file: str
+    sha256: str
+    # The rest is known of our own wheels only.
+    is_built: bool = False
+    ancestors: tuple["Package", ...] = ()
+    patches: tuple[AppliedPatch, ...] = ()
+    archs: Archs = ()
+    needs: frozenset[str] = frozenset()  # The names of those that it requires on any machine.
+    license_expression: str = ""
+    license_names: tuple[str, ...] = ()
+
+
+class Inventory(NamedTuple):
+    name: str
+    kind: str
+    subjects: Mapping[str, str]
+    target: Target
+    packages: list[Package]
+    base: Package | None
+
+    @property
+    def machine(self) -> dict[str, str]:
+        """The architectures are the wheels' own, as a lane's target has them all."""
+        archs = tuple(sorted({arch for package in self.packages for arch in package.archs}))
+        cpu, python, cuda = self.target[:3]
+        facts = {"cpu": cpu, "python": python, "cuda": cuda, "arch": spelled(archs)}
+        return {key: value for key, value in facts.items() if value}
+
+
+def _purl(kind: str, name: str, version: str, **qualifiers: str) -> str:
+    query = "&".join(f"{key}={quote(value, '')}" for key, value in sorted(qualifiers.items()))
+    return f"pkg:{kind}/{quote(name, '')}@{quote(version, ':')}?{query}".removesuffix("?")
+
+
+def _pinned(pin: Pin) -> Package:
+    if pin.subdir:
+        ending = "conda" if pin.file.endswith(".conda") else "tar.bz2"
+        build = pin.file.removesuffix(f".{ending}").rpartition("-")[2]
+        place = {"channel": "conda-forge", "subdir": pin.subdir}
+        purl = _purl("conda", pin.name, pin.version, build=build, type=ending, **place)
+    else:
+        purl = _purl("pypi", pin.name, pin.version.lower())
+    return Package(pin.name, pin.version, purl, pin.file, pin.sha256)
+
+
+def _upstream(source: Upstream) -> Package:
+    if source.file.endswith(".whl"):
+        return _pinned(Pin.of_wheel(source.file)._replace(sha256=source.sha256))
+    return Package(source.file, "", "", source.file, source.sha256)
+
+
+def _built(path: Path, sha256: str, replaced: Pin | None) -> Package:
+    with Wheel(path) as wheel:
+        described = read_manifest(wheel)
+        needs, expressions, classifiers = (
+            wheel.header_values("METADATA", key)
+            for key in ("Requires-Dist", "License-Expression", "Classifier")
+        )
+    names = (re.split(r"[^\w.-]", need)[0] for need in needs if ";" not in need)
+    # Not the field `License`, which may be a whole text, or a line of copyright.
+    licenses = (line for line in classifiers if line.startswith("License ::"))
+    package = _upstream(Upstream(path.name, sha256))._replace(
+        is_built=True,
+        ancestors=(_pinned(replaced),) if replaced else (),
+        needs=frozenset(map(canonical_name, names)),
+        license_expression=next(iter(expressions), ""),
+        license_names=tuple(line.rpartition("::")[2].strip() for line in licenses),
+    )
+    if not described:
+        return package
+    ancestors, patches = tuple(map(_upstream, described.upstream)), tuple(described.patches)
+    return package._replace(ancestors=ancestors, patches=patches, archs=described.archs)
+
+
+def packages_of(
+    pins: Sequence[Pin], built: Sequence[Path], hashes: Mapping[str, str]
+) -> list[Package]:
+    """In one order, whatever that of the arguments."""
+    wheels = {pin.name: pin for pin in pins if not pin.subdir}
+    packages = [_pinned(pin) for pin in set(pins) if pin.subdir]
+    # As in a wheelhouse, the last wheel of a name counts.
+    for name, path in {Pin.of_wheel(path.name).name: path for path in built}.items():
+        sha256 = hashes.get(path.name) or sha256_of(path)
+        packages.append(_built(path, sha256, wheels.pop(name, None)))
+    return sorted([*packages, *map(_pinned, wheels.values())], key=lambda package: package.purl)
+
+
+def base_image(reference: str, sha256: str) -> Package:
+    """Only the last part of its name, as the others are a registry's address or a folder."""
+    last = reference.rstrip("/").rpartition("/")[2].partition("@")[0]
+    name, digest = last.partition(":")[0].strip(".").lower() or "base", f"sha256:{sha256}"
+    return Package(name, digest, _purl("oci", name, digest), "", sha256)

@@ -1,0 +1,134 @@
+"""Checks a built wheel against everything that we promise of it."""
+
+import posixpath
+from collections.abc import Iterable, Iterator
+
+from enginekiln.base.errors import InputError
+from enginekiln.engines import engine_of, guard
+from enginekiln.gpu import fatbin, manylinux
+from enginekiln.gpu.arch import Archs, spelled
+from enginekiln.lanes.target import Target
+from enginekiln.steps.assembly import read_manifest
+from enginekiln.wheels.manifest import Manifest
+from enginekiln.wheels.wheel import Row, Wheel
+
+_CUDA_LIBRARIES = ("cudart", "cublas", "cublasLt", "nvrtc")
+
+
+def audit(wheel: Wheel, parent: Wheel, target: Target) -> None:
+    """Audit a wheel against the one it was made from.
+
+    A parent with a manifest has passed its own audit, so members copied from it are compared
+    in compressed form. That keeps a patch edit from unpacking a gigabyte.
+    """
+    described = read_manifest(wheel)
+    if described is None:
+        findings = ["it has no manifest"]
+    else:
+        findings = [
+            *_naming(wheel, described, target.archs),
+            *_guard(wheel, described),
+            *_members(wheel, parent, described, target),
+            *_accounting(wheel, parent, described),
+        ]
+    if findings:
+        listed = "".join(f"\n  {finding}" for finding in findings[:20])
+        raise InputError(f"{wheel.path.name} fails its audit, so do not install it:{listed}")
+
+
+def _naming(wheel: Wheel, described: Manifest, archs: Archs) -> Iterator[str]:
+    name = wheel.name
+    for what, found, expected in (
+        ("the manifest's architecture", spelled(described.archs), spelled(archs)),
+        ("the file name's version", name.version, described.version),
+        ("the dist-info folder", wheel.dist_info, name.dist_info),
+        ("METADATA's version", wheel.header_values("METADATA", "Version"), [name.version]),
+        ("WHEEL's tag list", sorted(wheel.header_values("WHEEL", "Tag")), name.tags),
+    ):
+        if found != expected:
+            yield f"{what} is {found}, not {expected}"
+
+
+def _guard(wheel: Wheel, described: Manifest) -> Iterator[str]:
+    if not (engine := engine_of(wheel)).is_pruned:
+        return
+    init, module = guard.init_path(engine), guard.module_path(engine)
+    if init not in wheel or guard.IMPORT not in wheel.read(init).splitlines():
+        yield f"{init} does not import the GPU check"
+    if module not in wheel or wheel.read(module) != guard.module_source(engine, described.archs):
+        yield f"{module} is not the GPU check for {spelled(described.archs)}"
+
+
+def _members(wheel: Wheel, parent: Wheel, described: Manifest, target: Target) -> Iterator[str]:
+    audited = read_manifest(parent)
+    trusted = parent.record if audited and audited.archs == described.archs else {}
+    is_pruned = engine_of(wheel).is_pruned
+    compiled = {file.path for file in described.changed_files if file.origin == "compiled"}
+    kept = [file.path for file in described.changed_files if file.origin == "kept"]
+    for name in sorted(wheel.record.keys() ^ set(wheel.names)):
+        yield f"{name} is {'missing from RECORD' if name in wheel else 'in RECORD only'}"
+    for name in wheel.names:
+        row = wheel.record.get(name)
+        if row is None or name == f"{wheel.dist_info}/RECORD":
+            continue
+        if trusted.get(name) == row and wheel.member(name).is_copy_of(parent.member(name)):
+            continue
+        actual, found = _read(wheel, name)
+        if actual != row:
+            yield f"{name} does not match its RECORD row"
+        if name in compiled:
+            yield from compiled_findings(name, wheel.read(name), target, kept)
+        elif is_pruned and fatbin.is_library(name):
+            yield from _gpu_code(name, found, parent, described.archs)
+
+
+def compiled_findings(
+    name: str, data: bytes | bytearray, target: Target, kept: Iterable[str] = ()
+) -> Iterator[str]:
+    """What is wrong with a library that we compiled. It may load one of the `kept`."""
+    assert target.toolchain
+    major = target.toolchain.cuda.partition(".")[0]
+    cuda = {"libcuda.so.1", *(f"lib{library}.so.{major}" for library in _CUDA_LIBRARIES)}
+    cuda |= {f"$ORIGIN/{posixpath.basename(path)}" for path in kept}
+    yield from (f"{name} {finding}" for finding in foreign_needs(data, target, cuda))
+    yield from _gpu_code(name, fatbin.containers(data, name), None, target.archs)
+
+
+def foreign_needs(data: bytes | bytearray, target: Target, provided: set[str]) -> Iterator[str]:
+    """Beyond manylinux, torch and the `provided` libraries."""
+    assert target.toolchain
+    provided = {"libtorch.so", target.toolchain.loader, *provided}
+    return manylinux.findings(data, target.toolchain.manylinux, target.cpu, provided)
+
+
+def _read(wheel: Wheel, name: str) -> tuple[Row, list[fatbin.Container]]:
+    """Drops the data on return, so that two large libraries are never held at once."""
+    data = wheel.read(name)
+    return Row.of(data), fatbin.containers(data, name) if fatbin.is_library(name) else []
+
+
+def _gpu_code(
+    name: str, found: list[fatbin.Container], parent: Wheel | None, archs: Archs
+) -> Iterator[str]:
+    if foreign := {str(i) for c in found for i in c.images if not any(map(i.runs_on, archs))}:
+        yield f"{name} holds code that {spelled(archs)} cannot run: {' '.join(sorted(foreign))}"
+    before = fatbin.containers(parent.read(name), name) if parent and name in parent else []
+    for arch in archs:
+        served = {c.offset for c in found if c.serving(arch)}
+        for container in before:
+            if container.serving(arch) and container.offset not in served:
+                yield f"{name} lost the last image for {arch} at offset {container.offset:#x}"
+
+
+def _accounting(wheel: Wheel, parent: Wheel, described: Manifest) -> Iterator[str]:
+    """The manifest lists exactly what changed."""
+    listed = {file.path: file.sha256 for file in described.changed_files}
+    for name, sha256 in listed.items():
+        if (wheel.row(name).sha256 if name in wheel else None) != sha256:
+            yield f"{name} does not match the manifest"
+    renamed = tuple(w.dist_info.removesuffix("dist-info") for w in (wheel, parent))
+    for name in sorted({*wheel.names, *parent.names} - listed.keys()):
+        if not name.startswith(renamed):
+            kept = name in wheel and name in parent and wheel.row(name) == parent.row(name)
+            if not kept:
+                yield f"{name} changed, and the manifest does not list it"

@@ -1,0 +1,58 @@
+"""Installs a conda package into a layer, as conda would at that prefix."""
+
+import json
+import posixpath
+import re
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+from enginekiln.base.text import encode
+from enginekiln.fetch.decompressing import decompressed
+from enginekiln.steps.image.layer import Entry, Files
+
+
+def _streams(path: Path) -> Iterator[IO[bytes]]:
+    with zipfile.ZipFile(path) as archive:
+        # `info-` comes before `pkg-`, and says which files name the prefix.
+        for name in sorted(name for name in archive.namelist() if name.endswith(".tar.zst")):
+            with archive.open(name) as stream:
+                yield stream
+
+
+def files_of(path: Path, prefix: str, place: Callable[[str], str | None]) -> Files:
+    """`place` gives a member's path in the image, or None to leave it out."""
+    files: Files = {}
+    described = {}
+    for raw in _streams(path):
+        with decompressed(raw) as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
+            for member in tar:
+                name = posixpath.normpath(member.name)
+                content = tar.extractfile(member) if member.isfile() else None
+                if content and name == "info/paths.json":
+                    described = {item["_path"]: item for item in json.load(content)["paths"]}
+                elif name not in described or not (target := place(name)):
+                    continue
+                elif content:
+                    data = _relocated(content.read(), described[name], encode(f"/{prefix}"))
+                    files[target] = Entry.file(data, bool(member.mode & 0o100))
+                elif member.issym():
+                    files[target] = Entry.link_to(member.linkname)
+                elif member.islnk():
+                    files[target] = files[str(place(member.linkname))]
+    return files
+
+
+def _relocated(data: bytes, item: dict[str, str], prefix: bytes) -> bytes:
+    if not (placeholder := encode(item.get("prefix_placeholder", ""))):
+        return data
+    if item["file_mode"] == "text":
+        return data.replace(placeholder, prefix)
+    # A C string keeps its length.
+    return re.sub(
+        re.escape(placeholder) + rb"[^\0]*",
+        lambda text: text[0].replace(placeholder, prefix).ljust(len(text[0]), b"\0"),
+        data,
+    )

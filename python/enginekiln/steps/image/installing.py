@@ -1,0 +1,132 @@
+"""Installs a wheel into a layer. PyPA's installer would unpack members that can stay packed."""
+
+import configparser
+import csv
+import io
+import posixpath
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from enginekiln.base.errors import InputError
+from enginekiln.base.text import decode, encode
+from enginekiln.lanes.target import DEFAULT_PYTHON
+from enginekiln.steps.image.layer import Entry, Files
+from enginekiln.wheels.wheel import Row, Wheel
+
+PREFIX = "opt/enginekiln"
+_LAUNCHER = """#!/{python}
+import sys
+
+from {module} import {top}
+
+if __name__ == "__main__":
+    sys.exit({function}())
+"""
+
+
+class Scheme(NamedTuple):
+    """Where an environment has its parts."""
+
+    prefix: str = PREFIX
+    site: str = f"{PREFIX}/lib/python{DEFAULT_PYTHON}/site-packages"
+    python: str = f"{PREFIX}/bin/python{DEFAULT_PYTHON}"
+    checkout: str | None = None  # The package's own folder, in an editable install.
+
+    def place(self, wheel: Wheel, name: str) -> str:
+        top, _, rest = name.partition("/")
+        if self.checkout and top == posixpath.basename(self.checkout):
+            return f"{self.checkout}/{rest}"
+        if not (top.endswith(".data") and rest):
+            return f"{self.site}/{name}"
+        kind, _, path = rest.partition("/")
+        headers = f"include/{self.site.split('/')[-2]}/{wheel.name.distribution}/"
+        if (folder := {"scripts": "bin/", "data": "", "headers": headers}.get(kind)) is not None:
+            return posixpath.join(self.prefix, folder + path)
+        return f"{self.site}/{path}"
+
+    def places(self, wheel: Wheel) -> dict[str, str]:
+        """Each member's, but for bytecode that the wheel's maker left in it."""
+        return {n: self.place(wheel, n) for n in wheel.names if "/__pycache__/" not in f"/{n}"}
+
+
+def unchanged(wheel: Wheel, parent: Wheel) -> set[str]:
+    return {
+        name
+        for name in wheel.names
+        if name in parent
+        and not name.startswith(wheel.dist_info)
+        and wheel.row(name) == parent.row(name)
+        and wheel.is_executable(name) == parent.is_executable(name)
+    }
+
+
+def install(
+    wheel: Wheel,
+    scheme: Scheme,
+    present: Collection[str] = (),
+    notes: Mapping[str, bytes] | None = None,
+    rows: Iterable[Sequence[str]] | None = None,
+) -> Files:
+    """Without the members that are `present` in a lower layer.
+
+    To take an install's place, give its own `notes` for the dist-info folder, and the `rows` of
+    its launchers, which stay.
+    """
+    info = f"{scheme.site}/{wheel.dist_info}"
+    files: Files = {}
+    record: dict[str, Row] = {}
+    written = {f"{info}/{name}": data for name, data in (notes or {}).items()}
+    written[f"{info}/INSTALLER"] = b"enginekiln\n"
+    programs = _launchers(wheel, scheme) if rows is None else {}
+    for name, path in scheme.places(wheel).items():
+        if path == f"{info}/RECORD":
+            continue
+        if re.match(r"[^/]*\.data/scripts/", name):
+            data = bytes(wheel.read(name))
+            programs[path] = re.sub(rb"\A#!pythonw?.*", encode(f"#!/{scheme.python}"), data)
+            continue
+        if not (scheme.checkout and path.startswith(f"{scheme.checkout}/")):
+            record[path] = wheel.record.get(name) or wheel.row(name)
+        if name not in present:
+            files[path] = Entry.of(wheel.member(name))
+    for path, data in (written | programs).items():
+        files[path], record[path] = Entry.file(data, path in programs), Row.of(data)
+    record[f"{info}/RECORD"] = Row("", "")
+    text = io.StringIO()
+    listed = ((_relative(path, scheme.site), *row) for path, row in record.items())
+    csv.writer(text, lineterminator="\n").writerows(sorted([*listed, *map(tuple, rows or ())]))
+    return files | {f"{info}/RECORD": Entry.file(encode(text.getvalue()))}
+
+
+def _relative(path: str, site: str) -> str:
+    # relpath is slow for the thousands that need none.
+    short = path.removeprefix(f"{site}/")
+    return posixpath.relpath(f"/{path}", f"/{site}") if short == path else short
+
+
+class _EntryPoints(configparser.ConfigParser):
+    def optionxform(self, optionstr: str) -> str:
+        return optionstr
+
+
+def _launchers(wheel: Wheel, scheme: Scheme) -> dict[str, bytes]:
+    if (name := f"{wheel.dist_info}/entry_points.txt") not in wheel:
+        return {}
+    points, found = _EntryPoints(delimiters="=", interpolation=None, strict=False), {}
+    try:
+        points.read_string(decode(bytes(wheel.read(name))))
+    except configparser.Error as error:
+        raise InputError(f"{wheel.path.name} has a malformed {name}: {error}") from None
+    for group in filter(points.has_section, ("console_scripts", "gui_scripts")):
+        for program, text in points.items(group):
+            named = re.fullmatch(r"([\w.]+)\s*:\s*((\w+)[\w.]*)\s*(\[.*\])?", text)
+            if not named or "/" in program or not program.strip("."):
+                raise InputError(
+                    f"{wheel.path.name} has the script {program} = {text}, which no installer "
+                    "takes. Lock another version of it."
+                )
+            parts = dict(zip(("module", "function", "top"), named.groups(), strict=False))
+            path = posixpath.join(scheme.prefix, "bin", program)
+            found[path] = encode(_LAUNCHER.format(python=scheme.python, **parts))
+    return found

@@ -1,0 +1,98 @@
+"""How an image of our own starts, and what it needs of a base."""
+
+from enginekiln.base.document import Fields
+from enginekiln.base.errors import InputError
+from enginekiln.engines import engine_named
+from enginekiln.engines.engine import Server
+from enginekiln.lanes.lane import Lane
+from enginekiln.lanes.target import DEFAULT_PYTHON, Target
+from enginekiln.oci.filesystem import USUAL_PATH, Filesystem
+from enginekiln.oci.image import Image
+from enginekiln.oci.listing import FOLDER
+from enginekiln.steps.image.installing import PREFIX
+from enginekiln.steps.image.system import HOME, SERVE_OR_RUN, USER
+
+# Where Kubernetes' device plugins mount the driver.
+_DRIVER = "/usr/local/nvidia"
+
+
+def server_of(lane: Lane) -> Server:
+    """Refuses a lane that cannot be an image of our own."""
+    engine = engine_named(lane.release.wheel.name)
+    if not (engine and engine.server):
+        raise InputError(f"{lane.release} has no server to start. Name an engine, or its lane.")
+    if lane.python != DEFAULT_PYTHON:
+        raise InputError(
+            f"{lane.release} is locked for Python {lane.python}, and an image has the pinned "
+            f"{DEFAULT_PYTHON}. Lock it with --python {DEFAULT_PYTHON}, or patch an image that has "
+            "the engine, as oci:IMAGE."
+        )
+    return engine.server
+
+
+def settings(lane: Lane, base: Image | None) -> Fields:
+    server, given = server_of(lane), base.variables if base else {}
+    variables = {
+        "LANG": "C.UTF-8",
+        "LD_LIBRARY_PATH": f"{_DRIVER}/lib:{_DRIVER}/lib64",
+        "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
+        "NVIDIA_VISIBLE_DEVICES": "all",
+        **given,
+        "PATH": f"/{PREFIX}/bin:{given.get('PATH', f'{_DRIVER}/bin:{USUAL_PATH}')}",
+        "HOME": f"/{HOME}",
+        "TORCHINDUCTOR_CACHE_DIR": f"/{HOME}/.cache/torchinductor",
+        # torch asks for a name, which most user ids lack.
+        "USER": USER,
+    }
+    if cuda := lane.target.cuda:
+        variables["NVIDIA_REQUIRE_CUDA"] = f"cuda>={cuda.partition('.')[0]}.0"
+    command = list(server.command)
+    inherited = (base.config.get("config") or {}) if base else {}
+    return {key: value for key, value in inherited.items() if key != "Cmd"} | {
+        "Entrypoint": [f"/{SERVE_OR_RUN}", *command, "--"] if server.runs_commands else command,
+        "Env": [f"{name}={value}" for name, value in sorted(variables.items())],
+        "ExposedPorts": {**(inherited.get("ExposedPorts") or {}), f"{server.port}/tcp": {}},
+    }
+
+
+def require_cpu(image: Image, cpu: str) -> None:
+    if image.cpu != cpu:
+        raise InputError(
+            f"the image {image.name} is for {image.cpu}, and this build is for {cpu}. "
+            f"Give --cpu {image.cpu}, or name an image for {cpu}."
+        )
+
+
+def library(files: Filesystem, name: str) -> str | None:
+    folders = (f"lib/{files.image.cpu}-linux-gnu", "lib64", "lib")
+    return next(
+        filter(files.is_file, (f"{u}{f}/{name}" for u in ("", "usr/") for f in folders)), None
+    )
+
+
+def require_glibc(files: Filesystem, needed: str, user: str) -> None:
+    libc = files.node(path) if (path := library(files, "libc.so.6")) else None
+    own = libc.item.detail if libc else ""
+    if not own or int(own.split(".")[1]) < int(needed.split(".")[1]):
+        raise InputError(
+            f"the image {files.image.name} has {f'glibc {own}' if own else 'no glibc'}, and {user} "
+            f"needs glibc {needed} or later. Name a newer one, such as Ubuntu 24.04."
+        )
+
+
+def require_usable(files: Filesystem, target: Target) -> None:
+    """As a base for our Python and runtime, on its own CPU."""
+    name = files.image.name
+    require_glibc(files, target.glibc, "the runtime")
+    if files.python not in (None, target.python):
+        raise InputError(
+            f"the image {name} has Python {files.python}, and the runtime is for {target.python}, "
+            f"which would hide it and its packages. Name one with Python {target.python}, or none."
+        )
+    if not library(files, "libstdc++.so.6"):
+        raise InputError(f"the image {name} has no libstdc++, which torch needs. Add it there.")
+    if files.node(PREFIX):
+        raise InputError(f"the image {name} already has /{PREFIX}. Name the base that it had.")
+    for path in (PREFIX.partition("/")[0], HOME):
+        if files.real(path) != path or ((node := files.node(path)) and node.item.kind != FOLDER):
+            raise InputError(f"/{path} is no folder in the image {name}. Name another base.")

@@ -1,0 +1,61 @@
+"""The layers that wheels fill: the runtime, each package's base, and what patches change in it."""
+
+import re
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+from enginekiln.fetch.pin import Pin
+from enginekiln.steps.image import bytecode
+from enginekiln.steps.image.installing import Scheme, install, unchanged
+from enginekiln.steps.image.layer import Files, Stage, whiteouts, write_part
+from enginekiln.wheels.wheel import Wheel
+
+_LIBRARY = re.compile(r"\.so(\.\d+)*$")
+
+
+def stage_of(pin: Pin) -> Stage:
+    """So that another plugin or transformers leaves the gigabytes as they are."""
+    if pin.name.startswith(("nvidia-", "cuda-")):
+        return Stage.CUDA
+    is_large = pin.name.startswith(("torch", "triton", "flashinfer-"))
+    return Stage.TORCH if is_large else Stage.RUNTIME
+
+
+def write_runtime(paths: Iterable[Path], python: Path, folder: Path) -> None:
+    layers: dict[Stage, Files] = {}
+    with ExitStack() as stack:
+        # Where wheels share a file, the last one wins.
+        for pin, path in sorted((Pin.of_wheel(path.name), path) for path in paths):
+            files = install(stack.enter_context(Wheel(path)), Scheme())
+            layers.setdefault(stage_of(pin), {}).update(files)
+        write_part(folder, {s: f | bytecode.compiled(f, python) for s, f in layers.items()})
+
+
+def write_base(pruned: Path, python: Path, folder: Path) -> None:
+    with Wheel(pruned) as wheel:
+        files = install(wheel, Scheme())
+        write_part(folder, {Stage.BASE: files | bytecode.compiled(files, python)}, _name(pruned))
+
+
+def write_changes(built: Path, pruned: Path | None, python: Path, folder: Path) -> None:
+    """From the pruned wheel's install to the built one's. Libraries change less, so are apart."""
+    scheme, present, hidden = Scheme(), set[str](), Files()
+    with Wheel(built) as wheel:
+        if pruned:
+            with Wheel(pruned) as parent:
+                present = unchanged(wheel, parent)
+                before, after = ({*scheme.places(w).values()} for w in (parent, wheel))
+            gone = before - after
+            hidden = whiteouts(
+                [*gone, *bytecode.paths_for(gone)], [*after, *bytecode.paths_for(after)]
+            )
+        files = install(wheel, scheme, present)
+        libraries = {path: files.pop(path) for path in list(files) if _LIBRARY.search(path)}
+        files |= bytecode.compiled(files, python) | hidden
+        layers = {Stage.COMPILED: libraries, Stage.PATCHED: files}
+        write_part(folder, layers, _name(built), built=[wheel])
+
+
+def _name(wheel: Path) -> str:
+    return Pin.of_wheel(wheel.name).name

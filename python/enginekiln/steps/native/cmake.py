@@ -1,0 +1,163 @@
+"""Derives a recipe by letting CMake read upstream's build files."""
+
+import hashlib
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from enginekiln.base import atomic
+from enginekiln.base.derived import kept
+from enginekiln.base.errors import InputError
+from enginekiln.base.folders import cache_folder
+from enginekiln.base.host import DEFAULT_CPU
+from enginekiln.base.text import decode
+from enginekiln.gpu.arch import Arch
+from enginekiln.steps.native.recipe import Recipe, Unit
+
+Sources = Mapping[str, bytes]
+Properties = dict[str, str]
+
+# Each of these builds another repository's code.
+EXTERNAL = "cmake/external_projects/"
+_SHIM = Path(__file__).with_name("configure.cmake")
+# All that the build asks of torch.
+_TORCH = {
+    "torch/__init__.py": "from . import utils",
+    "torch/utils/__init__.py": "cmake_prefix_path = ''",
+    "torch/utils/cpp_extension.py": "COMMON_NVCC_FLAGS = ['-D__CUDA_NO_HALF_OPERATORS__', "
+    "'-D__CUDA_NO_HALF_CONVERSIONS__', '-D__CUDA_NO_BFLOAT16_CONVERSIONS__', "
+    "'-D__CUDA_NO_HALF2_OPERATORS__', '--expt-relaxed-constexpr']",
+}
+
+
+class Tools(NamedTuple):
+    """third_party/toolchains/cmake.json, unpacked, and the CPU that it configures for."""
+
+    site: Path
+    cpu: str = DEFAULT_CPU
+
+    @property
+    def cmake(self) -> Path:
+        return self.site / "cmake/data/bin/cmake"
+
+    @property
+    def python_path(self) -> list[Path]:
+        return [self.site, self.site / "flashinfer/data/cutlass/python"]
+
+
+def is_build_file(path: str) -> bool:
+    return path.endswith(("CMakeLists.txt", ".cmake", ".py"))
+
+
+def derive(sources: Sources, archs: Iterable[Arch], tools: Tools) -> Recipe:
+    """The result is kept, so that an edit of a kernel does not pay for it."""
+    numbers = [f"{arch.major}{arch.minor}" for arch in archs]
+    gencodes = " ".join(f"-gencode arch=compute_{n},code=sm_{n}" for n in numbers)
+    digest = hashlib.sha256(gencodes.encode() + _SHIM.read_bytes() + Path(__file__).read_bytes())
+    digest.update(repr(sorted(path.name for path in tools.site.glob("*.dist-info"))).encode())
+    digest.update(tools.cpu.encode())
+    for path in sorted(sources):
+        digest.update(repr((path, is_build_file(path) and sources[path])).encode())
+
+    def configure(out: Path) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            out.write_bytes(_configure(sources, gencodes, tools, Path(scratch).resolve()).render())
+
+    return Recipe.parse(
+        kept(cache_folder() / "recipes" / digest.hexdigest(), configure).read_bytes()
+    )
+
+
+def _configure(sources: Sources, gencodes: str, tools: Tools, scratch: Path) -> Recipe:
+    root = scratch / "source"
+    files = {path: b"" if path.startswith(EXTERNAL) else data for path, data in sources.items()}
+    files |= {"upstream.cmake": sources["CMakeLists.txt"], "CMakeLists.txt": _SHIM.read_bytes()}
+    for path, data in files.items():
+        atomic.write_bytes(root / path, data)
+    for path, text in _TORCH.items():
+        atomic.write_bytes(scratch / "site" / path, text.encode())
+    result = subprocess.run(
+        [
+            *(tools.cmake.absolute(), "-S", root, "-B", scratch / "build", "-G", "Unix Makefiles"),
+            *("-DCMAKE_MAKE_PROGRAM=none", "-DCMAKE_BUILD_TYPE=Release", "-Wno-dev"),
+            *(f"-DVLLM_PYTHON_EXECUTABLE={sys.executable}", f"-DGENCODES={gencodes}"),
+            f"-DTARGET_CPU={tools.cpu}",
+        ],
+        env={
+            "PATH": os.environ.get("PATH", os.defpath),
+            "PYTHONPATH": ":".join(
+                str(p.absolute()) for p in [scratch / "site", *tools.python_path]
+            ),
+            **dict.fromkeys(("PYTHONDONTWRITEBYTECODE", "PYTHONNOUSERSITE", "PYTHONUTF8"), "1"),
+            "PYTHONHASHSEED": "0",
+        },
+        capture_output=True,
+        check=False,
+    )
+    table = scratch / "build/targets.tsv"
+    if not table.exists() or result.stderr.count(b"CMake Error") > 1:
+        named = (log for log in scratch.glob("build/*.log") if log.name.encode() in result.stderr)
+        logs = [log.read_bytes()[-600:] for log in sorted(named)]
+        said = decode(b"\n".join([result.stderr[-1500:].strip(), *logs])).strip()
+        said = said.replace("upstream.cmake", "CMakeLists.txt")
+        raise InputError(
+            f"CMake cannot read the build files:\n{said}\nCorrect any patch that changes them."
+        )
+    written = {str(p.relative_to(root)): p for p in sorted(root.rglob("*")) if p.is_file()}
+    generated = {
+        name: decode(path.read_bytes())
+        for name, path in written.items()
+        if files.get(name) != path.read_bytes()
+    }
+    return _read_table(table.read_text().replace(f"{root}/", ""), generated)
+
+
+def _read_table(text: str, generated: dict[str, str]) -> Recipe:
+    rows: dict[str, dict[str, Properties]] = {}
+    for line in text.splitlines():
+        target, source, name, value = line.split("\t", 3)
+        rows.setdefault(target, {}).setdefault(source, {})[name] = value
+    project = rows.pop("")[""]
+    extensions = {
+        target: [_unit(source, project, files[""], own) for source, own in files.items() if source]
+        for target, files in rows.items()
+    }
+    linked = {
+        target: sorted(set(files[""]["LINKED"].split(";")) - {"", "PRIVATE", "PUBLIC"})
+        for target, files in rows.items()
+    }
+    return Recipe(extensions, generated, project["CUTLASS_REVISION"], linked)
+
+
+def _unit(source: str, project: Properties, target: Properties, own: Properties) -> Unit:
+    language = "CUDA" if source.endswith(".cu") else "CXX"
+
+    def listed(name: str) -> list[str]:
+        text = re.sub(
+            r"\$<\$<COMPILE_LANGUAGE:(\w+)>:([^>]*)>",
+            lambda match: match[2] if match[1] == language else "",
+            f"{target[name]};{own[name]}",
+        )
+        if "$<" in text:
+            raise InputError(
+                f"the build files give {source} a generator expression that enginekiln cannot "
+                f"evaluate: {text}. Use an if() instead."
+            )
+        return [item for item in text.split(";") if item]
+
+    flags = (project[f"CMAKE_{language}_FLAGS"], target["COMPILE_FLAGS"], own["COMPILE_FLAGS"])
+    options = [f"-std=c++{project['CMAKE_CXX_STANDARD']}", *shlex.split(" ".join(flags))]
+    options += [word for option in listed("COMPILE_OPTIONS") for word in option.split()]
+    options += [f"-D{name.removeprefix('-D')}" for name in listed("COMPILE_DEFINITIONS")]
+    if target["LIMITED_API"]:
+        minor = int(target["LIMITED_API"].partition(".")[2] or 0)
+        options.append(f"-DPy_LIMITED_API={f'0x03{minor:02x}0000' if minor else 3}")
+    gpu_code = re.findall(r"-gencode[ =]arch=\w+,code=(\w+)", " ".join(options))
+    kept = [o for o in options if not o.startswith(("-gencode", "arch=compute_", "-I/cuda/"))]
+    return Unit(source, kept, listed("INCLUDE_DIRECTORIES"), list(dict.fromkeys(gpu_code)))

@@ -1,0 +1,174 @@
+"""Upstream's library, and which of its sources each of its functions may come from."""
+
+import posixpath
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+from enginekiln.gpu import elf
+from enginekiln.gpu.elf import Section, Symbol
+from enginekiln.steps.native.joining.machines import MACHINES
+
+_NVCC_FILE = re.compile(r"(?:tmpxft_\w+-\d+_)?(.*?)(?:\.compute_\w+)?\.cudafe1\.cpp")
+_CONTAINER = "fatbinData"
+
+
+class UnjoinableError(Exception):
+    """Its text follows "because"."""
+
+
+class Pointer(NamedTuple):
+    """What the loader writes at an address."""
+
+    target: int | None  # None outside the library.
+    name: str  # Empty if no other library can take the target's place.
+
+
+class Library:
+    def __init__(self, data: bytearray, module: str, cpu: str, sources: Sequence[str]) -> None:
+        """`sources` are upstream's, in the order of its build files."""
+        if cpu not in MACHINES:
+            raise UnjoinableError(f"enginekiln knows no instructions of {cpu}")
+        self.data, self.machine, self.sources = data, MACHINES[cpu], list(sources)
+        try:
+            self._sections, self.segments = elf.layout(data)
+        except ValueError:
+            raise UnjoinableError("upstream's binary is not an ELF library") from None
+        self.sections = {section.name: section for section in self._sections}
+        # What other sources can use, which includes what the linker then hid.
+        self.shared: dict[str, Symbol] = {}
+        self._files: list[tuple[str, list[Symbol]]] = []
+        self._read_symbols()
+        self._require_plain_link()
+        self.entry = f"PyInit_{module}"
+        if self.entry not in self.exported:
+            raise UnjoinableError(f"upstream's binary has no {self.entry}")
+        self.private = self._private_symbols()
+
+    def _read_symbols(self) -> None:
+        for symbol in elf.symbols(self.data, self._sections, ".symtab"):
+            if symbol.kind == elf.FILE:
+                named = _NVCC_FILE.fullmatch(symbol.name)
+                self._files.append((f"{named[1]}.cu" if named else symbol.name, []))
+            elif not (symbol.section and symbol.name and self._files):
+                continue
+            elif symbol.binding != elf.LOCAL or symbol.is_hidden or not self._files[-1][0]:
+                self.shared[symbol.name] = symbol
+            else:
+                self._files[-1][1].append(symbol)
+
+    def _require_plain_link(self) -> None:
+        # The linker's own file, which comes last, has no name either.
+        names = {name for name, _ in self._files[:-1]}
+        for is_so, cause in (
+            (not self._files, "has no symbol table"),
+            (names & {"<artificial>", ""}, "was optimized across its sources"),
+            ("__nv_relfatbin" in self.sections, "links GPU code across its sources"),
+            (".relr.dyn" in self.sections, "has packed relocations"),
+            (not self.segments[-1].is_writable, "does not end in writable memory"),
+        ):
+            if is_so:
+                raise UnjoinableError(f"upstream's binary {cause}")
+
+    def _private_symbols(self) -> dict[str, list[Symbol]]:
+        """By source. The table has only files' names, so their order tells equal ones apart."""
+        found, listed = defaultdict(list), defaultdict(list)
+        for name, own in sorted(self._files, key=lambda file: container_of(file[1])):
+            found[name].append(own)
+        for source in self.sources:
+            listed[posixpath.basename(source)].append(source)
+        private: dict[str, list[Symbol]] = {}
+        for name in listed.keys() & found.keys():
+            is_ordered = len(found[name]) == 1 or all(map(container_of, found[name]))
+            if len(listed[name]) != len(found[name]) or not is_ordered:
+                raise UnjoinableError(f"the sources that are named {name} cannot be told apart")
+            private |= zip(listed[name], found[name], strict=True)
+        places = [at for source in self.sources if (at := container_of(private.get(source, [])))]
+        # Some are missing where upstream built for other GPUs.
+        if 2 * len(private) < len(self.sources) or places != sorted(places):
+            raise UnjoinableError("upstream's binary was not linked as its build files say")
+        return private
+
+    @cached_property
+    def _dynamic_symbols(self) -> list[Symbol]:
+        return elf.symbols(self.data, self._sections, ".dynsym")
+
+    @cached_property
+    def exported(self) -> set[str]:
+        return {symbol.name for symbol in self._dynamic_symbols if symbol.section}
+
+    @cached_property
+    def imported(self) -> set[str]:
+        return {symbol.name for symbol in self._dynamic_symbols if not symbol.section}
+
+    @cached_property
+    def functions(self) -> list[Symbol]:
+        """By address."""
+        every = [*self.shared.values(), *(symbol for _, own in self._files for symbol in own)]
+        return sorted((s for s in every if s.kind == elf.FUNCTION), key=lambda s: s.address)
+
+    @cached_property
+    def room(self) -> dict[int, int]:
+        """The bytes from each function's start to the next one's."""
+        starts = sorted({function.address for function in self.functions})
+        text = self.sections[".text"]
+        inside = [at for at in starts if 0 <= at - text.address < text.size]
+        return {start: end - start for start, end in pairwise([*inside, text.address + text.size])}
+
+    @cached_property
+    def pointers(self) -> dict[int, Pointer]:
+        found = {}
+        for name in {".rela.dyn", ".rela.plt"} & self.sections.keys():
+            rows = elf.contents(self.data, self.sections[name])
+            for address, _, index, addend in struct.iter_unpack("<QIIq", rows):
+                symbol = self._dynamic_symbols[index]
+                is_own = not index or (symbol.section and symbol.kind != elf.THREAD_LOCAL)
+                found[address] = Pointer(symbol.address + addend if is_own else None, symbol.name)
+        return found
+
+    @property
+    def initializers(self) -> list[int]:
+        table = self.sections[".init_array"]
+        places = range(table.address, table.address + table.size, 8)
+        return [target for at in places if (target := self.pointers[at].target)]
+
+    def offset(self, address: int, section: Section) -> int:
+        return address - section.address + section.offset
+
+    def code(self, address: int, size: int, section: str = ".text") -> bytes:
+        start = self.offset(address, self.sections[section])
+        return bytes(self.data[start : start + size])
+
+    def shared_functions_near(self, sources: Collection[str]) -> set[int]:
+        """All of theirs, and some of their neighbours'.
+
+        The table names no source for these, but a linker keeps the order of its inputs, starting
+        again for each kind of code.
+        """
+        wanted = [index for index, source in enumerate(self.sources) if source in sources]
+        owners = {
+            symbol.address: index
+            for index, source in enumerate(self.sources)
+            for symbol in self.private.get(source, [])
+            if symbol.kind == elf.FUNCTION
+        }
+        shared = {symbol.address for symbol in self.shared.values() if symbol.kind == elf.FUNCTION}
+        near, between, before = set[int](), list[int](), 0
+        for address in [*sorted(shared | owners.keys()), -1]:
+            between += [address] if address in shared else []
+            if address in owners or address < 0:
+                after = owners.get(address, len(self.sources))
+                wraps = after < before
+                if any((before <= index) + (index <= after) + wraps > 1 for index in wanted):
+                    near.update(between)
+                between, before = [], after
+        return near
+
+
+def container_of(private: list[Symbol]) -> int:
+    """The address of a source's GPU code, or 0."""
+    return next((symbol.address for symbol in private if symbol.name == _CONTAINER), 0)

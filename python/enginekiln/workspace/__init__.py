@@ -1,0 +1,1 @@
+"""What users do to their own lanes and series: create, edit, upgrade, compare and bisect."""

@@ -1,0 +1,109 @@
+"""Finds the first patch with which a user's command fails.
+
+Each try takes the series up to some patch, so none lacks an earlier one that it depends on.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from enginekiln.base import atomic
+from enginekiln.base.errors import InputError
+from enginekiln.base.folders import cache_folder
+from enginekiln.base.reporting import say
+from enginekiln.fetch.unpacking import unpack
+from enginekiln.gpu.arch import Archs
+from enginekiln.lanes.releases import open_release
+from enginekiln.pipeline.build import build_wheel
+from enginekiln.pipeline.selection import Series
+from enginekiln.steps.plan import make_plan
+
+SKIP = 125  # As for `git bisect run`.
+_NOT_STARTED = (126, 127)  # A shell's codes.
+
+
+class Outcome(NamedTuple):
+    # The first bad patch, or all that it may be where tries were skipped. "" is the base itself.
+    suspects: list[str]
+    may_be_none: bool
+    runs: int
+
+    @property
+    def patch(self) -> str | None:
+        return (
+            self.suspects[0] or None if len(self.suspects) == 1 and not self.may_be_none else None
+        )
+
+    def __str__(self) -> str:
+        if self.patch:
+            return f"{self.patch} is the first bad patch."
+        if not self.suspects:
+            return "The command passes with every patch. Make it exit with 1 on the fault."
+        if self.suspects == [""] and not self.may_be_none:
+            return "The command fails with no patch too, so the base or the command is at fault."
+        names = [name or "the base" for name in self.suspects] + ["none"] * self.may_be_none
+        return f"Tries were skipped, so the first bad patch is one of: {', '.join(names)}."
+
+
+def search(names: Sequence[str], is_bad: Callable[[int], bool | None]) -> Outcome:
+    """`is_bad` tries so many patches, and gives None if it cannot tell. No end is assumed."""
+    good, bad, skipped, runs = -1, len(names) + 1, set[int](), 0
+    while untried := [count for count in range(good + 1, bad) if count not in skipped]:
+        count = min(untried, key=lambda count: abs(2 * count - good - bad))
+        verdict, runs = is_bad(count), runs + 1
+        if verdict is None:
+            skipped.add(count)
+        else:
+            good, bad = (good, count) if verdict else (count, bad)
+    return Outcome(["", *names][good + 1 : bad + 1], bad > len(names), runs)
+
+
+def bisect(all_series: list[Series], archs: Archs, command: list[str]) -> Outcome:
+    # The engine's patches may use what a companion's add.
+    ordered = [*all_series[1:], all_series[0]]
+    names = [series.prefix + patch.name for series in ordered for patch in series.patches]
+    if not names:
+        raise InputError("there are no patches to search. Name a lane that has some, or --patches.")
+    for series in ordered:
+        with open_release(series.spec.release) as tree:
+            make_plan(tree, series.patches, series.spec.target.on(*archs)).accepted()
+
+    def is_bad(count: int) -> bool | None:
+        say(f"Trying {count} of {len(names)} patches" + (f", to {names[count - 1]}" * bool(count)))
+        with atomic.scratch_beside(cache_folder() / "bundles/bisect") as scratch:
+            wheels, left = [], count
+            for spec, patches, _ in ordered:
+                try:
+                    wheels.append(build_wheel(spec, patches[:left], archs, scratch / "wheels"))
+                except InputError as error:
+                    say(f"  skipped, as these do not build alone: {error}")
+                    return None
+                left = max(left - len(patches), 0)
+            unpack(wheels, scratch / "site")
+            code = _run(command, wheels[-1], scratch / "site")
+        verdict = None if code == SKIP else bool(code)
+        say(f"  {({None: 'skipped', True: 'bad', False: 'good'})[verdict]} (exit code {code})")
+        return verdict
+
+    return search(names, is_bad)
+
+
+def _run(command: list[str], wheel: Path, site: Path) -> int:
+    variables = os.environ | {
+        "ENGINEKILN_WHEEL": str(wheel),
+        "PYTHONPATH": os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH")))),
+    }
+    words = [word.replace("{wheel}", str(wheel)) for word in command]
+    try:
+        code = subprocess.run(words, env=variables, stdout=sys.stderr, check=False).returncode
+    except OSError as error:
+        raise InputError(f"cannot run {words[0]}: {error.strerror}. Correct the command.") from None
+    if code == -signal.SIGINT:
+        raise KeyboardInterrupt
+    if code in _NOT_STARTED:
+        raise InputError(f"the command gave {code}, so a program did not start. Correct it.")
+    return code

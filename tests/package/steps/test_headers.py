@@ -1,0 +1,20 @@
+"""Upstream's fixes to torch's headers, which have no context lines."""
+
+import zipfile
+
+import pytest
+from support import toy
+
+from enginekiln.steps.native import headers
+
+FIX = b"--- a/torch/text.h\n+++ b/torch/text.h\n@@ -2 +2 @@\n-leak();\n+release();\n"
+
+
+@pytest.mark.parametrize(("line", "packed"), [("leak();", "release();"), ("mended();",) * 2])
+def test_only_a_torch_with_the_fault_is_fixed(tmp_path, line, packed):
+    files = {"torch/include/torch/text.h": f"// Text.\n{line}\n// End.\n", "torch/nn.py": ""}
+    wheel = toy.write_wheel(tmp_path, files, "torch")
+    headers.pack(headers.TORCH, [wheel], [FIX], tmp_path / "out.zip")
+    with zipfile.ZipFile(tmp_path / "out.zip") as archive:
+        assert archive.namelist() == ["site/torch/include/torch/text.h"]
+        assert archive.read(archive.namelist()[0]).decode().split("\n")[1] == packed
