@@ -22,7 +22,7 @@ def _grafted(ctx):
     inputs = [ctx.file.wheel, ctx.file.sdist, ctx.file.source]
     run_action(
         ctx,
-        ["graft"] + inputs + [ctx.attr.version, outputs[0].dirname],
+        ["overlay_source"] + inputs + [ctx.attr.version, outputs[0].dirname],
         inputs = inputs,
         outputs = outputs,
         mnemonic = "GraftSource",

@@ -27,7 +27,7 @@ def _content(path: Path) -> str:
     return os.readlink(path) if path.is_symlink() else sha256_of(path)
 
 
-def status_of(path: Path) -> str:
+def size_and_mtime(path: Path) -> str:
     """Changes with every write. For gigabytes that each edit would otherwise read."""
     status = path.lstat()
     return f"{status.st_size} {status.st_mtime_ns}"
@@ -46,7 +46,7 @@ def _is_whole(path: Path, record: Path, fingerprint: Fingerprint) -> bool:
     return False
 
 
-def kept(path: Path, make: Callable[[Path], object], fingerprint: Fingerprint = _content) -> Path:
+def cached(path: Path, make: Callable[[Path], object], fingerprint: Fingerprint = _content) -> Path:
     """`make` writes the file or folder at the path that it is given."""
     record = path.with_name(f".{path.name}.sha256")
     with exclusive(path):

@@ -1,39 +1,61 @@
-"""What a command says on standard error while it works."""
+"""Writes a command's progress, notes and warnings to standard error."""
 
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from enum import IntEnum
 
 _SECONDS_BETWEEN_LINES = 3
+# Takes the amount of work that was just finished.
+Advance = Callable[[int], object]
+
+
+class Level(IntEnum):
+    """How much a command reports."""
+
+    QUIET = 0  # Warnings and errors only.
+    NORMAL = 1  # Also steps, progress and notes.
+    VERBOSE = 2  # Also each download and each program that is run.
 
 
 class Display:
-    """Whole lines, for a log. On a terminal, the command line puts one with bars in its place."""
+    """Writes whole lines, for a log. On a terminal, the CLI replaces it with one that has bars."""
 
     def say(self, line: str) -> None:
         sys.stderr.write(line + "\n")
         sys.stderr.flush()
 
     @contextmanager
-    def progress(self, label: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
-        done, shown = 0, time.monotonic()
+    def progress(self, label: str, total: int, unit: str) -> Iterator[Advance]:
+        done, last_shown = 0, time.monotonic()
 
         def advance(amount: int) -> None:
-            nonlocal done, shown
+            nonlocal done, last_shown
             done += amount
-            if time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
-                shown = time.monotonic()
+            if time.monotonic() - last_shown > _SECONDS_BETWEEN_LINES:
+                last_shown = time.monotonic()
                 self.say(f"  {label}: {done:,} of {total:,} {unit}")
 
-        yield advance
+        # A log gets one line for a whole batch of downloads, from `fetch.store`.
+        yield advance if unit != "bytes" else lambda amount: None
 
 
+# The CLI sets both before it runs a command.
 display = Display()
+level = Level.NORMAL
 
 
 def say(line: str) -> None:
-    display.say(line)
+    """Report a step, unless the level is QUIET."""
+    if level >= Level.NORMAL:
+        display.say(line)
+
+
+def detail(line: str) -> None:
+    """Report something only at the level VERBOSE."""
+    if level >= Level.VERBOSE:
+        display.say(line)
 
 
 def note(text: str) -> None:
@@ -41,4 +63,12 @@ def note(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    say(f"warning: {text}")
+    """Report a warning, at every level."""
+    display.say(f"warning: {text}")
+
+
+def progress(label: str, total: int, unit: str) -> AbstractContextManager[Advance]:
+    """Show the progress of a long step. The block calls the yielded function as work is done."""
+    if level == Level.QUIET:
+        return nullcontext(lambda amount: None)
+    return display.progress(label, total, unit)

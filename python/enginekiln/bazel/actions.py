@@ -47,10 +47,12 @@ def describe_lane(lock: str, patches: str = "") -> None:
     print(json.dumps([{"packages": json.dumps(chosen), "suffix": packages_suffix(chosen)}, series]))
 
 
-def graft(binaries: str, built_from: str, source: str, version: str, folder: str) -> None:
-    from enginekiln.lanes import grafting
+def overlay_source(binaries: str, built_from: str, source: str, version: str, folder: str) -> None:
+    from enginekiln.lanes import source_overlay
 
-    grafting.graft(Path(binaries), Path(built_from), Path(source), version, Path(folder))
+    source_overlay.overlay_source(
+        Path(binaries), Path(built_from), Path(source), version, Path(folder)
+    )
 
 
 def index(sdist: str, out: str) -> None:
@@ -201,13 +203,13 @@ def pack_changes(lane: str, folder: str, built: str, pruned: str = "") -> None:
 
 def image(name: str, lane: str, target: str, folder: str, *parts: str) -> None:
     from enginekiln.lanes.lane import Lane
-    from enginekiln.steps.image.layer import Part
-    from enginekiln.steps.image.layout import Contents, fill
+    from enginekiln.steps.image.layer import LayerSet
+    from enginekiln.steps.image.layout import ImageContents, fill
     from enginekiln.steps.image.settings import settings
 
-    lock, read = Lane.read(Path(lane)), [Part.read(Path(part)) for part in parts]
+    lock, read = Lane.read(Path(lane)), [LayerSet.read(Path(part)) for part in parts]
     started = settings(lock, None)
-    contents = Contents(name, lock.release, Target.parse(target), read, lock.runtime, started)
+    contents = ImageContents(name, lock.release, Target.parse(target), read, lock.runtime, started)
     # A new hard link changes a file's status, and Bazel would then hash its gigabytes again.
     fill(contents, Path(folder), os.symlink)
 

@@ -27,7 +27,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _run(arguments: argparse.Namespace) -> int | None:
-    with caching.held(arguments.alone):
+    with caching.locked(arguments.alone):
         code: int | None = arguments.run(arguments)
     return code
 

@@ -21,7 +21,7 @@ from enginekiln.cli.options import (
 )
 from enginekiln.gpu import gpus
 from enginekiln.gpu.arch import ARCHITECTURES, Archs, parse_archs
-from enginekiln.lanes.specs import place_of
+from enginekiln.lanes.specs import origin_of_spec
 from enginekiln.workspace import bisecting, comparing
 
 _WITH_NO_GPU = "sm120"
@@ -30,7 +30,7 @@ _WITH_NO_GPU = "sm120"
 def _side(text: str, arguments: Arguments, stack: ExitStack) -> comparing.Side:
     if text.startswith("env:"):
         return comparing.side_of_install(text.removeprefix("env:"))
-    place = place_of(text)
+    place = origin_of_spec(text)
     binaries = arguments.binaries if place and place[0].is_source_tree else None
     own = argparse.Namespace(**vars(arguments) | {"spec": text, "binaries": binaries}, patches=None)
     return comparing.side_of_series(all_chosen_series(chosen_spec(own, any_lock=True), own), stack)

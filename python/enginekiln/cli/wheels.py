@@ -23,10 +23,11 @@ from enginekiln.cli.options import (
     report,
     spec_for,
 )
+from enginekiln.fetch.toolchains import find_program
 from enginekiln.gpu.arch import parse_arch, parse_archs
 from enginekiln.lanes.lane import LANES, workspace_root
-from enginekiln.lanes.specs import Compiling, Spec
-from enginekiln.lanes.wishes import Changes
+from enginekiln.lanes.overrides import OverrideEdits
+from enginekiln.lanes.specs import CompileOptions, Spec
 from enginekiln.oci import registry
 from enginekiln.patches.series import companion_folders
 from enginekiln.pipeline import locking
@@ -45,7 +46,7 @@ _COMPILES = {
 
 
 def _compiled_spec(arguments: Arguments) -> Spec:
-    compiling = Compiling(arguments.compile_extensions, arguments.compile_ptx)
+    compiling = CompileOptions(arguments.compile_extensions, arguments.compile_ptx)
     return chosen_spec(arguments)._replace(compiling=compiling)
 
 
@@ -76,7 +77,7 @@ def _image(arguments: Arguments) -> None:
     all_series = all_chosen_series(_compiled_spec(arguments), arguments)
     digest, tag = build_image(all_series, archs, arguments.base, arguments.out)
     if arguments.push:
-        registry.push(arguments.out, arguments.push)
+        registry.push(arguments.out, arguments.push, find_program)
     say(f"{tag} is {digest}")
     report(arguments, {"path": arguments.out, "digest": digest, "tag": tag}, arguments.out)
 
@@ -102,7 +103,7 @@ def _pin(arguments: Arguments) -> None:
     with transaction.changing(path.parent):
         spec, target = chosen_spec(arguments, any_lock=True), chosen_target(arguments)
         target = target if spec.lane else spec.target
-        changes = Changes.parse(arguments.added, arguments.remove, arguments.reset)
+        changes = OverrideEdits.parse(arguments.added, arguments.remove, arguments.reset)
         locks = locking.pin(path, spec, target, partial(spec_for, arguments), changes)
     paths = [lock.path for lock in locks]
     report(arguments, {"path": paths[0], "paths": paths, "release": str(spec.release)}, *paths)

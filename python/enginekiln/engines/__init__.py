@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from enginekiln.base import registry
+from enginekiln.base import plugins
 from enginekiln.base.errors import InputError
 from enginekiln.engines.engine import Engine
 from enginekiln.fetch.pin import canonical_name
@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # Bazel's repository rules import this, and have no compresso
 # Those that serve come before their companions.
 _MODULES = ("vllm", "sglang", "sglang_kernel", "flashinfer")
 
-ENGINES: dict[str, Engine] = registry.members(__name__, _MODULES, "ENGINE")
+ENGINES: dict[str, Engine] = plugins.load(__name__, _MODULES, "ENGINE")
 
 
 def engine_named(name: str) -> Engine | None:

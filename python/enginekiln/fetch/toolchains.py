@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from enginekiln.base import host
-from enginekiln.base.derived import kept
+from enginekiln.base.derived import cached
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import lock_path, project_folder, tool_folder
 from enginekiln.base.reporting import say
@@ -37,6 +37,14 @@ def installed(name: str, site: str = "", finish: Finish | None = None) -> Path:
     return unpacked(required_lock(name), site, finish)
 
 
+def find_program(name: str) -> str | Path:
+    """Return the pinned program of this name, or the one on PATH if this CPU has no pin for it."""
+    if given := os.environ.get(f"ENGINEKILN_{name.upper()}"):  # Bazel's actions set this.
+        return given
+    on_path = None if lock_path(name).exists() else shutil.which(name)
+    return on_path or installed(name) / "bin" / name
+
+
 def unpacked(lock: Path, site: str = "", finish: Finish | None = None) -> Path:
     """The folder with a lock's conda packages and, in its subfolder `site`, the lock's wheels."""
     prefix = tool_folder(lock)
@@ -54,7 +62,7 @@ def unpacked(lock: Path, site: str = "", finish: Finish | None = None) -> Path:
             finish(folder)
 
     if prefix not in _verified:
-        _verified.add(kept(prefix, set_up))
+        _verified.add(cached(prefix, set_up))
     return prefix
 
 

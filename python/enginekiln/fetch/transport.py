@@ -117,7 +117,7 @@ class Transport(NamedTuple):
             if version := response.headers.get("Last-Modified") if tag.startswith("W/") else tag:
                 condition["If-Range"] = version
             total = start + int(response.headers.get("Content-Length", 0))
-            with reporting.display.progress(name, total, "bytes") as advance:
+            with reporting.progress(name, total, "bytes") as advance:
                 advance(start)
                 while chunk := response.read(1 << 20):
                     advance(out.write(chunk))

@@ -20,11 +20,11 @@ from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.fetch.pip_client import pip_client
 from enginekiln.fetch.transport import redact
 from enginekiln.lanes.lane import CUDA_RUNTIME, CUDA_RUNTIMES, Lane, Release, Replacement
+from enginekiln.lanes.overrides import OverrideEdits, format_overrides
 from enginekiln.lanes.releases import base_wheel, best_wheel, named_file, open_release, runs_on
 from enginekiln.lanes.resolver import Policy, Resolution, UnresolvableError, resolve_requirements
 from enginekiln.lanes.specs import Spec
 from enginekiln.lanes.target import Target
-from enginekiln.lanes.wishes import Changes, stored
 from enginekiln.patches.requirements import applies, needs_of, with_extras
 from enginekiln.wheels.binaries import cuda_major_of
 from enginekiln.wheels.wheel import Wheel
@@ -42,7 +42,7 @@ def pin_lane(
     earlier: Lane | None = None,
     patched: Sequence[str] = (),
     first: Lane | None = None,
-    changes: Changes | None = None,
+    changes: OverrideEdits | None = None,
 ) -> Lane:
     """An `earlier` lane's modules and wishes stay, and so do its constraints if the release does.
 
@@ -50,7 +50,7 @@ def pin_lane(
     takes the versions of the lane's `first` lock, wherever they fit.
     """
     release, target, earlier = spec.release, spec.target, earlier or first
-    wishes, engine = (changes or Changes()).over(earlier), release.wheel.name
+    wishes, engine = (changes or OverrideEdits()).over(earlier), release.wheel.name
     if engine in wishes:
         raise UsageError(f"{engine} is the lane's own package. Name its base as the SPEC.")
     given = tuple(wish for wish in wishes.values() if isinstance(wish, Pin))
@@ -85,13 +85,13 @@ def pin_lane(
     found = locking.resolve(wanted)
     users = {user for name in wishes for user in found.users.get(name, ())} - {engine}
     if removed := [name for name, wish in wishes.items() if not wish]:
-        found = locking.without(removed, found, wanted, changes or Changes())
+        found = locking.without(removed, found, wanted, changes or OverrideEdits())
     found = locking.with_one_toolkit(wanted, found, cuda)
     runtime = tuple(pin for pin in found.pins if pin.name != engine)
     # FlashInfer compiles at run time, so it has nothing to prune.
     pruned = tuple(p.name for p in runtime if p.name in ENGINES and not p.file.endswith("-any.whl"))
     lane = lane._replace(
-        pruned=pruned, runtime=runtime, extras=found.extras, packages=stored(wishes)
+        pruned=pruned, runtime=runtime, extras=found.extras, packages=format_overrides(wishes)
     )
     return lane._replace(
         replaced=tuple(locking.replaced.values()),
@@ -185,9 +185,11 @@ class _Locking:
             return found
 
     def without(
-        self, names: list[str], first: Resolution, wanted: list[str], changes: Changes
+        self, names: list[str], first: Resolution, wanted: list[str], changes: OverrideEdits
     ) -> Resolution:
-        if absent := [name for name in names if name not in first.users and name in changes.wishes]:
+        if absent := [
+            name for name in names if name not in first.users and name in changes.overrides
+        ]:
             raise InputError(
                 f"the runtime has no {absent[0]} to remove. Check the name. To undo --with, give "
                 "--reset."

@@ -13,7 +13,7 @@ from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from enginekiln.base import atomic, document
-from enginekiln.base.derived import kept
+from enginekiln.base.derived import cached
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.folders import cache_folder
 from enginekiln.base.reporting import note, say, warn
@@ -25,9 +25,9 @@ from enginekiln.fetch import store
 from enginekiln.fetch.index_page import Link
 from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.fetch.pip_client import is_remote, pip_client
-from enginekiln.lanes.grafting import SOURCES, graft
 from enginekiln.lanes.lane import Release, all_locks
 from enginekiln.lanes.platforms import PLATFORMS
+from enginekiln.lanes.source_overlay import SOURCES, overlay_source
 from enginekiln.lanes.target import Target
 from enginekiln.wheels.wheel import Wheel
 
@@ -228,13 +228,13 @@ def base_wheel(release: Release) -> Path:
     def make(folder: Path) -> None:
         say(f"Laying {release} over the binaries of {release.wheel.file}")
         binaries, built_from, source = map(named_file, pins)
-        graft(binaries, built_from, source, release.version, folder)
+        overlay_source(binaries, built_from, source, release.version, folder)
 
-    return next(kept(derived_folder(*release) / "base", make).glob("*.whl"))
+    return next(cached(derived_folder(*release) / "base", make).glob("*.whl"))
 
 
 def indexed_sdist(sdist: Pin, file: Callable[[], Path]) -> Path:
-    return kept(derived_folder(sdist) / "sdist.zip", lambda out: index_sdist(file(), out))
+    return cached(derived_folder(sdist) / "sdist.zip", lambda out: index_sdist(file(), out))
 
 
 def open_release(release: Release) -> AbstractContextManager[SourceTree]:

@@ -23,7 +23,7 @@ from enginekiln.lanes.target import Target
 from enginekiln.wheels.manifest import Packages
 
 
-class Compiling(NamedTuple):
+class CompileOptions(NamedTuple):
     """What to compile beyond what the patches reach."""
 
     extensions: bool = False
@@ -36,7 +36,7 @@ class Spec(NamedTuple):
     lane: Lane | None = None
     patches: Path | None = None  # The lane's series for it.
     indexes: tuple[str, ...] = ()  # Searched before the user's own.
-    compiling: Compiling = Compiling()
+    compiling: CompileOptions = CompileOptions()
 
     @property
     def is_whole_lane(self) -> bool:
@@ -60,8 +60,8 @@ def resolve(
 ) -> Spec:
     """A lane has its own target. So has a wheel its CPU, and a lane with no lock for this one."""
     is_lane = spec.partition("/")[0] in lane_files() and not binaries
-    if not (place := place_of(spec)) and os.path.isdir(spec) and not is_lane:
-        place = place_of(f"{spec}/")
+    if not (place := origin_of_spec(spec)) and os.path.isdir(spec) and not is_lane:
+        place = origin_of_spec(f"{spec}/")
     if place and place[0].is_source_tree:
         if not binaries:
             raise UsageError(
@@ -94,7 +94,7 @@ def resolve(
     return Spec(release, target, indexes=tuple(indexes))
 
 
-def place_of(spec: str) -> tuple[Origin, str] | None:
+def origin_of_spec(spec: str) -> tuple[Origin, str] | None:
     for origin in reversed(origins().values()):
         if origin.spec and (match := re.fullmatch(origin.spec, spec, re.S)):
             return origin, match[1]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from enginekiln.base.derived import kept, sha256_of, status_of
+from enginekiln.base.derived import cached, sha256_of, size_and_mtime
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder
 
@@ -17,7 +17,7 @@ def hex_of(digest: str) -> str:
     return digest.removeprefix("sha256:")
 
 
-def cached(name: str) -> Path:
+def cache_path(name: str) -> Path:
     return cache_folder() / FOLDER / name
 
 
@@ -29,7 +29,7 @@ def blob(digest: str, write: Callable[[Path], object], image: str) -> Path:
         if (found := sha256_of(path)) != hex_of(digest):
             raise damaged(image, f"its blob {digest} has the hash {found}")
 
-    return kept(cached(hex_of(digest)), verified, status_of)
+    return cached(cache_path(hex_of(digest)), verified, size_and_mtime)
 
 
 def damaged(image: str, cause: object) -> InputError:

@@ -1,6 +1,5 @@
 """The files that an image's layers add up to. No link is ever followed on this machine."""
 
-import functools
 import posixpath
 import re
 import shutil
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.oci import blobs
-from enginekiln.oci.image import Image, open_image
+from enginekiln.oci.image import Image
 from enginekiln.oci.listing import FILE, FOLDER, HARD_LINK, LINK, Item, items_of, members
 
 WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
@@ -30,7 +29,7 @@ class Filesystem:
     def __init__(self, image: Image) -> None:
         self.image, self._root = image, Node(_IMPLIED, (0, 0), {})
         for number, layer in enumerate(image.layers):
-            self._apply(number, items_of(layer, image.name))
+            self._apply(number, items_of(layer, image))
 
     def _apply(self, layer: int, items: list[Item]) -> None:
         # Whiteouts hide only what lower layers have.
@@ -106,7 +105,7 @@ class Filesystem:
                 wanted.setdefault(node.place[0], {}).setdefault(node.place[1], []).append(out)
         for layer, outs in wanted.items():
             for number, (member, content) in enumerate(
-                members(self.image.layers[layer], self.image.name)
+                members(self.image.layers[layer], self.image)
             ):
                 for out in dict.fromkeys(outs.get(number, ())):
                     assert content
@@ -131,8 +130,3 @@ class Filesystem:
         program = self.program("python3")
         named = program and re.search(r"/python(3\.\d+)$", self.real(program))
         return named[1] if named else None
-
-
-@functools.cache
-def open_filesystem(reference: str, cpu: str) -> Filesystem:
-    return Filesystem(open_image(reference, cpu))

@@ -1,6 +1,5 @@
 """One image for one CPU, pinned by its manifest's digest."""
 
-import functools
 import hashlib
 import json
 from pathlib import Path
@@ -8,8 +7,9 @@ from typing import NamedTuple
 
 from enginekiln.base.document import Fields
 from enginekiln.base.errors import InputError
+from enginekiln.base.processes import FindProgram
 from enginekiln.oci import blobs
-from enginekiln.oci.holders import Holder, holder_of
+from enginekiln.oci.image_sources import ImageSource, image_source_of
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _NAMES = ("org.opencontainers.image.ref.name", "io.containerd.image.name")
@@ -28,6 +28,7 @@ class Image(NamedTuple):
     sha256: str
     config: Fields
     layers: tuple[Blob, ...]
+    find_program: FindProgram
 
     @property
     def cpu(self) -> str:
@@ -45,18 +46,17 @@ def architecture(cpu: str) -> str:
     return _ARCHITECTURES.get(cpu, cpu)
 
 
-@functools.cache
-def open_image(reference: str, cpu: str) -> Image:
+def open_image(reference: str, cpu: str, find_program: FindProgram) -> Image:
     """The CPU chooses among several. Its blobs are then all in the cache."""
-    holder = holder_of(reference)
+    holder = image_source_of(reference, find_program)
     try:
-        return _read(holder, cpu)
+        return _read(holder, cpu, find_program)
     except (LookupError, ValueError, TypeError, AttributeError, RecursionError) as error:
         cause = f"a manifest lacks {error}" if isinstance(error, KeyError) else error
         raise blobs.damaged(reference, cause) from None
 
 
-def _read(holder: Holder, cpu: str) -> Image:
+def _read(holder: ImageSource, cpu: str, find_program: FindProgram) -> Image:
     data = _manifest(holder, holder.first, cpu, holder.tag)
     sha256, manifest = hashlib.sha256(data).hexdigest(), json.loads(data)
     config = json.loads(holder.blob(manifest["config"]["digest"]).read_bytes())
@@ -68,13 +68,13 @@ def _read(holder: Holder, cpu: str) -> Image:
         for layer, diff_id in zip(manifest["layers"], diff_ids, strict=True)
     )
     ending = (holder.tag and f":{holder.tag}") if holder.is_local else f"@sha256:{sha256}"
-    image = Image(holder.name + ending, holder.is_local, sha256, config, layers)
+    image = Image(holder.name + ending, holder.is_local, sha256, config, layers, find_program)
     if config["os"] != "linux":
         raise InputError(f"{image.name} is for {config['os']} on {image.cpu}. Name one for Linux.")
     return image
 
 
-def _manifest(holder: Holder, data: bytes, cpu: str, tag: str = "") -> bytes:
+def _manifest(holder: ImageSource, data: bytes, cpu: str, tag: str = "") -> bytes:
     if "manifests" not in (fields := json.loads(data)):
         return data
     # Beside the images, BuildKit lists their attestations.

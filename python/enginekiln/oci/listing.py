@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
-from enginekiln.base.derived import kept
+from enginekiln.base.decompressing import DAMAGE, decompressed
+from enginekiln.base.derived import cached
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import say
-from enginekiln.fetch.decompressing import DAMAGE, decompressed
 from enginekiln.oci import blobs
-from enginekiln.oci.image import Blob
+from enginekiln.oci.image import Blob, Image
 
 FILE, FOLDER, LINK, HARD_LINK, OTHER = "fdlho"
 _KINDS = {tarfile.DIRTYPE: FOLDER, tarfile.SYMTYPE: LINK, tarfile.LNKTYPE: HARD_LINK}
@@ -43,9 +43,9 @@ class _Hashing:
         return data
 
 
-def members(layer: Blob, image: str) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]:
+def members(layer: Blob, image: Image) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]:
     try:
-        with layer.path.open("rb") as raw, decompressed(raw) as stream:
+        with layer.path.open("rb") as raw, decompressed(raw, image.find_program) as stream:
             hashing, end = _Hashing(stream), 0
             if layer.diff_id == f"sha256:{hashing.digest.hexdigest()}":
                 return  # No bytes at all, which tarfile takes for damage.
@@ -58,22 +58,26 @@ def members(layer: Blob, image: str) -> Iterator[tuple[tarfile.TarInfo, IO[bytes
             if end > hashing.size:
                 raise EOFError("its last file is cut off")
     except DAMAGE as error:
-        raise blobs.damaged(image, f"layer {layer.path.name[:12]}: {error}") from None
+        raise blobs.damaged(image.name, f"layer {layer.path.name[:12]}: {error}") from None
     if layer.diff_id != f"sha256:{hashing.digest.hexdigest()}":
-        raise blobs.damaged(image, f"layer {layer.path.name[:12]} is not the one that it lists")
+        raise blobs.damaged(
+            image.name, f"layer {layer.path.name[:12]} is not the one that it lists"
+        )
 
 
-def items_of(layer: Blob, image: str) -> list[Item]:
+def items_of(layer: Blob, image: Image) -> list[Item]:
     def write(path: Path) -> None:
-        say(f"Reading layer {layer.path.name[:12]} of {image}")
+        say(f"Reading layer {layer.path.name[:12]} of {image.name}")
         try:
-            items = [_item(member, content, image) for member, content in members(layer, image)]
+            items = [
+                _item(member, content, image.name) for member, content in members(layer, image)
+            ]
         except DAMAGE as error:
-            raise blobs.damaged(image, f"layer {layer.path.name[:12]}: {error}") from None
+            raise blobs.damaged(image.name, f"layer {layer.path.name[:12]}: {error}") from None
         path.write_text(json.dumps(items))
 
     name = f"items-{layer.path.name[:32]}-{blobs.hex_of(layer.diff_id)[:32]}.json"
-    return [Item(*row) for row in json.loads(kept(blobs.cached(name), write).read_bytes())]
+    return [Item(*row) for row in json.loads(cached(blobs.cache_path(name), write).read_bytes())]
 
 
 def _item(member: tarfile.TarInfo, content: IO[bytes] | None, image: str) -> Item:

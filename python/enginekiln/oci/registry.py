@@ -1,16 +1,13 @@
 """Registries, through crane, which also knows Docker's and Podman's logins."""
 
-import functools
 import re
-import shutil
 import subprocess
 from pathlib import Path
 from typing import IO
 
 from enginekiln.base.errors import InputError, UsageError
-from enginekiln.base.folders import lock_path
+from enginekiln.base.processes import FindProgram
 from enginekiln.base.text import decode
-from enginekiln.fetch.toolchains import installed
 
 _REFERENCE = re.compile(
     r"(?P<repository>(\w[\w.-]*(:\d+)?/)?[a-z0-9][a-z0-9._/-]*)(:(?P<tag>\w[\w.-]*))?"
@@ -29,15 +26,17 @@ def parse(reference: str) -> re.Match[str]:
     return parts
 
 
-@functools.cache
-def _program() -> str | Path:
-    own = None if lock_path("crane").exists() else shutil.which("crane")
-    return own or installed("crane") / "bin/crane"
-
-
-def _crane(doing: str, *words: str | Path, out: IO[bytes] | None = None) -> bytes:
+def _crane(
+    find_program: FindProgram,
+    doing: str,
+    *words: str | Path,
+    out: IO[bytes] | None = None,
+) -> bytes:
     done = subprocess.run(
-        [_program(), *words], stdout=out or subprocess.PIPE, stderr=subprocess.PIPE, check=False
+        [find_program("crane"), *words],
+        stdout=out or subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        check=False,
     )
     if done.returncode:
         cause = decode(done.stderr).rpartition("Error: ")[2].strip()
@@ -47,15 +46,15 @@ def _crane(doing: str, *words: str | Path, out: IO[bytes] | None = None) -> byte
     return done.stdout
 
 
-def manifest(reference: str) -> bytes:
-    return _crane(f"get the image {reference}", "manifest", reference)
+def manifest(reference: str, find_program: FindProgram) -> bytes:
+    return _crane(find_program, f"get the image {reference}", "manifest", reference)
 
 
-def download(reference: str, path: Path) -> None:
+def download(reference: str, path: Path, find_program: FindProgram) -> None:
     with path.open("wb") as out:
-        _crane(f"get the blob {reference}", "blob", reference, out=out)
+        _crane(find_program, f"get the blob {reference}", "blob", reference, out=out)
 
 
-def push(layout: Path, reference: str) -> None:
+def push(layout: Path, reference: str, find_program: FindProgram) -> None:
     """Sends only the blobs that the registry lacks."""
-    _crane(f"push to {reference}", "push", layout.absolute(), reference)
+    _crane(find_program, f"push to {reference}", "push", layout.absolute(), reference)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base import atomic
-from enginekiln.base.derived import kept, sha256_of
+from enginekiln.base.derived import cached, sha256_of
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import say, warn
 from enginekiln.engines.source import SourceTree
@@ -79,7 +79,7 @@ def pruned_wheel(spec: Spec, upstream: Wheel, archs: Archs) -> Path:
     """The slow step is kept, so that the next patch edit does not pay for it."""
     needs = list(map(str, spec.lane.replaced)) if spec.lane and spec.is_whole_lane else []
     tools = [sha256_of(required_lock("ptx"))[:16]] if spec.compiles_ptx else []
-    cached = derived_folder(*spec.release) / " ".join([spelled(archs), *needs, *tools])
+    folder = derived_folder(*spec.release) / " ".join([spelled(archs), *needs, *tools])
 
     def prune(folder: Path) -> None:
         say(f"Preparing {upstream.path.name} for {spelled(archs)}")
@@ -87,4 +87,4 @@ def pruned_wheel(spec: Spec, upstream: Wheel, archs: Archs) -> Path:
         with Wheel(prune_wheel(upstream, archs, folder, needs, cubins=cubins)) as wheel:
             audit(wheel, upstream, spec.target.on(*archs))
 
-    return next(kept(cached, prune).glob("*.whl"))
+    return next(cached(folder, prune).glob("*.whl"))

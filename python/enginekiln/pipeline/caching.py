@@ -31,7 +31,7 @@ _USUALLY_PRUNED = ("downloads", "derived", "images", "tools")
 
 
 @contextmanager
-def held(alone: bool) -> Iterator[None]:
+def locked(alone: bool) -> Iterator[None]:
     """Every command shares the cache, but for the one that prunes it."""
     with ExitStack() as stack:
         with suppress(FileNotFoundError, PermissionError):

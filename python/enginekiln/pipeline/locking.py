@@ -6,23 +6,25 @@ from contextlib import suppress
 from pathlib import Path
 
 from enginekiln.base import transaction
-from enginekiln.base.derived import kept
+from enginekiln.base.derived import cached
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.reporting import note, say
 from enginekiln.fetch.origins import origin_of
 from enginekiln.lanes.lane import Lane, all_locks, later_locks, later_path
+from enginekiln.lanes.overrides import OverrideEdits, format_overrides
 from enginekiln.lanes.pinning import pin_lane
 from enginekiln.lanes.releases import derived_folder, find_release
 from enginekiln.lanes.specs import Spec
 from enginekiln.lanes.target import Target
-from enginekiln.lanes.wishes import Changes, stored
 from enginekiln.patches.series import Patch, read_series_if_any
 from enginekiln.pipeline.checking import patched_requirements
 
 SpecFor = Callable[[Target], Spec]
 
 
-def pin(path: Path, spec: Spec, target: Target, spec_for: SpecFor, changes: Changes) -> list[Lane]:
+def pin(
+    path: Path, spec: Spec, target: Target, spec_for: SpecFor, changes: OverrideEdits
+) -> list[Lane]:
     """The target's lock, and then those that must move with it. `path` is the lane's first."""
     locks, writes = planned(path, spec, target, spec_for, changes)
     transaction.write_all(writes)
@@ -33,7 +35,7 @@ def pin(path: Path, spec: Spec, target: Target, spec_for: SpecFor, changes: Chan
 
 
 def planned(
-    path: Path, spec: Spec, target: Target, spec_for: SpecFor, changes: Changes
+    path: Path, spec: Spec, target: Target, spec_for: SpecFor, changes: OverrideEdits
 ) -> tuple[list[Lane], transaction.Writes]:
     """The locks that `pin` gives, and what it would write."""
     later, first = later_locks(path), _readable(path)
@@ -44,7 +46,10 @@ def planned(
         raise UsageError(f"the lane has no choice of its own for {min(unknown)}. Check the name.")
 
     def follow(old: Lane, first: Lane | None) -> Lane:
-        if str(old.release) == str(spec.release) and stored(changes.over(old)) == old.packages:
+        if (
+            str(old.release) == str(spec.release)
+            and format_overrides(changes.over(old)) == old.packages
+        ):
             return old
         return moved(old, spec_for, needs, first, changes)
 
@@ -67,7 +72,7 @@ def moved(
     spec_for: SpecFor,
     needs: Sequence[str],
     first: Lane | None,
-    changes: Changes | None = None,
+    changes: OverrideEdits | None = None,
 ) -> Lane:
     """A lock that follows another of its lane."""
     say(f"Locking the runtime for {old.cpu} too")
@@ -116,4 +121,4 @@ def lock_of(spec: Spec, patches: list[Patch]) -> Lane:
         say(f"Locking the runtime of {spec.release}")
         out.write_bytes(pin_lane(path, spec, patched=needs).render())
 
-    return Lane.read(kept(path, lock))
+    return Lane.read(cached(path, lock))

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from enginekiln.base.errors import UsageError
 from enginekiln.engines import package_name
+from enginekiln.fetch.image_packages import chosen_package
 from enginekiln.fetch.origins import image
 from enginekiln.lanes.lane import Release
 from enginekiln.lanes.releases import pinned_companion
 from enginekiln.lanes.specs import Spec
-from enginekiln.oci.packages import chosen_package
 from enginekiln.patches.series import Patch, companion_folders, read_series
 from enginekiln.pipeline.locking import lock_of
 
@@ -36,7 +36,7 @@ def with_companions(spec: Spec, patches: list[Patch], folder: Path | None) -> li
 
 def companion_release(spec: Spec, patches: list[Patch], name: str) -> Release:
     if not spec.lane and image.is_in_an_image(spec.release.wheel):
-        files, engine = image.place_of(spec.release.wheel)
+        files, engine = image.locate(spec.release.wheel)
         return Release(image.pin_in(files, chosen_package(files, f"{engine.site}/{name}", ())))
     pinned = not spec.lane and pinned_companion(spec.release, name, spec.target, spec.indexes)
     return pinned or Release(lock_of(spec, patches).companion(name)[0])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base import reporting
-from enginekiln.base.derived import kept, sha256_of
+from enginekiln.base.derived import cached, sha256_of
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder
 from enginekiln.fetch.toolchains import installed, relocate_gcc, required_lock
@@ -34,7 +34,7 @@ def kept_for(inputs: Iterable[str], suffix: str, doing: str, make: Callable[[Pat
             reporting.say(doing)
         make(out)
 
-    return kept(cache_folder() / "prebuilt" / f"{key}{suffix}", announce_and_make)
+    return cached(cache_folder() / "prebuilt" / f"{key}{suffix}", announce_and_make)
 
 
 def gcc_for(target: Target) -> Path:
@@ -70,7 +70,7 @@ def run_all(tasks: Sequence[Task], label: str) -> list[Path]:
         return not running or (has_cores and sum(e.memory_gb for e in all_of_them) <= memory_gb)
 
     with (
-        reporting.display.progress(label, len(tasks), "files") as advance,
+        reporting.progress(label, len(tasks), "files") as advance,
         ThreadPoolExecutor(cores) as pool,
     ):
         while waiting or running:

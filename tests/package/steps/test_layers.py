@@ -7,7 +7,7 @@ import tarfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginekiln.steps.image.layer import Entry, Part, Stage, whiteouts, write_part
+from enginekiln.steps.image.layer import Entry, LayerKind, LayerSet, whiteouts, write_layer_set
 
 NAMES = st.text(st.characters(exclude_characters="/\0", codec="utf-8"), min_size=1, max_size=120)
 PATHS = st.lists(st.sampled_from("abc"), max_size=3).map(lambda parts: "/".join([*parts, "x.py"]))
@@ -17,8 +17,8 @@ PATHS = st.lists(st.sampled_from("abc"), max_size=3).map(lambda parts: "/".join(
 def test_a_layer_holds_its_files(tmp_path_factory, files):
     folder = tmp_path_factory.mktemp("part")
     entries = {f"top/{name}.x": Entry.file(*file) for name, file in files.items()}
-    write_part(folder, {Stage.BASE: entries})
-    (layer,) = Part.read(folder).layers
+    write_layer_set(folder, {LayerKind.BASE: entries})
+    (layer,) = LayerSet.read(folder).layers
     packed = layer.path.read_bytes()
     assert hashlib.sha256(packed).hexdigest() == layer.path.name
     assert f"sha256:{hashlib.sha256(gzip.decompress(packed)).hexdigest()}" == layer.diff_id

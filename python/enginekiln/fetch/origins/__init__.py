@@ -4,7 +4,7 @@ import functools
 import os
 from pathlib import Path
 
-from enginekiln.base import registry
+from enginekiln.base import plugins
 from enginekiln.base.errors import InputError
 from enginekiln.fetch.origins.origin import Origin
 from enginekiln.fetch.pin import Pin
@@ -26,7 +26,7 @@ _MODULES = (
 
 @functools.cache
 def origins() -> dict[str, Origin]:
-    return registry.members(__name__, _MODULES, "ORIGIN")
+    return plugins.load(__name__, _MODULES, "ORIGIN")
 
 
 def origin_of(pin: Pin) -> Origin:

@@ -13,7 +13,7 @@ from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.folders import cache_folder
 from enginekiln.base.reporting import note, say
 from enginekiln.base.text import decode
-from enginekiln.fetch import access, sightings, snapshot, store
+from enginekiln.fetch import access, resolved_refs, snapshot, store
 from enginekiln.fetch.origins.origin import Origin, Source, Wanted
 from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.transport import NotFoundError, TransferError
@@ -108,8 +108,8 @@ def _commit_named(folder: Path, url: str, name: str) -> tuple[str, bool]:
     return name, False
 
 
-def _sighting(url: str, name: str) -> sightings.Sighting:
-    seen = sightings.last(f"{url}@{name}")
+def _sighting(url: str, name: str) -> resolved_refs.ResolvedRef:
+    seen = resolved_refs.last(f"{url}@{name}")
     at_hand = seen if seen and seen.is_at_hand else None
     if at_hand and at_hand.stamp.startswith(name) and re.fullmatch("[0-9a-f]{7,}", name):
         return at_hand
@@ -131,7 +131,7 @@ def _sighting(url: str, name: str) -> sightings.Sighting:
         if at_hand and at_hand.stamp == commit:
             return at_hand
         commit = _fetch(folder, url, commit)
-        return sightings.Sighting(store.add(lambda out: _pack(folder, commit, out)), commit)
+        return resolved_refs.ResolvedRef(store.add(lambda out: _pack(folder, commit, out)), commit)
 
 
 def _identify(location: str, _: Wanted) -> Pin:
@@ -143,7 +143,7 @@ def _identify(location: str, _: Wanted) -> Pin:
     except TransferError as error:
         raise InputError(f"cannot read {error}\nCheck the address and the login.") from None
     for known_as in (name, seen.stamp):
-        sightings.record(f"{url}@{known_as}", seen)
+        resolved_refs.record(f"{url}@{known_as}", seen)
     place = f"{url}@{seen.stamp}"
     file = f"{seen.stamp}.zip"
     return Pin("source", f"g{seen.stamp[:12]}", file, seen.sha256, origin="git", location=place)

@@ -1,20 +1,15 @@
 """A package as it is installed in a container image."""
 
 import json
-from functools import partial
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base import atomic
-from enginekiln.base.derived import kept
+from enginekiln.base.derived import cached
 from enginekiln.fetch import store
-from enginekiln.fetch.origins import install
-from enginekiln.fetch.origins.origin import Origin, Source, Wanted
-from enginekiln.fetch.pin import Pin
-from enginekiln.oci import blobs
-from enginekiln.oci.filesystem import Filesystem, open_filesystem
-from enginekiln.oci.packages import (
+from enginekiln.fetch.image_packages import (
     Installed,
     chosen_package,
     contents_of,
@@ -22,16 +17,28 @@ from enginekiln.oci.packages import (
     packages_in,
     paths_of,
 )
+from enginekiln.fetch.origins import install
+from enginekiln.fetch.origins.origin import Origin, Source, Wanted
+from enginekiln.fetch.pin import Pin
+from enginekiln.fetch.toolchains import find_program
+from enginekiln.oci import blobs
+from enginekiln.oci.filesystem import Filesystem
+from enginekiln.oci.image import open_image
 
 ON_DISK = "oci-file"
 _CPUS = ("x86_64", "aarch64")
+
+
+@cache
+def open_filesystem(reference: str, cpu: str) -> Filesystem:
+    return Filesystem(open_image(reference, cpu, find_program))
 
 
 def is_in_an_image(pin: Pin) -> bool:
     return pin.origin in (ORIGIN.name, ON_DISK)
 
 
-def place_of(pin: Pin) -> tuple[Filesystem, Installed]:
+def locate(pin: Pin) -> tuple[Filesystem, Installed]:
     reference, _, choice = str(pin.location).rpartition("#")
     # A package with no binaries is the same in each CPU's image.
     cpu = next((cpu for cpu in _CPUS if cpu in pin.file), _CPUS[0])
@@ -47,7 +54,7 @@ def pin_in(files: Filesystem, installed: Installed) -> Pin:
         path.write_text(json.dumps(store.add(partial(_repack, files, installed))))
 
     return named._replace(
-        sha256=json.loads(kept(blobs.cached(f"pin-{key}.json"), hash_copy).read_bytes()),
+        sha256=json.loads(cached(blobs.cache_path(f"pin-{key}.json"), hash_copy).read_bytes()),
         origin=ON_DISK if files.image.is_local else ORIGIN.name,
         location=f"{files.image.name}#/{installed.site}/{installed.name}",
     )
@@ -55,7 +62,7 @@ def pin_in(files: Filesystem, installed: Installed) -> Pin:
 
 def _repack(files: Filesystem, installed: Installed, path: Path) -> None:
     paths = paths_of(files, installed, contents_of(files, installed))
-    with atomic.scratch_beside(blobs.cached("files")) as root:
+    with atomic.scratch_beside(blobs.cache_path("files")) as root:
         files.extract((path for path in paths if "/__pycache__/" not in path), root)
         package = metadata.PathDistribution(root / installed.dist_info)
         install.repack(install.files_of(package, root), path)
@@ -65,7 +72,7 @@ class _Repacker(NamedTuple):
     pin: Pin
 
     def download(self, url: str, path: Path, name: str) -> None:
-        _repack(*place_of(self.pin), path)
+        _repack(*locate(self.pin), path)
 
 
 def _identify(place: str, wanted: Wanted) -> Pin:
@@ -77,7 +84,7 @@ def _identify(place: str, wanted: Wanted) -> Pin:
 
 
 def _neighbours(pin: Pin) -> dict[str, str]:
-    files, own = place_of(pin)
+    files, own = locate(pin)
     return {
         package.name: package.version for package in packages_in(files) if package.site == own.site
     }

@@ -4,7 +4,7 @@ import re
 
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import note, say
-from enginekiln.fetch import access, sightings, store
+from enginekiln.fetch import access, resolved_refs, store
 from enginekiln.fetch.index_page import link_to
 from enginekiln.fetch.origins.origin import Origin, Source, Wanted
 from enginekiln.fetch.pin import Pin
@@ -36,14 +36,14 @@ def _identify(address: str, _: Wanted) -> Pin:
     pin = Pin.of_wheel(link.file)._replace(origin=ORIGIN.name, location=url)
     if link.sha256:
         store.fetch(pin := pin._replace(sha256=link.sha256))
-        sightings.record(url, sightings.Sighting(pin.sha256, ""))
+        resolved_refs.record(url, resolved_refs.ResolvedRef(pin.sha256, ""))
         return pin
     return pin._replace(sha256=_as_first_seen(pin, url))
 
 
 def _as_first_seen(pin: Pin, url: str) -> str:
     """With no hash given, the first use pins the file."""
-    seen, transport = sightings.last(url), pip_client().transport
+    seen, transport = resolved_refs.last(url), pip_client().transport
     at_hand = seen if seen and seen.is_at_hand else None
     try:
         stamp = transport.brief().stamp(_signed.get(url, url))
@@ -61,7 +61,7 @@ def _as_first_seen(pin: Pin, url: str) -> str:
             f"the file at {url} has changed since it was first used here. To take the new one, "
             f"end the URL with #sha256={found}. The old one had {seen.sha256}."
         )
-    sightings.record(url, sightings.Sighting(found, stamp))
+    resolved_refs.record(url, resolved_refs.ResolvedRef(found, stamp))
     return found
 
 

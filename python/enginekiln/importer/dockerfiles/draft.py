@@ -11,10 +11,10 @@ from enginekiln.engines.source import SourceTree
 from enginekiln.importer.paths import required_packages
 from enginekiln.importer.workflow import patch_text, prove
 from enginekiln.lanes.lane import Lane, Release
+from enginekiln.lanes.overrides import OverrideEdits
 from enginekiln.lanes.releases import open_release
 from enginekiln.lanes.specs import Spec
 from enginekiln.lanes.target import Target
-from enginekiln.lanes.wishes import Changes
 from enginekiln.patches.diff_reader import read_diff
 from enginekiln.patches.patching import Files, PatchedTree
 from enginekiln.patches.series import Patch, companion_folders, read_series_if_any
@@ -102,7 +102,7 @@ class Draft:
         assert self._spec_for
         if (key := repr(sorted(wishes.items()))) not in self._plans:
             added = [wish for wish in wishes.values() if wish]
-            changes = Changes.parse(added, [name for name in wishes if not wishes[name]], ())
+            changes = OverrideEdits.parse(added, [name for name in wishes if not wishes[name]], ())
             path, target = self.spec.lane.first_path, self.spec.target
             self._plans[key] = locking.planned(path, self.spec, target, self._spec_for, changes)
         return self._plans[key]

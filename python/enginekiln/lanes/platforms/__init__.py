@@ -1,12 +1,12 @@
 """The CPUs that wheels are built for: one module for each."""
 
-from enginekiln.base import registry
+from enginekiln.base import plugins
 from enginekiln.base.errors import UsageError
 from enginekiln.lanes.platforms.platform import Platform
 
 _MODULES = ("x86_64", "aarch64")
 
-PLATFORMS: dict[str, Platform] = registry.members(__name__, _MODULES, "PLATFORM")
+PLATFORMS: dict[str, Platform] = plugins.load(__name__, _MODULES, "PLATFORM")
 
 
 def find_platform(cpu: str) -> Platform:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from enginekiln.base.derived import kept
+from enginekiln.base.derived import cached
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.reporting import say
 from enginekiln.engines.source import SourceTree
+from enginekiln.fetch.image_packages import Installed, chosen_package, packages_in
 from enginekiln.fetch.origins.image import pin_in
 from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.gpu.arch import Archs, spelled
@@ -19,16 +20,15 @@ from enginekiln.lanes.releases import derived_folder, named_file, open_release
 from enginekiln.lanes.specs import Spec
 from enginekiln.lanes.target import DEFAULT_PYTHON
 from enginekiln.oci.filesystem import Filesystem
-from enginekiln.oci.packages import Installed, chosen_package, packages_in
 from enginekiln.patches.requirements import applies
 from enginekiln.pipeline.build import warn_of_no_machine
 from enginekiln.pipeline.bundling import require_whole_lane
 from enginekiln.pipeline.imaging.whole import pinned_python
 from enginekiln.pipeline.selection import Series
 from enginekiln.steps.assembly import patch_wheel, prune_wheel
-from enginekiln.steps.image.layer import Part
-from enginekiln.steps.image.layout import Contents
-from enginekiln.steps.image.overlaying import Overlaying
+from enginekiln.steps.image.layer import LayerSet
+from enginekiln.steps.image.layout import ImageContents
+from enginekiln.steps.image.overlay_layer import OverlayLayer
 from enginekiln.steps.image.settings import require_glibc
 from enginekiln.steps.overlay import Overlay, make_overlay
 from enginekiln.steps.plan import make_plan
@@ -37,7 +37,7 @@ from enginekiln.wheels.wheel import Wheel
 
 def contents_for(
     all_series: list[Series], archs: Archs, image: Filesystem, engine: Installed, scratch: Path
-) -> Contents:
+) -> ImageContents:
     spec = all_series[0].spec
     if any(spec.compiling):
         raise UsageError("nothing is compiled for an image's engine. Name the release instead.")
@@ -45,7 +45,7 @@ def contents_for(
     warn_of_no_machine(spec, archs)
     own = {package.name: package for package in packages_in(image) if package.site == engine.site}
     choices = spec.lane.packages if spec.lane else {}
-    layer = Overlaying(image, engine.site)
+    layer = OverlayLayer(image, engine.site)
     needs = [Requirement(name) for name, wish in choices.items() if wish]
     with ExitStack() as stack:
         ours = {}
@@ -87,8 +87,10 @@ def contents_for(
             pinned_python() if spec.target.python == DEFAULT_PYTHON else None, scratch / "layer"
         )
     name = spec.lane.name if spec.lane else engine.name
-    parts, settings = [Part.read(scratch / "layer")], image.image.config.get("config") or {}
-    return Contents(name, spec.release, spec.target.on(*archs), parts, (), settings, image.image)
+    parts, settings = [LayerSet.read(scratch / "layer")], image.image.config.get("config") or {}
+    return ImageContents(
+        name, spec.release, spec.target.on(*archs), parts, (), settings, image.image
+    )
 
 
 def engine_in(image: Filesystem, spec: Spec, choice: str) -> Installed:
@@ -120,7 +122,7 @@ def _built(release: Release, tree: SourceTree, overlay: Overlay, archs: Archs, o
         say(f"Preparing {release} for {spelled(archs)}")
         prune_wheel(tree.wheel, archs, folder, keeps_code=True)
 
-    prepared = kept(derived_folder(*release) / f"whole {spelled(archs)}", prepare)
+    prepared = cached(derived_folder(*release) / f"whole {spelled(archs)}", prepare)
     with Wheel(next(prepared.glob("*.whl"))) as parent:
         return patch_wheel(parent, overlay, [], out)
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from enginekiln.base import atomic
-from enginekiln.base.derived import kept, sha256_of, status_of
+from enginekiln.base.derived import cached, sha256_of, size_and_mtime
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import lock_path
 from enginekiln.base.reporting import note, say
@@ -25,8 +25,8 @@ from enginekiln.pipeline.build import pruned_wheel
 from enginekiln.pipeline.bundling import Piece, pieces_of, seed_wheels, wheels_of, whole_lane
 from enginekiln.pipeline.selection import Series
 from enginekiln.steps.image import system, wheels
-from enginekiln.steps.image.layer import Part, write_part
-from enginekiln.steps.image.layout import Contents
+from enginekiln.steps.image.layer import LayerSet, write_layer_set
+from enginekiln.steps.image.layout import ImageContents
 from enginekiln.steps.image.settings import require_usable, settings
 from enginekiln.steps.wheelhouse import require_needs
 from enginekiln.wheels.wheel import Wheel
@@ -38,7 +38,7 @@ def pinned_python() -> Path:
 
 def contents_for(
     all_series: list[Series], archs: Archs, base: Filesystem | None, scratch: Path
-) -> Contents:
+) -> ImageContents:
     if base:
         require_usable(base, all_series[0].spec.target)
     lane = whole_lane(all_series[0], archs, "an image")
@@ -72,8 +72,10 @@ def contents_for(
     folders += _runtime([pin for pin in lane.runtime if pin.name not in pieces])
     folders += _foundation(lane.cpu, has_base=bool(base))
     name = lane.name if all_series[0].spec.lane else lane.release.wheel.name
-    parts = list(map(Part.read, folders))
-    return Contents(name, lane.release, lane.target.on(*archs), parts, lane.runtime, started, image)
+    parts = list(map(LayerSet.read, folders))
+    return ImageContents(
+        name, lane.release, lane.target.on(*archs), parts, lane.runtime, started, image
+    )
 
 
 def _kept(
@@ -88,7 +90,9 @@ def _kept(
         say(f"Packing {what}")
         write(folder)
 
-    return kept(blobs.cached(f"part-{key.hexdigest()[:32]}"), announce_and_write, status_of)
+    return cached(
+        blobs.cache_path(f"part-{key.hexdigest()[:32]}"), announce_and_write, size_and_mtime
+    )
 
 
 def _write_base(spec: Spec, archs: Archs, folder: Path) -> None:
@@ -98,7 +102,7 @@ def _write_base(spec: Spec, archs: Archs, folder: Path) -> None:
 
 
 def _write_changes(lane: Lane, piece: Piece, archs: Archs, folder: Path) -> list[Path]:
-    with atomic.scratch_beside(blobs.cached("wheels")) as scratch:
+    with atomic.scratch_beside(blobs.cache_path("wheels")) as scratch:
         parents = wheels_of(lane, piece, archs, scratch)
         require_needs(next(iter(parents)), lane)
         for wheel, parent in parents.items():
@@ -107,12 +111,12 @@ def _write_changes(lane: Lane, piece: Piece, archs: Archs, folder: Path) -> list
 
 
 def _write_seed(lane: Lane, folder: Path) -> None:
-    with atomic.scratch_beside(blobs.cached("wheels")) as scratch:
+    with atomic.scratch_beside(blobs.cache_path("wheels")) as scratch:
         found = seed_wheels(lane, scratch)
         for wheel in found:
             wheels.write_changes(wheel, None, pinned_python(), folder / wheel.stem)
         if not found:  # An empty folder would count as a damaged one.
-            write_part(folder / "none", {})
+            write_layer_set(folder / "none", {})
 
 
 def _runtime(pins: list[Pin]) -> Iterator[Path]:

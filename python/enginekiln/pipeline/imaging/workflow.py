@@ -5,11 +5,10 @@ from pathlib import Path
 from enginekiln.base import atomic
 from enginekiln.base.errors import UsageError
 from enginekiln.engines import ENGINES
-from enginekiln.fetch.origins.image import is_in_an_image
+from enginekiln.fetch.image_packages import packages_in
+from enginekiln.fetch.origins.image import is_in_an_image, open_filesystem
 from enginekiln.gpu.arch import Archs
 from enginekiln.oci import blobs
-from enginekiln.oci.filesystem import open_filesystem
-from enginekiln.oci.packages import packages_in
 from enginekiln.pipeline.imaging import patched, whole
 from enginekiln.pipeline.selection import Series
 from enginekiln.steps.image import layout
@@ -33,7 +32,7 @@ def build_image(
         servers = {name for name, engine in ENGINES.items() if engine.serves}
         if not choice and (found := servers & {package.name for package in packages_in(image)}):
             choice = wheel.name if wheel.name in found else min(found)
-    with atomic.scratch_beside(blobs.cached("changes")) as scratch:
+    with atomic.scratch_beside(blobs.cache_path("changes")) as scratch:
         if image and choice:
             engine = patched.engine_in(image, spec, choice)
             contents = patched.contents_for(all_series, archs, image, engine, scratch)

@@ -12,7 +12,7 @@ from enginekiln.base.errors import InputError
 from enginekiln.base.text import decode
 from enginekiln.lanes.target import DEFAULT_PYTHON
 from enginekiln.steps.image import compile_sources
-from enginekiln.steps.image.layer import Entry, Files
+from enginekiln.steps.image.layer import Entry, LayerFiles
 
 _FILES_A_PROCESS = 500
 _ENDING = f".cpython-{DEFAULT_PYTHON.replace('.', '')}.pyc"
@@ -27,7 +27,7 @@ def paths_for(paths: Iterable[str]) -> list[str]:
     return [path_for(path) for path in paths if path.endswith(".py")]
 
 
-def compiled(files: Files, python: Path) -> Files:
+def compiled(files: LayerFiles, python: Path) -> LayerFiles:
     """`python` is the pinned one. Bytecode is the same for every CPU."""
     sources = [
         (path, entry.content)
@@ -35,7 +35,7 @@ def compiled(files: Files, python: Path) -> Files:
         if entry.content and path.endswith(".py") and not posixpath.dirname(path).endswith("/bin")
     ]
 
-    def batch(start: int) -> Files:
+    def batch(start: int) -> LayerFiles:
         own = sources[start : start + _FILES_A_PROCESS]
         given = marshal.dumps([(f"/{path}", bytes(member.unpacked())) for path, member in own])
         command: list[str | Path] = [python, "-ISB", "-Wignore", compile_sources.__file__]

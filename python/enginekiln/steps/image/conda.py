@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
+from enginekiln.base.decompressing import decompressed
 from enginekiln.base.text import encode
-from enginekiln.fetch.decompressing import decompressed
-from enginekiln.steps.image.layer import Entry, Files
+from enginekiln.fetch.toolchains import find_program
+from enginekiln.steps.image.layer import Entry, LayerFiles
 
 
 def _streams(path: Path) -> Iterator[IO[bytes]]:
@@ -22,12 +23,15 @@ def _streams(path: Path) -> Iterator[IO[bytes]]:
                 yield stream
 
 
-def files_of(path: Path, prefix: str, place: Callable[[str], str | None]) -> Files:
+def files_of(path: Path, prefix: str, place: Callable[[str], str | None]) -> LayerFiles:
     """`place` gives a member's path in the image, or None to leave it out."""
-    files: Files = {}
+    files: LayerFiles = {}
     described = {}
     for raw in _streams(path):
-        with decompressed(raw) as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
+        with (
+            decompressed(raw, find_program) as stream,
+            tarfile.open(fileobj=stream, mode="r|") as tar,
+        ):
             for member in tar:
                 name = posixpath.normpath(member.name)
                 content = tar.extractfile(member) if member.isfile() else None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from enginekiln.base.errors import InputError
 from enginekiln.base.text import decode, encode
 from enginekiln.lanes.target import DEFAULT_PYTHON
-from enginekiln.steps.image.layer import Entry, Files
+from enginekiln.steps.image.layer import Entry, LayerFiles
 from enginekiln.wheels.wheel import Row, Wheel
 
 PREFIX = "opt/enginekiln"
@@ -67,14 +67,14 @@ def install(
     present: Collection[str] = (),
     notes: Mapping[str, bytes] | None = None,
     rows: Iterable[Sequence[str]] | None = None,
-) -> Files:
+) -> LayerFiles:
     """Without the members that are `present` in a lower layer.
 
     To take an install's place, give its own `notes` for the dist-info folder, and the `rows` of
     its launchers, which stay.
     """
     info = f"{scheme.site}/{wheel.dist_info}"
-    files: Files = {}
+    files: LayerFiles = {}
     record: dict[str, Row] = {}
     written = {f"{info}/{name}": data for name, data in (notes or {}).items()}
     written[f"{info}/INSTALLER"] = b"enginekiln\n"

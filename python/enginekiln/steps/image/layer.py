@@ -46,10 +46,10 @@ class Entry(NamedTuple):
         return cls(0o777, link=target)
 
 
-Files = dict[str, Entry]  # By paths with no slash at either end.
+LayerFiles = dict[str, Entry]  # By paths with no slash at either end.
 
 
-class Stage(IntEnum):
+class LayerKind(IntEnum):
     """An image's layers, from those that change least."""
 
     SYSTEM = auto()
@@ -63,13 +63,13 @@ class Stage(IntEnum):
 
 
 class Layer(NamedTuple):
-    stage: Stage
+    stage: LayerKind
     package: str
     path: Path
     diff_id: str
 
 
-class Part(NamedTuple):
+class LayerSet(NamedTuple):
     """Some layers, and what an SBOM says of them."""
 
     layers: list[Layer]
@@ -77,11 +77,11 @@ class Part(NamedTuple):
     built: dict[Path, str]  # The metadata of each of our wheels, as a wheel; and its hash.
 
     @classmethod
-    def read(cls, folder: Path) -> "Part":
+    def read(cls, folder: Path) -> "LayerSet":
         layers, pins, built = json.loads((folder / _INDEX).read_bytes())
         return cls(
             [
-                Layer(Stage(stage), package, folder / name, diff)
+                Layer(LayerKind(stage), package, folder / name, diff)
                 for stage, package, name, diff in layers
             ],
             [Pin(*pin) for pin in pins],
@@ -89,9 +89,9 @@ class Part(NamedTuple):
         )
 
 
-def write_part(
+def write_layer_set(
     folder: Path,
-    layers: Mapping[Stage, Files],
+    layers: Mapping[LayerKind, LayerFiles],
     package: str = "",
     pins: Iterable[Pin] = (),
     built: Iterable[Wheel] = (),
@@ -126,7 +126,7 @@ def folders_of(paths: Iterable[str]) -> set[str]:
     return found
 
 
-def whiteouts(gone: Iterable[str], staying: Iterable[str]) -> Files:
+def whiteouts(gone: Iterable[str], staying: Iterable[str]) -> LayerFiles:
     """A folder goes with its last file, as Python would import an empty one."""
     if not (gone := set(gone) - (staying := set(staying))):
         return {}
@@ -140,7 +140,7 @@ def whiteouts(gone: Iterable[str], staying: Iterable[str]) -> Files:
     return hidden
 
 
-def _write_layer(files: Files, folder: Path) -> tuple[str, str]:
+def _write_layer(files: LayerFiles, folder: Path) -> tuple[str, str]:
     """Gives its name, which is its hash, and the digest of its tar file."""
     packed, unpacked = hashlib.sha256(), hashlib.sha256()
     with (folder / "layer").open("wb", buffering=1 << 20) as out:
@@ -155,7 +155,7 @@ def _write_layer(files: Files, folder: Path) -> tuple[str, str]:
     return packed.hexdigest(), f"sha256:{unpacked.hexdigest()}"
 
 
-def _tar_pieces(files: Files) -> Iterator[Member]:
+def _tar_pieces(files: LayerFiles) -> Iterator[Member]:
     between = b""
     for path, entry in sorted(files.items(), key=lambda item: item[0].split("/")):
         header = tarfile.TarInfo(path)

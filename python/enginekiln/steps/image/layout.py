@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base import atomic
-from enginekiln.base.derived import status_of
+from enginekiln.base.decompressing import compression_of
+from enginekiln.base.derived import size_and_mtime
 from enginekiln.base.document import Fields
 from enginekiln.base.errors import InputError
-from enginekiln.fetch.decompressing import compression_of
 from enginekiln.fetch.pin import Pin
 from enginekiln.gpu.arch import spelled
 from enginekiln.lanes.lane import Release
 from enginekiln.lanes.target import Target
 from enginekiln.oci.image import Blob, Image, architecture
 from enginekiln.steps import attestation
-from enginekiln.steps.image.layer import TIME_AS_TEXT, Layer, Part, Stage
+from enginekiln.steps.image.layer import TIME_AS_TEXT, Layer, LayerKind, LayerSet
 
 _TYPES = "application/vnd.oci.image."
 _BLOBS = "blobs/sha256"
@@ -35,11 +35,11 @@ _OWN_FILES = {
 }
 
 
-class Contents(NamedTuple):
+class ImageContents(NamedTuple):
     name: str  # The lane's, or the engine's.
     release: Release
     target: Target
-    parts: Sequence[Part]
+    parts: Sequence[LayerSet]
     pins: Sequence[Pin]  # Beyond the parts' own.
     settings: Fields
     base: Image | None = None
@@ -53,7 +53,7 @@ class Contents(NamedTuple):
     def layers(self) -> list[Layer]:
         def order(layer: Layer) -> tuple[object, ...]:
             is_engines = layer.package == self.release.wheel.name
-            return min(layer.stage, Stage.COMPILED), is_engines, layer.package, layer.stage
+            return min(layer.stage, LayerKind.COMPILED), is_engines, layer.package, layer.stage
 
         return sorted((layer for part in self.parts for layer in part.layers), key=order)
 
@@ -74,7 +74,7 @@ def require_replaceable(folder: Path) -> None:
     raise InputError(f"{folder} holds more than an image from enginekiln. Give -o another folder.")
 
 
-def write_layout(contents: Contents, folder: Path) -> str:
+def write_layout(contents: ImageContents, folder: Path) -> str:
     """Gives the image's digest."""
     folder = Path(os.path.realpath(folder))
     with atomic.scratch_beside(folder) as new, atomic.scratch_beside(folder) as old:
@@ -87,7 +87,7 @@ def write_layout(contents: Contents, folder: Path) -> str:
     return digest
 
 
-def fill(contents: Contents, folder: Path, link: Callable[[Path, Path], object]) -> str:
+def fill(contents: ImageContents, folder: Path, link: Callable[[Path, Path], object]) -> str:
     """`link` puts a layer, its first argument, in the place of a blob."""
     (blobs := folder / _BLOBS).mkdir(parents=True)
     base = contents.base
@@ -146,7 +146,7 @@ def _layer_descriptor(blob: Path) -> dict[str, object]:
         return _descriptor(f"layer.v1.tar+{compression_of(stream)}".removesuffix("+"), blob)
 
 
-def _config(contents: Contents, diff_ids: list[str]) -> Fields:
+def _config(contents: ImageContents, diff_ids: list[str]) -> Fields:
     base = contents.base.config if contents.base else {"history": []}
     steps = (f"enginekiln: {layer.stage.name.lower()} {layer.package}" for layer in contents.layers)
     history = [{"created": TIME_AS_TEXT, "created_by": step.strip()} for step in steps]
@@ -166,7 +166,7 @@ def _config(contents: Contents, diff_ids: list[str]) -> Fields:
     }
 
 
-def _documents(contents: Contents, digest: str) -> Mapping[str, bytes]:
+def _documents(contents: ImageContents, digest: str) -> Mapping[str, bytes]:
     built = {path: sha256 for part in contents.parts for path, sha256 in part.built.items()}
     return attestation.documents(
         str(contents.release),
@@ -185,7 +185,7 @@ def _share(earlier_blobs: Path, source: Path, target: Path) -> None:
         os.link(source, target)
     except OSError:  # Another file system, where only the first build pays for a copy.
         earlier = earlier_blobs / target.name
-        if earlier.is_file() and status_of(earlier) == status_of(source):
+        if earlier.is_file() and size_and_mtime(earlier) == size_and_mtime(source):
             with suppress(OSError):
                 return os.link(earlier, target)
         shutil.copy2(source, target)

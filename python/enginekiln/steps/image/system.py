@@ -9,7 +9,7 @@ from pathlib import Path
 from enginekiln.fetch.pin import Pin
 from enginekiln.steps.image import bytecode, conda, serve_or_run
 from enginekiln.steps.image.installing import PREFIX, Scheme
-from enginekiln.steps.image.layer import Entry, Files, Stage, write_part
+from enginekiln.steps.image.layer import Entry, LayerFiles, LayerKind, write_layer_set
 
 HOME, USER = "cache", "enginekiln"
 SERVE_OR_RUN = f"{PREFIX}/bin/serve-or-run"
@@ -44,7 +44,7 @@ _EMPTY_LIBRARY_CACHE = b"glibc-ld.so.cache1.1" + struct.pack("<2IB19x", 0, 1, 2)
 
 def _files_of(
     archives: Mapping[Pin, Path], prefix: str, place: Callable[[str], str | None]
-) -> Files:
+) -> LayerFiles:
     with ThreadPoolExecutor(2) as pool:
         paths = [archives[pin] for pin in sorted(archives, key=lambda pin: pin.name)]
         each = pool.map(lambda path: conda.files_of(path, prefix, place), paths)
@@ -72,7 +72,7 @@ def write_system(archives: Mapping[Pin, Path], folder: Path) -> None:
     files["etc/ld.so.cache"] = Entry.file(_EMPTY_LIBRARY_CACHE)
     files |= dict.fromkeys(("dev", "etc/ld.so.conf.d", "proc", "run", "sys"), Entry())
     files |= dict.fromkeys(("tmp", "var/tmp"), _FOR_ANYONE)
-    write_part(folder, {Stage.SYSTEM: files}, pins=archives)
+    write_layer_set(folder, {LayerKind.SYSTEM: files}, pins=archives)
 
 
 def write_python(archives: Mapping[Pin, Path], python: Path, folder: Path) -> None:
@@ -84,4 +84,6 @@ def write_python(archives: Mapping[Pin, Path], python: Path, folder: Path) -> No
     script = f"#!/{Scheme().python} -IS\n".encode() + Path(serve_or_run.__file__).read_bytes()
     files[SERVE_OR_RUN] = Entry.file(script, executable=True)
     files |= dict.fromkeys((HOME, f"{HOME}/.cache"), _FOR_ANYONE)
-    write_part(folder, {Stage.PYTHON: files | bytecode.compiled(files, python)}, pins=archives)
+    write_layer_set(
+        folder, {LayerKind.PYTHON: files | bytecode.compiled(files, python)}, pins=archives
+    )

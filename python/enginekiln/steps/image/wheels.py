@@ -8,39 +8,41 @@ from pathlib import Path
 from enginekiln.fetch.pin import Pin
 from enginekiln.steps.image import bytecode
 from enginekiln.steps.image.installing import Scheme, install, unchanged
-from enginekiln.steps.image.layer import Files, Stage, whiteouts, write_part
+from enginekiln.steps.image.layer import LayerFiles, LayerKind, whiteouts, write_layer_set
 from enginekiln.wheels.wheel import Wheel
 
 _LIBRARY = re.compile(r"\.so(\.\d+)*$")
 
 
-def stage_of(pin: Pin) -> Stage:
+def stage_of(pin: Pin) -> LayerKind:
     """So that another plugin or transformers leaves the gigabytes as they are."""
     if pin.name.startswith(("nvidia-", "cuda-")):
-        return Stage.CUDA
+        return LayerKind.CUDA
     is_large = pin.name.startswith(("torch", "triton", "flashinfer-"))
-    return Stage.TORCH if is_large else Stage.RUNTIME
+    return LayerKind.TORCH if is_large else LayerKind.RUNTIME
 
 
 def write_runtime(paths: Iterable[Path], python: Path, folder: Path) -> None:
-    layers: dict[Stage, Files] = {}
+    layers: dict[LayerKind, LayerFiles] = {}
     with ExitStack() as stack:
         # Where wheels share a file, the last one wins.
         for pin, path in sorted((Pin.of_wheel(path.name), path) for path in paths):
             files = install(stack.enter_context(Wheel(path)), Scheme())
             layers.setdefault(stage_of(pin), {}).update(files)
-        write_part(folder, {s: f | bytecode.compiled(f, python) for s, f in layers.items()})
+        write_layer_set(folder, {s: f | bytecode.compiled(f, python) for s, f in layers.items()})
 
 
 def write_base(pruned: Path, python: Path, folder: Path) -> None:
     with Wheel(pruned) as wheel:
         files = install(wheel, Scheme())
-        write_part(folder, {Stage.BASE: files | bytecode.compiled(files, python)}, _name(pruned))
+        write_layer_set(
+            folder, {LayerKind.BASE: files | bytecode.compiled(files, python)}, _name(pruned)
+        )
 
 
 def write_changes(built: Path, pruned: Path | None, python: Path, folder: Path) -> None:
     """From the pruned wheel's install to the built one's. Libraries change less, so are apart."""
-    scheme, present, hidden = Scheme(), set[str](), Files()
+    scheme, present, hidden = Scheme(), set[str](), LayerFiles()
     with Wheel(built) as wheel:
         if pruned:
             with Wheel(pruned) as parent:
@@ -53,8 +55,8 @@ def write_changes(built: Path, pruned: Path | None, python: Path, folder: Path) 
         files = install(wheel, scheme, present)
         libraries = {path: files.pop(path) for path in list(files) if _LIBRARY.search(path)}
         files |= bytecode.compiled(files, python) | hidden
-        layers = {Stage.COMPILED: libraries, Stage.PATCHED: files}
-        write_part(folder, layers, _name(built), built=[wheel])
+        layers = {LayerKind.COMPILED: libraries, LayerKind.PATCHED: files}
+        write_layer_set(folder, layers, _name(built), built=[wheel])
 
 
 def _name(wheel: Path) -> str:

@@ -13,9 +13,9 @@ from enginekiln.base import atomic
 from enginekiln.base.errors import InputError, exit_code_of
 from enginekiln.engines.source import SourceTree, open_tree
 from enginekiln.gpu.arch import parse_arch
-from enginekiln.lanes.grafting import SOURCES, graft
 from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.releases import indexed_sdist
+from enginekiln.lanes.source_overlay import SOURCES, overlay_source
 from enginekiln.patches.series import read_series_if_any
 from enginekiln.steps.native import headers
 from enginekiln.steps.native.jobs import jobs_of, torch_fixes
@@ -61,7 +61,9 @@ def main(request: dict[str, str]) -> None:
     wheel, sdist = lock.with_name(release.wheel.file), lock.with_name(release.sdist.file)
     with tempfile.TemporaryDirectory() as scratch:
         if release.source:
-            graft(wheel, sdist, lock.with_name(release.source.file), release.version, Path(scratch))
+            overlay_source(
+                wheel, sdist, lock.with_name(release.source.file), release.version, Path(scratch)
+            )
             (wheel,) = Path(scratch).glob("*.whl")
             indexed = Path(scratch, SOURCES)
         else:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base import atomic
-from enginekiln.base.derived import kept
+from enginekiln.base.derived import cached
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder
 from enginekiln.base.host import DEFAULT_CPU
@@ -70,7 +70,7 @@ def derive(sources: Sources, archs: Iterable[Arch], tools: Tools) -> Recipe:
             out.write_bytes(_configure(sources, gencodes, tools, Path(scratch).resolve()).render())
 
     return Recipe.parse(
-        kept(cache_folder() / "recipes" / digest.hexdigest(), configure).read_bytes()
+        cached(cache_folder() / "recipes" / digest.hexdigest(), configure).read_bytes()
     )
 
 

@@ -25,7 +25,9 @@ SOURCES = "sources.zip"
 _SHOWN = 20
 
 
-def graft(binaries: Path, built_from: Path, source: Path, version: str, folder: Path) -> None:
+def overlay_source(
+    binaries: Path, built_from: Path, source: Path, version: str, folder: Path
+) -> None:
     """Write the wheel and its `SOURCES`. The binaries' own sources are an sdist or a snapshot."""
     with ExitStack() as stack:
         if not built_from.name.endswith(".zip"):

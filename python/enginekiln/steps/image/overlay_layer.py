@@ -4,23 +4,23 @@ import posixpath
 from collections.abc import Iterable
 from pathlib import Path
 
+from enginekiln.fetch.image_packages import Installed, contents_of
 from enginekiln.fetch.origins.install import INSTALLERS_OWN
 from enginekiln.fetch.pin import Pin
 from enginekiln.oci.filesystem import Filesystem
 from enginekiln.oci.listing import FOLDER
-from enginekiln.oci.packages import Installed, contents_of
 from enginekiln.steps.image import bytecode
 from enginekiln.steps.image.installing import Scheme, install, unchanged
-from enginekiln.steps.image.layer import Entry, Files, Stage, whiteouts, write_part
+from enginekiln.steps.image.layer import Entry, LayerFiles, LayerKind, whiteouts, write_layer_set
 from enginekiln.wheels.wheel import Wheel
 
 
-class Overlaying:
+class OverlayLayer:
     """The wheels that it is given must stay open until it has written."""
 
     def __init__(self, image: Filesystem, site: str) -> None:
         self._image, self._site = image, site
-        self._files: Files = {}
+        self._files: LayerFiles = {}
         self._gone: set[str] = set()
         self._pins: list[Pin] = []
         self._built: list[Wheel] = []
@@ -69,8 +69,10 @@ class Overlaying:
                 files[path] = entry._replace(owner=node.item.owner)
         there = {path for path, node in self._image.walk() if not node.children}
         hidden = whiteouts(gone & there, (there - gone) | files.keys())
-        layers = {Stage.PATCHED: files | hidden}
-        write_part(folder, layers, pins=self._pins, built=self._built, folder_at=self._folder_at)
+        layers = {LayerKind.PATCHED: files | hidden}
+        write_layer_set(
+            folder, layers, pins=self._pins, built=self._built, folder_at=self._folder_at
+        )
 
     def _real(self, path: str) -> str:
         """A layer's folder would take the place of a link to one."""

@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 
-def members(package: str, modules: tuple[str, ...], attribute: str) -> dict[str, Any]:
+def load(package: str, modules: tuple[str, ...], attribute: str) -> dict[str, Any]:
     """Each module's `attribute`, by its `name`."""
     loaded = (getattr(importlib.import_module(f"{package}.{name}"), attribute) for name in modules)
     return {member.name: member for member in loaded}

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import NamedTuple
 
-from enginekiln.base.derived import kept
+from enginekiln.base.derived import cached
 from enginekiln.base.errors import InputError
 from enginekiln.base.text import encode
 from enginekiln.fetch.origins.install import editable_folders
@@ -70,7 +70,7 @@ def key_of(files: Filesystem, installed: Installed) -> str:
 
 def contents_of(files: Filesystem, installed: Installed) -> Contents:
     key, paths = key_of(files, installed), [path for path, _ in files.walk(installed.dist_info)]
-    root = kept(blobs.cached(f"info-{key}"), lambda root: files.extract(paths, root))
+    root = cached(blobs.cache_path(f"info-{key}"), lambda root: files.extract(paths, root))
     package = metadata.PathDistribution(root / installed.dist_info)
     try:
         rows = list(filter(None, csv.reader((package.read_text("RECORD") or "").splitlines())))

@@ -9,18 +9,20 @@ from enginekiln.base.errors import InputError, UsageError
 from enginekiln.engines import package_name
 from enginekiln.fetch.pin import Pin
 from enginekiln.lanes.lane import Lane
-from enginekiln.lanes.specs import pin_at, place_of
+from enginekiln.lanes.specs import origin_of_spec, pin_at
 
 # A requirement for the resolver to meet, one wheel, or None for a package that is removed.
 Wish = str | Pin | None
 
 
-class Changes(NamedTuple):
-    wishes: Mapping[str, Wish] = {}
+class OverrideEdits(NamedTuple):
+    overrides: Mapping[str, Wish] = {}
     forgotten: tuple[str, ...] = ()
 
     @classmethod
-    def parse(cls, added: Iterable[str], removed: Iterable[str], reset: Iterable[str]) -> "Changes":
+    def parse(
+        cls, added: Iterable[str], removed: Iterable[str], reset: Iterable[str]
+    ) -> "OverrideEdits":
         wishes: dict[str, Wish] = dict(map(_wish, added))
         for name in map(package_name, removed):
             if wishes.setdefault(name):
@@ -33,17 +35,17 @@ class Changes(NamedTuple):
         for name, text in lane.packages.items() if lane else ():
             wishes[name] = lane.pin_of(name) if lane and text and text.endswith(".whl") else text
         kept = {name: wish for name, wish in wishes.items() if name not in self.forgotten}
-        return dict(sorted({**kept, **self.wishes}.items()))
+        return dict(sorted({**kept, **self.overrides}.items()))
 
 
-def stored(wishes: Mapping[str, Wish]) -> dict[str, str | None]:
+def format_overrides(wishes: Mapping[str, Wish]) -> dict[str, str | None]:
     return {name: wish.file if isinstance(wish, Pin) else wish for name, wish in wishes.items()}
 
 
 def _wish(text: str) -> tuple[str, Wish]:
     # pip's own form, NAME @ URL.
     address = text.partition("@")[2].strip() if "://" not in text.partition("@")[0] else text
-    if place := place_of(address if "://" in address else text):
+    if place := origin_of_spec(address if "://" in address else text):
         if place[0].is_source_tree:
             raise InputError(
                 "a runtime holds only wheels, and building one runs the package's code. Build it "

@@ -11,18 +11,19 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from enginekiln.base.derived import kept, sha256_of, status_of
+from enginekiln.base.decompressing import DAMAGE, decompressed
+from enginekiln.base.derived import cached, sha256_of, size_and_mtime
 from enginekiln.base.document import Fields
 from enginekiln.base.errors import InputError
+from enginekiln.base.processes import FindProgram
 from enginekiln.base.reporting import note, say
 from enginekiln.base.text import encode
-from enginekiln.fetch.decompressing import DAMAGE, decompressed
 from enginekiln.oci import blobs, registry
 
 _DOCKERS_LIST = "manifest.json"
 
 
-class Holder(NamedTuple):
+class ImageSource(NamedTuple):
     name: str  # A path, or a registry's repository.
     first: bytes  # An index or a manifest.
     blob: Callable[[str], Path]
@@ -31,44 +32,46 @@ class Holder(NamedTuple):
     is_local: bool = True
 
 
-def holder_of(reference: str) -> Holder:
+def image_source_of(reference: str, find_program: FindProgram) -> ImageSource:
     """A path may end in `:TAG`."""
     if os.path.exists(reference):
-        return _on_disk(Path(os.path.abspath(reference)), "")
+        return _on_disk(Path(os.path.abspath(reference)), "", find_program)
     path, _, tag = reference.rpartition(":")
     if os.path.isfile(path) or os.path.isfile(f"{path}/oci-layout"):
-        return _on_disk(Path(os.path.abspath(path)), tag)
+        return _on_disk(Path(os.path.abspath(path)), tag, find_program)
     if reference.startswith(("/", ".")) or reference.endswith((".tar", ".gz", ".tgz", ".zst")):
         raise InputError(f"there is no image {reference}. Check the path.")
-    return _in_registry(reference)
+    return _in_registry(reference, find_program)
 
 
-def _in_registry(reference: str) -> Holder:
+def _in_registry(reference: str, find_program: FindProgram) -> ImageSource:
     parts = registry.parse(reference)
     name = parts["repository"]
 
     def manifest(digest: str) -> Path:
         return blobs.blob(
-            digest, lambda p: p.write_bytes(registry.manifest(f"{name}@{digest}")), name
+            digest,
+            lambda p: p.write_bytes(registry.manifest(f"{name}@{digest}", find_program)),
+            name,
         )
 
     def download(digest: str, path: Path) -> None:
         say(f"Downloading {digest[:19]} of {name}")
-        registry.download(f"{name}@{digest}", path)
+        registry.download(f"{name}@{digest}", path, find_program)
 
     if not (digest := parts["digest"]):
-        found = registry.manifest(reference)
+        found = registry.manifest(reference, find_program)
         digest = f"sha256:{hashlib.sha256(found).hexdigest()}"
         blobs.blob(digest, lambda path: path.write_bytes(found), name)
         note(f"a tag can move. To get this image again, name it {name}@{digest}")
     first = manifest(digest).read_bytes()
-    return Holder(
+    return ImageSource(
         name, first, lambda d: blobs.blob(d, partial(download, d), name), manifest, "", False
     )
 
 
-def _on_disk(path: Path, tag: str) -> Holder:
-    layout = path if path.is_dir() else _unpacked(path)
+def _on_disk(path: Path, tag: str, find_program: FindProgram) -> ImageSource:
+    layout = path if path.is_dir() else _unpacked(path, find_program)
 
     def copy(digest: str, out: Path) -> None:
         if not (source := layout / "blobs/sha256" / blobs.hex_of(digest)).is_file():
@@ -83,33 +86,33 @@ def _on_disk(path: Path, tag: str) -> Holder:
         raise InputError(
             f"{path} holds no image. Name an OCI layout, or a file from `docker save`."
         )
-    return Holder(str(path), (layout / "index.json").read_bytes(), blob, blob, tag)
+    return ImageSource(str(path), (layout / "index.json").read_bytes(), blob, blob, tag)
 
 
-def _unpacked(archive: Path) -> Path:
+def _unpacked(archive: Path, find_program: FindProgram) -> Path:
     status = archive.stat()
-    key = hashlib.sha256(encode(f"{archive} {status_of(archive)} {status.st_ctime_ns}"))
+    key = hashlib.sha256(encode(f"{archive} {size_and_mtime(archive)} {status.st_ctime_ns}"))
 
     def unpack(layout: Path) -> None:
         say(f"Reading {archive}")
         try:
-            _unpack(archive, layout)
+            _unpack(archive, layout, find_program)
         except (*DAMAGE, LookupError, TypeError, ValueError) as error:
             raise InputError(
                 f"{archive} is damaged, or no image's archive: {error}. Save it again."
             ) from None
 
-    return kept(blobs.cached(f"archive-{key.hexdigest()[:32]}"), unpack, status_of)
+    return cached(blobs.cache_path(f"archive-{key.hexdigest()[:32]}"), unpack, size_and_mtime)
 
 
-def _unpack(archive: Path, layout: Path) -> None:
+def _unpack(archive: Path, layout: Path, find_program: FindProgram) -> None:
     """As a layout. Each file is named by its hash, so no member's name reaches the disk."""
     (folder := layout / "blobs/sha256").mkdir(parents=True)
     files: dict[str, Path] = {}
     links = {}
     with (
         archive.open("rb") as raw,
-        decompressed(raw) as stream,
+        decompressed(raw, find_program) as stream,
         tarfile.open(fileobj=stream, mode="r|") as tar,
     ):
         for member in tar:

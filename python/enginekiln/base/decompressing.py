@@ -1,7 +1,6 @@
 """Opens a stream that may be compressed with gzip or zstd, by its first bytes."""
 
 import gzip
-import os
 import shutil
 import subprocess
 import tarfile
@@ -11,10 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, cast
 
-from enginekiln.fetch.toolchains import installed
+from enginekiln.base.processes import FindProgram
 
-# Bazel's actions name the pinned zstd here. Python has none before 3.14.
-PROGRAM_VARIABLE = "ENGINEKILN_ZSTD"
 _STARTS = {"gzip": b"\x1f\x8b", "zstd": b"\x28\xb5\x2f\xfd"}
 DAMAGE = (EOFError, gzip.BadGzipFile, tarfile.TarError, zlib.error)
 
@@ -26,12 +23,12 @@ def compression_of(stream: IO[bytes]) -> str:
 
 
 @contextmanager
-def decompressed(stream: IO[bytes]) -> Iterator[IO[bytes]]:
+def decompressed(stream: IO[bytes], find_program: FindProgram) -> Iterator[IO[bytes]]:
     if (compression := compression_of(stream)) == "gzip":
         with gzip.open(stream, "rb") as opened:
             yield cast(IO[bytes], opened)
     elif compression == "zstd":
-        program = os.environ.get(PROGRAM_VARIABLE) or installed("zstd") / "bin/zstd"
+        program = find_program("zstd")  # Python has no zstd before 3.14.
         pipe, silent = subprocess.PIPE, subprocess.DEVNULL
         with subprocess.Popen([program, "-dc"], stdin=pipe, stdout=pipe, stderr=silent) as zstd:
             assert zstd.stdout

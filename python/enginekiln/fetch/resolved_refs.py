@@ -11,7 +11,7 @@ from enginekiln.base.folders import cache_folder
 from enginekiln.fetch.store import stored_path
 
 
-class Sighting(NamedTuple):
+class ResolvedRef(NamedTuple):
     sha256: str
     stamp: str  # What the server said of it then: an entity tag, a time or a commit.
 
@@ -25,11 +25,11 @@ def _file(name: str) -> Path:
     return cache_folder() / "releases" / f"seen-{digest}"
 
 
-def last(name: str) -> Sighting | None:
+def last(name: str) -> ResolvedRef | None:
     with suppress(FileNotFoundError, InputError):
-        return document.parse(_file(name).read_bytes(), name, lambda f: Sighting(*f["seen"]))
+        return document.parse(_file(name).read_bytes(), name, lambda f: ResolvedRef(*f["seen"]))
     return None
 
 
-def record(name: str, seen: Sighting) -> None:
+def record(name: str, seen: ResolvedRef) -> None:
     atomic.write_bytes(_file(name), document.render({"seen": seen}))

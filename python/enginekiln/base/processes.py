@@ -1,0 +1,51 @@
+"""Runs other programs, and turns their failures into messages for the user."""
+
+import os
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from enginekiln.base.errors import InputError
+from enginekiln.base.locking import held_descriptors
+from enginekiln.base.reporting import detail
+from enginekiln.base.text import decode
+
+Command = Sequence[str | Path]
+# Returns the path of a program such as "zstd", and may download it first.
+FindProgram = Callable[[str], str | Path]
+
+
+def run(
+    command: Command,
+    *,
+    stdin: bytes = b"",
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+) -> subprocess.CompletedProcess[bytes]:
+    """Run a program to its end, and capture its output. The caller checks the exit code."""
+    # Not the arguments, which may hold a URL with a password.
+    detail(f"Running {os.path.basename(command[0])}")
+    return subprocess.run(
+        command,
+        input=stdin,
+        cwd=cwd,
+        env=env,
+        capture_output=True,
+        check=False,
+        pass_fds=held_descriptors(),
+    )
+
+
+def output(
+    command: Command,
+    failure: str,
+    *,
+    stdin: bytes = b"",
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+) -> bytes:
+    """Return a program's standard output. If it fails, raise `failure` with its error output."""
+    result = run(command, stdin=stdin, cwd=cwd, env=env)
+    if result.returncode:
+        raise InputError(f"{failure}: {decode(result.stderr).strip()}")
+    return result.stdout
