@@ -1,6 +1,8 @@
 """The GPU architectures that wheels are built for."""
 
-ARCHITECTURES = ["sm80", "sm86", "sm89", "sm90", "sm100", "sm120", "sm121"]
+load("//python:enginekiln/gpu/architectures.bzl", "SUPPORTED")
+
+ARCHITECTURES = [arch for archs in SUPPORTED.values() for arch in archs]
 
 # In a target's name, it stands for those that the flag `--archs` lists.
 SEVERAL = "several"

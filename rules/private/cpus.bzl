@@ -1,13 +1,11 @@
 """The CPUs that wheels are built for, as in enginekiln.lanes.platforms."""
 
+load("//python:enginekiln/gpu/architectures.bzl", "REQUIRED_CPU")
 load(":architectures.bzl", "as_manual")
 
 # That of every target, and every lock, which names none.
 DEFAULT_CPU = "x86_64"
 CPUS = [DEFAULT_CPU, "aarch64"]
-
-# No machine has these GPUs with another CPU.
-_OWN_GPUS = {"sm121": "aarch64"}
 
 def host_cpu(repository_ctx):
     return repository_ctx.os.arch if repository_ctx.os.arch in CPUS else DEFAULT_CPU
@@ -33,6 +31,6 @@ def for_cpu(attributes, cpu):
 
 def warning(stem, arch, cpu):
     """For `deprecation`, the one warning that Bazel repeats for a cached target."""
-    own = _OWN_GPUS.get(arch, cpu)
+    own = REQUIRED_CPU.get(arch, cpu)
     text = "it is for %s, and every %s machine has an %s CPU. Build :%s%s" % (cpu, arch, own, stem, cpu_suffix(own))
     return {} if own == cpu else {"deprecation": text}

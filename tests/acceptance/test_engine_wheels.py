@@ -7,7 +7,8 @@ import zipfile
 
 import pytest
 
-from enginekiln.gpu import fatbin
+from enginekiln.gpu.elf import is_library
+from enginekiln.gpu.nvidia import fatbin
 from enginekiln.lanes.lane import find_lane
 from enginekiln.lanes.releases import named_file
 
@@ -17,7 +18,7 @@ WHEEL = "//:vllm_wheel_sm120"
 def images_of(wheel):
     found = set()
     with zipfile.ZipFile(wheel) as archive:
-        for name in filter(fatbin.is_library, archive.namelist()):
+        for name in filter(is_library, archive.namelist()):
             data = archive.read(name)
             for container in fatbin.containers(data, name):
                 codes = (data[image.span.start : image.span.stop] for image in container.images)

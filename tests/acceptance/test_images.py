@@ -7,7 +7,8 @@ import sys
 
 from support import images
 
-from enginekiln.gpu import elf, fatbin
+from enginekiln.gpu import elf
+from enginekiln.gpu.elf import is_library
 
 TARGET = "//:vllm_image_sm120"
 # The driver, and what only these need: video, clusters, Numba's other thread pool, Tk and NIS.
@@ -18,7 +19,7 @@ LEFT_OUT = re.compile(
 
 
 def missing_libraries(root):
-    files = [path for path in root.rglob("*.so*") if fatbin.is_library(path.name)]
+    files = [path for path in root.rglob("*.so*") if is_library(path.name)]
     needed = set()
     for path in filter(lambda path: not path.is_symlink(), files):
         if path.is_file() and (data := path.read_bytes()).startswith(elf.MAGIC):

@@ -20,7 +20,8 @@ from support.toy_patches import (
     more_cmake,
 )
 
-from enginekiln.gpu import elf, fatbin
+from enginekiln.gpu import elf
+from enginekiln.gpu.nvidia import fatbin
 
 WHOLE = {name: OURS for name in STOCK if name.startswith(("left", "right"))}
 WHOLE |= {"product": ATTRIBUTE + OURS}

@@ -9,7 +9,7 @@ from support import toy
 from support.compiled import registered
 from support.runfiles import runfile
 
-from enginekiln.gpu import fatbin
+from enginekiln.gpu.nvidia import fatbin
 
 NAME = "_C_stable_libtorch"
 KERNEL = re.compile(rb"_ZN4vllm18act_and_mul_kernel\w+")

@@ -3,11 +3,11 @@ import os
 import pytest
 from support.installed import Installed
 
-from enginekiln.gpu import gpus
+from enginekiln.gpu.nvidia import devices
 
 
 def pytest_configure():
-    found = {gpu.arch: gpu.uuid for gpu in gpus.candidate_gpus()}
+    found = {gpu.arch: gpu.uuid for gpu in devices.candidate_gpus()}
     if os.environ["GPU_ARCH"] not in found:
         raise pytest.UsageError(os.environ["WITHOUT_GPU"])
     if len(found) > 1:

@@ -84,13 +84,13 @@ def list_ptx(upstream: str, folder: str) -> None:
     """Write each container, and print which architectures need it."""
     import json
 
-    from enginekiln.gpu.arch import ARCHITECTURES, spelled
+    from enginekiln.gpu.arch import ARCHITECTURES
     from enginekiln.steps.cubins import write_ptx
     from enginekiln.wheels.wheel import Wheel
 
     with Wheel(Path(upstream)) as wheel:
         files = write_ptx(wheel, ARCHITECTURES, Path(folder))
-    print(json.dumps({str(path): spelled(tuple(archs)) for path, archs in files.items()}))
+    print(json.dumps({str(path): format_archs(tuple(archs)) for path, archs in files.items()}))
 
 
 def prune(upstream: str, target: str, folder: str, needs: str, *cubins: str) -> None:

@@ -19,8 +19,7 @@ from enginekiln.cli.options import (
     chosen_spec,
     report,
 )
-from enginekiln.gpu import gpus
-from enginekiln.gpu.arch import ARCHITECTURES, Archs, parse_archs
+from enginekiln.gpu.arch import ARCHITECTURES, Archs, parse_archs, visible_gpus
 from enginekiln.lanes.specs import origin_of_spec
 from enginekiln.workspace import bisecting, comparing
 
@@ -44,7 +43,7 @@ def _diff(arguments: Arguments) -> None:
 
 
 def _this_machines_gpus() -> Archs:
-    visible = {gpu.arch for gpu in gpus.candidate_gpus()}
+    visible = {gpu.arch for gpu in visible_gpus()}
     if not (archs := tuple(arch for arch in ARCHITECTURES if str(arch) in visible)):
         note(f"no known GPU is visible, so the wheels are for {_WITH_NO_GPU}. See --arch")
     return archs or parse_archs(_WITH_NO_GPU)

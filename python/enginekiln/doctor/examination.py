@@ -15,8 +15,9 @@ from enginekiln.doctor import (
 )
 from enginekiln.doctor.environment import Environment, Installed
 from enginekiln.doctor.finding import Finding
-from enginekiln.gpu import gpus
-from enginekiln.gpu.arch import Arch, spelled
+from enginekiln.gpu.arch import Arch, format_archs
+from enginekiln.gpu.nvidia import devices
+from enginekiln.gpu.nvidia.fatbin import arch_from_number
 from enginekiln.lanes.lane import Lane, lane_files
 from enginekiln.patches.series import patch_set, read_series_if_any
 from enginekiln.wheels.manifest import Manifest
@@ -33,8 +34,8 @@ def examine(
     main, strict = environment.engines[0], bool(lane or lock)
     if lane:
         main = environment.packages.get(lane.release.wheel.name, main)
-    cards = [gpus.Gpu("GPU", "", str(arch))] if arch else gpus.candidate_gpus()
-    driver = gpus.driver_cuda_version()
+    cards = [devices.Gpu("GPU", "", str(arch))] if arch else devices.candidate_gpus()
+    driver = devices.driver_cuda_version()
     expected, lane = lane, lane or _lane_of(main)
     lane = lane and (lane.lock_for(host.cpu()) or lane)
     patched = lane.patched_companions if lane else []
@@ -57,7 +58,7 @@ def examine(
         )
         yield Finding("note", "packages", problem, "give --lock the bundle's requirements.txt")
     yield from packages.check_packages(environment, main, lock, strict)
-    archs = sorted({Arch.from_number(int(card.arch[2:])) for card in cards})
+    archs = sorted({arch_from_number(int(card.arch[2:])) for card in cards})
     # With no GPU in sight, the wheel still says which one it will serve on.
     archs = archs or (list(built.archs) if (built := main.manifest) else [])
     yield from torch_build.check_cuda_major(environment, lock)
@@ -112,7 +113,7 @@ def _check_origin(
             f"and the lane {lane.name} has {wanted}"
         )
         fix = (
-            f"install what `enginekiln bundle {lane.name} --arch {spelled(built.archs)}` builds, "
+            f"install what `enginekiln bundle {lane.name} --arch {format_archs(built.archs)}` builds, "
             f"if that lane is the one you mean"
         )
         yield Finding("error" if expected else "note", "engine", problem, fix)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from enginekiln.doctor.environment import Environment, Installed, text_of
 from enginekiln.doctor.finding import Finding
 from enginekiln.engines import flashinfer
-from enginekiln.gpu import fatbin
 from enginekiln.gpu.arch import Arch
+from enginekiln.gpu.nvidia import fatbin
 
 FLASHINFER = flashinfer.NAME
 _CUBIN, _JIT_CACHE = "flashinfer-cubin", "flashinfer-jit-cache"

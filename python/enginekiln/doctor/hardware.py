@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from enginekiln.doctor.environment import Installed
 from enginekiln.doctor.finding import Finding
-from enginekiln.gpu import fatbin, gpus
-from enginekiln.gpu.arch import Arch, spelled
+from enginekiln.gpu.arch import ARCHITECTURES, Arch, format_archs
+from enginekiln.gpu.nvidia import devices, fatbin
+from enginekiln.gpu.nvidia.fatbin import arch_from_number
 from enginekiln.wheels.manifest import Manifest
 
 Version = tuple[int, int]
@@ -35,16 +36,18 @@ def check_driver(torch_cuda: Version | None, driver: Version) -> Iterator[Findin
 
 
 def check_gpu_code(
-    engine: Installed, built: Manifest | None, cards: list[gpus.Gpu], driver: Version | None
+    engine: Installed, built: Manifest | None, cards: list[devices.Gpu], driver: Version | None
 ) -> Iterator[Finding]:
     foreign = [card for card in cards if built and card.arch not in map(str, built.archs)]
     for card in {card.arch: card for card in foreign}.values():
         assert built
         level = "error" if len(foreign) == len(cards) else "warning"
-        held = spelled(built.archs)
+        held = format_archs(built.archs)
         problem = f"{engine.name} holds GPU code for {held}, and the {card.name} is {card.arch}"
-        yield Finding(level, "gpu", problem, gpus.advice(engine.name, card))
-    archs = sorted({Arch.from_number(int(card.arch[2:])) for card in cards if card not in foreign})
+        yield Finding(
+            level, "gpu", problem, devices.advice(engine.name, card, [*map(str, ARCHITECTURES)])
+        )
+    archs = sorted({arch_from_number(int(card.arch[2:])) for card in cards if card not in foreign})
     served: dict[Arch, list[fatbin.Image]] = {arch: [] for arch in archs}
     has_code = False
     for library in engine.folder.rglob("*.so") if archs else ():

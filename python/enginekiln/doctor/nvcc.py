@@ -10,6 +10,7 @@ from enginekiln.doctor.flashinfer_parts import FLASHINFER
 from enginekiln.doctor.programs import ask
 from enginekiln.engines.embedded.toolkit import chosen_toolkit, pips_toolkit
 from enginekiln.gpu.arch import Arch
+from enginekiln.gpu.nvidia.fatbin import arch_from_number
 
 _FIRST_ON_PIP = 13  # The oldest CUDA whose nvcc is a package.
 _PIPS_PARTS = ("nvidia-cuda-runtime", "nvidia-cuda-nvcc", "nvidia-cuda-crt", "nvidia-nvvm")
@@ -91,7 +92,7 @@ def _fault_of(
             return Fault(problem, fix, "FLASHINFER_CUDA_ARCH_LIST" not in variables)
     known = re.findall(r"compute_(\d+)", ask([*command, "--list-gpu-arch"], variables).output)
     for arch in archs:
-        if known and arch not in (Arch.from_number(int(number)) for number in known):
+        if known and arch not in (arch_from_number(int(number)) for number in known):
             return Fault(f"{name}, which cannot compile for {arch}", fix)
     if (cuda := environment.torch_cuda) and cuda[0] != version[0]:
         return Fault(f"{name}, and torch is built for CUDA {cuda[0]}.{cuda[1]}", fix)

@@ -8,8 +8,9 @@ from typing import cast
 
 from enginekiln.doctor.environment import Environment, Installed
 from enginekiln.doctor.finding import Finding
-from enginekiln.gpu import elf, fatbin
+from enginekiln.gpu import elf
 from enginekiln.gpu.arch import Arch
+from enginekiln.gpu.nvidia import fatbin
 
 _RUNTIME = re.compile(rb"libcudart\.so\.(\d+)\0")
 # The string behind torch.cuda.get_arch_list().

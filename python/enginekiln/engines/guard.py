@@ -5,18 +5,10 @@ from pathlib import Path
 
 from enginekiln.engines import embedded
 from enginekiln.engines.engine import Engine
-from enginekiln.gpu import gpus
-from enginekiln.gpu.arch import Archs, spelled
+from enginekiln.gpu.arch import ARCHITECTURES, Archs, backend_of
 
 _MODULE, _TOOLKIT, _JIT = "_enginekiln_guard", "_enginekiln_toolkit", "_enginekiln_jit"
 IMPORT = f"from . import {_MODULE}".encode()
-# Every wheel holds gpus.py, so a new parameter there would change the bytes of all released ones.
-_SEVERAL = """class AnyOf(str):
-    def __ne__(self, arch):
-        return arch not in self.split(" and ")
-
-
-"""
 
 
 def module_path(engine: Engine) -> str:
@@ -32,10 +24,8 @@ def _copy(file: Path, call: str) -> bytes:
 
 
 def module_source(engine: Engine, archs: Archs) -> bytes:
-    others = f"\nfrom . import {_TOOLKIT}, {_JIT}" if engine.isolation else ""
-    names = f'"{spelled(archs, " and ")}"'
-    before, held = (_SEVERAL, f"AnyOf({names})") if len(archs) > 1 else ("", names)
-    return _copy(Path(gpus.__file__), f'{before}require("{engine.name}", {held}){others}')
+    others = f"from . import {_TOOLKIT}, {_JIT}\n" if engine.isolation else ""
+    return backend_of(archs).import_check(engine.name, archs, ARCHITECTURES) + others.encode()
 
 
 def jit_modules(engine: Engine, patch_set: str, changes_kernels: bool = False) -> dict[str, bytes]:

@@ -5,7 +5,7 @@ from collections import Counter
 
 from enginekiln.engines.engine import SITE, Engine
 from enginekiln.fetch.pin import canonical_name
-from enginekiln.gpu.fatbin import is_library
+from enginekiln.gpu.elf import is_library
 from enginekiln.wheels.wheel import Wheel
 
 # Where repositories keep their packages.

@@ -11,7 +11,7 @@ from enginekiln.executor.certificates import CLIENT_FILES
 from enginekiln.executor.layout import Layout
 from enginekiln.executor.settings import NO_GPU, Settings
 from enginekiln.executor.software import SYSTEM_PATH, Software
-from enginekiln.gpu import gpus
+from enginekiln.gpu.arch import visible_gpus
 
 # A result takes about 200 bytes there.
 _REDIS_MEMORY = "256mb"
@@ -64,7 +64,7 @@ def server_program(software: Software, layout: Layout, settings: Settings) -> Pr
 def slots(settings: Settings) -> list[Slot]:
     """A GPU's worker takes one test at a time and nothing else, and others see no GPU."""
     if settings.gpus is None:
-        devices = [(gpu.arch, gpu.uuid) for gpu in gpus.candidate_gpus()]
+        devices = [(gpu.arch, gpu.uuid) for gpu in visible_gpus()]
     else:
         devices = [(arch, str(index)) for index, arch in enumerate(settings.gpus)]
     offered = [Slot(f"gpu{n}", arch, 1, device) for n, (arch, device) in enumerate(devices)]

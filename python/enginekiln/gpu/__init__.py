@@ -1,1 +1,1 @@
-"""Architectures, and the GPU code inside libraries."""
+"""GPU architectures, the GPU code inside libraries, and this machine's GPUs, for each vendor."""

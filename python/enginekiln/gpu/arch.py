@@ -1,41 +1,60 @@
-"""The GPU architectures that wheels are built for."""
+"""Lists the supported GPU architectures, parses their names, and finds their vendor's backend."""
 
 import re
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any
 
 from enginekiln.base.errors import UsageError
+from enginekiln.gpu.backend import Arch, Archs, Backend, Container, Gpu
+from enginekiln.gpu.nvidia import Nvidia
 
+__all__ = ["Arch", "Archs"]
 
-class Arch(NamedTuple):
-    major: int
-    minor: int
+BACKENDS: dict[str, Backend] = {"nvidia": Nvidia()}
 
-    @classmethod
-    def from_number(cls, number: int) -> "Arch":
-        return cls(*divmod(number, 10))
-
-    def __str__(self) -> str:
-        return f"sm{self.major}{self.minor}"
-
-
-Archs = tuple[Arch, ...]
-ARCHITECTURES = tuple(map(Arch.from_number, (80, 86, 89, 90, 100, 120, 121)))
+# Bazel needs the list before it can run any Python, so the file is Starlark that Python runs too.
+_listed: dict[str, Any] = {}
+exec(Path(__file__).with_name("architectures.bzl").read_bytes(), _listed)
+_BACKEND_OF = {
+    arch: BACKENDS[vendor]
+    for vendor, names in _listed["SUPPORTED"].items()
+    for arch in filter(None, map(BACKENDS[vendor].parse_arch, names))
+}
+ARCHITECTURES = tuple(_BACKEND_OF)
+REQUIRED_CPU: dict[str, str] = _listed["REQUIRED_CPU"]
 
 
 def parse_arch(text: str) -> Arch:
-    """Read `sm120`, `sm_120`, `120` or `12.0`."""
-    match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", text.strip().lower())
-    if match and (arch := Arch(int(match[1]), int(match[2]))) in ARCHITECTURES:
-        return arch
-    known = " ".join(map(str, ARCHITECTURES))
+    """Read a supported architecture, such as `sm120`, `sm_120`, `120` or `12.0`."""
+    for backend in BACKENDS.values():
+        if (arch := backend.parse_arch(text.strip().lower())) and arch in ARCHITECTURES:
+            return arch
+    known = format_archs(ARCHITECTURES, " ")
     raise UsageError(f"unknown architecture {text!r}. Choose one of: {known}")
 
 
 def parse_archs(text: str) -> Archs:
-    """Read one, or a list such as `sm89,sm120`, whose order does not matter."""
+    """Read one architecture, or a list such as `sm89,sm120`, whose order does not matter."""
     words = re.split(r"[\s,;]+", text.strip(" ,;"))
     return tuple(sorted(set(map(parse_arch, words))))
 
 
-def spelled(archs: Archs, joint: str = ",") -> str:
-    return joint.join(map(str, archs))
+def format_archs(archs: Archs, separator: str = ",") -> str:
+    """Join the names of architectures."""
+    return separator.join(map(str, archs))
+
+
+def backend_of(archs: Archs) -> Backend:
+    """Return the backend of the vendor that these architectures share."""
+    (backend,) = {_BACKEND_OF[arch] for arch in archs}
+    return backend
+
+
+def gpu_code(library: bytes | bytearray, source: str) -> list[Container]:
+    """List every vendor's GPU code in a library. `source` names the library in errors."""
+    return [found for backend in BACKENDS.values() for found in backend.containers(library, source)]
+
+
+def visible_gpus() -> list[Gpu]:
+    """List the GPUs of every vendor that this process may use."""
+    return [gpu for backend in BACKENDS.values() for gpu in backend.visible_gpus()]

@@ -1,4 +1,4 @@
-"""The sections and symbols of ELF files, and what they need in order to load."""
+"""Reads the sections, symbols and dynamic dependencies of ELF files that are in memory."""
 
 # Actions import without bytecode, and a patch edit reads no library.
 # ruff: noqa: PLC0415
@@ -17,14 +17,21 @@ OBJECT, FUNCTION, FILE, THREAD_LOCAL = 1, 2, 4, 6  # Kinds of symbols.
 LOCAL, STRONG = 0, 1  # Their bindings. Any other is weak.
 
 
+def is_library(name: str) -> bool:
+    """Say whether a file is named like a shared library."""
+    return name.endswith(".so") or ".so." in name
+
+
 class Needs(NamedTuple):
+    """What the loader must find for a library."""
+
     libraries: list[str]
     search_paths: list[str]
     symbol_versions: list[str]
 
 
 class _View(io.BytesIO):
-    """BytesIO itself would copy a library of 1.1 GB."""
+    """A file object over a buffer. A plain BytesIO would copy it, and a library can have 1.1 GB."""
 
     def __init__(self, data: bytes | bytearray) -> None:
         self._data = data
@@ -43,7 +50,7 @@ class _View(io.BytesIO):
 
 @contextmanager
 def _opened(data: bytes | bytearray) -> Iterator["ELFFile"]:
-    """Raises ValueError if the file is damaged."""
+    """Open the file with elftools, and raise ValueError if it is damaged."""
     from elftools.common.exceptions import ELFError
     from elftools.elf.elffile import ELFFile
 
@@ -54,7 +61,7 @@ def _opened(data: bytes | bytearray) -> Iterator["ELFFile"]:
 
 
 def sections(data: bytes | bytearray) -> dict[str, range]:
-    """Where each section lies in the file."""
+    """Return the range of bytes of each section, by its name."""
     with _opened(data) as file:
         stored = [section for section in file.iter_sections() if section["sh_type"] != "SHT_NOBITS"]
     found = {s.name: range(s["sh_offset"], s["sh_offset"] + s["sh_size"]) for s in stored}
@@ -65,6 +72,7 @@ def sections(data: bytes | bytearray) -> dict[str, range]:
 
 
 def dynamic_needs(data: bytes | bytearray) -> Needs:
+    """List the libraries, search paths and symbol versions that a library asks for."""
     from elftools.elf.dynamic import DynamicSection
     from elftools.elf.gnuversions import GNUVerNeedSection
 
@@ -82,6 +90,8 @@ def dynamic_needs(data: bytes | bytearray) -> Needs:
 
 
 class Section(NamedTuple):
+    """A section's header."""
+
     name: str
     address: int
     offset: int
@@ -90,6 +100,8 @@ class Section(NamedTuple):
 
 
 class Segment(NamedTuple):
+    """A part of the file that the loader maps into memory."""
+
     header: int  # Its place in the file.
     address: int
     size: int  # In memory.
@@ -97,6 +109,8 @@ class Segment(NamedTuple):
 
 
 class Symbol(NamedTuple):
+    """A row of a symbol table."""
+
     name: str
     address: int  # In an object file, the offset in its section.
     size: int
@@ -107,7 +121,7 @@ class Symbol(NamedTuple):
 
 
 def layout(data: bytes | bytearray) -> tuple[list[Section], list[Segment]]:
-    """The sections, and the segments that are loaded."""
+    """Return the file's sections, and the segments that are loaded."""
     with _opened(data) as file:
         found = [
             Section(s.name, s["sh_addr"], s["sh_offset"], s["sh_size"], s["sh_link"])
@@ -122,11 +136,12 @@ def layout(data: bytes | bytearray) -> tuple[list[Section], list[Segment]]:
 
 
 def contents(data: bytes | bytearray, section: Section) -> bytes:
+    """Return a section's bytes."""
     return bytes(data[section.offset : section.offset + section.size])
 
 
 def symbols(data: bytes | bytearray, found: list[Section], table: str) -> list[Symbol]:
-    """In the table's order. elftools would take seconds for a library's."""
+    """Read the symbol table of that name. elftools would take seconds for a large library's."""
     section = next((section for section in found if section.name == table), None)
     if not section:
         return []

@@ -1,4 +1,4 @@
-"""What a library in a manylinux wheel may need, by auditwheel's policies."""
+"""Checks a library against a manylinux policy, using auditwheel's list of what each allows."""
 
 import importlib.util
 import json
@@ -9,7 +9,7 @@ from enginekiln.gpu import elf
 
 
 def findings(data: bytes | bytearray, policy: str, cpu: str, provided: set[str]) -> Iterator[str]:
-    """`provided` are the loader, and the libraries that torch or the driver brings."""
+    """Describe each violation. `provided` are libraries that torch or the driver brings."""
     package = importlib.util.find_spec("auditwheel")
     assert package
     policies = Path(str(package.origin)).with_name("policy") / "manylinux-policy.json"

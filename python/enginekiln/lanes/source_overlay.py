@@ -13,7 +13,7 @@ from enginekiln.engines.engine import SITE, Engine, Role
 from enginekiln.engines.sdist import index_sdist
 from enginekiln.engines.source import SDIST_PIN, File, SourceTree
 from enginekiln.fetch.pin import ANCESTRY
-from enginekiln.gpu.fatbin import is_library
+from enginekiln.gpu.elf import is_library
 from enginekiln.patches import requirements
 from enginekiln.patches.patching import Files, PatchedTree
 from enginekiln.wheels import ancestry

@@ -10,8 +10,7 @@ from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import say, warn
 from enginekiln.engines.source import SourceTree
 from enginekiln.fetch.toolchains import required_lock
-from enginekiln.gpu.arch import Archs, spelled
-from enginekiln.lanes.platforms import PLATFORMS
+from enginekiln.gpu.arch import REQUIRED_CPU, Archs, format_archs
 from enginekiln.lanes.releases import derived_folder, open_release
 from enginekiln.lanes.specs import Spec
 from enginekiln.patches.series import Patch
@@ -45,9 +44,8 @@ def build_wheel(spec: Spec, patches: list[Patch], archs: Archs, out: Path) -> Pa
 
 def warn_of_no_machine(spec: Spec, archs: Archs) -> None:
     is_pure = spec.release.wheel.file.endswith("-any.whl")
-    for cpu, platform in PLATFORMS.items():
-        arch = next(filter(platform.own_gpus.__contains__, archs), None)
-        if arch and cpu != spec.target.cpu and not is_pure:
+    for arch in archs:
+        if (cpu := REQUIRED_CPU.get(arch.name)) and cpu != spec.target.cpu and not is_pure:
             warn(
                 f"this is for {spec.target.cpu}, and every {arch} machine has an {cpu} CPU. "
                 f"Build for those with --cpu {cpu}."
@@ -79,10 +77,10 @@ def pruned_wheel(spec: Spec, upstream: Wheel, archs: Archs) -> Path:
     """The slow step is kept, so that the next patch edit does not pay for it."""
     needs = list(map(str, spec.lane.replaced)) if spec.lane and spec.is_whole_lane else []
     tools = [sha256_of(required_lock("ptx"))[:16]] if spec.compiles_ptx else []
-    folder = derived_folder(*spec.release) / " ".join([spelled(archs), *needs, *tools])
+    folder = derived_folder(*spec.release) / " ".join([format_archs(archs), *needs, *tools])
 
     def prune(folder: Path) -> None:
-        say(f"Preparing {upstream.path.name} for {spelled(archs)}")
+        say(f"Preparing {upstream.path.name} for {format_archs(archs)}")
         cubins = compile_cubins(upstream, archs) if spec.compiles_ptx else None
         with Wheel(prune_wheel(upstream, archs, folder, needs, cubins=cubins)) as wheel:
             audit(wheel, upstream, spec.target.on(*archs))

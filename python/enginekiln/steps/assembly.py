@@ -7,9 +7,9 @@ from pathlib import Path
 from enginekiln.base.errors import InputError
 from enginekiln.engines import engine_of, guard
 from enginekiln.engines.engine import Engine
-from enginekiln.gpu import fatbin, ptx
-from enginekiln.gpu.arch import Arch, Archs
-from enginekiln.gpu.ptx import Cubins
+from enginekiln.gpu.arch import Arch, Archs, backend_of, gpu_code
+from enginekiln.gpu.backend import Container
+from enginekiln.gpu.elf import is_library
 from enginekiln.patches.series import UNPATCHED
 from enginekiln.steps.overlay import Overlay
 from enginekiln.wheels import ancestry, manifest
@@ -30,7 +30,7 @@ def prune_wheel(
     folder: Path,
     needs: Iterable[str] = (),
     keeps_code: bool = False,
-    cubins: Cubins | None = None,
+    cubins: Mapping[str, bytes] | None = None,
 ) -> Path:
     """Write the unpatched wheel for these architectures. `needs` replace pins of its own.
 
@@ -44,11 +44,11 @@ def prune_wheel(
         origin = Upstream(upstream.path.name, hashlib.file_digest(data, "sha256").hexdigest())
     sources = [origin, *(ancestry.read(upstream) or ())]
     if engine.is_pruned:
-        libraries = filter(fatbin.is_library, upstream.names)
-        code: list[fatbin.Container] = []
+        libraries = filter(is_library, upstream.names)
+        code: list[Container] = []
         if keeps_code:
             for name in libraries:
-                code += fatbin.containers(upstream.read(name), f"{name} in {upstream.path.name}")
+                code += gpu_code(upstream.read(name), f"{name} in {upstream.path.name}")
         else:
             pruned = {
                 n: file for n in libraries if (file := _pruned(upstream, n, archs, code, cubins))
@@ -92,7 +92,7 @@ def _compressed(files: Mapping[str, bytes]) -> dict[str, Recorded]:
     return {name: Recorded.compress(name, data) for name, data in files.items()}
 
 
-def _require_code(upstream: Wheel, code: list[fatbin.Container], arch: Arch) -> None:
+def _require_code(upstream: Wheel, code: list[Container], arch: Arch) -> None:
     """The kernels that every model runs are those compiled for the most architectures.
 
     Any other may be for one GPU alone, or reach all through PTX while those do not.
@@ -109,13 +109,16 @@ def _require_code(upstream: Wheel, code: list[fatbin.Container], arch: Arch) -> 
 
 
 def _pruned(
-    upstream: Wheel, name: str, archs: Archs, code: list[fatbin.Container], cubins: Cubins | None
+    upstream: Wheel,
+    name: str,
+    archs: Archs,
+    code: list[Container],
+    cubins: Mapping[str, bytes] | None,
 ) -> Recorded | None:
     """`code` gains the library's containers, as they were."""
     data, source = upstream.read(name), f"{name} in {upstream.path.name}"
-    code += fatbin.containers(data, source)
-    filled = cubins and ptx.fill(data, archs, cubins, source)
-    if not (fatbin.prune(data, archs, source) or filled):
+    code += gpu_code(data, source)
+    if not backend_of(archs).prune(data, archs, source, cubins or {}):
         return None
     return Recorded.compress(name, data, upstream.is_executable(name))
 

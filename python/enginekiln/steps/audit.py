@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from enginekiln.base.errors import InputError
 from enginekiln.engines import engine_of, guard
-from enginekiln.gpu import fatbin, manylinux
-from enginekiln.gpu.arch import Archs, spelled
+from enginekiln.gpu import manylinux
+from enginekiln.gpu.arch import Archs, format_archs, gpu_code
+from enginekiln.gpu.backend import Container
+from enginekiln.gpu.elf import is_library
 from enginekiln.lanes.target import Target
 from enginekiln.steps.assembly import read_manifest
 from enginekiln.wheels.manifest import Manifest
@@ -39,7 +41,7 @@ def audit(wheel: Wheel, parent: Wheel, target: Target) -> None:
 def _naming(wheel: Wheel, described: Manifest, archs: Archs) -> Iterator[str]:
     name = wheel.name
     for what, found, expected in (
-        ("the manifest's architecture", spelled(described.archs), spelled(archs)),
+        ("the manifest's architecture", format_archs(described.archs), format_archs(archs)),
         ("the file name's version", name.version, described.version),
         ("the dist-info folder", wheel.dist_info, name.dist_info),
         ("METADATA's version", wheel.header_values("METADATA", "Version"), [name.version]),
@@ -56,7 +58,7 @@ def _guard(wheel: Wheel, described: Manifest) -> Iterator[str]:
     if init not in wheel or guard.IMPORT not in wheel.read(init).splitlines():
         yield f"{init} does not import the GPU check"
     if module not in wheel or wheel.read(module) != guard.module_source(engine, described.archs):
-        yield f"{module} is not the GPU check for {spelled(described.archs)}"
+        yield f"{module} is not the GPU check for {format_archs(described.archs)}"
 
 
 def _members(wheel: Wheel, parent: Wheel, described: Manifest, target: Target) -> Iterator[str]:
@@ -78,7 +80,7 @@ def _members(wheel: Wheel, parent: Wheel, described: Manifest, target: Target) -
             yield f"{name} does not match its RECORD row"
         if name in compiled:
             yield from compiled_findings(name, wheel.read(name), target, kept)
-        elif is_pruned and fatbin.is_library(name):
+        elif is_pruned and is_library(name):
             yield from _gpu_code(name, found, parent, described.archs)
 
 
@@ -91,7 +93,7 @@ def compiled_findings(
     cuda = {"libcuda.so.1", *(f"lib{library}.so.{major}" for library in _CUDA_LIBRARIES)}
     cuda |= {f"$ORIGIN/{posixpath.basename(path)}" for path in kept}
     yield from (f"{name} {finding}" for finding in foreign_needs(data, target, cuda))
-    yield from _gpu_code(name, fatbin.containers(data, name), None, target.archs)
+    yield from _gpu_code(name, gpu_code(data, name), None, target.archs)
 
 
 def foreign_needs(data: bytes | bytearray, target: Target, provided: set[str]) -> Iterator[str]:
@@ -101,18 +103,18 @@ def foreign_needs(data: bytes | bytearray, target: Target, provided: set[str]) -
     return manylinux.findings(data, target.toolchain.manylinux, target.cpu, provided)
 
 
-def _read(wheel: Wheel, name: str) -> tuple[Row, list[fatbin.Container]]:
+def _read(wheel: Wheel, name: str) -> tuple[Row, list[Container]]:
     """Drops the data on return, so that two large libraries are never held at once."""
     data = wheel.read(name)
-    return Row.of(data), fatbin.containers(data, name) if fatbin.is_library(name) else []
+    return Row.of(data), gpu_code(data, name) if is_library(name) else []
 
 
 def _gpu_code(
-    name: str, found: list[fatbin.Container], parent: Wheel | None, archs: Archs
+    name: str, found: list[Container], parent: Wheel | None, archs: Archs
 ) -> Iterator[str]:
     if foreign := {str(i) for c in found for i in c.images if not any(map(i.runs_on, archs))}:
-        yield f"{name} holds code that {spelled(archs)} cannot run: {' '.join(sorted(foreign))}"
-    before = fatbin.containers(parent.read(name), name) if parent and name in parent else []
+        yield f"{name} holds code that {format_archs(archs)} cannot run: {' '.join(sorted(foreign))}"
+    before = gpu_code(parent.read(name), name) if parent and name in parent else []
     for arch in archs:
         served = {c.offset for c in found if c.serving(arch)}
         for container in before:

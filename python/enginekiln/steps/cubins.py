@@ -10,15 +10,16 @@ from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder
 from enginekiln.engines import engine_of
 from enginekiln.fetch.toolchains import installed, required_lock
-from enginekiln.gpu import fatbin, ptx
-from enginekiln.gpu.arch import Arch, Archs, spelled
+from enginekiln.gpu.arch import Arch, Archs, format_archs
+from enginekiln.gpu.elf import is_library
+from enginekiln.gpu.nvidia import ptx
 from enginekiln.steps import ptx_compiler
 from enginekiln.steps.local_compiles import Task, kept_for, run_all
 from enginekiln.wheels.wheel import Wheel
 
 
 def _needed(wheel: Wheel, archs: Archs) -> Iterator[tuple[Arch, bytes]]:
-    for name in filter(fatbin.is_library, wheel.names if engine_of(wheel).is_pruned else ()):
+    for name in filter(is_library, wheel.names if engine_of(wheel).is_pruned else ()):
         yield from ptx.needed(wheel.read(name), archs, f"{name} in {wheel.path.name}")
 
 
@@ -26,13 +27,13 @@ def write_ptx(wheel: Wheel, archs: Archs, folder: Path) -> dict[Path, list[Arch]
     """Each file, and the architectures that need it compiled."""
     files: dict[Path, list[Arch]] = {}
     for arch, code in _needed(wheel, archs):
-        if (path := folder / f"{ptx.name_of(code)}.fatbin") not in files:
+        if (path := folder / f"{ptx.cubin_name(code, arch).partition('.')[0]}.fatbin") not in files:
             atomic.write_bytes(path, code)
         files[path] = sorted({*files.get(path, ()), arch})
     return files
 
 
-def compile_cubins(wheel: Wheel, archs: Archs) -> ptx.Cubins:
+def compile_cubins(wheel: Wheel, archs: Archs) -> dict[str, bytes]:
     shared = list(map(sha256_of, (required_lock("ptx"), Path(ptx_compiler.__file__))))
 
     def cubin(source: Path, arch: Arch) -> Path:
@@ -53,5 +54,5 @@ def compile_cubins(wheel: Wheel, archs: Archs) -> ptx.Cubins:
         if not tasks:
             return {}
         tools = installed("ptx") / "nvidia/cu13/bin"
-        made = run_all(list(tasks.values()), f"Compiling PTX for {spelled(archs)}")
+        made = run_all(list(tasks.values()), f"Compiling PTX for {format_archs(archs)}")
     return {name: path.read_bytes() for name, path in zip(tasks, made, strict=True)}

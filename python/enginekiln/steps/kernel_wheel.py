@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from enginekiln.base.errors import InputError
-from enginekiln.gpu import fatbin
+from enginekiln.gpu.elf import is_library
+from enginekiln.gpu.nvidia import fatbin
 from enginekiln.lanes.target import Target
 from enginekiln.steps.audit import foreign_needs
 from enginekiln.wheels.wheel import Row, Wheel, WheelName, write_new_wheel
@@ -32,7 +33,7 @@ from .entries import *
 
 def pack_kernel_wheel(files: Mapping[str, Path], path: Path) -> None:
     contents = {member: source.read_bytes() for member, source in files.items()}
-    for folder in {member.rpartition("/")[0] for member in files if fatbin.is_library(member)}:
+    for folder in {member.rpartition("/")[0] for member in files if is_library(member)}:
         metadata = {
             "name": "yue2-qkv-fused",
             "id": f"_yue2_qkv_fused_{folder.rpartition('/')[2]}",
@@ -52,7 +53,7 @@ def audit_kernel_wheel(wheel: Wheel, target: Target) -> None:
         data = wheel.read(name)
         if not name.endswith("/RECORD") and wheel.record.get(name) != Row.of(data):
             findings.append(f"{name} does not match RECORD")
-        if fatbin.is_library(name):
+        if is_library(name):
             findings += [f"{name} {finding}" for finding in _library_findings(data, name, target)]
     if findings:
         raise InputError(f"{wheel.path.name} fails its audit:\n  " + "\n  ".join(findings))

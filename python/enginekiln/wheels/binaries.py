@@ -2,7 +2,8 @@
 
 import re
 
-from enginekiln.gpu import elf, fatbin
+from enginekiln.gpu import elf
+from enginekiln.gpu.elf import is_library
 from enginekiln.wheels.wheel import Wheel
 
 
@@ -10,7 +11,7 @@ def cuda_major_of(wheel: Wheel) -> int | None:
     """By its version, as in 1.0+cu129, or else by the smallest library that links the runtime."""
     if named := re.search(r"[+.]cu(\d\d)\d\b", wheel.name.version):
         return int(named[1])
-    for name in sorted(filter(fatbin.is_library, wheel.names), key=lambda n: wheel.member(n).size):
+    for name in sorted(filter(is_library, wheel.names), key=lambda n: wheel.member(n).size):
         try:
             needed = " ".join(elf.dynamic_needs(wheel.read(name)).libraries)
         except ValueError:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from enginekiln.base import document
-from enginekiln.gpu.arch import Archs, parse_archs, spelled
+from enginekiln.gpu.arch import Archs, format_archs, parse_archs
 
 FILE = "enginekiln.json"
 # In the name of upstream's library, where recompiled sources are joined to it.
@@ -79,7 +79,7 @@ class Manifest(NamedTuple):
     @property
     def version(self) -> str:
         joint = "." if "+" in self.upstream_version else "+"
-        return f"{self.upstream_version}{joint}{spelled(self.archs, '.')}.{self.patch_set}"
+        return f"{self.upstream_version}{joint}{format_archs(self.archs, '.')}.{self.patch_set}"
 
     @classmethod
     def parse(cls, data: bytes | bytearray, source: str) -> "Manifest":
@@ -109,7 +109,7 @@ class Manifest(NamedTuple):
         return {
             "name": self.name,
             "upstream_version": self.upstream_version,
-            "arch": spelled(self.archs),
+            "arch": format_archs(self.archs),
             "patch_set": self.patch_set,
             "upstream": [item._asdict() for item in self.upstream],
             "patches": [item._asdict() for item in self.patches],

@@ -13,7 +13,8 @@ from enginekiln.base.derived import sha256_of
 from enginekiln.engines import ENGINES
 from enginekiln.fetch.origins import install
 from enginekiln.fetch.pin import canonical_name
-from enginekiln.gpu import fatbin
+from enginekiln.gpu.arch import gpu_code
+from enginekiln.gpu.elf import is_library
 from enginekiln.lanes.releases import open_release
 from enginekiln.pipeline.selection import Series
 from enginekiln.steps.assembly import read_manifest
@@ -144,7 +145,7 @@ def _changes(a: Mapping[str, object], b: Mapping[str, object]) -> list[Change]:
 
 def _images(library: str, side: Side) -> dict[str, list[bytes]]:
     data, found = side.read(library) if side.files.get(library) else b"", dict[str, list[bytes]]()
-    for container in fatbin.containers(data, library):
+    for container in gpu_code(data, library):
         for image in container.images:
             digest = hashlib.sha256(data[image.span.start : image.span.stop]).digest()
             found.setdefault(str(image), []).append(digest)
@@ -152,7 +153,7 @@ def _images(library: str, side: Side) -> dict[str, list[bytes]]:
 
 
 def _gpu_code(a: Side, b: Side) -> Iterator[Change]:
-    for library in sorted(c.name for c in _changes(a.files, b.files) if fatbin.is_library(c.name)):
+    for library in sorted(c.name for c in _changes(a.files, b.files) if is_library(c.name)):
         first, second = map(partial(_images, library), (a, b))
         for target in sorted(change.name for change in _changes(first, second)):
             counts = (len(side.get(target, ())) or None for side in (first, second))

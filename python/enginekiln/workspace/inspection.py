@@ -3,8 +3,9 @@
 from collections import Counter
 from typing import NamedTuple
 
-from enginekiln.gpu import fatbin
-from enginekiln.gpu.arch import Arch, spelled
+from enginekiln.gpu.arch import Arch, format_archs, gpu_code
+from enginekiln.gpu.backend import Container
+from enginekiln.gpu.elf import is_library
 from enginekiln.steps.assembly import read_manifest
 from enginekiln.wheels.manifest import Manifest
 from enginekiln.wheels.wheel import Wheel
@@ -39,7 +40,7 @@ class Inspection(NamedTuple):
     def __str__(self) -> str:
         lines = [f"{self.name} {self.version}"]
         if self.manifest:
-            lines += [f"Built for {spelled(self.manifest.archs)} from:"]
+            lines += [f"Built for {format_archs(self.manifest.archs)} from:"]
             lines += [f"  {item.file}  sha256:{item.sha256}" for item in self.manifest.upstream]
             lines += ["Patches:" if self.manifest.patches else "Patches: none"]
             for patch in self.manifest.patches:
@@ -69,10 +70,12 @@ def inspect_wheel(wheel: Wheel, arch: Arch | None) -> Inspection:
     arch = arch or (described.archs[0] if described and len(described.archs) == 1 else None)
     origins = {file.path: file.origin for file in described.changed_files} if described else {}
     libraries = []
-    for name in filter(fatbin.is_library, wheel.names):
-        found = fatbin.containers(wheel.read(name), name)
+    for name in filter(is_library, wheel.names):
+        found = gpu_code(wheel.read(name), name)
         if found or origins.get(name) == "compiled":
-            ordered = sorted((i for c in found for i in c.images), key=lambda i: i[1:])
+            ordered = sorted(
+                (i for c in found for i in c.images), key=lambda i: (i.is_native, i.arch, str(i))
+            )
             images = dict(Counter(map(str, ordered)))
             served = count_served(found, arch) if arch else None
             origin = origins.get(name, "upstream")
@@ -81,7 +84,7 @@ def inspect_wheel(wheel: Wheel, arch: Arch | None) -> Inspection:
     return Inspection(name, version, arch, described, libraries)
 
 
-def count_served(containers: list[fatbin.Container], arch: Arch) -> dict[str, int]:
+def count_served(containers: list[Container], arch: Arch) -> dict[str, int]:
     counts = {"native": 0, "ptx": 0, "none": 0}
     for container in containers:
         images = container.serving(arch)

@@ -14,7 +14,7 @@ from enginekiln.base.text import decode, encode
 from enginekiln.base.transaction import Writes, write_all
 from enginekiln.engines.engine import Engine
 from enginekiln.engines.source import SourceTree
-from enginekiln.gpu import fatbin
+from enginekiln.gpu.elf import is_library
 from enginekiln.patches.diff import Diff
 from enginekiln.patches.differ import diff_trees
 from enginekiln.patches.patching import Files, PatchedTree
@@ -73,7 +73,7 @@ def _changes(engine: Engine, files: Files) -> Iterator[bytes]:
 
 def _release_files(source: SourceTree) -> Iterator[bytes]:
     for path in source.paths:
-        wanted = not fatbin.is_library(path) and ".dist-info/" not in path
+        wanted = not is_library(path) and ".dist-info/" not in path
         if wanted and (file := source.get(path)) and b"\0" not in file.data[:8000]:
             yield from _changes(source.engine, {path: file})
 

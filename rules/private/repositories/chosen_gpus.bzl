@@ -3,7 +3,7 @@
 load("//rules/private:architectures.bzl", "ARCHITECTURES", "canonical_arch")
 load(":download.bzl", "abandon", "run_python")
 
-_DETECT = "from enginekiln.gpu import gpus; print(*(gpu.arch for gpu in gpus.installed_gpus()), sep=',')"
+_DETECT = "from enginekiln.gpu.arch import visible_gpus; print(*(gpu.arch for gpu in visible_gpus()), sep=',')"
 
 def _chosen_gpus_impl(ctx):
     # With no GPU the tests still run, so that they fail and say what they need.

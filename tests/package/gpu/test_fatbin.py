@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from support import fatbins
 
 from enginekiln.base.errors import InputError
-from enginekiln.gpu import fatbin, ptx
 from enginekiln.gpu.arch import ARCHITECTURES, parse_arch
+from enginekiln.gpu.nvidia import fatbin, ptx
 
 # From the compatibility rules of NVIDIA's programming guide.
 RUNS_ON = {
@@ -60,7 +60,7 @@ def test_cubins_take_the_place_of_the_ptx_that_the_driver_would_compile(containe
         ]
         needed = ptx.needed(data, (arch,), "x.so")
         cubins = {ptx.cubin_name(code, gpu): fatbins.container([native]) for gpu, code in needed}
-        ptx.fill(data, (arch,), cubins, "x.so")
+        ptx.replace_with_cubins(data, (arch,), cubins, "x.so")
         fatbin.prune(data, (arch,), "x.so")
         assert fatbins.targets_in(data) == [target for kept in expected for target in kept]
 
@@ -68,7 +68,7 @@ def test_cubins_take_the_place_of_the_ptx_that_the_driver_would_compile(containe
 def test_ptx_stays_where_its_cubin_has_no_room(capsys):
     data, archs = bytearray(fatbins.library(["compute_80"], ["sm_90"])), (parse_arch("sm90"),)
     ((gpu, code),) = ptx.needed(data, archs, "x.so")
-    assert not ptx.fill(
+    assert not ptx.replace_with_cubins(
         data, archs, {ptx.cubin_name(code, gpu): fatbins.container(["sm_90"] * 2)}, "x.so"
     )
     assert fatbins.targets_in(data) == ["compute_80", "sm_90"]

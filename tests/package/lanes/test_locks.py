@@ -6,8 +6,6 @@ import tomllib
 
 from enginekiln.base.errors import InputError
 from enginekiln.fetch.pin import read_lock
-from enginekiln.gpu import gpus
-from enginekiln.gpu.arch import ARCHITECTURES
 from enginekiln.lanes.lane import Lane, lane_files
 
 LOCKS = sorted(Path("third_party").rglob("*.json"))
@@ -54,10 +52,6 @@ def test_a_lane_has_a_lock_for_each_cpu_with_only_its_files(path, cpu):
     lock = Lane.read(path).lock_for(cpu)
     files = [pin.file for pin in (lock.release.wheel, *lock.runtime)]
     assert [file for file in files if not file.endswith((f"_{cpu}.whl", "-any.whl"))] == []
-
-
-def test_the_gpu_check_knows_every_architecture():
-    assert tuple(map(str, ARCHITECTURES)) == gpus._BUILT
 
 
 @pytest.mark.parametrize("path", LANE_LOCKS, ids=str)

@@ -10,7 +10,7 @@ from support.runfiles import runfile
 
 from enginekiln.base.errors import InputError
 from enginekiln.engines.source import open_tree
-from enginekiln.gpu.arch import Arch
+from enginekiln.gpu.arch import parse_arch
 from enginekiln.lanes.target import Target
 from enginekiln.patches.diff_reader import read_diff
 from enginekiln.patches.series import Patch
@@ -32,7 +32,7 @@ def recipes(out, names, path=None, line="", default=()):
     tools = list(map(Path, os.environ["TOOLS"].split()))
     with open_tree(upstream, None) as tree:
         modules = Modules(tuple(default), tuple(names))
-        target = Target().on(Arch(12, 0))
+        target = Target().on(parse_arch("sm120"))
         overlay = make_overlay(make_plan(tree, patches, target))
         write_recipes(tree.wheel, overlay, tools, modules, target, out)
     return {name: (out / f"{file_stem(name)}.zip").read_bytes() for name in names}

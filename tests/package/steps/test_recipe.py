@@ -14,8 +14,8 @@ from support.runfiles import runfile
 from enginekiln.base.errors import InputError
 from enginekiln.engines.sdist import index_sdist
 from enginekiln.engines.source import SourceTree
-from enginekiln.gpu import fatbin
 from enginekiln.gpu.arch import ARCHITECTURES, parse_arch
+from enginekiln.gpu.nvidia import fatbin
 from enginekiln.lanes.target import Target
 from enginekiln.patches.diff_reader import read_diff
 from enginekiln.patches.patching import PatchedTree

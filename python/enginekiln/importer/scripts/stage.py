@@ -8,7 +8,7 @@ from pathlib import Path
 from enginekiln.base.errors import InputError
 from enginekiln.engines.engine import SITE, Role
 from enginekiln.engines.source import File
-from enginekiln.gpu import fatbin
+from enginekiln.gpu.elf import is_library
 from enginekiln.importer.litter import is_bytecode
 from enginekiln.patches.patching import Files, PatchedTree, write_file
 from enginekiln.patches.series import read_patch_bytes
@@ -51,7 +51,7 @@ class Stage:
         self._digests = {name: self._write(name) for name in self.paths}
 
     def _write(self, name: str) -> tuple[bytes, bool]:
-        file = _LIBRARY if fatbin.is_library(name) else self._tree.get(self.paths[name])
+        file = _LIBRARY if is_library(name) else self._tree.get(self.paths[name])
         assert file
         write_file(self.folder / name, file)
         return _digest(file)

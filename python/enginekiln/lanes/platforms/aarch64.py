@@ -1,6 +1,5 @@
 """64-bit Arm, as in the DGX Spark and Grace."""
 
-from enginekiln.gpu.arch import Arch
 from enginekiln.lanes.platforms.platform import Platform, Toolchain
 
 PLATFORM = Platform(
@@ -9,5 +8,4 @@ PLATFORM = Platform(
     toolchain=Toolchain(
         cuda="13.0", manylinux="manylinux_2_28", loader="ld-linux-aarch64.so.1", lock="gcc_aarch64"
     ),
-    own_gpus=(Arch(12, 1),),
 )

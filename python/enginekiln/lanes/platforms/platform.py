@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from enginekiln.gpu.arch import Arch
-
 
 class Toolchain(NamedTuple):
     """What the pinned compilers make."""
@@ -18,5 +16,4 @@ class Platform(NamedTuple):
     name: str  # As in wheels' tags, and `uname -m`.
     glibc: str  # The oldest for which the engines' runtimes have wheels.
     toolchain: Toolchain | None = None  # Without one, nothing is compiled or prebuilt.
-    own_gpus: tuple[Arch, ...] = ()  # No machine has these with another CPU.
     uv_name: str = ""  # For its --python-platform, where it has no manylinux name for the CPU.

@@ -14,7 +14,7 @@ from enginekiln.engines.source import SourceTree
 from enginekiln.fetch.image_packages import Installed, chosen_package, packages_in
 from enginekiln.fetch.origins.image import pin_in
 from enginekiln.fetch.pin import Pin, canonical_name
-from enginekiln.gpu.arch import Archs, spelled
+from enginekiln.gpu.arch import Archs, format_archs
 from enginekiln.lanes.lane import Release
 from enginekiln.lanes.releases import derived_folder, named_file, open_release
 from enginekiln.lanes.specs import Spec
@@ -119,10 +119,10 @@ def _require_fit(spec: Spec, image: Filesystem, engine: Installed) -> None:
 
 def _built(release: Release, tree: SourceTree, overlay: Overlay, archs: Archs, out: Path) -> Path:
     def prepare(folder: Path) -> None:
-        say(f"Preparing {release} for {spelled(archs)}")
+        say(f"Preparing {release} for {format_archs(archs)}")
         prune_wheel(tree.wheel, archs, folder, keeps_code=True)
 
-    prepared = cached(derived_folder(*release) / f"whole {spelled(archs)}", prepare)
+    prepared = cached(derived_folder(*release) / f"whole {format_archs(archs)}", prepare)
     with Wheel(next(prepared.glob("*.whl"))) as parent:
         return patch_wheel(parent, overlay, [], out)
 

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from enginekiln.base.derived import sha256_of
 from enginekiln.fetch.pin import Pin, canonical_name
-from enginekiln.gpu.arch import Archs, spelled
+from enginekiln.gpu.arch import Archs, format_archs
 from enginekiln.lanes.target import Target
 from enginekiln.steps.assembly import read_manifest
 from enginekiln.wheels.manifest import AppliedPatch, Upstream
@@ -46,7 +46,7 @@ class Inventory(NamedTuple):
         """The architectures are the wheels' own, as a lane's target has them all."""
         archs = tuple(sorted({arch for package in self.packages for arch in package.archs}))
         cpu, python, cuda = self.target[:3]
-        facts = {"cpu": cpu, "python": python, "cuda": cuda, "arch": spelled(archs)}
+        facts = {"cpu": cpu, "python": python, "cuda": cuda, "arch": format_archs(archs)}
         return {key: value for key, value in facts.items() if value}
 
 

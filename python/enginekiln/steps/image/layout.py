@@ -16,7 +16,7 @@ from enginekiln.base.derived import size_and_mtime
 from enginekiln.base.document import Fields
 from enginekiln.base.errors import InputError
 from enginekiln.fetch.pin import Pin
-from enginekiln.gpu.arch import spelled
+from enginekiln.gpu.arch import format_archs
 from enginekiln.lanes.lane import Release
 from enginekiln.lanes.target import Target
 from enginekiln.oci.image import Blob, Image, architecture
@@ -47,7 +47,7 @@ class ImageContents(NamedTuple):
     @property
     def tag(self) -> str:
         """What `docker load` calls it. No registry answers to that name."""
-        return f"localhost/{self.name.strip('_')}:{spelled(self.target.archs, '-')}"
+        return f"localhost/{self.name.strip('_')}:{format_archs(self.target.archs, '-')}"
 
     @property
     def layers(self) -> list[Layer]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from enginekiln.base.text import decode
 from enginekiln.gpu.arch import Archs
-from enginekiln.gpu.fatbin import chosen_target
+from enginekiln.gpu.nvidia.fatbin import chosen_target
 from enginekiln.steps.compiler import PLAN, SONAMES
 from enginekiln.steps.native import headers
 from enginekiln.steps.native.choice import Choice, Extension, library_path

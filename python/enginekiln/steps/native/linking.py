@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import warn
-from enginekiln.gpu import fatbin
+from enginekiln.gpu.nvidia import fatbin
 from enginekiln.lanes.target import Target
 from enginekiln.steps.compiler import CompileError, Workshop, workshop
 from enginekiln.steps.native.joining.library import Library, UnjoinableError

@@ -11,7 +11,7 @@ from enginekiln.base.folders import cache_folder, lock_path
 from enginekiln.fetch.pin import read_lock
 from enginekiln.fetch.store import fetch_all
 from enginekiln.fetch.toolchains import installed, required_lock
-from enginekiln.gpu.arch import spelled
+from enginekiln.gpu.arch import format_archs
 from enginekiln.lanes.lane import Lane
 from enginekiln.steps import local_compiles
 from enginekiln.steps.local_compiles import Task, kept_for
@@ -39,10 +39,10 @@ def compile_extensions(
         for index, each in enumerate(compiles):
             each.write(recipe := folder / f"{index}.zip")
             shared = [archives[name] for name in each.headers]
-            doing = f"Compiling {each.source} for {spelled(target.archs)}"
+            doing = f"Compiling {each.source} for {format_archs(target.archs)}"
             make = partial(local_compiles.compiled, recipe, shared, target, doing)
             tasks.append(Task(make, each.memory_gb))
-        objects = iter(local_compiles.run_all(tasks, f"Compiling for {spelled(target.archs)}"))
+        objects = iter(local_compiles.run_all(tasks, f"Compiling for {format_archs(target.archs)}"))
 
     def linked(job: Job) -> Overlay:
         own = [next(objects) for _ in job.compiles]

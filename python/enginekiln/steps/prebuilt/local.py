@@ -14,7 +14,7 @@ from enginekiln.engines.engine import Seed
 from enginekiln.fetch import unpacking
 from enginekiln.fetch.pin import read_lock
 from enginekiln.fetch.toolchains import installed, required_lock
-from enginekiln.gpu.arch import Arch, spelled
+from enginekiln.gpu.arch import Arch, format_archs
 from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.releases import base_wheel, named_file
 from enginekiln.steps import compiler
@@ -38,12 +38,12 @@ def built_modules(
         def task(name: str) -> Task:
             recipe, doing = (
                 folder / f"{file_stem(name)}.zip",
-                f"Compiling {name} for {spelled(archs)}",
+                f"Compiling {name} for {format_archs(archs)}",
             )
             make = partial(compiled, recipe, [folder / HEADERS], lane.target, doing)
             return Task(make, 2 * width, width)
 
-        libraries = run_all(list(map(task, modules.names)), f"Compiling for {spelled(archs)}")
+        libraries = run_all(list(map(task, modules.names)), f"Compiling for {format_archs(archs)}")
         return read_index(folder / INDEX), dict(zip(modules.names, libraries, strict=True))
 
 

@@ -18,7 +18,7 @@ from enginekiln.base.reporting import warn
 from enginekiln.base.text import decode
 from enginekiln.engines import embedded, find_engine
 from enginekiln.engines.engine import Engine
-from enginekiln.gpu.arch import spelled
+from enginekiln.gpu.arch import format_archs
 from enginekiln.lanes.target import Target
 from enginekiln.steps.compiler import PLAN, SONAMES
 from enginekiln.steps.native.includes import Scanner
@@ -60,7 +60,7 @@ def write_recipes(
             if "failed" in answer or ("absent" in answer and name in modules.listed):
                 cause = answer.get("failed") or answer["absent"]
                 raise InputError(
-                    f"cannot prebuild the module {name!r} for {spelled(target.archs)}: {cause}\n"
+                    f"cannot prebuild the module {name!r} for {format_archs(target.archs)}: {cause}\n"
                     "Correct the lane's 'modules', or the patch that changes its generator."
                 )
             if "absent" in answer:

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from string import Template
 
-from enginekiln.gpu import elf, fatbin
+from enginekiln.gpu import elf
+from enginekiln.gpu.nvidia import fatbin
 from enginekiln.steps.compiler import Workshop
 from enginekiln.steps.native.joining.library import Library
 from enginekiln.steps.native.joining.seam import Seam

@@ -1,4 +1,8 @@
-"""The GPU code inside shared libraries: which images serve a GPU, and pruning the rest."""
+"""Reads and prunes NVIDIA's fat binaries, which hold the GPU code inside a shared library.
+
+A library has one container for each CUDA source file. A container holds one image for each
+target that the file was compiled for: machine code (a cubin) or PTX.
+"""
 
 import re
 import struct
@@ -7,7 +11,7 @@ from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
 from enginekiln.gpu import elf
-from enginekiln.gpu.arch import Arch, Archs
+from enginekiln.gpu.backend import Arch, Archs
 
 _SECTIONS = (".nv_fatbin", "__nv_relfatbin")
 _MAGIC = 0xBA55ED50
@@ -18,6 +22,11 @@ _PTX, _CUBIN = 1, 2
 _VARIANTS = ((0x100000, "a"), (0x200000, "f"))
 _NOT_ZERO = re.compile(rb"[^\0]")
 _ZEROS = bytes(1 << 20)
+
+
+def arch_from_number(number: int) -> Arch:
+    """Return the architecture that NVIDIA's tools write as a number, such as 120."""
+    return Arch(*divmod(number, 10), f"sm{number}")
 
 
 class Image(NamedTuple):
@@ -34,6 +43,7 @@ class Image(NamedTuple):
         return self.kind == _CUBIN
 
     def runs_on(self, gpu: Arch) -> bool:
+        """Apply CUDA's compatibility rules to say whether a GPU can run this image."""
         if self.variant == "a":
             return gpu == self.arch
         if self.is_native or self.variant == "f":
@@ -53,33 +63,30 @@ class Container(NamedTuple):
     images: tuple[Image, ...]
 
     def serving(self, gpu: Arch) -> list[Image]:
-        """The driver takes a cubin if one fits, and otherwise compiles PTX."""
+        """Return the cubins that a GPU can run or, if there are none, the PTX that it can."""
         runnable = [image for image in self.images if image.runs_on(gpu)]
         return [image for image in runnable if image.is_native] or runnable
 
     def chosen(self, gpu: Arch) -> Image | None:
-        """The newest of those, and the most particular."""
+        """Return the image that the driver loads: the newest, then the most specific."""
         rank = {"": 0, "f": 1, "a": 2}
         return max(self.serving(gpu), key=lambda i: (i.arch, rank[i.variant]), default=None)
 
 
 def chosen_target(targets: list[str], gpu: Arch) -> str | None:
-    """Of nvcc's targets, such as sm_90a and compute_80, the one that the driver would take."""
+    """Return the one of nvcc's targets, such as sm_90a or compute_80, that the driver loads."""
     images = []
     for target in targets:
         kind, _, number = target.rstrip("af").partition("_")
         variant = target[-1] if target[-1].isalpha() else ""
-        arch = Arch.from_number(int(number))
+        arch = arch_from_number(int(number))
         images.append(Image(range(0), _CUBIN if kind == "sm" else _PTX, arch, variant))
     image = Container(0, range(0), tuple(images)).chosen(gpu)
     return str(image) if image else None
 
 
-def is_library(name: str) -> bool:
-    return name.endswith(".so") or ".so." in name
-
-
 def containers(data: bytes | bytearray, source: str) -> list[Container]:
+    """List a library's containers. `source` names the library in errors."""
     if not data.startswith(elf.MAGIC):
         return []
     try:
@@ -116,42 +123,45 @@ def _images(data: bytes | bytearray, body: range) -> Iterator[Image]:
         if header_size < _IMAGE.size or span.stop > body.stop:
             raise ValueError(f"there is no whole image at offset {at:#x}")
         variant = next((letter for flag, letter in _VARIANTS if flags & flag), "")
-        yield Image(span, kind, Arch.from_number(arch), variant, (major, minor))
+        yield Image(span, kind, arch_from_number(arch), variant, (major, minor))
         at = span.stop
 
 
 def prune(data: bytearray, gpus: Archs, source: str) -> bool:
-    """Keep the images that serve one of `gpus`, and say whether anything was dropped.
+    """Keep only the images that serve one of `gpus`, and say whether any was dropped.
 
-    Host code points at the containers, so each stays at its offset. Its kept images move
+    Host code points at the containers, so each stays at its offset. Its remaining images move
     to the front, and the rest becomes zeros. The driver accepts an empty container.
     """
     dropped = False
     for container in containers(data, source):
         wanted = {image for gpu in gpus for image in container.serving(gpu)}
-        kept = [image for image in container.images if image in wanted]
-        if len(kept) == len(container.images):
+        remaining = [image for image in container.images if image in wanted]
+        if len(remaining) == len(container.images):
             continue
         dropped = True
-        refill(data, container, body_of(data, kept))
+        refill(data, container, body_of(data, remaining))
     return dropped
 
 
 def body_of(data: bytes | bytearray, images: Iterable[Image]) -> bytes:
+    """Join images into the body of a container."""
     return b"".join(data[image.span.start : image.span.stop] for image in images)
 
 
 def refill(data: bytearray, container: Container, body: bytes) -> None:
+    """Replace a container's body with one that is no longer, and pad it with zeros."""
     assert len(body) <= len(container.body)
     struct.pack_into("<Q", data, container.offset + 8, len(body))
     data[container.body.start : container.body.stop] = body.ljust(len(container.body), b"\0")
 
 
 def standalone(body: bytes) -> bytes:
-    """A container as a file of its own, which NVIDIA's tools read."""
+    """Add a header to a body, which gives a file that NVIDIA's tools read."""
     return _CONTAINER.pack(_MAGIC, 1, _CONTAINER.size, len(body)) + body
 
 
 def without_header(container: bytes) -> bytes:
+    """Return the body of a container that is a file of its own."""
     _, _, start, size = _CONTAINER.unpack_from(container)
     return container[start : start + size]

@@ -1,6 +1,7 @@
-"""Asks NVML which GPUs a process can use. That creates no CUDA context, so fork stays safe.
+"""Lists the NVIDIA GPUs that a process can use, and stops an import on the wrong one.
 
-Every built wheel carries a copy of this file, so it imports nothing from enginekiln.
+It asks NVML, which creates no CUDA context, so the process can still fork. Every built wheel
+carries a copy of this file, so it imports nothing from enginekiln.
 """
 
 from __future__ import annotations
@@ -8,15 +9,16 @@ from __future__ import annotations
 import ctypes
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 SKIP_VARIABLE = "ENGINEKILN_SKIP_GPU_CHECK"
-_BUILT = ("sm80", "sm86", "sm89", "sm90", "sm100", "sm120", "sm121")
 
 
 class Gpu(NamedTuple):
+    """A GPU of this machine."""
+
     name: str
     uuid: str
     arch: str
@@ -24,6 +26,7 @@ class Gpu(NamedTuple):
 
 @contextmanager
 def _nvml() -> Iterator[ctypes.CDLL | None]:
+    """Start NVML, or yield None where there is no driver."""
     try:
         library = ctypes.CDLL("libnvidia-ml.so.1")
         started = library.nvmlInit_v2() == 0
@@ -44,7 +47,7 @@ def _text(library: ctypes.CDLL, function: str, *arguments: object) -> str:
 
 
 def installed_gpus() -> list[Gpu]:
-    """All GPUs of this machine, in PCI order."""
+    """List all GPUs of this machine, in PCI order."""
     gpus = []
     with _nvml() as nvml:
         count, device = ctypes.c_uint(), ctypes.c_void_p()
@@ -65,7 +68,7 @@ def installed_gpus() -> list[Gpu]:
 
 
 def driver_cuda_version() -> tuple[int, int] | None:
-    """The newest CUDA version that the driver runs."""
+    """Return the newest CUDA version that the driver runs, or None without a driver."""
     with _nvml() as nvml:
         version = ctypes.c_int()
         if nvml is None or nvml.nvmlSystemGetCudaDriverVersion_v2(ctypes.byref(version)):
@@ -74,7 +77,7 @@ def driver_cuda_version() -> tuple[int, int] | None:
 
 
 def candidate_gpus() -> list[Gpu]:
-    """The GPUs that CUDA_VISIBLE_DEVICES may mean; all of them where only CUDA could tell."""
+    """List the GPUs that CUDA_VISIBLE_DEVICES selects, or all where only CUDA could tell."""
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is not None and setting.strip()[:2] in ("", "-1"):
         return []
@@ -94,23 +97,24 @@ def candidate_gpus() -> list[Gpu]:
     return chosen
 
 
-def advice(distribution: str, gpu: Gpu) -> str:
-    if gpu.arch in _BUILT:
+def advice(distribution: str, gpu: Gpu, supported: Collection[str]) -> str:
+    """Say which wheel a GPU needs. `supported` are the architectures that enginekiln builds."""
+    if gpu.arch in supported:
         return f"the {gpu.name} ({gpu.arch}) needs the {distribution} wheel for {gpu.arch}"
     return f"the {gpu.name} ({gpu.arch}) needs upstream's {distribution} wheel"
 
 
-def require(distribution: str, arch: str) -> None:
+def require(distribution: str, archs: Collection[str], supported: Collection[str]) -> None:
     """Stop an import that would end in "no kernel image is available" much later."""
     if os.environ.get(SKIP_VARIABLE, "") not in ("", "0"):
         return
     gpus = candidate_gpus()
-    others = [gpu for gpu in gpus if gpu.arch != arch]
+    others = [gpu for gpu in gpus if gpu.arch not in archs]
     if not others:
         return
-    needs = ", and ".join(dict.fromkeys(advice(distribution, gpu) for gpu in others))
+    needs = ", and ".join(dict.fromkeys(advice(distribution, gpu, supported) for gpu in others))
     message = (
-        f"This {distribution} wheel holds GPU code for {arch} only: {needs}. "
+        f"This {distribution} wheel holds GPU code for {' and '.join(archs)} only: {needs}. "
         f"Set {SKIP_VARIABLE}=1 to go on regardless."
     )
     if len(others) == len(gpus):

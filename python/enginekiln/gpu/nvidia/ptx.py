@@ -1,35 +1,35 @@
-"""The code that reaches a GPU only as PTX, and putting cubins in its place."""
+"""Finds the kernels that a GPU would get only as PTX, and replaces them with machine code."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
 
 from enginekiln.base.reporting import warn
-from enginekiln.gpu import fatbin
-from enginekiln.gpu.arch import Arch, Archs
-
-# Each is a container with one image, by `cubin_name`.
-Cubins = Mapping[str, bytes]
+from enginekiln.gpu.backend import Arch, Archs
+from enginekiln.gpu.nvidia import fatbin
 
 
 def needed(data: bytes | bytearray, gpus: Archs, source: str) -> Iterator[tuple[Arch, bytes]]:
-    """What the driver would compile for each GPU, as a container of its own."""
+    """Yield the PTX that the driver would compile for each GPU, as a container of its own."""
     for container in fatbin.containers(data, source):
         for gpu in gpus:
             if (image := container.chosen(gpu)) and not image.is_native:
                 yield gpu, fatbin.standalone(fatbin.body_of(data, [image]))
 
 
-def name_of(code: bytes) -> str:
-    return hashlib.sha256(code).hexdigest()[:20]
-
-
 def cubin_name(code: bytes, gpu: Arch) -> str:
-    return f"{name_of(code)}.{gpu}"
+    """Name the cubin that is compiled from a container of PTX for a GPU."""
+    return f"{hashlib.sha256(code).hexdigest()[:20]}.{gpu}"
 
 
-def fill(data: bytearray, gpus: Archs, cubins: Cubins, source: str) -> bool:
-    """Say whether anything changed. A container cannot grow, as the next one lies behind it."""
-    changed, cramped = False, 0
+def replace_with_cubins(
+    data: bytearray, gpus: Archs, cubins: Mapping[str, bytes], source: str
+) -> bool:
+    """Put cubins in the place of their PTX, and say whether the library changed.
+
+    `cubins` holds a container for each `cubin_name`. A container in the library cannot grow,
+    because the next one follows it, so PTX stays where its cubin is too large.
+    """
+    changed, too_large = False, 0
     for container in fatbin.containers(data, source):
         chosen = {gpu: image for gpu in gpus if (image := container.chosen(gpu))}
         if all(image.is_native for image in chosen.values()):
@@ -41,10 +41,10 @@ def fill(data: bytearray, gpus: Archs, cubins: Cubins, source: str) -> bool:
                 body = fatbin.without_header(cubins[cubin_name(fatbin.standalone(body), gpu)])
             bodies.append(body)
         if len(body := b"".join(dict.fromkeys(bodies))) > len(container.body):
-            cramped += 1
+            too_large += 1
         else:
             fatbin.refill(data, container, body)
             changed = True
-    if cramped:
-        warn(f"{source} has no room for {cramped} of its cubins, so the PTX of those stays")
+    if too_large:
+        warn(f"{source} has no room for {too_large} of its cubins, so the PTX of those stays")
     return changed

@@ -1,0 +1,105 @@
+"""The interface that hides a GPU vendor's names, binary formats and driver from shared code."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+
+class Arch(NamedTuple):
+    """A GPU architecture. Those of one vendor sort from the oldest to the newest."""
+
+    major: int
+    minor: int
+    name: str  # Such as sm120.
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Archs = tuple[Arch, ...]
+
+
+class Image(Protocol):
+    """One source file's kernels, compiled for one target. `str` gives the target's name."""
+
+    @property
+    def span(self) -> range:
+        """The image's bytes in its library."""
+
+    @property
+    def arch(self) -> Arch:
+        """The architecture that the code was compiled for."""
+
+    @property
+    def is_native(self) -> bool:
+        """Whether this is machine code, which the driver does not have to compile."""
+
+    def runs_on(self, gpu: Arch) -> bool:
+        """Say whether a GPU can run this code."""
+
+
+class Container(Protocol):
+    """The images of one source file, among which the driver chooses."""
+
+    @property
+    def offset(self) -> int:
+        """The container's position in its library."""
+
+    @property
+    def images(self) -> Sequence[Image]:
+        """All of its images."""
+
+    def serving(self, gpu: Arch) -> Sequence[Image]:
+        """Return the images that the driver would consider for a GPU."""
+
+
+class Gpu(Protocol):
+    """A GPU of this machine."""
+
+    @property
+    def uuid(self) -> str:
+        """The identifier by which a process is given this GPU alone."""
+
+    @property
+    def arch(self) -> str:
+        """The name of its architecture."""
+
+
+class Backend(ABC):
+    """One vendor's GPUs. In each method, `source` names the library for error messages."""
+
+    @abstractmethod
+    def parse_arch(self, text: str) -> Arch | None:
+        """Read any usual spelling of an architecture, or return None if it is not this vendor's."""
+
+    @abstractmethod
+    def containers(self, library: bytes | bytearray, source: str) -> Sequence[Container]:
+        """List this vendor's GPU code in a library."""
+
+    @abstractmethod
+    def left_to_driver(
+        self, library: bytes | bytearray, archs: Archs, source: str
+    ) -> Iterator[tuple[Arch, bytes]]:
+        """Yield each piece of code that the driver would have to compile for one of the GPUs."""
+
+    @abstractmethod
+    def prune(
+        self, library: bytearray, archs: Archs, source: str, compiled: Mapping[str, bytes]
+    ) -> bool:
+        """Remove the code that none of the GPUs needs, and say whether the library changed.
+
+        `compiled` may hold the machine code for what `left_to_driver` yields, by `compiled_name`.
+        It then takes that code's place.
+        """
+
+    @abstractmethod
+    def compiled_name(self, code: bytes, arch: Arch) -> str:
+        """Name the result of compiling a piece of code for an architecture."""
+
+    @abstractmethod
+    def visible_gpus(self) -> Sequence[Gpu]:
+        """List the GPUs that this process may use."""
+
+    @abstractmethod
+    def import_check(self, distribution: str, archs: Archs, supported: Archs) -> bytes:
+        """Return a Python module that fails to import where no GPU is one of `archs`."""

@@ -1,0 +1,40 @@
+"""NVIDIA's backend: compute capabilities, fat binaries, PTX and NVML."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from enginekiln.gpu.backend import Arch, Archs, Backend
+from enginekiln.gpu.nvidia import devices, fatbin, ptx
+
+
+class Nvidia(Backend):
+    """Implements `Backend` for CUDA GPUs."""
+
+    def parse_arch(self, text: str) -> Arch | None:
+        match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", text)
+        return fatbin.arch_from_number(int(match[1] + match[2])) if match else None
+
+    def containers(self, library: bytes | bytearray, source: str) -> list[fatbin.Container]:
+        return fatbin.containers(library, source)
+
+    def left_to_driver(
+        self, library: bytes | bytearray, archs: Archs, source: str
+    ) -> Iterator[tuple[Arch, bytes]]:
+        return ptx.needed(library, archs, source)
+
+    def prune(
+        self, library: bytearray, archs: Archs, source: str, compiled: Mapping[str, bytes]
+    ) -> bool:
+        replaced = bool(compiled) and ptx.replace_with_cubins(library, archs, compiled, source)
+        return fatbin.prune(library, archs, source) or replaced
+
+    def compiled_name(self, code: bytes, arch: Arch) -> str:
+        return ptx.cubin_name(code, arch)
+
+    def visible_gpus(self) -> list[devices.Gpu]:
+        return devices.candidate_gpus()
+
+    def import_check(self, distribution: str, archs: Archs, supported: Archs) -> bytes:
+        call = f"require({distribution!r}, {[*map(str, archs)]}, {[*map(str, supported)]})"
+        return Path(devices.__file__).read_bytes() + f"\n\n{call}\n".encode()
