@@ -25,7 +25,6 @@ from enginekiln.base.errors import InputError, exit_code_of
 from enginekiln.base.host import DEFAULT_CPU
 from enginekiln.fetch.conda_client import conda_client
 from enginekiln.fetch.pin import Pin, read_lock
-from enginekiln.fetch.toolchains import load_conda_libraries
 from enginekiln.lanes.platforms import PLATFORMS
 from enginekiln.lanes.target import DEFAULT_PYTHON, Target
 
@@ -33,7 +32,7 @@ _OLDEST_HOST = {"__glibc": "2.28", "__linux": "4.18", "__unix": "0"}
 
 
 def _solve_conda(specs: list[str], cpu: str, glibc: str) -> list[Pin]:
-    channel = conda_client(load_conda_libraries).channel_urls[0]
+    channel = conda_client().channel_urls[0]
     import rattler.exceptions  # Fetched on first use.
 
     build = rattler.BuildString("0")
@@ -69,7 +68,7 @@ def relock(path: Path) -> None:
     cpu = path.parent.name if path.parent.name in PLATFORMS else DEFAULT_CPU
     usual = path if cpu == DEFAULT_CPU else path.parent.with_name(path.name)
     listing = path if path.exists() else usual
-    lock = document.parse(listing.read_bytes(), str(listing), dict)
+    lock = document.read(listing, dict)
     target = Target(cpu, lock.get("python", DEFAULT_PYTHON))
     like = read_lock(usual) if usual != path and usual.exists() else []
     glibc, pins = lock.get("glibc", _OLDEST_HOST["__glibc"]), []

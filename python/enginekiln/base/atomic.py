@@ -2,18 +2,14 @@
 
 import fcntl
 import os
-import re
 import shutil
 import signal
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # The owner of `.x.1234abcd.part` holds a lock on `.x.1234abcd.live`, which ends with its process.
-_LEFTOVER = re.compile(r"\..*\.[0-9a-f]{8}\.(part|live)", re.S)
-# An older enginekiln holds no such lock, so only age shows that it has gone.
-_SECONDS_UNTIL_ABANDONED = 3600
+_CLAIMS = f".*.{'[0-9a-f]' * 8}.live"
 
 
 @contextmanager
@@ -37,20 +33,10 @@ def scratch_beside(target: Path) -> Iterator[Path]:
 
 def sweep(folder: Path) -> None:
     """Remove the scratch files of processes that were killed, and of no others."""
-    for path in folder.glob(".*"):
-        if not _LEFTOVER.fullmatch(path.name):
-            continue
-        scratch = path.with_suffix(".part")
-        with suppress(OSError):
-            if path != scratch:
-                with path.open("r+b") as claim:
-                    fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    _remove(scratch)
-            elif (
-                not scratch.with_suffix(".live").exists()
-                and time.time() - scratch.lstat().st_mtime > _SECONDS_UNTIL_ABANDONED
-            ):
-                _remove(scratch)
+    for path in folder.glob(_CLAIMS):
+        with suppress(OSError), path.open("r+b") as claim:
+            fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _remove(path.with_suffix(".part"))
 
 
 def _remove(scratch: Path) -> None:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from enginekiln.base.errors import InputError
@@ -27,6 +28,11 @@ def parse(data: bytes, source: str, build: Callable[[Fields], T]) -> T:
         raise InputError(f"{source} lacks the field {error}. Add it.") from None
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{source} is malformed: {error}. Correct or restore it.") from None
+
+
+def read(path: Path, build: Callable[[Fields], T], shown_as: str = "") -> T:
+    """Parse the document in a file. Messages call it `shown_as`, or else by its path."""
+    return parse(path.read_bytes(), shown_as or str(path), build)
 
 
 def render(fields: Fields) -> bytes:

@@ -5,8 +5,9 @@ import os
 from pathlib import Path
 
 from enginekiln.base import host
+from enginekiln.base.errors import InputError
 
-# The default of rules/enginekiln.bazelrc too.
+# rules/enginekiln.bazelrc names this folder too.
 USUAL_CACHE = "~/.cache/enginekiln"
 
 
@@ -20,8 +21,7 @@ def cache_folder() -> Path:
     """Everything in it can be made again."""
     if named := os.environ.get("ENGINEKILN_CACHE"):
         return Path(named).absolute()
-    choices = _xdg_folder("XDG_CACHE_HOME", ".cache"), Path(USUAL_CACHE).expanduser()
-    return next((path for path in choices if (path / "repository").is_dir()), choices[0])
+    return _xdg_folder("XDG_CACHE_HOME", ".cache")
 
 
 def state_folder() -> Path:
@@ -43,6 +43,16 @@ def lock_path(toolchain: str, cpu: str = "") -> Path:
     cpu = cpu or host.cpu()
     folder = "" if cpu == host.DEFAULT_CPU else cpu
     return toolchains_folder() / folder / f"{toolchain}.json"
+
+
+def required_lock(name: str) -> Path:
+    if not (lock := lock_path(name)).exists():
+        raise InputError(
+            f"enginekiln pins no {name} for {host.cpu()} machines. Run this on {host.DEFAULT_CPU}, "
+            "which builds for every CPU. Or pin it in a checkout of enginekiln, with:\n"
+            f"  python3 tools/relock.py {lock.relative_to(project_folder())}"
+        )
+    return lock
 
 
 def tool_folder(lock: Path) -> Path:

@@ -8,7 +8,7 @@ from enginekiln.base.errors import UsageError
 from enginekiln.base.folders import cache_folder
 from enginekiln.cli.options import Arguments, Commands, add_command, add_spec, chosen_spec, report
 from enginekiln.engines import ENGINES
-from enginekiln.fetch.transport import redact
+from enginekiln.fetch.urls import redact
 from enginekiln.pipeline import caching
 from enginekiln.workspace.init.own_source import own_source
 from enginekiln.workspace.init.repository import write_repository

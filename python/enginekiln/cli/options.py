@@ -11,7 +11,7 @@ from typing import TypeAlias
 from enginekiln.base import host
 from enginekiln.base.document import FORMAT
 from enginekiln.base.errors import InputError, UsageError
-from enginekiln.fetch import access
+from enginekiln.fetch import urls
 from enginekiln.fetch.pip_client import as_url
 from enginekiln.gpu.arch import ARCHITECTURES
 from enginekiln.lanes.lane import Lane, lane_files
@@ -129,7 +129,7 @@ def chosen_target(arguments: Arguments) -> Target:
 
 
 def chosen_indexes(arguments: Arguments) -> list[str]:
-    return [as_url(access.set_login_aside(url)) for url in arguments.index]
+    return [as_url(urls.set_login_aside(url)) for url in arguments.index]
 
 
 def spec_for(arguments: Arguments, target: Target) -> Spec:

@@ -1,5 +1,6 @@
 """Downloads pinned files from wherever the user's pip and conda settings point.
 
-This runs on the host's Python (3.10 or later) before anything is installed, so it uses the
-standard library, and asks the clients themselves for their settings.
+`pin` describes a file, `origins` knows where each kind of file comes from, and `store` keeps the
+downloads by hash. `tools/bazel` and Bazel's repository rules run this package on the host's Python
+(3.10 or later), so it imports only the standard library and what `bootstrap` installs.
 """

@@ -1,25 +1,27 @@
-"""For Bazel's repository rules: fetches the pins given as JSON, and prints their paths."""
+"""Downloads pinned files for Bazel's repository rules.
+
+Usage: python -m enginekiln.fetch REQUEST ANSWER LOCK_NAME WORKSPACE
+
+REQUEST is a lock that lists the pins. ANSWER receives the file: URL of each download, one a line.
+"""
 
 import os
 import sys
 from pathlib import Path
 
-from enginekiln.base import document
 from enginekiln.base.errors import exit_code_of
-from enginekiln.fetch.origins import anchored
-from enginekiln.fetch.pin import Pin
-from enginekiln.fetch.store import fetch_all
+from enginekiln.fetch import bootstrap, store
+from enginekiln.fetch.origins import anchored, origin_of
+from enginekiln.fetch.pin import read_lock
 
 
-def main(request: Path, answer: Path, source: str, workspace: Path) -> None:
-    pins = document.parse(
-        request.read_bytes(), source, lambda lock: list(map(Pin.from_fields, lock["packages"]))
-    )
-    pins = [anchored(pin, workspace) for pin in pins]
-    answer.write_text("".join(f"{path.resolve().as_uri()}\n" for path in fetch_all(pins)))
+def main(request: str, answer: str, lock_name: str, workspace: str) -> None:
+    pins = [anchored(pin, Path(workspace)) for pin in read_lock(Path(request), lock_name)]
+    if not all(origin_of(pin).is_local or store.has(pin.sha256) for pin in pins):
+        bootstrap.load_libraries()
+    Path(answer).write_text("".join(f"{p.resolve().as_uri()}\n" for p in store.fetch_all(pins)))
 
 
-request, answer, source, workspace = sys.argv[1:]
-code = exit_code_of(lambda: main(Path(request), Path(answer), source, Path(workspace)))
+code = exit_code_of(lambda: main(*sys.argv[1:]))
 sys.stderr.flush()
 os._exit(code)  # rattler's threads sometimes crash a normal exit.

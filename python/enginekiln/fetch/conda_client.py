@@ -1,15 +1,17 @@
-"""Finds conda-forge where the user's .condarc says it is."""
+"""Reads the user's .condarc, to find conda-forge or its mirrors, and conda's network settings."""
 
 import functools
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from enginekiln.base.errors import InputError
+from enginekiln.base.text import decode_saved
+from enginekiln.fetch import bootstrap
 from enginekiln.fetch.transport import Transport
 
 CHANNEL = "conda-forge"
+# The settings that a CONDA_* variable can override.
 _VARIABLES = ("channel_alias", "ssl_verify", "client_ssl_cert", "client_ssl_cert_key")
 
 
@@ -19,17 +21,12 @@ class CondaClient(NamedTuple):
 
 
 def _configuration_files() -> list[Path]:
-    """In conda's order: later files win."""
+    """List the files that exist, in conda's order: a later file overrides an earlier one."""
     home = Path.home()
     config_home = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config")
-    prefixes = filter(None, map(os.environ.get, ("CONDA_ROOT", "CONDA_PREFIX")))
+    prefixes = map(Path, filter(None, map(os.environ.get, ("CONDA_ROOT", "CONDA_PREFIX"))))
     files = []
-    for folder in (
-        Path("/etc/conda"),
-        config_home / "conda",
-        home / ".conda",
-        *map(Path, prefixes),
-    ):
+    for folder in (Path("/etc/conda"), config_home / "conda", home / ".conda", *prefixes):
         files += [folder / ".condarc", folder / "condarc", *sorted(folder.glob("condarc.d/*.y*ml"))]
     files += [home / ".condarc", home / ".mambarc"]
     files += map(Path, filter(None, map(os.environ.get, ("CONDARC", "MAMBARC"))))
@@ -37,12 +34,13 @@ def _configuration_files() -> list[Path]:
 
 
 def _read_settings() -> dict[str, Any]:
-    from ruamel.yaml import YAML, error  # noqa: PLC0415 - fetched on first use
+    from ruamel.yaml import YAML, error  # noqa: PLC0415 - from the bootstrap lock
 
     settings: dict[str, Any] = {}
     for path in _configuration_files():
         try:
-            settings |= YAML(typ="safe", pure=True).load(os.path.expandvars(path.read_text())) or {}
+            text = os.path.expandvars(decode_saved(path.read_bytes(), path))
+            settings |= YAML(typ="safe", pure=True).load(text) or {}
         except (error.YAMLError, TypeError, ValueError) as cause:
             raise InputError(f"{path} is not a valid conda configuration: {cause}") from None
     for key in _VARIABLES:
@@ -52,7 +50,8 @@ def _read_settings() -> dict[str, Any]:
 
 
 def _channel_urls(settings: dict[str, Any]) -> list[str]:
-    from rattler import Channel  # noqa: PLC0415 - fetched on first use
+    """Return the URLs to try for conda-forge, by the first setting that names any."""
+    from rattler import Channel  # noqa: PLC0415 - from the bootstrap lock
 
     for key in ("mirrored_channels", "custom_multichannels"):
         if mirrors := (settings.get(key) or {}).get(CHANNEL):
@@ -66,8 +65,8 @@ def _channel_urls(settings: dict[str, Any]) -> list[str]:
 
 
 @functools.cache
-def conda_client(load_libraries: Callable[[], None]) -> CondaClient:
-    load_libraries()
+def conda_client() -> CondaClient:
+    bootstrap.load_libraries()
     settings = _read_settings()
     verify = str(settings.get("ssl_verify", True))
     unverified = verify.lower() in ("false", "no", "off", "0")

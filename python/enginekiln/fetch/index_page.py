@@ -1,82 +1,82 @@
-"""Reads a page of the simple repository API, in HTML or in JSON."""
+"""Lists the files on a package index's page, in the simple repository API's HTML or JSON form.
+
+No library that we tried fits. unearth 0.19 takes a file with a bare `data-yanked` for a current
+one, and resolves a relative <base> wrongly. mousebender 2025.1 ignores <base>, and fails on a link
+to `#top`. pypi-simple needs pydantic-core, which has another wheel for each Python that a host may
+have.
+"""
 
 import json
 import re
-import urllib.parse
 from html.parser import HTMLParser
 from typing import NamedTuple
+from urllib.parse import parse_qs, quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
-from enginekiln.fetch.transport import Page, TransferError, redact
-
-_JSON = "application/vnd.pypi.simple.v1+json"
-ACCEPTED = f"{_JSON}, application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01"
+from enginekiln.base.document import Fields
+from enginekiln.fetch.transport import Page, TransferError
 
 
 class Link(NamedTuple):
+    """A file that an index offers."""
+
     file: str
     url: str
     sha256: str | None = None
-    yanked: str | None = None  # The reason, which may be empty.
+    yanked: str | None = None  # Why the file was withdrawn, which may be "". None if it was not.
     requires_python: str | None = None
 
 
 def link_to(url: str, sha256: str | None = None) -> Link:
-    parts = urllib.parse.urlsplit(url)
-    names = [urllib.parse.unquote_to_bytes(name) for name in parts.path.split("/")]
-    # Pages hold raw spaces, and object stores read a raw `+` as one.
-    path = "/".join(urllib.parse.quote(name, safe="@") for name in names)
-    digest = (sha256 or dict(urllib.parse.parse_qsl(parts.fragment)).get("sha256", "")).lower()
+    """Describe the file at a URL. Unless `sha256` is given, it is taken from `#sha256=`."""
+    address = urlsplit(url)
+    # Pages hold raw spaces, and object stores read a raw `+` as a space.
+    names = [quote(unquote_to_bytes(name), safe="@") for name in address.path.split("/")]
+    digest = (sha256 or parse_qs(address.fragment).get("sha256", [""])[-1]).lower()
+    quoted = address._replace(path="/".join(names)).geturl()
     return Link(
-        names[-1].decode(errors="replace"),
-        parts._replace(path=path).geturl(),
-        digest if re.fullmatch(r"[0-9a-f]{64}", digest) else None,
+        unquote(names[-1]), quoted, digest if re.fullmatch("[0-9a-f]{64}", digest) else None
     )
 
 
 def read_links(page: Page) -> list[Link]:
+    is_json = page.content_type.lower().startswith("application/vnd.pypi.simple.v1+json")
     try:
-        return _from_json(page) if page.content_type == _JSON else _from_html(page)
-    # The HTML parser asserts on some declarations.
+        listing = _Listing(page.url)
+        if is_json:
+            for file in json.loads(page.text).get("files", []):
+                listing.add(file)
+        else:
+            listing.feed(page.text)
+    # Python's HTML parser asserts on some declarations.
     except (ValueError, TypeError, AttributeError, AssertionError, RecursionError) as error:
-        raise TransferError(
-            f"{redact(page.url)}: its list of files is malformed: {error}"
-        ) from None
+        raise TransferError(f"{page.url}: its list of files is malformed: {error}") from None
+    return listing.links
 
 
-def _from_json(page: Page) -> list[Link]:
-    links = []
-    for file in json.loads(page.text).get("files", []):
+class _Listing(HTMLParser):
+    """Collects links from the entries of a JSON page, or from the tags of an HTML page."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        self._url, self._base = url, ""
+        self.links: list[Link] = []
+
+    def add(self, file: Fields) -> None:
         if url := file.get("url"):
             link = link_to(
-                urllib.parse.urljoin(page.url, url), file.get("hashes", {}).get("sha256")
+                urljoin(self._base or self._url, url), file.get("hashes", {}).get("sha256")
             )
-            if reason := file.get("yanked"):
-                link = link._replace(yanked=reason if isinstance(reason, str) else "")
-            links.append(link._replace(requires_python=file.get("requires-python")))
-    return links
-
-
-def _from_html(page: Page) -> list[Link]:
-    tags = _Tags()
-    tags.feed(page.text)
-    base = urllib.parse.urljoin(page.url, tags.base or "")
-    return [
-        link_to(urllib.parse.urljoin(base, anchor["href"]))._replace(
-            yanked=anchor.get("data-yanked"), requires_python=anchor.get("data-requires-python")
-        )
-        for anchor in tags.anchors
-    ]
-
-
-class _Tags(HTMLParser):
-    def __init__(self) -> None:
-        super().__init__()
-        self.base: str | None = None
-        self.anchors: list[dict[str, str]] = []
+            yanked = file.get("yanked") or None  # A reason, or just `true`.
+            reason = "" if yanked is True else yanked
+            self.links.append(
+                link._replace(yanked=reason, requires_python=file.get("requires-python"))
+            )
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        given = {name: value or "" for name, value in attrs}
-        if tag == "base" and self.base is None:
-            self.base = given.get("href")
-        elif tag == "a" and given.get("href"):
-            self.anchors.append(given)
+        given = dict(attrs)
+        if tag == "base" and given.get("href") and not self._base:
+            self._base = urljoin(self._url, given["href"])
+        elif tag == "a":
+            yanked = "data-yanked" in given and (given["data-yanked"] or True)
+            python = given.get("data-requires-python")
+            self.add({"url": given.get("href"), "yanked": yanked, "requires-python": python})

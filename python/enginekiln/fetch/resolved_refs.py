@@ -1,4 +1,7 @@
-"""What a name such as a URL or a tag stood for when it was last used here."""
+"""Remembers which file a URL, a git tag or a branch stood for when it was last used here.
+
+This lets a command work while the server is down, and notice when a tag or a file has changed.
+"""
 
 import hashlib
 from contextlib import suppress
@@ -8,28 +11,23 @@ from typing import NamedTuple
 from enginekiln.base import atomic, document
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder
-from enginekiln.fetch.store import stored_path
+from enginekiln.base.text import encode
 
 
 class ResolvedRef(NamedTuple):
     sha256: str
-    stamp: str  # What the server said of it then: an entity tag, a time or a commit.
-
-    @property
-    def is_at_hand(self) -> bool:
-        return stored_path(self.sha256).is_file()
+    revision: str  # The server's name for that content: an ETag, a date or a commit.
 
 
-def _file(name: str) -> Path:
-    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()
-    return cache_folder() / "releases" / f"seen-{digest}"
+def _file(ref: str) -> Path:
+    return cache_folder() / "releases" / f"seen-{hashlib.sha256(encode(ref)).hexdigest()}"
 
 
-def last(name: str) -> ResolvedRef | None:
+def last(ref: str) -> ResolvedRef | None:
     with suppress(FileNotFoundError, InputError):
-        return document.parse(_file(name).read_bytes(), name, lambda f: ResolvedRef(*f["seen"]))
+        return document.read(_file(ref), lambda fields: ResolvedRef(*fields["seen"]))
     return None
 
 
-def record(name: str, seen: ResolvedRef) -> None:
-    atomic.write_bytes(_file(name), document.render({"seen": seen}))
+def record(ref: str, resolved: ResolvedRef) -> None:
+    atomic.write_bytes(_file(ref), document.render({"seen": resolved}))

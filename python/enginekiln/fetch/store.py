@@ -1,18 +1,18 @@
-"""The download cache. It has the layout of Bazel's repository cache, so both share it."""
+"""Keeps downloads by their hash, in the layout of Bazel's repository cache, so both share it."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 from enginekiln.base import atomic
 from enginekiln.base.derived import sha256_of
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder
-from enginekiln.base.reporting import say
+from enginekiln.base.reporting import detail, say
 from enginekiln.fetch.origins import origin_of
 from enginekiln.fetch.pin import Pin
-from enginekiln.fetch.transport import TransferError, redact
+from enginekiln.fetch.transport import TransferError
+from enginekiln.fetch.urls import shown
 
 DOWNLOADS = "repository/content_addressable/sha256"
 _PARALLEL_DOWNLOADS = 4
@@ -22,30 +22,44 @@ def stored_path(sha256: str) -> Path:
     return cache_folder() / DOWNLOADS / sha256 / "file"
 
 
+def has(sha256: str) -> bool:
+    return stored_path(sha256).is_file()
+
+
+def is_intact(sha256: str) -> bool:
+    """Say whether the store has the file, and its content still has this hash."""
+    return has(sha256) and sha256_of(stored_path(sha256)) == sha256
+
+
 def fetch(pin: Pin) -> Path:
-    """The pinned file, downloaded unless the cache has it whole."""
-    path = stored_path(pin.sha256)
-    if not (path.is_file() and sha256_of(path) == pin.sha256):
+    """Return the path of the pinned file, and download it first unless it is intact."""
+    if not is_intact(pin.sha256):
         say(f"Downloading {pin.file}")
         _download(pin)
-    return path
+    return stored_path(pin.sha256)
 
 
 def fetch_all(pins: Iterable[Pin]) -> list[Path]:
-    pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
+    """Fetch several files in parallel, and report them in one line."""
+    pins, pool = list(pins), ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
     try:
-        return list(pool.map(fetch, pins))
+        intact = pool.map(is_intact, (pin.sha256 for pin in pins))
+        if missing := [pin for pin, is_stored in zip(pins, intact, strict=True) if not is_stored]:
+            others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+            say(f"Downloading {missing[0].file}{others}")
+            list(pool.map(_download, missing))
     finally:
         pool.shutdown(cancel_futures=True)
+    return [stored_path(pin.sha256) for pin in pins]
 
 
 def hashed(pin: Pin) -> Pin:
-    """For a pin that has no hash yet: that of the file which its origin gives now."""
+    """Complete a pin that has no hash yet, by downloading the file that its origin has now."""
     return pin if pin.sha256 else pin._replace(sha256=_download(pin))
 
 
-def add(write: Callable[[Path], None], expected: str = "") -> str:
-    """Keep the file that `write` makes, if it has the hash that is expected. Gives its hash."""
+def add(write: Callable[[Path], object], expected: str = "") -> str:
+    """Return the hash of the file that `write` makes, and store it unless another was expected."""
     with atomic.scratch_beside(cache_folder() / "repository/download") as scratch:
         write(scratch)
         found = sha256_of(scratch)
@@ -56,18 +70,21 @@ def add(write: Callable[[Path], None], expected: str = "") -> str:
 
 
 def _download(pin: Pin) -> str:
+    """Try each place that may have the file, and return the hash of the file that is stored."""
     origin, failures = origin_of(pin), list[str]()
-    for transport, url in origin.sources(pin, failures):
+    for download in origin.downloads(pin, failures):
+        detail(f"Getting {shown(download.url)}")
         try:
-            found = add(partial(transport.download, url, name=pin.file), pin.sha256)
+            found = add(download.write, pin.sha256)
         except TransferError as error:
             failures.append(str(error))
             continue
         if pin.sha256 in ("", found):
             return found
-        shown = redact(url).partition("?")[0]
-        failures.append(f"{shown}: its sha256 is {found}, but the pin is {pin.sha256}")
+        failures.append(
+            f"{shown(download.url)}: its sha256 is {found}, but the pin is {pin.sha256}"
+        )
     causes = "".join(f"\n  {cause}" for cause in failures or ["no configured index lists it"])
     raise InputError(
-        f"cannot get {pin.file}:{causes}\nCheck the pin, the network and {origin.settings}."
+        f"cannot get {pin.file}:{causes}\nCheck the pin, the network and {origin.advice}."
     )

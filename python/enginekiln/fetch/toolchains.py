@@ -1,39 +1,28 @@
-"""Unpacks the locks of third_party/toolchains, for the tools that run outside Bazel."""
+"""Installs the tools that third_party/toolchains pins into the cache, for use outside Bazel."""
 
 import multiprocessing
 import os
 import re
 import shutil
-import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from enginekiln.base import host
 from enginekiln.base.derived import cached
-from enginekiln.base.errors import InputError
-from enginekiln.base.folders import lock_path, project_folder, tool_folder
+from enginekiln.base.folders import lock_path, required_lock, tool_folder
 from enginekiln.base.reporting import say
+from enginekiln.fetch import bootstrap
 from enginekiln.fetch.pin import Pin, read_lock
 from enginekiln.fetch.store import fetch_all
 from enginekiln.fetch.unpacking import unpack
 
+# Adjusts a freshly unpacked folder, before it is cached.
 Finish = Callable[[Path], None]
 _verified: set[Path] = set()
 
 
-def required_lock(name: str) -> Path:
-    if not (lock := lock_path(name)).exists():
-        raise InputError(
-            f"enginekiln pins no {name} for {host.cpu()} machines. Run this on {host.DEFAULT_CPU}, "
-            "which builds for every CPU. Or pin it in a checkout of enginekiln, with:\n"
-            f"  python3 tools/relock.py {lock.relative_to(project_folder())}"
-        )
-    return lock
-
-
 def installed(name: str, site: str = "", finish: Finish | None = None) -> Path:
-    """A tool for this machine."""
+    """Install the named toolchain for this machine's CPU, and return its folder."""
     return unpacked(required_lock(name), site, finish)
 
 
@@ -46,7 +35,7 @@ def find_program(name: str) -> str | Path:
 
 
 def unpacked(lock: Path, site: str = "", finish: Finish | None = None) -> Path:
-    """The folder with a lock's conda packages and, in its subfolder `site`, the lock's wheels."""
+    """Install a lock and return its folder. Its wheels go into the subfolder `site`."""
     prefix = tool_folder(lock)
 
     def set_up(folder: Path) -> None:
@@ -54,7 +43,7 @@ def unpacked(lock: Path, site: str = "", finish: Finish | None = None) -> Path:
         pins = read_lock(lock)
         if programs := [pin for pin in pins if pin.subdir]:
             say(f"Setting up {lock.stem} in {prefix}")
-            # In a child, as rattler's threads sometimes crash a normal exit.
+            # A child process unpacks them, because rattler's threads sometimes crash a normal exit.
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
                 child.submit(_extract, programs, folder).result()
         unpack(fetch_all(pin for pin in pins if not pin.subdir), folder / site)
@@ -67,8 +56,8 @@ def unpacked(lock: Path, site: str = "", finish: Finish | None = None) -> Path:
 
 
 def _extract(pins: list[Pin], folder: Path) -> None:
-    load_conda_libraries()
-    from rattler import package_streaming  # noqa: PLC0415 - fetched on first use
+    bootstrap.load_libraries()
+    from rattler import package_streaming  # noqa: PLC0415 - from the bootstrap lock
 
     for pin, archive in zip(pins, fetch_all(pins), strict=True):
         # rattler picks the format by the file's name.
@@ -77,12 +66,6 @@ def _extract(pins: list[Pin], folder: Path) -> None:
         package_streaming.extract(named, folder)
         named.unlink()
         shutil.rmtree(folder / "info")
-
-
-def load_conda_libraries() -> None:
-    """Make rattler (the channel's default address, unpacking) and a YAML parser importable."""
-    if (folder := os.fspath(installed("bootstrap"))) not in sys.path:
-        sys.path.insert(0, folder)
 
 
 def relocate_gcc(prefix: Path) -> None:
@@ -94,7 +77,7 @@ def relocate_gcc(prefix: Path) -> None:
     for script in prefix.glob("*/sysroot/usr/lib64/lib[cm].so"):
         if not script.is_symlink():
             _replace_in(script, r" (/lib/|/lib64/|/usr/lib64/)", r" =\1")
-    # Where the oldest supported libstdc++ comes with its headers, only the library is wanted.
+    # We link against the oldest supported libstdc++, but must not compile with its headers.
     for oldest in prefix.glob("*/lib/libstdc++.so.6.0.25"):
         oldest.replace(prefix / "lib/libstdc++.so.6")
         for link in oldest.parent.glob("libstdc++.so*"):

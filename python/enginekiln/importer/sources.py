@@ -10,9 +10,9 @@ from typing import NamedTuple
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from enginekiln.base.errors import InputError
-from enginekiln.fetch.access import host_of
 from enginekiln.fetch.pip_client import pip_client
 from enginekiln.fetch.transport import TransferError
+from enginekiln.fetch.urls import host_of
 from enginekiln.patches.series import read_patch_bytes
 
 _REQUEST = r"/(?:pulls?|merge_requests)/(?P<number>\d+)"

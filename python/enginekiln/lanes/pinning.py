@@ -18,7 +18,7 @@ from enginekiln.engines.source import SourceTree
 from enginekiln.fetch.origins import origin_of
 from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.fetch.pip_client import pip_client
-from enginekiln.fetch.transport import redact
+from enginekiln.fetch.urls import redact
 from enginekiln.lanes.lane import CUDA_RUNTIME, CUDA_RUNTIMES, Lane, Release, Replacement
 from enginekiln.lanes.overrides import OverrideEdits, format_overrides
 from enginekiln.lanes.releases import base_wheel, best_wheel, named_file, open_release, runs_on

@@ -24,7 +24,8 @@ from enginekiln.engines.source import SourceTree, open_tree
 from enginekiln.fetch import store
 from enginekiln.fetch.index_page import Link
 from enginekiln.fetch.pin import Pin, canonical_name
-from enginekiln.fetch.pip_client import is_remote, pip_client
+from enginekiln.fetch.pip_client import pip_client
+from enginekiln.fetch.urls import is_remote
 from enginekiln.lanes.lane import Release, all_locks
 from enginekiln.lanes.platforms import PLATFORMS
 from enginekiln.lanes.source_overlay import SOURCES, overlay_source
@@ -213,8 +214,16 @@ def derived_folder(*pins: Pin | None) -> Path:
 
 def named_file(pin: Pin) -> Path:
     """The pinned file under its own name, which for a wheel carries its tags."""
+    return _link_by_name(pin, store.fetch(pin))
+
+
+def named_files(pins: Sequence[Pin]) -> list[Path]:
+    """Do what `named_file` does for many pins, with parallel downloads and one line of log."""
+    return list(map(_link_by_name, pins, store.fetch_all(pins)))
+
+
+def _link_by_name(pin: Pin, stored: Path) -> Path:
     path = derived_folder(pin) / pin.file
-    stored = store.fetch(pin)
     with atomic.replacing(path) as link:
         link.symlink_to(stored.resolve())
     return path

@@ -15,10 +15,10 @@ import tomllib
 
 from enginekiln.base.document import Fields
 from enginekiln.base.errors import InputError
-from enginekiln.fetch import access, store
+from enginekiln.fetch import store, urls
 from enginekiln.fetch.pin import Pin
-from enginekiln.fetch.pip_client import PipClient, is_remote, pip_client
-from enginekiln.fetch.transport import redact
+from enginekiln.fetch.pip_client import PipClient, pip_client
+from enginekiln.fetch.urls import is_remote, redact
 from enginekiln.lanes.platforms import find_platform
 from enginekiln.lanes.releases import best_wheel
 from enginekiln.lanes.target import Target
@@ -113,7 +113,7 @@ def _environment(pip: PipClient, own: tuple[str, ...]) -> dict[str, str]:
     remote = list(filter(is_remote, pip.indexes))
     # uv asks its main index last.
     usual = remote or pip.indexes
-    ordered = [*usual[:1], *map(access.with_login, own), *usual[1:]]
+    ordered = [*usual[:1], *map(urls.with_login, own), *usual[1:]]
     indexes = [index.replace(" ", "%20") for index in ordered]
     places = filter(is_remote, pip.find_links) if remote else pip.find_links
     bundle = "SSL_CERT_DIR" if os.path.isdir(transport.ca_bundle or "") else "SSL_CERT_FILE"

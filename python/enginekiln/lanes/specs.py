@@ -14,7 +14,7 @@ from enginekiln.base.errors import InputError, UsageError
 from enginekiln.engines import ENGINES, engine_named, package_name
 from enginekiln.fetch import store
 from enginekiln.fetch.origins import origin_of, origins
-from enginekiln.fetch.origins.origin import Origin, Wanted
+from enginekiln.fetch.origins.origin import Origin, PackageQuery
 from enginekiln.fetch.pin import Pin
 from enginekiln.lanes.lane import Lane, Release, find_lane, lane_files
 from enginekiln.lanes.platforms import PLATFORMS, installs_on
@@ -105,7 +105,7 @@ def pin_at(origin: Origin, location: str, cpu: str = "") -> Pin:
     if origin.identify:
         engines = [name for name, engine in ENGINES.items() if engine.serves]
         companions = [name for name in ENGINES if name not in engines]
-        return origin.identify(location, Wanted(engines, companions, cpu or host.cpu()))
+        return origin.identify(location, PackageQuery(engines, companions, cpu or host.cpu()))
     location = os.path.abspath(location) if origin.is_local else location
     pin = Pin.of_wheel(location.rpartition("/")[2])
     return store.hashed(pin._replace(origin=origin.name, location=location))

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from enginekiln.base import atomic
 from enginekiln.base.derived import cached, sha256_of
 from enginekiln.base.errors import InputError
+from enginekiln.base.folders import required_lock
 from enginekiln.base.reporting import say, warn
 from enginekiln.engines.source import SourceTree
-from enginekiln.fetch.toolchains import required_lock
 from enginekiln.gpu.arch import REQUIRED_CPU, Archs, format_archs
 from enginekiln.lanes.releases import derived_folder, open_release
 from enginekiln.lanes.specs import Spec

@@ -7,9 +7,9 @@ from pathlib import Path
 from enginekiln.base import atomic
 from enginekiln.base.derived import sha256_of
 from enginekiln.base.errors import InputError
-from enginekiln.base.folders import cache_folder
+from enginekiln.base.folders import cache_folder, required_lock
 from enginekiln.engines import engine_of
-from enginekiln.fetch.toolchains import installed, required_lock
+from enginekiln.fetch.toolchains import installed
 from enginekiln.gpu.arch import Arch, Archs, format_archs
 from enginekiln.gpu.elf import is_library
 from enginekiln.gpu.nvidia import ptx

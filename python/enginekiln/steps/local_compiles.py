@@ -11,8 +11,8 @@ from typing import NamedTuple
 from enginekiln.base import reporting
 from enginekiln.base.derived import cached, sha256_of
 from enginekiln.base.errors import InputError
-from enginekiln.base.folders import cache_folder
-from enginekiln.fetch.toolchains import installed, relocate_gcc, required_lock
+from enginekiln.base.folders import cache_folder, required_lock
+from enginekiln.fetch.toolchains import installed, relocate_gcc
 from enginekiln.lanes.target import Target
 from enginekiln.steps import compiler
 

@@ -29,11 +29,9 @@ def test_only_the_scratch_files_of_dead_processes_are_swept(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "c"]
 
 
-def test_a_scratch_file_that_no_lock_covers_goes_only_when_it_is_old(tmp_path):
-    names = [".new.0123abcd.part", ".old.0123abcd.part", ".mine.part"]
+def test_a_users_files_with_similar_names_are_not_swept(tmp_path):
+    names = [".mine.0123abcd.part", ".mine.live", ".mine.part"]
     for name in names:
         (tmp_path / name).touch()
-    for name in names[1:]:
-        os.utime(tmp_path / name, (0, 0))
     atomic.sweep(tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == [names[2], names[0]]
+    assert sorted(path.name for path in tmp_path.iterdir()) == names

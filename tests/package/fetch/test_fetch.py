@@ -11,9 +11,8 @@ import pytest
 import trustme
 
 from enginekiln.base.errors import InputError
-from enginekiln.fetch import store
+from enginekiln.fetch import bootstrap, store
 from enginekiln.fetch.conda_client import conda_client
-from enginekiln.fetch.origins import conda
 from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.pip_client import _ask_pip
 
@@ -57,7 +56,7 @@ def serve(monkeypatch, tmp_path):
     monkeypatch.setenv("ENGINEKILN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
     monkeypatch.setenv("PIP_RETRIES", "2")
-    monkeypatch.setattr(conda, "load_conda_libraries", lambda: None)
+    monkeypatch.setattr(bootstrap, "load_libraries", lambda: None)
     _ask_pip.cache_clear()
     conda_client.cache_clear()
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
@@ -100,7 +99,7 @@ def test_a_failing_download_is_retried_and_resumed(serve):
 
 def test_a_download_that_stays_cut_off_leaves_nothing(serve, tmp_path):
     serve().faults = ["cut"] * 9
-    with pytest.raises(InputError, match=rf"(?s){PIN.file}.*cut off after 3,000"):
+    with pytest.raises(InputError, match=rf"(?s){PIN.file}.*IncompleteRead"):
         store.fetch(PIN)
     assert not cached_files(tmp_path)
 

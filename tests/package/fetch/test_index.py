@@ -80,6 +80,11 @@ def test_a_relative_base_a_charset_and_gzip_are_followed(site):
     assert link[:2] == ("é.whl", f"{server.url}/files/%C3%A9.whl")
 
 
+def test_a_bare_data_yanked_withdraws_a_file():
+    (link,) = read_links(Page('<a data-yanked href="a.whl">', "https://a.invalid/"))
+    assert link.yanked == ""
+
+
 @pytest.mark.parametrize("body", [b"{", b"[]", b'{"files": [1]}', b'{"files": [{"url": 1}]}'])
 def test_a_malformed_page_is_named(site, body):
     server, failures = site({"/x/": (200, {"Content-Type": JSON}, body)}), []

@@ -2,12 +2,11 @@
 
 import email.utils
 import time
-from urllib.parse import urlsplit
 
 import pytest
 import trustme
 
-from enginekiln.fetch.access import login_for, proxy_for
+from enginekiln.fetch import urls
 from enginekiln.fetch.transport import TransferError, Transport
 
 OK = (200, {}, b"0123456789")
@@ -62,14 +61,38 @@ def test_a_login_follows_redirects_on_its_server_and_no_further(site, get, statu
     ],
 )
 def test_which_addresses_share_a_login(site, first, second, kept):
-    redirected = login_for(urlsplit(second), [urlsplit(with_login(first))], [])
-    linked = login_for(urlsplit(second), [], [with_login(first)])
-    assert redirected == linked == (LOGIN if kept else None)
+    assert urls.with_login(second, [with_login(first)]) == (with_login(second) if kept else second)
+
+
+def test_an_indexs_login_serves_its_files_and_wins_over_netrc(site, get, tmp_path):
+    (tmp_path / ".netrc").write_text("machine 127.0.0.1 login other password wrong\n")
+    server = site({"/a": moved("/b"), "/b": OK})
+    get(server.url + "/a", logins=(with_login(server.url) + "/simple",))
+    assert sent(server) == [LOGIN, LOGIN]
+
+
+def test_a_token_as_the_user_name_is_sent(site, get):
+    server = site({"/": OK})
+    get(server.url.replace("://", "://token@"))
+    assert sent(server) == ["Basic dG9rZW46"]  # token:
+
+
+def test_a_failure_shows_neither_a_login_nor_a_query(site, get, pauses):
+    server = site({"/?token=abc": (503, {}, b"")})
+    closed = site()
+    closed.shutdown()
+    closed.server_close()
+    for url, cause in ((server.url, "503"), (closed.url, "refused")):
+        with pytest.raises(TransferError, match=cause) as error:
+            get(with_login(url) + "/?token=abc", retries=1)
+        assert "abc" not in str(error.value)
+        assert "me:" not in str(error.value)
 
 
 def test_of_two_indexes_on_one_server_the_nearer_gives_its_login(site):
     known = ["https://x:y@a.invalid/other/simple", with_login("https://a.invalid/mine/simple")]
-    assert login_for(urlsplit("https://a.invalid/mine/files/x.whl"), [], known) == LOGIN
+    file = "https://a.invalid/mine/files/x.whl"
+    assert urls.with_login(file, known) == with_login(file)
 
 
 def test_a_netrc_serves_a_redirects_target_but_for_a_downgrade(site, get, tmp_path):
@@ -99,7 +122,7 @@ def test_a_cookie_survives_a_redirect(site, get):
 def test_redirects_in_a_circle_or_to_a_local_file_are_refused(site, get, tmp_path):
     (tmp_path / "local").touch()
     server = site({"/circle": moved("/circle"), "/local": moved((tmp_path / "local").as_uri())})
-    for path, cause in (("/circle", "more than 30 times"), ("/local", "to a file: address")):
+    for path, cause in (("/circle", "30 redirects"), ("/local", "No connection adapters")):
         with pytest.raises(TransferError, match=cause):
             get(server.url + path, retries=3)
     assert len(server.seen) == 32
@@ -116,22 +139,25 @@ def test_a_proxy_tunnels_with_its_own_login_and_never_sees_the_servers(site, get
 
 
 @pytest.mark.parametrize(
-    ("variables", "configured", "host", "expected"),
+    ("variables", "configured", "expected"),
     [
-        ({"ALL_PROXY": "p:1"}, {}, "a.invalid", "p:1"),
-        ({"https_proxy": "p:1", "all_proxy": "q:2"}, {}, "a.invalid", "p:1"),
-        ({"https_proxy": "p:1", "no_proxy": "x, .invalid"}, {}, "a.invalid:8443", None),
-        ({"https_proxy": "p:1", "no_proxy": "x, 192.0.2.0/24"}, {}, "192.0.2.7", None),
-        ({"https_proxy": "p:1", "no_proxy": "192.0.2.0/30"}, {}, "192.0.2.7", "p:1"),
-        ({"https_proxy": "p:1", "no_proxy": "*"}, {"https": "http://q:2"}, "a.invalid", "q:2"),
-        ({"https_proxy": "p:1"}, {"https": ""}, "a.invalid", None),
+        ({"ALL_PROXY": "{p}"}, None, "p"),
+        ({"all_proxy": "socks5://{p}"}, None, "direct"),
+        ({"http_proxy": "{p}", "all_proxy": "{q}"}, None, "p"),
+        ({"http_proxy": "{p}", "no_proxy": "x, 127.0.0.1"}, None, "direct"),
+        ({"http_proxy": "{p}", "no_proxy": "x, 127.0.0.0/24"}, None, "direct"),
+        ({"http_proxy": "{p}", "no_proxy": "127.0.1.0/30"}, None, "p"),
+        ({"http_proxy": "{p}", "no_proxy": "*"}, "http://{q}", "q"),
+        ({"http_proxy": "{p}"}, "", "direct"),
     ],
 )
-def test_which_proxy_serves_a_host(site, monkeypatch, variables, configured, host, expected):
+def test_which_proxy_serves_a_host(site, get, monkeypatch, variables, configured, expected):
+    server = site({"/": (200, {}, b"direct")})
+    hosts = {name: site({f"{server.url}/": (200, {}, name.encode())}).host for name in "pq"}
     for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    chosen = proxy_for(urlsplit(f"https://{host}/"), configured)
-    assert (chosen and chosen.netloc) == expected
+        monkeypatch.setenv(name, value.format(**hosts))
+    proxies = {} if configured is None else {"http": configured.format(**hosts)}
+    assert get(server.url, proxies) == expected.encode()
 
 
 def test_retry_after_is_obeyed_within_reason(site, get, pauses, monkeypatch):

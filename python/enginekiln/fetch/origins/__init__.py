@@ -1,4 +1,4 @@
-"""Where pinned files come from: one module for each kind of place."""
+"""Lists the origins, the kinds of place that pinned files come from. Each has one module here."""
 
 import functools
 import os
@@ -9,24 +9,14 @@ from enginekiln.base.errors import InputError
 from enginekiln.fetch.origins.origin import Origin
 from enginekiln.fetch.pin import Pin
 
-# A SPEC belongs to the last one that takes it.
-_MODULES = (
-    "index",
-    "conda",
-    "hub",
-    "folder",
-    "path",
-    "url",
-    "git",
-    "install",
-    "image_file",
-    "image",
-)
+_FOR_LOCKS = ("index", "conda", "hub", "image_file")
+# A SPEC belongs to the last of these whose pattern matches it.
+_FOR_SPECS = ("folder", "path", "url", "git", "install", "image")
 
 
 @functools.cache
 def origins() -> dict[str, Origin]:
-    return plugins.load(__name__, _MODULES, "ORIGIN")
+    return plugins.load(__name__, _FOR_LOCKS + _FOR_SPECS, "ORIGIN")
 
 
 def origin_of(pin: Pin) -> Origin:
@@ -44,14 +34,17 @@ def _is_local(pin: Pin) -> bool:
 
 
 def anchored(pin: Pin, workspace: Path) -> Pin:
-    """A lane's pin as it is used."""
+    """Make a local pin's path absolute. A lane stores it relative to the workspace."""
     if not _is_local(pin):
         return pin
     return pin._replace(location=os.path.abspath(workspace / str(pin.location)))
 
 
 def unanchored(pin: Pin, workspace: Path) -> Pin:
-    """A pin as a lane holds it. Other machines look for a wheel from elsewhere on their index."""
+    """Make a local pin's path relative to the workspace, so that a lane can store it.
+
+    A wheel outside the workspace loses its path, and other machines look for it on their index.
+    """
     if not _is_local(pin):
         return pin
     relative = os.path.relpath(str(pin.location), workspace)

@@ -1,14 +1,14 @@
-"""conda-forge, wherever the user's .condarc says it is."""
+"""Downloads conda packages from conda-forge, or from the mirror that .condarc names."""
 
 from enginekiln.fetch.conda_client import conda_client
-from enginekiln.fetch.origins.origin import Origin, Source
+from enginekiln.fetch.origins.origin import Download, Origin
 from enginekiln.fetch.pin import Pin
-from enginekiln.fetch.toolchains import load_conda_libraries
 
 
-def _sources(pin: Pin, _: list[str]) -> list[Source]:
-    conda = conda_client(load_conda_libraries)
-    return [Source(conda.transport, f"{url}/{pin.subdir}/{pin.file}") for url in conda.channel_urls]
+def _downloads(pin: Pin, _: list[str]) -> list[Download]:
+    conda = conda_client()
+    urls = (f"{channel}/{pin.subdir}/{pin.file}" for channel in conda.channel_urls)
+    return [Download.over(conda.transport, url, pin) for url in urls]
 
 
-ORIGIN = Origin("conda", "your .condarc", _sources)
+ORIGIN = Origin("conda", "your .condarc", _downloads)

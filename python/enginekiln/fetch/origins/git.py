@@ -1,46 +1,53 @@
-"""The source tree of a commit. Git reaches the server with the user's own settings."""
+"""Fetches a commit from a git repository, and packs its source tree as a zip that can be pinned.
+
+git reaches the server with the user's own settings, such as their SSH keys.
+"""
 
 import os
 import re
-import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from enginekiln.base import atomic, git
+from enginekiln.base import atomic, git, processes
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.folders import cache_folder
 from enginekiln.base.reporting import note, say
 from enginekiln.base.text import decode
-from enginekiln.fetch import access, resolved_refs, snapshot, store
-from enginekiln.fetch.origins.origin import Origin, Source, Wanted
+from enginekiln.fetch import resolved_refs, snapshot, store, urls
+from enginekiln.fetch.origins.origin import Download, Origin, PackageQuery
 from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.transport import NotFoundError, TransferError
 
-_WHOLE_COMMIT = "[0-9a-f]{40}"
-_HELPER = '!f() { printf "username=%s\\npassword=%s\\n" "$ENGINEKILN_USER" "$ENGINEKILN_WORD"; }; f'
+_FULL_HASH = "[0-9a-f]{40}"
+# A git credential helper that answers with two environment variables.
+_HELPER = '!f() { printf "username=%s\\npassword=%s\\n" "$KILN_USER" "$KILN_PASSWORD"; }; f'
 
 
-def _ask(folder: Path, url: str, command: Sequence[str], *names: str) -> str:
-    """A login goes by variables, as any user could read it on a command line."""
-    login, options = urlsplit(access.with_login(url)), ["-c", "protocol.ext.allow=never"]
+def _run_remote(folder: Path, url: str, command: Sequence[str], *names: str) -> str:
+    """Run a git command that contacts `url`, and return its output.
+
+    The login travels in environment variables, because any user can read a command line.
+    """
+    login, options = urlsplit(urls.with_login(url)), ["-c", "protocol.ext.allow=never"]
     variables = os.environ | {"GIT_DIR": ".git", "LC_ALL": "C"}
     if login.username:
         options += ["-c", "credential.helper="]
-        options += ["-c", f"credential.{login.scheme}://{access.host_of(login)}.helper={_HELPER}"]
-        variables["ENGINEKILN_USER"] = unquote(login.username)
-        variables["ENGINEKILN_WORD"] = unquote(login.password or "")
-    words = ["git", *options, *command, "--", url, *names]
-    done = subprocess.run(words, cwd=folder, env=variables, capture_output=True, check=False)
-    if done.returncode:
-        said = re.findall(r"(?m)^(?:fatal|error): (.*)", decode(done.stderr))
-        raise TransferError(f"{url}: {said[0] if said else 'git failed'}")
-    return decode(done.stdout)
+        options += ["-c", f"credential.{login.scheme}://{urls.host_of(login)}.helper={_HELPER}"]
+        variables["KILN_USER"] = unquote(login.username)
+        variables["KILN_PASSWORD"] = unquote(login.password or "")
+    arguments = ["git", *options, *command, "--", url, *names]
+    result = processes.run(arguments, cwd=folder, env=variables)
+    if result.returncode:
+        messages = re.findall(r"(?m)^(?:fatal|error): (.*)", decode(result.stderr))
+        raise TransferError(f"{url}: {messages[0] if messages else 'git failed'}")
+    return decode(result.stdout)
 
 
 @contextmanager
-def _repository() -> Iterator[Path]:
+def _scratch_repository() -> Iterator[Path]:
     with atomic.scratch_beside(cache_folder() / "repository/git") as folder:
         folder.mkdir()
         git.create(folder)
@@ -48,16 +55,16 @@ def _repository() -> Iterator[Path]:
 
 
 def _fetch(folder: Path, url: str, commit: str) -> str:
-    """Gives the commit's whole name. Only the history has that of a shortened one."""
+    """Fetch a commit and return its full hash. An abbreviated hash needs the whole history."""
     say(f"Fetching {url}@{commit}")
     complaint = None
-    if re.fullmatch(_WHOLE_COMMIT, commit):
+    if re.fullmatch(_FULL_HASH, commit):
         try:
-            _ask(folder, url, ["fetch", "--quiet", "--no-tags", "--depth=1"], commit)
+            _run_remote(folder, url, ["fetch", "--quiet", "--no-tags", "--depth=1"], commit)
             return commit
-        except TransferError as error:  # Some servers give only what a branch or a tag names.
+        except TransferError as error:  # Some servers refuse to send a commit by its hash.
             complaint = error
-    _ask(folder, url, ["fetch", "--quiet", "--tags"], "+refs/heads/*:refs/remotes/origin/*")
+    _run_remote(folder, url, ["fetch", "--quiet", "--tags"], "+refs/heads/*:refs/remotes/origin/*")
     found = git.run(folder, "rev-parse", "--verify", "--quiet", f"{commit}^{{commit}}")
     if found.returncode:
         raise NotFoundError(f"{url} has no commit {commit}") from complaint
@@ -65,23 +72,22 @@ def _fetch(folder: Path, url: str, commit: str) -> str:
 
 
 def _pack(folder: Path, commit: str, out: Path) -> None:
-    """Not `git archive`, which drops and rewrites files as the commit's attributes say."""
+    """Zip a commit's files. `git archive` would drop or rewrite some, as .gitattributes says."""
     git.output(folder, "checkout", "--quiet", "--detach", commit)
     snapshot.write(out, snapshot.files_in(folder, folder.iterdir()))
 
 
-class _Cloner:
-    def download(self, url: str, path: Path, name: str) -> None:
-        repository, _, commit = url.rpartition("@")
-        if not re.fullmatch(_WHOLE_COMMIT, commit):
-            raise TransferError(f"{commit!r} is not the 40 hex digits of a commit")
-        with _repository() as folder:
-            _pack(folder, _fetch(folder, repository, commit), path)
+def _download(location: str, out: Path) -> None:
+    repository, _, commit = location.rpartition("@")
+    if not re.fullmatch(_FULL_HASH, commit):
+        raise TransferError(f"{commit!r} is not the 40 hex digits of a commit")
+    with _scratch_repository() as folder:
+        _pack(folder, _fetch(folder, repository, commit), out)
 
 
 def split(location: str) -> tuple[str, str]:
-    """The repository, without its login, and the name after `@`."""
-    address = urlsplit(access.set_login_aside(location))
+    """Split `URL@NAME` into the repository's URL, without its login, and the ref's name."""
+    address = urlsplit(urls.set_login_aside(location))
     path, _, name = address.path.partition("@")
     if not address.scheme or not name or name.startswith("-"):
         raise UsageError(
@@ -90,16 +96,11 @@ def split(location: str) -> tuple[str, str]:
     return f"{address.scheme}://{address.netloc}{path}", unquote(name)
 
 
-def _commit_named(folder: Path, url: str, name: str) -> tuple[str, bool]:
-    """Also whether it is a tag's."""
-    refs = [
-        f"refs/tags/{name}^{{}}",
-        f"refs/tags/{name}",
-        f"refs/heads/{name}",
-        f"{name}^{{}}",
-        name,
-    ]
-    listed = _ask(folder, url, ["ls-remote"], *refs).splitlines()
+def _look_up(folder: Path, url: str, name: str) -> tuple[str, bool]:
+    """Resolve a ref to its commit, and say whether the ref is a tag."""
+    tag, peeled = f"refs/tags/{name}", "^{}"  # With this suffix, an annotated tag gives its commit.
+    refs = [tag + peeled, tag, f"refs/heads/{name}", name + peeled, name]
+    listed = _run_remote(folder, url, ["ls-remote"], *refs).splitlines()
     known = {ref: commit for commit, ref in map(str.split, listed)}
     if ref := next(filter(known.__contains__, refs), None):
         return known[ref], ref.startswith("refs/tags/")
@@ -108,51 +109,54 @@ def _commit_named(folder: Path, url: str, name: str) -> tuple[str, bool]:
     return name, False
 
 
-def _sighting(url: str, name: str) -> resolved_refs.ResolvedRef:
-    seen = resolved_refs.last(f"{url}@{name}")
-    at_hand = seen if seen and seen.is_at_hand else None
-    if at_hand and at_hand.stamp.startswith(name) and re.fullmatch("[0-9a-f]{7,}", name):
-        return at_hand
-    with _repository() as folder:
+def _resolve(url: str, name: str) -> resolved_refs.ResolvedRef:
+    """Store the tree that a ref names now. Refuse a tag that has moved since its first use."""
+    resolved = resolved_refs.last(f"{url}@{name}")
+    stored = resolved if resolved and store.has(resolved.sha256) else None
+    if stored and stored.revision.startswith(name) and re.fullmatch("[0-9a-f]{7,}", name):
+        return stored
+    with _scratch_repository() as folder:
         commit, is_tag = name, False
         try:
-            if not re.fullmatch(_WHOLE_COMMIT, name):
-                commit, is_tag = _commit_named(folder, url, name)
+            if not re.fullmatch(_FULL_HASH, name):
+                commit, is_tag = _look_up(folder, url, name)
         except TransferError as error:
-            if isinstance(error, NotFoundError) or not at_hand:
+            if isinstance(error, NotFoundError) or not stored:
                 raise
             note(f"the server gave no answer, so its last one is used: {error}")
-            return at_hand
-        if is_tag and seen and seen.stamp != commit:
+            return stored
+        if is_tag and resolved and resolved.revision != commit:
             raise InputError(
                 f"the tag {name} of {url} has moved since it was first used here, from "
-                f"{seen.stamp} to {commit}. Name the commit that you mean."
+                f"{resolved.revision} to {commit}. Name the commit that you mean."
             )
-        if at_hand and at_hand.stamp == commit:
-            return at_hand
+        if stored and stored.revision == commit:
+            return stored
         commit = _fetch(folder, url, commit)
         return resolved_refs.ResolvedRef(store.add(lambda out: _pack(folder, commit, out)), commit)
 
 
-def _identify(location: str, _: Wanted) -> Pin:
+def _identify(location: str, _: PackageQuery) -> Pin:
     url, name = split(location)
     try:
-        seen = _sighting(url, name)
+        resolved = _resolve(url, name)
     except NotFoundError as error:
         raise InputError(f"{error}. Check the name, and that it was pushed there.") from None
     except TransferError as error:
         raise InputError(f"cannot read {error}\nCheck the address and the login.") from None
-    for known_as in (name, seen.stamp):
-        resolved_refs.record(f"{url}@{known_as}", seen)
-    place = f"{url}@{seen.stamp}"
-    file = f"{seen.stamp}.zip"
-    return Pin("source", f"g{seen.stamp[:12]}", file, seen.sha256, origin="git", location=place)
+    for known_as in (name, resolved.revision):
+        resolved_refs.record(f"{url}@{known_as}", resolved)
+    place = f"{url}@{resolved.revision}"
+    file = f"{resolved.revision}.zip"
+    return Pin(
+        "source", f"g{resolved.revision[:12]}", file, resolved.sha256, origin="git", location=place
+    )
 
 
 ORIGIN = Origin(
     "git",
     "that git can reach that commit",
-    lambda pin, _: [Source(_Cloner(), str(pin.location))],
+    lambda pin, _: [Download(str(pin.location), partial(_download, str(pin.location)))],
     spec=r"git\+(.+)",
     identify=_identify,
     is_source_tree=True,

@@ -1,15 +1,16 @@
-"""A Hugging Face model, at the commit that is the pin's version."""
+"""Downloads a file of a Hugging Face model. The pin's version is the model's commit."""
 
 import os
 
-from enginekiln.fetch.origins.origin import Origin, Source
+from enginekiln.fetch.origins.origin import Download, Origin
 from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.pip_client import pip_client
 
 
-def _sources(pin: Pin, _: list[str]) -> list[Source]:
+def _downloads(pin: Pin, _: list[str]) -> list[Download]:
     hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
-    return [Source(pip_client().transport, f"{hub}/{pin.model}/resolve/{pin.version}/{pin.file}")]
+    url = f"{hub}/{pin.model}/resolve/{pin.version}/{pin.file}"
+    return [Download.over(pip_client().transport, url, pin)]
 
 
-ORIGIN = Origin("hub", "HF_ENDPOINT", _sources)
+ORIGIN = Origin("hub", "HF_ENDPOINT", _downloads)

@@ -1,10 +1,9 @@
-"""A package as it is installed in a container image."""
+"""Repacks a package that is installed in a container image as a wheel, so that it can be pinned."""
 
 import json
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
 
 from enginekiln.base import atomic
 from enginekiln.base.derived import cached
@@ -18,7 +17,7 @@ from enginekiln.fetch.image_packages import (
     paths_of,
 )
 from enginekiln.fetch.origins import install
-from enginekiln.fetch.origins.origin import Origin, Source, Wanted
+from enginekiln.fetch.origins.origin import Download, Origin, PackageQuery
 from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.toolchains import find_program
 from enginekiln.oci import blobs
@@ -31,6 +30,7 @@ _CPUS = ("x86_64", "aarch64")
 
 @cache
 def open_filesystem(reference: str, cpu: str) -> Filesystem:
+    """Open an image by its path or its name in a registry, and return its merged files."""
     return Filesystem(open_image(reference, cpu, find_program))
 
 
@@ -39,14 +39,16 @@ def is_in_an_image(pin: Pin) -> bool:
 
 
 def locate(pin: Pin) -> tuple[Filesystem, Installed]:
+    """Open the image that a pin names, and find the pinned package in it."""
     reference, _, choice = str(pin.location).rpartition("#")
-    # A package with no binaries is the same in each CPU's image.
+    # The wheel's name gives the CPU. A package with no binaries is the same for every CPU.
     cpu = next((cpu for cpu in _CPUS if cpu in pin.file), _CPUS[0])
     files = open_filesystem(reference, cpu)
     return files, chosen_package(files, choice, ())
 
 
 def pin_in(files: Filesystem, installed: Installed) -> Pin:
+    """Repack an installed package into the download store, and return its pin."""
     named = Pin.of_wheel(install.wheel_name(contents_of(files, installed).package))
     key = key_of(files, installed)
 
@@ -68,22 +70,17 @@ def _repack(files: Filesystem, installed: Installed, path: Path) -> None:
         install.repack(install.files_of(package, root), path)
 
 
-class _Repacker(NamedTuple):
-    pin: Pin
-
-    def download(self, url: str, path: Path, name: str) -> None:
-        _repack(*locate(self.pin), path)
-
-
-def _identify(place: str, wanted: Wanted) -> Pin:
+def _identify(place: str, query: PackageQuery) -> Pin:
+    """Pin the package that `IMAGE` or `IMAGE#NAME` names."""
     reference, _, choice = place.rpartition("#") if "#" in place else (place, "", "")
     if Path(place).exists():
         reference, choice = place, ""
-    files = open_filesystem(reference, wanted.cpu)
-    return pin_in(files, chosen_package(files, choice, wanted.engines))
+    files = open_filesystem(reference, query.cpu)
+    return pin_in(files, chosen_package(files, choice, query.engines))
 
 
 def _neighbours(pin: Pin) -> dict[str, str]:
+    """Return the version of each package in the same site-packages folder."""
     files, own = locate(pin)
     return {
         package.name: package.version for package in packages_in(files) if package.site == own.site
@@ -93,7 +90,7 @@ def _neighbours(pin: Pin) -> dict[str, str]:
 ORIGIN = Origin(
     "oci",
     "whether that image has changed since; if so, pin it again",
-    lambda pin, _: [Source(_Repacker(pin), str(pin.location))],
+    lambda pin, _: [Download(str(pin.location), lambda out: _repack(*locate(pin), out))],
     spec=r"oci:(.+)",
     identify=_identify,
     neighbours=_neighbours,

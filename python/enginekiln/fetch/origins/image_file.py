@@ -1,4 +1,7 @@
-"""A package in an image's layout or archive, whose path a lane holds relative to its workspace."""
+"""Takes a package from an image on this machine: an OCI layout, or a file from `docker save`.
+
+It differs from the origin in `image` only in that a lane holds its path relative to the workspace.
+"""
 
 from enginekiln.fetch.origins import image
 

@@ -1,4 +1,4 @@
-"""A package as it is installed in an environment, with whatever was edited there."""
+"""Repacks a package that is installed in a Python environment as a wheel, with any edits to it."""
 
 import base64
 import csv
@@ -7,18 +7,19 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib import metadata
 from pathlib import Path
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 from enginekiln.base import document
 from enginekiln.base.derived import sha256_of
 from enginekiln.base.errors import InputError
 from enginekiln.fetch import snapshot, store
-from enginekiln.fetch.origins.origin import Origin, Source, Wanted
+from enginekiln.fetch.origins.origin import Download, Origin, PackageQuery
 from enginekiln.fetch.pin import ANCESTRY, Pin, canonical_name
+from enginekiln.fetch.transport import local_path
 
+# Matches the paths in a RECORD that the installer wrote, and that were not in the wheel.
 INSTALLERS_OWN = re.compile(
     r"\.\./|__editable__|.*__pycache__/"
     r"|[^/]*\.dist-info/(RECORD|INSTALLER|REQUESTED|direct_url\.json|uv_\w+\.json)$"
@@ -26,7 +27,10 @@ INSTALLERS_OWN = re.compile(
 
 
 def installed_in(environment: str) -> dict[str, metadata.Distribution]:
-    """Given its folder, its Python or its site-packages. Nothing is run, so any CPU's will do."""
+    """List an environment's packages, given its folder, its Python or its site-packages.
+
+    Nothing is run, so the environment may be for any CPU.
+    """
     root = Path(environment)
     if not root.exists():
         raise InputError(f"there is no environment {root}. Check the path.")
@@ -41,9 +45,12 @@ def installed_in(environment: str) -> dict[str, metadata.Distribution]:
 
 
 def chosen_package(place: str, wanted: Sequence[str]) -> tuple[str, metadata.Distribution]:
-    """`place` is an environment, which `#NAME` may follow. Gives that place with the name."""
-    environment, mark, name = place.rpartition("#")
-    if not mark or os.path.exists(place):
+    """Find the package that `PATH#NAME` names or, for a bare `PATH`, the first wanted one.
+
+    Return its location in the form `PATH#NAME`, and the package.
+    """
+    environment, separator, name = place.rpartition("#")
+    if not separator or os.path.exists(place):
         environment, name = place, ""
     packages, names = installed_in(environment), [canonical_name(name)] if name else wanted
     if not (name := next(filter(packages.__contains__, names), "")):
@@ -55,25 +62,29 @@ def chosen_package(place: str, wanted: Sequence[str]) -> tuple[str, metadata.Dis
 
 
 def editable_folders(name: str, direct_url: str | None) -> list[Path]:
-    """Where a package may be, if its `direct_url.json` says that it runs from a checkout."""
+    """Return the folders where an editable install's package may be, or none for others."""
     source = json.loads(direct_url or "{}")
     if not source.get("dir_info", {}).get("editable"):
         return []
-    checkout = Path("/", url2pathname(urlsplit(source["url"]).path))
+    checkout = "/" / local_path(source["url"])
     own = canonical_name(name).removesuffix("-python").replace("-", "_")
-    return [Path(os.path.normpath(checkout / holder / own)) for holder in ("", "python", "src")]
+    return [Path(os.path.normpath(checkout / parent / own)) for parent in ("", "python", "src")]
+
+
+def record_rows(package: metadata.Distribution) -> list[list[str]]:
+    """Return the path, hash and size of each file in RECORD, even of one that is gone."""
+    return list(filter(None, csv.reader((package.read_text("RECORD") or "").splitlines())))
 
 
 def files_of(package: metadata.Distribution, root: Path = Path("/")) -> dict[str, Path]:
-    """Those that its RECORD lists, and any that were added to its folders."""
+    """Return the files that a package's RECORD lists, and any that were added to its folders."""
     site = Path(str(package.locate_file("")))
-    rows = csv.reader((package.read_text("RECORD") or "").splitlines())
-    listed = [row[0] for row in rows if row and not INSTALLERS_OWN.match(row[0])]
+    listed = [name for name, *_ in record_rows(package) if not INSTALLERS_OWN.match(name)]
     files = {name: site / name for name in listed if (site / name).is_file()}
-    tops = {site / name.partition("/")[0] for name in listed}
+    top_folders = {site / name.partition("/")[0] for name in listed}
     checkouts = editable_folders(package.name, package.read_text("direct_url.json"))
-    tops.update(root.joinpath(*folder.parts[1:]) for folder in checkouts)
-    for top in sorted(top for top in tops if (top / "__init__.py").is_file()):
+    top_folders.update(root.joinpath(*folder.parts[1:]) for folder in checkouts)
+    for top in sorted(top for top in top_folders if (top / "__init__.py").is_file()):
         files |= {f"{top.name}/{n}": f for n, f in snapshot.files_in(top, top.iterdir()).items()}
     if all(".dist-info/" in name or name.endswith(".pth") for name in files):
         raise InputError(f"the files of {package.name} are not in {site}. Install it from a wheel.")
@@ -81,6 +92,7 @@ def files_of(package: metadata.Distribution, root: Path = Path("/")) -> dict[str
 
 
 def wheel_name(package: metadata.Distribution) -> str:
+    """Return the file name of the wheel that the package was installed from."""
     tags = re.findall(r"(?m)^Tag: *(\w+)-(\w+)-(\w+)", package.read_text("WHEEL") or "")
     if not tags:
         raise InputError(f"{package.name} was not installed from a wheel. Install it with pip.")
@@ -90,6 +102,7 @@ def wheel_name(package: metadata.Distribution) -> str:
 
 
 def repack(files: Mapping[str, Path], path: Path) -> None:
+    """Write the files as a wheel. Lanes pin its hash, so its bytes must never change."""
     info = next(n for n in files if n.endswith(".dist-info/WHEEL")).removesuffix("/WHEEL")
     record = io.StringIO()
     rows = csv.writer(record, lineterminator="\n")
@@ -100,12 +113,12 @@ def repack(files: Mapping[str, Path], path: Path) -> None:
     snapshot.write(path, {**files, **{f"{info}/{n}": data for n, data in own.items()}})
 
 
-class _Repacker:
-    def download(self, url: str, path: Path, name: str) -> None:
-        repack(files_of(chosen_package(url, ())[1]), path)
+def _download(location: str, out: Path) -> None:
+    _, package = chosen_package(location, ())
+    repack(files_of(package), out)
 
 
-def _identify(place: str, wanted: Wanted) -> Pin:
+def _identify(place: str, wanted: PackageQuery) -> Pin:
     location, package = chosen_package(place, [*wanted.engines, *wanted.companions])
     pin = Pin.of_wheel(wheel_name(package))
     return store.hashed(pin._replace(origin=ORIGIN.name, location=location))
@@ -119,7 +132,7 @@ def _neighbours(pin: Pin) -> dict[str, str]:
 ORIGIN = Origin(
     "env",
     "whether that environment has changed since; if so, pin it again",
-    lambda pin, _: [Source(_Repacker(), str(pin.location))],
+    lambda pin, _: [Download(str(pin.location), partial(_download, str(pin.location)))],
     spec=r"env:(.+)",
     identify=_identify,
     is_local=True,

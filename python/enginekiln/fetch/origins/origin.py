@@ -1,25 +1,27 @@
-"""How to get a pinned file."""
+"""Defines an origin: a kind of place that pinned files come from, such as an index or git."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from enginekiln.fetch.pin import Pin
+from enginekiln.fetch.transport import Transport
 
 
-class Getter(Protocol):
-    """A `Transport`, or what makes a file where there is none to download."""
+class Download(NamedTuple):
+    """One way to get a file."""
 
-    def download(self, url: str, path: Path, name: str) -> None: ...
+    url: str  # Or another description of the place, for messages.
+    write: Callable[[Path], object]  # Writes the file to the given path.
+
+    @classmethod
+    def over(cls, transport: Transport, url: str, pin: Pin) -> "Download":
+        return cls(url, partial(transport.download, url, name=pin.file))
 
 
-class Source(NamedTuple):
-    transport: Getter
-    url: str
-
-
-class Wanted(NamedTuple):
-    """What a SPEC may mean, where its place holds several things."""
+class PackageQuery(NamedTuple):
+    """The packages to look for in a place that holds several, such as an image."""
 
     engines: Sequence[str]
     companions: Sequence[str]
@@ -27,14 +29,15 @@ class Wanted(NamedTuple):
 
 
 class Origin(NamedTuple):
-    name: str
-    settings: str  # What to check when no source has the file.
-    # The places to try, in order. It adds those that it cannot read to the list of failures.
-    sources: Callable[[Pin, list[str]], Iterable[Source]]
-    spec: str = ""  # A pattern for the SPECs that name something here. Its one group says where.
-    # The pin for that group. Without one, the group is its `location`, and ends in a wheel's name.
-    identify: Callable[[str, Wanted], Pin] | None = None
+    name: str  # As in a pin's field `origin`.
+    advice: str  # What the user should check when the file cannot be fetched.
+    # Yields the downloads to try, in order. It appends each unreadable place to the given list.
+    downloads: Callable[[Pin, list[str]], Iterable[Download]]
+    # Matches the command line's SPECs for this origin. Its one group is the location.
+    spec: str = ""
+    # Makes the pin for such a location. If it is None, the location ends in a wheel's file name.
+    identify: Callable[[str, PackageQuery], Pin] | None = None
     is_local: bool = False  # Its locations are paths, which a lane holds relative to its workspace.
-    is_source_tree: bool = False  # Its pins' `version` only tells one tree from another.
-    # For a copy of an install: the version of each package beside it.
+    is_source_tree: bool = False  # Its files are zips of source trees, and not wheels.
+    # For a package that is copied from an install: returns the version of each package beside it.
     neighbours: Callable[[Pin], Mapping[str, str]] | None = None

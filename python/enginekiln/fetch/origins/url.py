@@ -1,31 +1,31 @@
-"""A wheel at an address."""
+"""Downloads a wheel from a URL that the user names."""
 
 import re
 
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import note, say
-from enginekiln.fetch import access, resolved_refs, store
+from enginekiln.fetch import resolved_refs, store, urls
 from enginekiln.fetch.index_page import link_to
-from enginekiln.fetch.origins.origin import Origin, Source, Wanted
+from enginekiln.fetch.origins.origin import Download, Origin, PackageQuery
 from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.pip_client import pip_client
-from enginekiln.fetch.transport import TransferError, redact
+from enginekiln.fetch.transport import TransferError
 
-_IS_A_LOGIN = re.compile(r"(?i)\?.*(token|sig|key|credential|auth|secret|password)[\w-]*=")
-# For this command, the whole address of each one whose query is a login.
-_signed: dict[str, str] = {}
+_TOKEN_IN_QUERY = re.compile(r"(?i)\?.*(token|sig|key|credential|auth|secret|password)[\w-]*=")
+# Maps a URL to its full form, if its query holds a token. A lane stores only the bare URL.
+_signed_urls: dict[str, str] = {}
 
 
-def _sources(pin: Pin, _: list[str]) -> list[Source]:
+def _downloads(pin: Pin, _: list[str]) -> list[Download]:
     url = str(pin.location)
-    return [Source(pip_client().transport, _signed.get(url, url))]
+    return [Download.over(pip_client().transport, _signed_urls.get(url, url), pin)]
 
 
-def _identify(address: str, _: Wanted) -> Pin:
-    link = link_to(access.set_login_aside(address))
-    url = whole = redact(link.url)
-    if _IS_A_LOGIN.search(whole):
-        _signed[url := whole.partition("?")[0]] = whole
+def _identify(address: str, _: PackageQuery) -> Pin:
+    link = link_to(urls.set_login_aside(address))
+    url = whole = urls.redact(link.url)
+    if _TOKEN_IN_QUERY.search(whole):
+        _signed_urls[url := whole.partition("?")[0]] = whole
     if not link.file.endswith(".whl"):
         raise InputError(
             f"{url} is no wheel. Name a .whl file there, a repository as git+URL@COMMIT, or an "
@@ -38,37 +38,40 @@ def _identify(address: str, _: Wanted) -> Pin:
         store.fetch(pin := pin._replace(sha256=link.sha256))
         resolved_refs.record(url, resolved_refs.ResolvedRef(pin.sha256, ""))
         return pin
-    return pin._replace(sha256=_as_first_seen(pin, url))
+    return pin._replace(sha256=_hash_on_first_use(pin, url))
 
 
-def _as_first_seen(pin: Pin, url: str) -> str:
-    """With no hash given, the first use pins the file."""
-    seen, transport = resolved_refs.last(url), pip_client().transport
-    at_hand = seen if seen and seen.is_at_hand else None
+def _hash_on_first_use(pin: Pin, url: str) -> str:
+    """Return the hash of a file whose URL names none.
+
+    Refuse it if it has changed since its first use on this machine.
+    """
+    resolved, transport = resolved_refs.last(url), pip_client().transport
+    stored = resolved if resolved and store.has(resolved.sha256) else None
     try:
-        stamp = transport.brief().stamp(_signed.get(url, url))
+        revision = transport.brief().validator(_signed_urls.get(url, url))
     except TransferError as error:
-        if at_hand:
+        if stored:
             note(f"the server gave no answer, so its last one is used: {error}")
-            return at_hand.sha256
-        stamp = ""
-    if at_hand and stamp and stamp == at_hand.stamp:
-        return at_hand.sha256
+            return stored.sha256
+        revision = ""
+    if stored and revision and revision == stored.revision:
+        return stored.sha256
     say(f"Downloading {pin.file}")
     found = store.hashed(pin).sha256
-    if seen and found != seen.sha256:
+    if resolved and found != resolved.sha256:
         raise InputError(
             f"the file at {url} has changed since it was first used here. To take the new one, "
-            f"end the URL with #sha256={found}. The old one had {seen.sha256}."
+            f"end the URL with #sha256={found}. The old one had {resolved.sha256}."
         )
-    resolved_refs.record(url, resolved_refs.ResolvedRef(found, stamp))
+    resolved_refs.record(url, resolved_refs.ResolvedRef(found, revision))
     return found
 
 
 ORIGIN = Origin(
     "url",
     "whether the file was replaced; if so, pin it again. A login goes in .netrc",
-    _sources,
+    _downloads,
     spec=r"((?:https?|file)://.+)",
     identify=_identify,
 )

@@ -8,6 +8,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from installer.utils import parse_entrypoints
+
 from enginekiln.base.errors import InputError
 from enginekiln.base.text import decode, encode
 from enginekiln.lanes.target import DEFAULT_PYTHON
@@ -15,10 +17,11 @@ from enginekiln.steps.image.layer import Entry, LayerFiles
 from enginekiln.wheels.wheel import Row, Wheel
 
 PREFIX = "opt/enginekiln"
+# installer's own template has three more lines, for Windows, and would change every runtime layer.
 _LAUNCHER = """#!/{python}
 import sys
 
-from {module} import {top}
+from {module} import {imported}
 
 if __name__ == "__main__":
     sys.exit({function}())
@@ -105,28 +108,23 @@ def _relative(path: str, site: str) -> str:
     return posixpath.relpath(f"/{path}", f"/{site}") if short == path else short
 
 
-class _EntryPoints(configparser.ConfigParser):
-    def optionxform(self, optionstr: str) -> str:
-        return optionstr
-
-
 def _launchers(wheel: Wheel, scheme: Scheme) -> dict[str, bytes]:
+    """Return a launcher script for each of the wheel's entry points, by its path."""
     if (name := f"{wheel.dist_info}/entry_points.txt") not in wheel:
         return {}
-    points, found = _EntryPoints(delimiters="=", interpolation=None, strict=False), {}
+    launchers = {}
     try:
-        points.read_string(decode(bytes(wheel.read(name))))
-    except configparser.Error as error:
-        raise InputError(f"{wheel.path.name} has a malformed {name}: {error}") from None
-    for group in filter(points.has_section, ("console_scripts", "gui_scripts")):
-        for program, text in points.items(group):
-            named = re.fullmatch(r"([\w.]+)\s*:\s*((\w+)[\w.]*)\s*(\[.*\])?", text)
-            if not named or "/" in program or not program.strip("."):
-                raise InputError(
-                    f"{wheel.path.name} has the script {program} = {text}, which no installer "
-                    "takes. Lock another version of it."
-                )
-            parts = dict(zip(("module", "function", "top"), named.groups(), strict=False))
-            path = posixpath.join(scheme.prefix, "bin", program)
-            found[path] = encode(_LAUNCHER.format(python=scheme.python, **parts))
-    return found
+        for script, module, function, _ in parse_entrypoints(decode(bytes(wheel.read(name)))):
+            if "/" in script or not script.strip("."):
+                raise configparser.Error(f"{script!r} is not a file name")
+            imported = function.partition(".")[0]
+            text = _LAUNCHER.format(
+                python=scheme.python, module=module, imported=imported, function=function
+            )
+            launchers[posixpath.join(scheme.prefix, "bin", script)] = encode(text)
+    except (configparser.Error, AssertionError) as error:  # installer asserts on a bad entry.
+        raise InputError(
+            f"{wheel.path.name} has a malformed {name}, which no installer takes. Lock another "
+            f"version of it. {error}"
+        ) from None
+    return launchers

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from enginekiln.base import atomic, host
 from enginekiln.base.derived import sha256_of
-from enginekiln.base.folders import cache_folder, lock_path
+from enginekiln.base.folders import cache_folder, lock_path, required_lock
 from enginekiln.fetch.pin import read_lock
 from enginekiln.fetch.store import fetch_all
-from enginekiln.fetch.toolchains import installed, required_lock
+from enginekiln.fetch.toolchains import installed
 from enginekiln.gpu.arch import format_archs
 from enginekiln.lanes.lane import Lane
 from enginekiln.steps import local_compiles

@@ -7,13 +7,13 @@ from pathlib import Path
 from enginekiln.base import atomic
 from enginekiln.base.derived import sha256_of
 from enginekiln.base.errors import InputError
-from enginekiln.base.folders import cache_folder
+from enginekiln.base.folders import cache_folder, required_lock
 from enginekiln.base.text import decode
 from enginekiln.engines import embedded
 from enginekiln.engines.engine import Seed
 from enginekiln.fetch import unpacking
 from enginekiln.fetch.pin import read_lock
-from enginekiln.fetch.toolchains import installed, required_lock
+from enginekiln.fetch.toolchains import installed
 from enginekiln.gpu.arch import Arch, format_archs
 from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.releases import base_wheel, named_file
