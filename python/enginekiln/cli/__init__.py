@@ -1,56 +1,81 @@
-"""The `enginekiln` command."""
+"""The entry point of the `enginekiln` command: parses the command line and runs one command."""
 
-# Completion and progress bars are imported only when they are used.
+# Modules are imported only when they are used, so that the program starts quickly.
 # ruff: noqa: PLC0415
 
 import argparse
+import importlib
 import os
 import signal
 import sys
+from collections.abc import Collection
 
 from enginekiln import __version__
 from enginekiln.base import reporting
 from enginekiln.base.errors import exit_code_of
-from enginekiln.cli import doctor, executor, faults, housekeeping, patches, wheels
-from enginekiln.pipeline import caching
+from enginekiln.cli.commands import GROUPS, SUMMARIES
+from enginekiln.cli.output import add_output_options
+
+# These pass the words after `--` on to the user's script or command.
+_PASS_THROUGH = ("import", "bisect")
 
 
-def make_parser() -> argparse.ArgumentParser:
+def _command_list() -> str:
+    """Format the commands for `--help`, grouped by task."""
+    return "\n\n".join(
+        f"{task}:" + "".join(f"\n  {name:<12}{summary}" for name, summary in commands.items())
+        for task, commands in GROUPS.items()
+    )
+
+
+def make_parser(loaded: Collection[str] = SUMMARIES) -> argparse.ArgumentParser:
+    """Build the parser. Only the commands in `loaded` are imported and get their arguments."""
     parser = argparse.ArgumentParser(
-        prog="enginekiln", description="Builds patched LLM engine wheels, one per GPU architecture."
+        prog="enginekiln",
+        usage="%(prog)s [-q | -v] COMMAND ...",
+        description=f"Build patched LLM engines as wheels, bundles or images.\n\n{_command_list()}",
+        epilog="Run `enginekiln COMMAND --help` for a command's arguments.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for group in (wheels, patches, faults, doctor, executor, housekeeping):
-        group.register(commands)
+    add_output_options(parser, has_json=False)
+    commands = parser.add_subparsers(
+        prog=parser.prog, required=True, metavar="COMMAND", help=argparse.SUPPRESS
+    )
+    for name, summary in SUMMARIES.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in loaded:
+            module_name = "import_" if name == "import" else name
+            importlib.import_module(f"{__name__}.commands.{module_name}").configure(command)
     return parser
 
 
 def _run(arguments: argparse.Namespace) -> int | None:
-    with caching.locked(arguments.alone):
+    from enginekiln.pipeline import caching
+
+    with caching.locked(arguments.needs_cache_alone):
         code: int | None = arguments.run(arguments)
     return code
 
 
 def main(argv: list[str] | None = None) -> int:
-    # `bazel run` starts programs in their runfiles, not where the user stands.
+    """Run the command that `argv` names, and return its exit code."""
+    # `bazel run` starts a program in its runfiles, not in the user's working directory.
     os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
-    parser = make_parser()
     if "_ARGCOMPLETE" in os.environ:
         import argcomplete
 
-        argcomplete.autocomplete(parser)
+        argcomplete.autocomplete(make_parser())
     words = sys.argv[1:] if argv is None else argv
-    # What follows `--` is the user's script's or command's.
-    end = (
-        words.index("--") if words[:1] in (["import"], ["bisect"]) and "--" in words else len(words)
-    )
-    defaults = argparse.Namespace(rest=words[end + 1 :], json=False, alone=False)
-    arguments = parser.parse_args(words[:end], defaults)
+    name = next((word for word in words if not word.startswith("-")), "")
+    end = words.index("--") if name in _PASS_THROUGH and "--" in words else len(words)
+    defaults = argparse.Namespace(rest=words[end + 1 :], json=False, needs_cache_alone=False)
+    arguments = make_parser([name]).parse_args(words[:end], defaults)
+    reporting.level = getattr(arguments, "level", reporting.Level.NORMAL)
     if sys.stderr.isatty():
         from enginekiln.cli.terminal import Bars
 
         reporting.display = Bars()
-    # So that scratch files are removed, as after Ctrl-C.
+    # Treat SIGTERM like Ctrl-C, so that temporary files are removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     return exit_code_of(lambda: _run(arguments))

@@ -1,160 +1,135 @@
-"""The arguments that several commands share, and the output of their --json."""
+"""Arguments that several commands share: `add_*` declares one, and `chosen_*` reads its value."""
 
-import argparse
-import json
-import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeAlias
 
 from enginekiln.base import host
-from enginekiln.base.document import FORMAT
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.fetch import urls
 from enginekiln.fetch.pip_client import as_url
 from enginekiln.gpu.arch import ARCHITECTURES
 from enginekiln.lanes.lane import Lane, lane_files
 from enginekiln.lanes.platforms import PLATFORMS
-from enginekiln.lanes.specs import Spec, resolve
+from enginekiln.lanes.specs import CompileOptions, Spec, resolve
 from enginekiln.lanes.target import DEFAULT_PYTHON, Target
 from enginekiln.patches.series import Patch, companion_folders, read_series, read_series_if_any
 from enginekiln.pipeline.selection import Series, with_companions, without
-
-Arguments = argparse.Namespace
-Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 SPEC_HELP = (
     "a lane, a package in it (vllm/flashinfer), a release (vllm==0.28.0), a wheel's path or URL, "
     "git+URL@COMMIT, a folder, env:PATH, or oci:IMAGE"
 )
+SERIES_HELP = "a lane, or a companion's series in it, such as vllm/flashinfer"
 
 
-def add_command(
-    commands: Commands,
-    name: str,
-    run: Callable[[Arguments], int | None],
-    text: str,
-    reports: bool = True,
-) -> argparse.ArgumentParser:
-    command = commands.add_parser(name, help=text, description=text)
-    command.set_defaults(run=run)
-    if reports:
-        # With a default, an action's parser would undo the flag of the command above it.
-        command.add_argument(
-            "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON"
-        )
-    return command
-
-
-def print_json(fields: Mapping[str, object]) -> None:
-    print(json.dumps({"format": FORMAT, **fields}, indent=2, default=os.fspath))
-
-
-def report(arguments: Arguments, fields: Mapping[str, object], *lines: object) -> None:
-    """A command's result: the fields for --json, and otherwise the lines."""
-    if arguments.json:
-        print_json(fields)
-    else:
-        print(*lines, sep="\n")
-
-
-def completing(action: argparse.Action, choices: Callable[[], Iterable[object]]) -> None:
-    """Offer these in a shell, where other values are valid too."""
+def _suggest(action: Action, choices: Callable[[], Iterable[object]]) -> None:
+    """Offer `choices` in shell completion. Other values stay valid."""
     vars(action)["completer"] = lambda **_: list(map(str, choices()))
-
-
-def add_arch(command: argparse.ArgumentParser, text: str, required: bool = False) -> None:
-    text += f": {' '.join(map(str, ARCHITECTURES))}; sm_120, 120 and 12.0 also work"
-    completing(command.add_argument("--arch", required=required, help=text), lambda: ARCHITECTURES)
-
-
-def add_lane(command: argparse.ArgumentParser, text: str, name: str = "lane") -> None:
-    completing(command.add_argument(name, help=text), lane_files)
-
-
-def add_patches(command: argparse.ArgumentParser) -> None:
-    text = "the folder of the series (default: the lane's)"
-    command.add_argument("--patches", type=Path, metavar="DIR", help=text)
 
 
 def _python_version(text: str) -> str:
     if not re.fullmatch(r"3\.\d+", text):
-        raise argparse.ArgumentTypeError(f"write {text!r} like {DEFAULT_PYTHON}")
+        raise ArgumentTypeError(f"write {text!r} like {DEFAULT_PYTHON}")
     return text
 
 
-def add_spec(command: argparse.ArgumentParser, default: str | None = None) -> None:
-    text = SPEC_HELP
-    if default:
-        spec = command.add_argument(
-            "spec", nargs="?", default=default, help=f"{text} (default: {default})"
-        )
-    else:
-        spec = command.add_argument("spec", help=text)
-    completing(spec, lane_files)
-    add_target(command)
+def add_repeated(parser: ArgumentParser, flag: str, metavar: str, text: str) -> None:
+    """Add an option that may be given several times."""
+    parser.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
 
 
-def add_bases(command: argparse.ArgumentParser) -> None:
-    text = "for a source tree: the release or wheel whose binaries it takes"
-    command.add_argument("--binaries", metavar="SPEC", help=text)
-    text = "a package index to search before pip's; give it once for each"
-    command.add_argument("--index", action="append", default=[], metavar="URL", help=text)
+def add_arch(parser: ArgumentParser, text: str, required: bool = False) -> None:
+    text += f": {' '.join(map(str, ARCHITECTURES))}; sm_120, 120 and 12.0 also work"
+    _suggest(parser.add_argument("--arch", required=required, help=text), lambda: ARCHITECTURES)
 
 
-def add_without(command: argparse.ArgumentParser) -> None:
-    text = "leave this patch out; give it once for each"
-    command.add_argument("--without", action="append", default=[], metavar="PATCH", help=text)
+def add_lane(parser: ArgumentParser, text: str, name: str = "lane") -> None:
+    _suggest(parser.add_argument(name, help=text), lane_files)
 
 
-def add_target(command: argparse.ArgumentParser) -> None:
-    add_bases(command)
-    command.add_argument(
-        "--python",
-        type=_python_version,
-        default=DEFAULT_PYTHON,
-        help="the CPython version to pick a release's wheel for (default: %(default)s)",
-    )
-    command.add_argument(
-        "--cpu",
-        choices=list(PLATFORMS),
-        help="the CPU of the machines that serve (default: a wheel's own, or this machine's)",
-    )
+def add_patches(parser: ArgumentParser, has_without: bool = False) -> None:
+    text = "the folder of the series (default: the lane's)"
+    parser.add_argument("--patches", type=Path, metavar="DIR", help=text)
+    if has_without:
+        add_repeated(parser, "--without", "PATCH", "leave this patch out; may be repeated")
 
 
-def chosen_target(arguments: Arguments) -> Target:
-    usual = host.cpu() if host.cpu() in PLATFORMS else host.DEFAULT_CPU
-    return Target(arguments.cpu or usual, arguments.python)
+def add_base_options(parser: ArgumentParser) -> None:
+    """Add the options that say where a base and its packages come from."""
+    text = "for a source tree: the release or wheel to take the compiled files from"
+    parser.add_argument("--binaries", metavar="SPEC", help=text)
+    add_repeated(parser, "--index", "URL", "a package index to search first; may be repeated")
 
 
-def chosen_indexes(arguments: Arguments) -> list[str]:
+def add_spec_options(parser: ArgumentParser) -> None:
+    """Add every option that takes part in resolving a SPEC."""
+    add_base_options(parser)
+    text = "the CPython version to pick a release's wheel for (default: %(default)s)"
+    parser.add_argument("--python", type=_python_version, default=DEFAULT_PYTHON, help=text)
+    text = "the CPU of the machines that serve (default: a wheel's own, or this machine's)"
+    parser.add_argument("--cpu", choices=list(PLATFORMS), help=text)
+
+
+def add_spec(parser: ArgumentParser, default: str | None = None) -> None:
+    text = f"{SPEC_HELP} (default: {default})" if default else SPEC_HELP
+    spec = parser.add_argument("spec", nargs="?" if default else None, default=default, help=text)
+    _suggest(spec, lane_files)
+    add_spec_options(parser)
+
+
+def add_build_options(parser: ArgumentParser) -> None:
+    """Add the arguments that `build`, `bundle` and `image` share."""
+    add_spec(parser)
+    add_patches(parser, has_without=True)
+    add_arch(parser, "the GPU, or several with commas between them", required=True)
+    text = "the folder to write into"
+    parser.add_argument("-o", "--out", type=Path, required=True, metavar="DIR", help=text)
+    text = "compile every extension whole, not only the sources that a patch reaches"
+    parser.add_argument("--compile-extensions", action="store_true", help=text)
+    text = "compile the code that would reach the GPU only as PTX, so that the driver need not"
+    parser.add_argument("--compile-ptx", action="store_true", help=text)
+
+
+def chosen_target(arguments: Namespace) -> Target:
+    default_cpu = host.cpu() if host.cpu() in PLATFORMS else host.DEFAULT_CPU
+    return Target(arguments.cpu or default_cpu, arguments.python)
+
+
+def chosen_indexes(arguments: Namespace) -> list[str]:
     return [as_url(urls.set_login_aside(url)) for url in arguments.index]
 
 
-def spec_for(arguments: Arguments, target: Target) -> Spec:
+def spec_for(arguments: Namespace, target: Target) -> Spec:
+    """Resolve the SPEC argument for the given CPU and Python."""
     return resolve(arguments.spec, target, arguments.binaries, chosen_indexes(arguments))
 
 
-def chosen_spec(arguments: Arguments, any_lock: bool = False) -> Spec:
-    """With `any_lock`, a lane that has no lock for the CPU gives its first."""
+def chosen_spec(arguments: Namespace, any_lock: bool = False) -> Spec:
+    """Resolve SPEC. With `any_lock`, accept a lane that has no lock for the chosen CPU."""
     target = chosen_target(arguments)
     spec = spec_for(arguments, target)
-    cpu, own = target.cpu, spec.target.cpu
-    if own != cpu and spec.lane and not any_lock:
+    wanted, found = target.cpu, spec.target.cpu
+    if found != wanted and spec.lane and not any_lock:
         raise InputError(
-            f"the lane {spec.lane.name} has no lock for {cpu}. Add one with "
-            f"`{spec.lane.pin_command(cpu)}`, or give --cpu {own}."
+            f"the lane {spec.lane.name} has no lock for {wanted}. Add one with "
+            f"`{spec.lane.pin_command(wanted)}`, or give --cpu {found}."
         )
-    if own != cpu and not spec.lane and arguments.cpu:
-        raise UsageError(
-            f"{spec.release.wheel.file} is for {own}. Name a wheel for {cpu}, or leave --cpu out."
-        )
+    if found != wanted and not spec.lane and arguments.cpu:
+        wheel = spec.release.wheel.file
+        raise UsageError(f"{wheel} is for {found}. Name a wheel for {wanted}, or leave --cpu out.")
     return spec
 
 
-def chosen_series(spec: Spec, folder: Path | None) -> list[Patch]:
-    """That of --patches, or else the lane's."""
+def chosen_build_spec(arguments: Namespace) -> Spec:
+    """Resolve SPEC, together with the --compile-* options."""
+    compiling = CompileOptions(arguments.compile_extensions, arguments.compile_ptx)
+    return chosen_spec(arguments)._replace(compiling=compiling)
+
+
+def chosen_patches(spec: Spec, folder: Path | None) -> list[Patch]:
+    """Read the series in `folder`, which is the value of --patches, or else the lane's series."""
     if folder:
         patches = read_series(folder)
         if not (patches or (folder / "series").exists() or companion_folders(folder)):
@@ -169,6 +144,7 @@ def chosen_series(spec: Spec, folder: Path | None) -> list[Patch]:
     return patches
 
 
-def all_chosen_series(spec: Spec, arguments: Arguments) -> list[Series]:
-    patches, folder = chosen_series(spec, arguments.patches), arguments.patches or spec.patches
-    return without(with_companions(spec, patches, folder), vars(arguments).get("without", []))
+def chosen_series(spec: Spec, arguments: Namespace) -> list[Series]:
+    """Read the series of SPEC and of its companions, less the patches named by --without."""
+    patches, folder = chosen_patches(spec, arguments.patches), arguments.patches or spec.patches
+    return without(with_companions(spec, patches, folder), arguments.without)

@@ -1,4 +1,4 @@
-"""Progress bars, for a terminal."""
+"""Shows progress as bars when standard error is a terminal."""
 
 import sys
 from collections.abc import Callable, Iterator

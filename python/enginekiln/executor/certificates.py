@@ -9,8 +9,9 @@ from pathlib import Path
 from enginekiln.base import atomic
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.executor.address import Address, ip_of
+from enginekiln.executor.layout import Layout
 from enginekiln.executor.settings import Settings
-from enginekiln.executor.software import Software
+from enginekiln.executor.software import Software, install_software
 
 CLIENT_FILES = ("ca.crt", "client.crt", "client.key")
 # rules/enginekiln.bazelrc imports a client's folder from here.
@@ -58,14 +59,22 @@ def certify_server(software: Software, tls: Path, settings: Settings) -> None:
     _sign(software, tls, tls / "server", "enginekiln executor", *extensions)
 
 
-def certify_client(software: Software, tls: Path, server: Address, name: str, out: Path) -> None:
+def certify_client(layout: Layout, name: str, out: Path) -> Address:
+    """Write credentials for a client or worker into `out`, and return the server's address."""
+    settings, tls = Settings.read(layout.folder), layout.tls
+    if not (settings and settings.serves and settings.uses_tls):
+        raise InputError(
+            f"{layout.folder} holds no server that uses TLS. "
+            "Run `enginekiln executor start --listen 0.0.0.0` first."
+        )
+    server = settings.address._replace(host=server_names(settings)[0])
     if not re.fullmatch(r"[\w.@-]{1,64}", name, re.ASCII):
         raise UsageError("a client's name has at most 64 letters, digits and the signs . _ @ -")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists already. Give -o a new folder.")
     with atomic.replacing(out.absolute()) as scratch:
         scratch.mkdir(mode=0o700)
-        _sign(software, tls, scratch / "client", name, "extendedKeyUsage=clientAuth")
+        _sign(install_software(), tls, scratch / "client", name, "extendedKeyUsage=clientAuth")
         shutil.copyfile(tls / "ca.crt", scratch / "ca.crt")
         flags = ("tls_certificate", "tls_client_certificate", "tls_client_key")
         files = " ".join(
@@ -77,6 +86,7 @@ def certify_client(software: Software, tls: Path, server: Address, name: str, ou
             f"build:cache --remote_cache=grpcs://{server} {files}\n"
         )
         (scratch / ".gitignore").write_text("*\n")
+    return server
 
 
 def require_reachable(server: Address, credentials: Path | None) -> None:

@@ -3,9 +3,16 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from enginekiln.base.folders import state_folder
+
 
 class Layout(NamedTuple):
     folder: Path
+
+    @classmethod
+    def at(cls, folder: Path | None) -> "Layout":
+        """Use the given folder, or else the default one under $XDG_STATE_HOME."""
+        return cls((folder or state_folder() / "executor").resolve())
 
     @property
     def tls(self) -> Path:

@@ -3,14 +3,13 @@
 import json
 import os
 import shlex
-import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base import atomic
 from enginekiln.executor.layout import Layout
 from enginekiln.executor.software import SYSTEM_PATH, Software
-from enginekiln.importer.scripts.sandbox import bubblewrap
+from enginekiln.fetch.bubblewrap import NoSandboxError, find_bubblewrap, first_working
 
 _SYSTEM = ("/bin", "/etc", "/lib", "/lib32", "/lib64", "/nix", "/opt", "/sbin", "/sys", "/usr")
 _DRIVER = ("/run/nvidia", "/run/nvidia-persistenced", "/run/opengl-driver")
@@ -61,21 +60,14 @@ def _view(layout: Layout) -> list[str]:
 
 def find_sandbox(layout: Layout) -> Sandbox:
     """The first form that this machine allows, and that does hide the executor."""
-    command = [bubblewrap(), *_ISOLATION, "--die-with-parent", "--new-session", *_view(layout)]
+    command = [find_bubblewrap(), *_ISOLATION, "--die-with-parent", "--new-session", *_view(layout)]
     command += ["--setenv", "PATH", SYSTEM_PATH]
     if os.getuid() == 0:  # Root without its rights cannot make the sandboxes that tests make.
         command += ["--uid", _NOBODY, "--gid", _NOBODY]
     script = 'for path; do if test -e "$path"; then echo "$path is visible" >&2; exit 1; fi; done'
     secrets = (str(layout.run), f"/proc/{os.getpid()}/root{layout.run}")
-    complaint = ""
-    for processes in _PROCESSES:
-        trial = [*command, *processes, "/bin/sh", "-c", script, "sh", *secrets]
-        try:
-            result = subprocess.run(trial, capture_output=True, text=True, check=False)
-        except OSError as error:
-            complaint = str(error)
-            continue
-        if not result.returncode:
-            return Sandbox([*command, *processes])
-        complaint = result.stderr.strip()
-    return Sandbox([], f"this machine allows none ({complaint}). Allow user namespaces")
+    probe = ("/bin/sh", "-c", script, "sh", *secrets)
+    try:
+        return Sandbox(command + first_working(command, _PROCESSES, *probe))
+    except NoSandboxError as error:
+        return Sandbox([], f"this machine allows none ({error}). Allow user namespaces")

@@ -1,12 +1,15 @@
 """What an executor was started with. It is kept, so that a bare `start` repeats it."""
 
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from enginekiln.base import atomic, document
-from enginekiln.base.folders import state_folder
+from enginekiln.base.errors import UsageError
+from enginekiln.base.size import parse_size
 from enginekiln.executor.address import DEFAULT_PORT, Address
+from enginekiln.gpu.arch import parse_arch
 
 NO_GPU = "none"
 _FILE = "settings.json"
@@ -37,6 +40,11 @@ class Settings(NamedTuple):
         path = folder / _FILE
         return document.parse(path.read_bytes(), str(path), build) if path.exists() else None
 
+    def updated(self, options: Mapping[str, object]) -> "Settings":
+        """Apply the command line's options. One that is missing or None keeps its setting."""
+        given = [name for name in _PARSERS if options.get(name) is not None]
+        return self._replace(**{name: _PARSERS[name](options[name]) for name in given})
+
     def write(self, folder: Path) -> None:
         fields = self._asdict() | {"address": str(self.address)}
         atomic.write_bytes(folder / _FILE, document.render(fields))
@@ -53,5 +61,26 @@ class Settings(NamedTuple):
         return max(min(len(os.sched_getaffinity(0)), memory // _MEMORY_A_JOB), 1)
 
 
-def default_folder() -> Path:
-    return state_folder() / "executor"
+def _parse_jobs(text: str) -> int | None:
+    if text != "auto" and not (text.isascii() and text.isdecimal()):
+        raise UsageError(f"--jobs takes a count or `auto`, not {text!r}")
+    return None if text == "auto" else int(text)
+
+
+def _parse_gpus(text: str) -> tuple[str, ...] | None:
+    if text in ("auto", NO_GPU):
+        return None if text == "auto" else ()
+    return tuple(str(parse_arch(word)) for word in text.split(","))
+
+
+# How the command line's value for each setting is read.
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "address": Address.parse,
+    "tls": bool,
+    "sandbox": bool,
+    "names": lambda names: tuple(Address.parse(name).host for name in names),
+    "store_bytes": parse_size,
+    "worker_cache_bytes": parse_size,
+    "jobs": _parse_jobs,
+    "gpus": _parse_gpus,
+}

@@ -6,7 +6,7 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -53,6 +53,14 @@ def start(layout: Layout, settings: Settings, credentials: Path | None = None) -
             raise
         settings.write(layout.folder)
         layout.unsettled.unlink()
+
+
+def join(layout: Layout, options: Mapping[str, object], credentials: Path | None) -> None:
+    """Start workers for a server on another machine."""
+    saved = Settings.read(layout.folder) or Settings(serves=False, jobs=0)
+    if saved.serves:
+        raise InputError(f"{layout.folder} holds a server. Give --dir another folder.")
+    start(layout, saved.updated(options)._replace(tls=bool(credentials)), credentials)
 
 
 def stop(layout: Layout) -> bool:

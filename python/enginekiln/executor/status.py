@@ -50,7 +50,7 @@ def _last_refusal(layout: Layout) -> str | None:
     return None
 
 
-def describe(layout: Layout) -> dict[str, object]:
+def describe(layout: Layout) -> dict[str, Any]:
     settings = Settings.read(layout.folder)
     if not settings or not supervision.is_running(layout):
         return {"running": False, "healthy": False}

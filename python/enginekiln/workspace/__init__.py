@@ -1,1 +1,1 @@
-"""What users do to their own lanes and series: create, edit, upgrade, compare and bisect."""
+"""Operations on a user's own lanes and series: create, edit, upgrade, inspect, compare, bisect."""

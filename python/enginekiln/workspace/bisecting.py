@@ -1,6 +1,6 @@
 """Finds the first patch with which a user's command fails.
 
-Each try takes the series up to some patch, so none lacks an earlier one that it depends on.
+Each trial builds the series up to some patch, so no patch lacks an earlier one that it depends on.
 """
 
 import os
@@ -14,29 +14,32 @@ from typing import NamedTuple
 from enginekiln.base import atomic
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder
-from enginekiln.base.reporting import say
+from enginekiln.base.reporting import note, say
 from enginekiln.fetch.unpacking import unpack
-from enginekiln.gpu.arch import Archs
+from enginekiln.gpu.arch import ARCHITECTURES, Archs, parse_archs, visible_gpus
 from enginekiln.lanes.releases import open_release
 from enginekiln.pipeline.build import build_wheel
 from enginekiln.pipeline.selection import Series
 from enginekiln.steps.plan import make_plan
 
-SKIP = 125  # As for `git bisect run`.
-_NOT_STARTED = (126, 127)  # A shell's codes.
+SKIP = 125  # The exit code that means "cannot tell", as in `git bisect run`.
+_NOT_STARTED = (126, 127)  # A shell's exit codes for a program that it cannot run.
+_FALLBACK_ARCH = "sm120"
 
 
 class Outcome(NamedTuple):
-    # The first bad patch, or all that it may be where tries were skipped. "" is the base itself.
+    """The result of a bisection."""
+
+    # The first bad patch or, after skipped trials, every patch that may be it. "" is the base.
     suspects: list[str]
-    may_be_none: bool
+    may_be_none: bool  # Whether the command may also pass with the whole series.
     runs: int
 
     @property
     def patch(self) -> str | None:
-        return (
-            self.suspects[0] or None if len(self.suspects) == 1 and not self.may_be_none else None
-        )
+        """The first bad patch, if it is known for certain."""
+        is_certain = len(self.suspects) == 1 and not self.may_be_none
+        return self.suspects[0] or None if is_certain else None
 
     def __str__(self) -> str:
         if self.patch:
@@ -49,8 +52,19 @@ class Outcome(NamedTuple):
         return f"Tries were skipped, so the first bad patch is one of: {', '.join(names)}."
 
 
+def default_archs() -> Archs:
+    """Return the architectures of this machine's GPUs, for a bisection without --arch."""
+    visible = {gpu.arch for gpu in visible_gpus()}
+    if not (archs := tuple(arch for arch in ARCHITECTURES if str(arch) in visible)):
+        note(f"no known GPU is visible, so the wheels are for {_FALLBACK_ARCH}. See --arch")
+    return archs or parse_archs(_FALLBACK_ARCH)
+
+
 def search(names: Sequence[str], is_bad: Callable[[int], bool | None]) -> Outcome:
-    """`is_bad` tries so many patches, and gives None if it cannot tell. No end is assumed."""
+    """Search the patches by halves, without assuming that the base passes or the series fails.
+
+    `is_bad(n)` tries the first n patches, and returns None if it cannot tell.
+    """
     good, bad, skipped, runs = -1, len(names) + 1, set[int](), 0
     while untried := [count for count in range(good + 1, bad) if count not in skipped]:
         count = min(untried, key=lambda count: abs(2 * count - good - bad))
@@ -63,7 +77,8 @@ def search(names: Sequence[str], is_bad: Callable[[int], bool | None]) -> Outcom
 
 
 def bisect(all_series: list[Series], archs: Archs, command: list[str]) -> Outcome:
-    # The engine's patches may use what a companion's add.
+    """Build ever shorter or longer starts of the series, and run `command` on each."""
+    # Companions come first, because the engine's patches may use what a companion's patches add.
     ordered = [*all_series[1:], all_series[0]]
     names = [series.prefix + patch.name for series in ordered for patch in series.patches]
     if not names:
@@ -76,13 +91,14 @@ def bisect(all_series: list[Series], archs: Archs, command: list[str]) -> Outcom
         say(f"Trying {count} of {len(names)} patches" + (f", to {names[count - 1]}" * bool(count)))
         with atomic.scratch_beside(cache_folder() / "bundles/bisect") as scratch:
             wheels, left = [], count
-            for spec, patches, _ in ordered:
+            for series in ordered:
+                patches = series.patches[:left]
                 try:
-                    wheels.append(build_wheel(spec, patches[:left], archs, scratch / "wheels"))
+                    wheels.append(build_wheel(series.spec, patches, archs, scratch / "wheels"))
                 except InputError as error:
                     say(f"  skipped, as these do not build alone: {error}")
                     return None
-                left = max(left - len(patches), 0)
+                left -= len(patches)
             unpack(wheels, scratch / "site")
             code = _run(command, wheels[-1], scratch / "site")
         verdict = None if code == SKIP else bool(code)
@@ -93,6 +109,7 @@ def bisect(all_series: list[Series], archs: Archs, command: list[str]) -> Outcom
 
 
 def _run(command: list[str], wheel: Path, site: Path) -> int:
+    """Run the user's command with the unpacked wheels first on PYTHONPATH. Return its exit code."""
     variables = os.environ | {
         "ENGINEKILN_WHEEL": str(wheel),
         "PYTHONPATH": os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH")))),

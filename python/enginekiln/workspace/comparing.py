@@ -1,4 +1,4 @@
-"""What differs between two wheels, lanes or installs."""
+"""Compares two wheels, lanes or installs by their patches, files, packages and GPU code."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -23,74 +23,83 @@ from enginekiln.steps.plan import make_plan
 from enginekiln.wheels import manifest
 from enginekiln.wheels.manifest import Manifest
 
-_SHOWN = 40
+_MAX_LINES = 40
 
 
 class Side(NamedTuple):
+    """One of the two things that are compared."""
+
     name: str
     version: str
-    patches: dict[str, str]  # Each one's hash, in order. A companion's are `package/name`.
-    files: dict[str, str]
+    patches: dict[str, str]  # Hashes by name, in order. A companion's patch is `package/name`.
+    files: dict[str, str]  # Hashes by path. A file that a patch deletes has "".
     built: Manifest | None
     read: Callable[[str], bytes | bytearray]
     requirements: dict[str, str]
-    runtime: dict[str, str] | None  # A wheel has none.
+    runtime: dict[str, str] | None  # The other packages' versions. A bare wheel has no runtime.
 
     @property
-    def sources(self) -> dict[str, str]:
-        """The files as they were before pruning and the check at import."""
-        ours = {
+    def unpruned_files(self) -> dict[str, str]:
+        """The files' hashes as they were before pruning, and before the GPU check was added."""
+        originals = {
             file.path: file.upstream_sha256
             for file in (self.built.changed_files if self.built else ())
             if file.origin in ("pruned", "guard") and self.files.get(file.path) == file.sha256
         }
-        return {path: digest for path, digest in {**self.files, **ours}.items() if digest}
+        return {path: digest for path, digest in {**self.files, **originals}.items() if digest}
 
 
-class Change(NamedTuple):
+class Difference(NamedTuple):
+    """One patch, file or package whose value differs between the two sides."""
+
     name: str
     a: object  # None where that side has no such thing.
     b: object
 
 
-class Difference(NamedTuple):
+class Comparison(NamedTuple):
     a: str
     b: str
-    patches: list[Change]
+    patches: list[Difference]
     reordered: bool
-    files: list[Change]
-    packages: list[Change]
-    gpu_code: list[Change]  # How many images each side has of a library's target.
+    files: list[Difference]
+    packages: list[Difference]
+    gpu_code: list[Difference]  # The count of GPU images, for each library and target.
 
     def fields(self) -> dict[str, object]:
         return {
-            key: [change._asdict() for change in value] if isinstance(value, list) else value
+            key: [item._asdict() for item in value] if isinstance(value, list) else value
             for key, value in self._asdict().items()
         }
 
     def __str__(self) -> str:
-        def marked(change: Change) -> str:
-            return f"{'+' if change.a is None else '-' if change.b is None else '~'} {change.name}"
+        def with_sign(item: Difference) -> str:
+            return f"{'+' if item.a is None else '-' if item.b is None else '~'} {item.name}"
 
-        def valued(change: Change) -> str:
-            values = (str(value) for value in change[1:] if value is not None)
-            return f"{marked(change)}: {' -> '.join(values)}"
+        def with_values(item: Difference) -> str:
+            values = (str(value) for value in (item.a, item.b) if value is not None)
+            return f"{with_sign(item)}: {' -> '.join(values)}"
 
-        parts = {
-            "Patches": [*map(marked, self.patches), *["~ their order"] * self.reordered],
-            "Files": list(map(marked, self.files)),
-            "Packages": list(map(valued, self.packages)),
-            "GPU code, in images": list(map(valued, self.gpu_code)),
+        sections = {
+            "Patches": [*map(with_sign, self.patches), *["~ their order"] * self.reordered],
+            "Files": list(map(with_sign, self.files)),
+            "Packages": list(map(with_values, self.packages)),
+            "GPU code, in images": list(map(with_values, self.gpu_code)),
         }
         lines = [f"- {self.a}", f"+ {self.b}"]
-        for title, items in parts.items():
-            more = [f"and {len(items) - _SHOWN} more; see --json"] if len(items) > _SHOWN else []
+        for title, items in sections.items():
+            more = (
+                [f"and {len(items) - _MAX_LINES} more; see --json"]
+                if len(items) > _MAX_LINES
+                else []
+            )
             lines += [f"{title}:{'' if items else ' the same'}"]
-            lines += [f"  {item}" for item in [*items[:_SHOWN], *more]]
+            lines += [f"  {line}" for line in [*items[:_MAX_LINES], *more]]
         return "\n".join(lines)
 
 
 def _requirements(lines: Iterable[str], changed: Mapping[str, list[str]]) -> dict[str, str]:
+    """Group a wheel's requirements by package, with those that patches change and no extras."""
     by_name: dict[str, list[str]] = {}
     for need in map(Requirement, lines):
         if "extra" not in str(need.marker):
@@ -103,8 +112,9 @@ def _patches(built: Manifest | None, prefix: str = "") -> dict[str, str]:
 
 
 def side_of_series(all_series: list[Series], stack: ExitStack) -> Side:
-    """A lane or a base, as its plan leaves it. `stack` keeps its files open."""
-    (spec, patches, _), *companions = all_series
+    """Describe a lane or a base with its patches applied. `stack` keeps its files open."""
+    main, *companions = all_series
+    spec, patches = main.spec, main.patches
     tree = stack.enter_context(open_release(spec.release))
     wheel, lane = tree.wheel, spec.lane if spec.is_whole_lane else None
     overlay = make_overlay(make_plan(tree, patches, spec.target), spec.packages)
@@ -121,6 +131,8 @@ def side_of_series(all_series: list[Series], stack: ExitStack) -> Side:
 
 
 def side_of_install(place: str) -> Side:
+    """Describe the engine that is installed in the environment at `place`."""
+
     def built(package: metadata.Distribution) -> Manifest | None:
         text = package.read_text(manifest.FILE)
         return Manifest.parse(text.encode(), f"the manifest of {package.name}") if text else None
@@ -139,11 +151,12 @@ def side_of_install(place: str) -> Side:
     return Side(name, main.version, applied, files, built(main), read, needs, runtime)
 
 
-def _changes(a: Mapping[str, object], b: Mapping[str, object]) -> list[Change]:
-    return [Change(n, a.get(n), b.get(n)) for n in {**a, **b} if a.get(n) != b.get(n)]
+def _differences(a: Mapping[str, object], b: Mapping[str, object]) -> list[Difference]:
+    return [Difference(n, a.get(n), b.get(n)) for n in {**a, **b} if a.get(n) != b.get(n)]
 
 
 def _images(library: str, side: Side) -> dict[str, list[bytes]]:
+    """Hash the GPU images in one of a side's libraries, by their target."""
     data, found = side.read(library) if side.files.get(library) else b"", dict[str, list[bytes]]()
     for container in gpu_code(data, library):
         for image in container.images:
@@ -152,26 +165,26 @@ def _images(library: str, side: Side) -> dict[str, list[bytes]]:
     return {target: sorted(digests) for target, digests in found.items()}
 
 
-def _gpu_code(a: Side, b: Side) -> Iterator[Change]:
-    for library in sorted(c.name for c in _changes(a.files, b.files) if is_library(c.name)):
+def _gpu_code(a: Side, b: Side) -> Iterator[Difference]:
+    for library in sorted(c.name for c in _differences(a.files, b.files) if is_library(c.name)):
         first, second = map(partial(_images, library), (a, b))
-        for target in sorted(change.name for change in _changes(first, second)):
+        for target in sorted(item.name for item in _differences(first, second)):
             counts = (len(side.get(target, ())) or None for side in (first, second))
-            yield Change(f"{library} {target}", *counts)
+            yield Difference(f"{library} {target}", *counts)
 
 
-def compare(a: Side, b: Side) -> Difference:
-    """Against a wheel, which has no runtime, only its own patches and requirements count."""
+def compare(a: Side, b: Side) -> Comparison:
+    """Compare two sides. If one has no runtime, leave companions out and compare requirements."""
     runtimes = (a.runtime, b.runtime) if a.runtime is not None and b.runtime is not None else None
     first, second = (
         {n: h for n, h in s.patches.items() if runtimes or "/" not in n} for s in (a, b)
     )
-    return Difference(
+    return Comparison(
         f"{a.name} {a.version}",
         f"{b.name} {b.version}",
-        _changes(first, second),
+        _differences(first, second),
         [name for name in first if name in second] != [name for name in second if name in first],
-        sorted(_changes(a.sources, b.sources)),
-        sorted(_changes(*(runtimes or (a.requirements, b.requirements)))),
+        sorted(_differences(a.unpruned_files, b.unpruned_files)),
+        sorted(_differences(*(runtimes or (a.requirements, b.requirements)))),
         list(_gpu_code(a, b)),
     )

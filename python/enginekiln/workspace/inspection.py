@@ -1,6 +1,7 @@
 """Describes any wheel: its patches, and which of its GPU code serves an architecture."""
 
 from collections import Counter
+from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.gpu.arch import Arch, format_archs, gpu_code
@@ -12,10 +13,12 @@ from enginekiln.wheels.wheel import Wheel
 
 
 class Library(NamedTuple):
+    """The GPU code in one shared library of a wheel."""
+
     path: str
-    origin: str
-    containers: int
-    images: dict[str, int]
+    origin: str  # "upstream", or how enginekiln changed the file.
+    containers: int  # Fatbin containers. Each comes from one source file.
+    images: dict[str, int]  # How many GPU images it has for each target.
     # How many containers serve the architecture by "native" code, by "ptx", or by "none".
     served: dict[str, int] | None
 
@@ -65,26 +68,32 @@ class Inspection(NamedTuple):
         return "\n".join(lines)
 
 
-def inspect_wheel(wheel: Wheel, arch: Arch | None) -> Inspection:
-    described = read_manifest(wheel)
-    arch = arch or (described.archs[0] if described and len(described.archs) == 1 else None)
-    origins = {file.path: file.origin for file in described.changed_files} if described else {}
+def inspect_wheel(path: Path, arch: Arch | None) -> Inspection:
+    """Read a wheel's manifest and GPU code. `arch` defaults to the one that it was built for."""
+    with Wheel(path) as wheel:
+        return _inspect(wheel, arch)
+
+
+def _inspect(wheel: Wheel, arch: Arch | None) -> Inspection:
+    manifest = read_manifest(wheel)
+    arch = arch or (manifest.archs[0] if manifest and len(manifest.archs) == 1 else None)
+    origins = {file.path: file.origin for file in manifest.changed_files} if manifest else {}
     libraries = []
     for name in filter(is_library, wheel.names):
         found = gpu_code(wheel.read(name), name)
         if found or origins.get(name) == "compiled":
-            ordered = sorted(
-                (i for c in found for i in c.images), key=lambda i: (i.is_native, i.arch, str(i))
-            )
+            all_images = (image for container in found for image in container.images)
+            ordered = sorted(all_images, key=lambda i: (i.is_native, i.arch, str(i)))
             images = dict(Counter(map(str, ordered)))
             served = count_served(found, arch) if arch else None
             origin = origins.get(name, "upstream")
             libraries.append(Library(name, origin, len(found), images, served))
     name, version = ("".join(wheel.header_values("METADATA", k)[:1]) for k in ("Name", "Version"))
-    return Inspection(name, version, arch, described, libraries)
+    return Inspection(name, version, arch, manifest, libraries)
 
 
 def count_served(containers: list[Container], arch: Arch) -> dict[str, int]:
+    """Count the containers that run on `arch` natively, through PTX, or not at all."""
     counts = {"native": 0, "ptx": 0, "none": 0}
     for container in containers:
         images = container.serving(arch)

@@ -1,65 +1,97 @@
-"""Moves a lane to another release. Nothing of it changes until every series has been merged."""
+"""Moves a lane to another release by rebasing each of its series in a git work tree.
 
+The lane's files change only after every series has been merged. If a conflict needs the user, the
+upgrade is saved as pending, and `enginekiln export` finishes it.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base import document
 from enginekiln.base.errors import InputError
-from enginekiln.base.reporting import say
+from enginekiln.base.reporting import say, warn
 from enginekiln.base.transaction import Writes, write_all
 from enginekiln.lanes.lane import Lane, later_locks, later_path
 from enginekiln.lanes.pinning import pin_lane
 from enginekiln.lanes.releases import open_release
-from enginekiln.lanes.specs import Spec
+from enginekiln.lanes.specs import Spec, resolve
+from enginekiln.patches.series import read_series_if_any
 from enginekiln.patches.series_writer import rewrite
-from enginekiln.pipeline.checking import Verdict, patched_requirements
+from enginekiln.pipeline.checking import Surveyed, Verdict, patched_requirements, survey
 from enginekiln.pipeline.locking import SpecFor, for_target, moved
-from enginekiln.workspace.editing import Part, exported, open_part, require_exportable
-from enginekiln.workspace.parts import part_of, patched_parts
+from enginekiln.workspace.editing import open_work_tree, patch_files, require_exportable
+from enginekiln.workspace.lane_series import WORK_TREES, LaneSeries, locked_lane, patched_series
 
 
-class Pending(NamedTuple):
-    """An upgrade that has begun."""
+class PendingUpgrade(NamedTuple):
+    """An upgrade whose locks are resolved and whose rebases have begun."""
 
+    lane: Lane  # The lane as it will be.
+    roots: dict[str, str]  # For each series that moves, the commit that holds the new release.
+    other_locks: list[Lane]  # The new locks for the lane's other CPUs.
+
+
+class Upgraded(NamedTuple):
+    """What an upgrade did to each patch, and which extensions the new release can compile."""
+
+    summary: str
     lane: Lane
-    roots: dict[str, str]  # The new release's commit, for each part that moves.
-    later: tuple[Lane, ...] = ()  # The locks for the lane's other CPUs.
+    verdicts: Sequence[Verdict] = ()
+    extensions: Sequence[Surveyed] = ()
+
+    def fields(self) -> dict[str, object]:
+        return {
+            "release": str(self.lane.release),
+            "patches": [verdict.fields() for verdict in self.verdicts],
+            "extensions": [extension._asdict() for extension in self.extensions],
+        }
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, [*self.verdicts, self.summary, *self.extensions]))
+
+
+def upgrade(name: str, version: str, binaries: str | None, indexes: Sequence[str]) -> Upgraded:
+    """Move the lane `name` to `version`, which is a version number or any other base."""
+    with locked_lane(name) as lane:
+        is_number = re.fullmatch(r"v?\d[\w.+!]*", version)
+        base = f"{lane.release.wheel.name}=={version}" if is_number else version
+        spec_for = partial(resolve, base, binaries=binaries, indexes=indexes or lane.indexes)
+        if pending := _begin(lane, spec_for):
+            return finish(lane, pending)
+    return Upgraded(f"{lane.name} is at {lane.release} already.", lane)
 
 
 def _pending_file(lane: Lane) -> Path:
-    return lane.root / "worktrees" / f"{lane.name}.upgrade.json"
+    return lane.root / WORK_TREES / f"{lane.name}.upgrade.json"
 
 
-def _moving(lane: Lane, target: Lane) -> list[tuple[Part, Part]]:
-    parts = patched_parts(lane)
-    pairs = [(part, part_of(target, part.name.partition("/")[2])) for part in parts]
+def _moving_series(lane: Lane, new_lane: Lane) -> list[tuple[LaneSeries, LaneSeries]]:
+    """Pair each patched series whose release changes with the same series of the new lane."""
+    pairs = [(old, LaneSeries.of(new_lane, old.name)) for old in patched_series(lane)]
     return [(old, new) for old, new in pairs if old.release.hashes != new.release.hashes]
 
 
-def pending_upgrade(lane: Lane) -> Pending | None:
-    """None too if the user has given it up, by aborting a rebase or removing a work tree."""
-    path = _pending_file(lane)
-    if not path.exists():
+def pending_upgrade(lane: Lane) -> PendingUpgrade | None:
+    """Read the lane's saved upgrade. Aborting its rebase or removing a work tree cancels it."""
+
+    def build(fields: document.Fields) -> PendingUpgrade:
+        locks = fields.get("later", {}).items()
+        others = [Lane.from_fields(later_path(lane.path, cpu), lock) for cpu, lock in locks]
+        return PendingUpgrade(Lane.from_fields(lane.path, fields["lane"]), fields["roots"], others)
+
+    if not (path := _pending_file(lane)).exists():
         return None
-
-    def build(fields: document.Fields) -> Pending:
-        later = (
-            Lane.from_fields(later_path(lane.path, cpu), lock)
-            for cpu, lock in fields.get("later", {}).items()
-        )
-        return Pending(Lane.from_fields(lane.path, fields["lane"]), fields["roots"], tuple(later))
-
-    pending = document.parse(path.read_bytes(), str(path), build)
-    trees = {name: part_of(lane, name.partition("/")[2]).tree for name in pending.roots}
-    if trees and all(
-        tree.exists and tree.root == pending.roots[name] for name, tree in trees.items()
-    ):
-        return pending
-    return None
+    pending = document.read(path, build)
+    roots = {LaneSeries.of(lane, name).tree: root for name, root in pending.roots.items()}
+    is_live = roots and all(tree.exists and tree.root == root for tree, root in roots.items())
+    return pending if is_live else None
 
 
-def begin(lane: Lane, spec_for: SpecFor) -> Pending | None:
-    """None if the lane is there already."""
+def _begin(lane: Lane, spec_for: SpecFor) -> PendingUpgrade | None:
+    """Lock the new release and rebase each series. Return None if the lane is there already."""
     spec = for_target(spec_for(lane.target), lane.target)
     if (release := spec.release).wheel.name != lane.release.wheel.name:
         raise InputError(f"{lane.name} has {lane.release}. Make another lane for {release}.")
@@ -67,72 +99,80 @@ def begin(lane: Lane, spec_for: SpecFor) -> Pending | None:
         return pending
     if release.hashes == lane.release.hashes:
         return None
-    for part in patched_parts(lane):
-        if part.has_unsaved_work:
+    for series in patched_series(lane):
+        if series.tree.has_unexported_work:
             raise InputError(
-                f"{part.tree.folder} holds work that is not exported. Run `enginekiln export "
-                f"{part.name}`, or move that folder away."
+                f"{series.tree.folder} holds work that is not exported. Run `enginekiln export "
+                f"{series.name}`, or move that folder away."
             )
     say(f"Locking the runtime of {release}")
-    needs = patched_requirements(Spec(lane.release, lane.target), part_of(lane).series)
-    target = _pruning_as(lane, pin_lane(lane.path, spec, lane, needs))
-    later = [_pruning_as(old, moved(old, spec_for, needs, target)) for old in lane.locks()[1:]]
-    moving, roots = _moving(lane, target), {}
+    needs = patched_requirements(Spec(lane.release, lane.target), LaneSeries.of(lane).patches)
+    new_lane = _keep_pruned(lane, pin_lane(lane.path, spec, lane, needs))
+    others = [_keep_pruned(old, moved(old, spec_for, needs, new_lane)) for old in lane.locks()[1:]]
+    moving, roots = _moving_series(lane, new_lane), {}
     for old, new in moving:
-        say(f"Merging {old.patches} into {new.release}")
-        open_part(old)
+        say(f"Merging {old.folder} into {new.release}")
+        open_work_tree(old)
         with open_release(new.release) as source:
-            roots[old.name] = old.tree.record(source, [])[0]
+            roots[old.name] = old.tree.write_commits(source, [])
     for old, _ in moving:
-        old.tree.start_moving()
-        old.tree.rebase(old.tree.root, roots[old.name])
-    return Pending(target, roots, tuple(later))
+        old.tree.begin_change()
+        old.tree.rebase_onto(roots[old.name])
+    return PendingUpgrade(new_lane, roots, others)
 
 
-def _pruning_as(old: Lane, new: Lane) -> Lane:
+def _keep_pruned(old: Lane, new: Lane) -> Lane:
+    """Keep pruning the packages that the old lock pruned, if the new lock still has them."""
     still_there = {pin.name for pin in new.runtime}.intersection(old.pruned)
     return new._replace(pruned=tuple(sorted({*new.pruned, *still_there})))
 
 
-def finish(lane: Lane, pending: Pending, force: bool = False) -> list[Verdict]:
-    """Only an upgrade that needs the user is kept. One that is interrupted starts again."""
+def finish(lane: Lane, pending: PendingUpgrade, force: bool = False) -> Upgraded:
+    """Write the new locks and series. If the user must act first, save the upgrade and raise."""
+    new_lane = pending.lane
     try:
-        writes, verdicts = _merged(lane, pending, force)
+        writes, verdicts = _export_rebased(lane, pending, force)
     except InputError:
-        later = {lock.cpu: lock.fields() for lock in pending.later}
-        fields = {"lane": pending.lane.fields(), "roots": pending.roots, "later": later}
+        others = {lock.cpu: lock.fields() for lock in pending.other_locks}
+        fields = {"lane": new_lane.fields(), "roots": pending.roots, "later": others}
         writes = {_pending_file(lane): document.render(fields)}
         for name in pending.roots:
-            tree = part_of(lane, name.partition("/")[2]).tree
-            if sync := tree.sync:
-                writes[tree.sync_file] = sync._replace(moving="").render()
+            writes |= LaneSeries.of(lane, name).tree.state_with(moving="")
         write_all(writes)
         raise
-    # A lock that the user has removed since stays away.
-    locks = [lock for lock in (pending.lane, *pending.later) if lock.path.exists()]
+    # Do not bring back a lock that the user has removed in the meantime.
+    locks = [lock for lock in (new_lane, *pending.other_locks) if lock.path.exists()]
     write_all({**{lock.path: lock.render() for lock in locks}, **writes, _pending_file(lane): None})
-    return verdicts
+    spec, extensions = Spec(new_lane.release, new_lane.target), []
+    try:
+        extensions = survey(spec, read_series_if_any(new_lane.patches))
+    except InputError as error:
+        warn(f"a build that compiles will stop: {error}")
+    return Upgraded(f"{lane.name} is now at {new_lane.release}.", new_lane, verdicts, extensions)
 
 
-def _merged(lane: Lane, pending: Pending, force: bool) -> tuple[Writes, list[Verdict]]:
-    moving = _moving(lane, pending.lane)
-    locked = {lock.path for lock in pending.later}
+def _export_rebased(
+    lane: Lane, pending: PendingUpgrade, force: bool
+) -> tuple[Writes, list[Verdict]]:
+    """Work out the patch files that the rebased work trees give, and what became of each patch."""
+    moving = _moving_series(lane, pending.lane)
+    locked = {lock.path for lock in pending.other_locks}
     added = [path for path in later_locks(lane.path).values() if path not in locked]
-    added += [old.patches for old, _ in moving if old.name not in pending.roots]
+    added += [old.folder for old, _ in moving if old.name not in pending.roots]
     if added:
+        trees = lane.root / WORK_TREES
         raise InputError(
-            f"{added[0]} is newer than this upgrade. Move {_pending_file(lane).parent} "
-            "away, and start again."
+            f"{added[0]} is newer than this upgrade. Move {trees} away, and start again."
         )
     writes: Writes = {}
     verdicts = []
     for old, new in moving:
         require_exportable(old, force)
-        files = exported(old, new.release)
-        changes = rewrite(old.patches, files)
-        prefix = old.name.partition("/")[2] + "/" if "/" in old.name else ""
-        for name in dict.fromkeys([*(patch.name for patch in old.series), *files]):
-            changed = "merged" if old.patches / name in changes else "applies"
-            verdicts.append(Verdict(prefix + name, changed if name in files else "upstreamed"))
-        writes |= changes | new.tree.in_sync_with(new.digest_of(files))
+        files = patch_files(old, new.release)
+        changes = rewrite(old.folder, files)
+        prefix = f"{old.name}/".partition("/")[2]  # `flashinfer-python/`, for a companion.
+        for name in dict.fromkeys([*(patch.name for patch in old.patches), *files]):
+            status = "merged" if old.folder / name in changes else "applies"
+            verdicts.append(Verdict(prefix + name, status if name in files else "upstreamed"))
+        writes |= changes | new.tree.synced_state(new.digest_of(files))
     return writes, verdicts

@@ -1,4 +1,4 @@
-"""A release as a git work tree, with one commit for each patch."""
+"""Runs git on a work tree that has one commit for a release, and then one for each patch."""
 
 import re
 import shutil
@@ -21,10 +21,11 @@ from enginekiln.patches.patching import Files, PatchedTree
 from enginekiln.patches.series import Patch
 
 BRANCH = "series"
+# The line of a commit message that names the commit's patch file.
 _TRAILER = re.compile(r"^Patch: *(\S[^\n/]*?) *$\n?", re.M)
 # A fixed author and time, so that the same series gives the same commits.
-_STAMP = "enginekiln <> 1000000000 +0000"
-_LITTER = ("__pycache__", "*.pyc", "*.orig", "*.rej", "*.swp", "*~", ".*_cache", ".idea", ".vscode")
+_COMMITTER = "enginekiln <> 1000000000 +0000"
+_IGNORED_FILES = "__pycache__\n*.pyc\n*.orig\n*.rej\n*.swp\n*~\n.*_cache\n.idea\n.vscode\n"
 
 
 class Commit(NamedTuple):
@@ -34,13 +35,13 @@ class Commit(NamedTuple):
     patch_name: str | None
 
 
-class Sync(NamedTuple):
-    """When the series and the work tree last agreed."""
+class SyncState(NamedTuple):
+    """The last state in which a series and its work tree agreed. It is stored in `.git`."""
 
-    series: str  # A digest of the release and the folder.
+    series: str  # The digest of the release and the patch files.
     root: str
     head: str
-    # While a command has git change the files: the branch to go back to if it does not finish.
+    # Set while a command changes the work tree: the branch to restore if it is interrupted.
     moving: str = ""
 
     def render(self) -> bytes:
@@ -48,20 +49,17 @@ class Sync(NamedTuple):
 
 
 def message_of(diff: Diff) -> str:
-    """A mail gives its subject and body, as with `git am`."""
+    """Return a patch's commit message. For a mail, that is its subject and body, as in `git am`."""
     if not re.match(r"(From[ :]|Subject: )", diff.header):
         return diff.header.strip()
     body = re.split(r"^---$", diff.header.partition("\n\n")[2], flags=re.M)[0]
     return f"{diff.subject}\n\n{body}".strip()
 
 
-def _commit(ref: str, message: str, files: Iterator[bytes]) -> Iterator[bytes]:
+def _commit_command(ref: str, message: str, engine: Engine, files: Files) -> Iterator[bytes]:
+    """Yield the input for `git fast-import` that makes one commit."""
     text = encode(message)
-    yield f"commit {ref}\ncommitter {_STAMP}\ndata {len(text)}\n".encode() + text + b"\n"
-    yield from files
-
-
-def _changes(engine: Engine, files: Files) -> Iterator[bytes]:
+    yield f"commit {ref}\ncommitter {_COMMITTER}\ndata {len(text)}\n".encode() + text + b"\n"
     for path, file in files.items():
         name = encode('"{}"'.format(engine.repository_path(path).replace('"', '\\"')))
         if file is None:
@@ -71,15 +69,10 @@ def _changes(engine: Engine, files: Files) -> Iterator[bytes]:
             yield b"M %s inline %s\ndata %d\n%s\n" % (mode, name, len(file.data), file.data)
 
 
-def _release_files(source: SourceTree) -> Iterator[bytes]:
-    for path in source.paths:
-        wanted = not is_library(path) and ".dist-info/" not in path
-        if wanted and (file := source.get(path)) and b"\0" not in file.data[:8000]:
-            yield from _changes(source.engine, {path: file})
-
-
-def _names(listing: bytes) -> list[str]:
-    return list(dict.fromkeys(decode(listing).split("\0")[:-1]))
+def _text_files(source: SourceTree) -> Files:
+    """Read the files of a release that a patch can edit."""
+    paths = (p for p in source.paths if not is_library(p) and ".dist-info/" not in p)
+    return {p: file for p in paths if (file := source.get(p)) and b"\0" not in file.data[:8000]}
 
 
 class WorkTree(NamedTuple):
@@ -99,49 +92,59 @@ class WorkTree(NamedTuple):
         return git.text(self.folder, "rev-list", "--max-parents=0", "HEAD")
 
     @property
-    def sync_file(self) -> Path:
+    def _state_file(self) -> Path:
         return self.folder / ".git/enginekiln.json"
 
     @property
-    def sync(self) -> Sync | None:
-        def build(fields: document.Fields) -> Sync:
-            return Sync(fields["series"], fields["root"], fields["head"], fields.get("moving", ""))
+    def state(self) -> SyncState | None:
+        def build(saved: document.Fields) -> SyncState:
+            return SyncState(saved["series"], saved["root"], saved["head"], saved.get("moving", ""))
 
-        path = self.sync_file
-        return document.parse(path.read_bytes(), str(path), build) if path.exists() else None
+        return document.read(self._state_file, build) if self._state_file.exists() else None
 
-    def in_sync_with(self, digest: str) -> Writes:
-        return {self.sync_file: Sync(digest, self.root, self.head).render()}
+    def synced_state(self, digest: str) -> Writes:
+        """Return the write which records that HEAD matches the series with this digest."""
+        return {self._state_file: SyncState(digest, self.root, self.head).render()}
+
+    def state_with(self, moving: str) -> Writes:
+        """Return the write that sets or clears the stored state's `moving`, if there is a state."""
+        state = self.state
+        return {self._state_file: state._replace(moving=moving).render()} if state else {}
+
+    @property
+    def has_unexported_work(self) -> bool:
+        state = self.state
+        return bool(state and (self.is_rebasing or self.head != state.head or self.uncommitted()))
 
     @contextmanager
     def creating(self) -> Iterator["WorkTree"]:
-        """Yield an empty repository, which takes this one's place if the block succeeds."""
+        """Yield an empty repository, which is moved to this folder if the block succeeds."""
         if self.folder.exists() and any(self.folder.iterdir()):
             raise InputError(f"{self.folder} holds other files. Move them away.")
         atomic.write_bytes(self.folder.parent / ".gitignore", b"*\n")
         with atomic.replacing(self.folder.resolve()) as scratch:
             scratch.mkdir()
             git.create(scratch)
-            (scratch / ".git/info/exclude").write_text("".join(f"{name}\n" for name in _LITTER))
+            (scratch / ".git/info/exclude").write_text(_IGNORED_FILES)
             yield WorkTree(scratch)
 
-    def start_moving(self) -> None:
-        """Until its state is written anew, `move_back` undoes what happens to a saved work tree."""
-        if sync := self.sync:
-            branch = git.text(self.folder, "branch", "--show-current") or "HEAD"
-            write_all({self.sync_file: sync._replace(moving=branch).render()})
+    def begin_change(self) -> None:
+        """Record the current branch, so that `roll_back` can undo a change that does not finish."""
+        if self.state:
+            write_all(self.state_with(git.text(self.folder, "branch", "--show-current") or "HEAD"))
 
-    def move_back(self, keep: bool) -> None:
-        """With `keep`, what it holds goes on a branch, as someone may have worked in it since."""
-        if not ((sync := self.sync) and sync.moving):
+    def roll_back(self, back_up: bool) -> None:
+        """Undo an unfinished change. With `back_up`, first save the current files on a branch."""
+        if not ((state := self.state) and state.moving):
             return
-        private = self.folder / ".git"
-        for lock in [*private.glob("*.lock"), *private.glob("refs/**/*.lock")]:
+        git_folder = self.folder / ".git"
+        for lock in [*git_folder.glob("*.lock"), *git_folder.glob("refs/**/*.lock")]:
             lock.unlink()
-        # The files of a half-done checkout go only if git knows them.
+        # A checkout removes the files of a half-done checkout only if they are in the index.
         git.output(self.folder, "add", "--update")
-        git.output(self.folder, "update-index", "--add", "-z", "--stdin", stdin=self._untracked())
-        if keep and (self.head != sync.head or self.uncommitted()):
+        untracked = encode("".join(f"{name}\0" for name in self._untracked()))
+        git.output(self.folder, "update-index", "--add", "-z", "--stdin", stdin=untracked)
+        if back_up and (self.head != state.head or self.uncommitted()):
             files = git.text(self.folder, "write-tree")
             commit = git.text(self.folder, "commit-tree", "-p", "HEAD", "-m", "Interrupted", files)
             git.output(self.folder, "branch", "--force", f"interrupted-{commit[:8]}", commit)
@@ -149,84 +152,88 @@ class WorkTree(NamedTuple):
                 f"a command was interrupted in {self.folder}, which is put back as it was before. "
                 f"If you have worked there since, that is on the branch interrupted-{commit[:8]}."
             )
-        if (private / "rebase-merge").exists():
-            shutil.rmtree(private / "rebase-merge")
-        place = ["--detach"] if sync.moving == "HEAD" else ["-B", sync.moving]
-        git.output(self.folder, "checkout", "--quiet", "--force", *place, sync.head)
-        write_all({self.sync_file: sync._replace(moving="").render()})
+        if (git_folder / "rebase-merge").exists():
+            shutil.rmtree(git_folder / "rebase-merge")
+        branch = ["--detach"] if state.moving == "HEAD" else ["-B", state.moving]
+        git.output(self.folder, "checkout", "--quiet", "--force", *branch, state.head)
+        write_all(self.state_with(moving=""))
 
-    def record(self, source: SourceTree, patches: list[Patch]) -> tuple[str, str]:
-        """Write the commits, and leave the files alone. Gives the first commit and the last."""
+    def write_commits(self, source: SourceTree, patches: list[Patch]) -> str:
+        """Commit a release and then each patch, with no checkout. Return the last commit."""
         ref, tree = "refs/enginekiln/recorded", PatchedTree(source)
         tag = str(source).replace(" ", "-")
-        for name in (ref, f"refs/tags/{tag}"):  # Only a killed command can have left these.
+        for name in (ref, f"refs/tags/{tag}"):  # Only a killed command can have left these locks.
             (self.folder / f".git/{name}.lock").unlink(missing_ok=True)
-        stream = [f"reset {ref}\n".encode(), *_commit(ref, str(source), _release_files(source))]
+        stream = [f"reset {ref}\n".encode()]
+        stream += _commit_command(ref, str(source), source.engine, _text_files(source))
         for patch in patches:
-            files = tree.result_of(patch)
-            tree.changes.update(files)
+            tree.changes.update(files := tree.result_of(patch))
             message = f"{message_of(patch.diff)}\n\nPatch: {patch.name}\n".lstrip()
-            stream += _commit(ref, message, _changes(source.engine, files))
+            stream += _commit_command(ref, message, source.engine, files)
         options = ("-c", "core.compression=1", "fast-import", "--quiet", "--force")
         git.output(self.folder, *options, stdin=b"".join(stream))
-        commits = git.text(self.folder, "rev-list", ref).split()
-        git.output(self.folder, "tag", "--force", tag, commits[-1])
-        return commits[-1], commits[0]
+        git.output(self.folder, "tag", "--force", tag, f"{ref}~{len(patches)}")
+        return git.text(self.folder, "rev-parse", ref)
 
     def check_out(self, commit: str) -> None:
         git.output(self.folder, "checkout", "--quiet", "-B", BRANCH, commit)
 
-    def rebase(self, old_root: str, new_root: str) -> None:
-        """A conflict leaves the rebase in progress."""
-        options = ("--merge", "--empty=drop", "--onto", new_root, old_root)
+    def rebase_onto(self, new_root: str) -> None:
+        """Rebase the patches onto another release. A conflict leaves the rebase in progress."""
+        options = ("--merge", "--empty=drop", "--onto", new_root, self.root)
         result = git.run(self.folder, "-c", "merge.conflictStyle=diff3", "rebase", *options)
-        if result.returncode and not (result.returncode == 1 and self.conflict()[1]):
+        if result.returncode and not (result.returncode == 1 and self.unresolved_files()):
             raise InputError(f"git cannot rebase {self.folder}: {decode(result.stderr).strip()}")
+
+    def _has_any(self, *names: str) -> bool:
+        return any((self.folder / ".git" / name).exists() for name in names)
+
+    def _file_list(self, *arguments: str) -> list[str]:
+        """Run a git command that lists files, and return each entry once."""
+        listing = decode(git.output(self.folder, *arguments, "-z"))
+        return list(dict.fromkeys(listing.split("\0")[:-1]))
 
     @property
     def is_rebasing(self) -> bool:
-        return any(
-            (self.folder / ".git" / name).exists() for name in ("rebase-merge", "rebase-apply")
-        )
+        return self._has_any("rebase-merge", "rebase-apply")
 
     @property
     def has_stopped_at_a_commit(self) -> bool:
-        """Git notes this last. Going on with a rebase that was killed can skip a commit."""
-        names = ("rebase-merge/stopped-sha", "rebase-apply/original-commit")
-        return any((self.folder / ".git" / name).exists() for name in names)
+        """Whether a rebase stopped properly. Continuing one that was killed can skip a commit."""
+        return self._has_any("rebase-merge/stopped-sha", "rebase-apply/original-commit")
 
-    def conflict(self) -> tuple[str, list[str]]:
-        """The patch at which a rebase has stopped, and its files that are not resolved."""
+    def conflicting_patch(self) -> str:
+        """Name the patch at which a rebase has stopped."""
         message = decode(git.run(self.folder, "log", "-1", "--format=%B", "REBASE_HEAD").stdout)
-        files = _names(
-            git.output(self.folder, "diff-files", "--name-only", "--diff-filter=U", "-z")
-        )
-        return next(iter(_TRAILER.findall(message)), "a patch"), files
+        return next(iter(_TRAILER.findall(message)), "a patch")
+
+    def unresolved_files(self) -> list[str]:
+        return self._file_list("diff-files", "--name-only", "--diff-filter=U")
 
     def uncommitted(self) -> list[str]:
-        # `git diff` would lock the index, and leave it locked if killed.
-        options = ("--porcelain", "-z", "--no-renames", "--untracked-files=no")
-        changed = _names(git.output(self.folder, "--no-optional-locks", "status", *options))
-        return [entry[3:] for entry in changed] + _names(self._untracked())
+        # `git diff` would lock the index, and leave it locked if it were killed.
+        options = ("--porcelain", "--no-renames", "--untracked-files=no")
+        changed = self._file_list("--no-optional-locks", "status", *options)
+        return [entry[3:] for entry in changed] + self._untracked()
 
-    def _untracked(self) -> bytes:
-        """Upstream's .gitignore hides folders that its wheel ships, so it is not read."""
-        options = ("--others", "--exclude-from=.git/info/exclude", "-z")
-        return git.output(self.folder, "ls-files", *options)
+    def _untracked(self) -> list[str]:
+        # Upstream's .gitignore hides folders that its wheel ships, so only our own list counts.
+        return self._file_list("ls-files", "--others", "--exclude-from=.git/info/exclude")
 
     def commits(self) -> list[Commit]:
+        """List the commits after the release's, oldest first."""
         log = git.text(self.folder, "log", "--reverse", "-z", "--format=%H %P%n%B")
         commits = []
         for entry in log.strip("\0").split("\0")[1:]:
             line, _, message = entry.partition("\n")
-            own, *parents = line.split()
+            commit, *parents = line.split()
             if len(parents) != 1:
                 raise InputError(
                     f"{self.folder} has a merge commit, which a series cannot. Use git rebase."
                 )
             name = next(iter(_TRAILER.findall(message)), None)
-            commits.append(Commit(own, parents[0], _TRAILER.sub("", message).strip(), name))
+            commits.append(Commit(commit, parents[0], _TRAILER.sub("", message).strip(), name))
         return commits
 
-    def edits(self, commit: Commit) -> bytes:
+    def diff_of(self, commit: Commit) -> bytes:
         return diff_trees(self.folder, commit.parent, commit.id)

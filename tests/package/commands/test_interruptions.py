@@ -22,7 +22,7 @@ from enginekiln.base.errors import InputError
 from enginekiln.lanes import pinning
 from enginekiln.lanes.lane import LANES, find_lane
 from enginekiln.patches.series import read_series_if_any
-from enginekiln.workspace.parts import patched_parts
+from enginekiln.workspace.lane_series import patched_series
 
 NEXT = "import os\n" + toy.ENGINE.replace("step_4", "fourth").replace("return 7", "return -7")
 SERIES = "near.patch\n# off.patch\ntaken.patch\n"
@@ -252,8 +252,9 @@ def test_a_killed_command_leaves_the_old_state_or_the_new_and_finishes_later(wor
         if conflicts:
             assert "near.patch is in conflict" in workspace.log.read_text(), step
         elif Path("worktrees").exists():
-            for part in patched_parts(find_lane("toy")):
-                assert (part.tree.sync.series, part.has_unsaved_work) == (part.digest, False), step
+            for series in patched_series(find_lane("toy")):
+                assert series.tree.state.series == series.digest, step
+                assert not series.tree.has_unexported_work, step
     print(f"killed at {step - 1} steps")
     assert step > 2
 

@@ -2,7 +2,6 @@
 
 import os
 import resource
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,10 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
-from enginekiln.base.folders import lock_path
-from enginekiln.fetch.toolchains import installed
+from enginekiln.fetch.bubblewrap import NoSandboxError, find_bubblewrap, first_working
 
-PROGRAM_VARIABLE = "ENGINEKILN_BWRAP"
 _ISOLATION = ("--unshare-all", "--unshare-user", "--die-with-parent", "--new-session")
 _SYSTEM = [
     Path(top, name)
@@ -35,15 +32,6 @@ class Limits(NamedTuple):
 class Outcome(NamedTuple):
     code: int | None  # None if it ran out of time.
     output: str
-
-
-def bubblewrap() -> str:
-    """The system's first: some distributions allow namespaces to that one alone."""
-    if program := os.environ.get(PROGRAM_VARIABLE) or shutil.which("bwrap"):
-        return os.path.abspath(program)
-    if not lock_path("bubblewrap").exists():
-        raise InputError("the sandbox needs bwrap. Install your distribution's bubblewrap package.")
-    return str(installed("bubblewrap") / "bin/bwrap")
 
 
 def python_home() -> Path:
@@ -96,25 +84,19 @@ def _loops(folder: Path) -> list[str]:
 
 
 def confinement(hides_loops: bool = False, is_optional: bool = True) -> Confinement:
-    program, options = bubblewrap(), [*_ISOLATION, "--cap-drop", "ALL", *_system()]
+    program, options = find_bubblewrap(), [*_ISOLATION, "--cap-drop", "ALL", *_system()]
     for name in ("lib", "share") if hides_loops else ():
         options += [word for loop in _loops(Path("/usr", name)) for word in ("--tmpfs", loop)]
-    complaint = ""
-    # Containers often forbid a new /proc, and few scripts miss it.
-    for extra in (["--proc", "/proc"], []):
-        try:
-            trial = [program, *_linking(system_links()), *options, *extra, "/bin/sh", "-c", ":"]
-            result = subprocess.run(trial, capture_output=True, text=True, check=False)
-        except OSError as error:
-            complaint = str(error)
-        else:
-            if not result.returncode:
-                return Confinement(program, options + extra)
-            complaint = result.stderr.strip()
-    raise InputError(
-        f"this machine cannot confine a script: {complaint}\nInstall bubblewrap, or allow user "
-        "namespaces." + " If you trust the script, add --no-sandbox." * is_optional
-    )
+    start = [program, *_linking(system_links()), *options]
+    try:
+        # Containers often forbid a new /proc, and few scripts miss it.
+        proc = first_working(start, (["--proc", "/proc"], []), "/bin/sh", "-c", ":")
+    except NoSandboxError as error:
+        raise InputError(
+            f"this machine cannot confine a script: {error}\nInstall bubblewrap, or allow user "
+            "namespaces." + " If you trust the script, add --no-sandbox." * is_optional
+        ) from None
+    return Confinement(program, options + proc)
 
 
 def run(command: list[str], folder: Path, variables: Mapping[str, str], limits: Limits) -> Outcome:

@@ -1,1 +1,1 @@
-"""Writes a user's own repository."""
+"""Creates a user's own repository, for `enginekiln init`."""

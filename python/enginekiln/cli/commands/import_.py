@@ -1,29 +1,16 @@
-"""The commands that bring patches in, and keep them fitting."""
+"""`enginekiln import`: turn a Dockerfile, diff, script or overlay folder into patches."""
 
 import posixpath
 import re
+from argparse import ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
 
 from enginekiln.base import transaction
-from enginekiln.base.errors import InputError, UsageError
-from enginekiln.base.reporting import say, warn
+from enginekiln.base.errors import UsageError
 from enginekiln.base.size import parse_size
-from enginekiln.cli.options import (
-    Arguments,
-    Commands,
-    add_bases,
-    add_command,
-    add_lane,
-    add_patches,
-    add_spec,
-    add_without,
-    all_chosen_series,
-    chosen_indexes,
-    chosen_spec,
-    report,
-    spec_for,
-)
+from enginekiln.cli.options import add_patches, add_spec, chosen_spec, spec_for
+from enginekiln.cli.output import report, set_runner
 from enginekiln.importer.dockerfiles.recipe import is_dockerfile
 from enginekiln.importer.dockerfiles.steps.state import Settings
 from enginekiln.importer.dockerfiles.workflow import Destination, import_dockerfile
@@ -31,18 +18,12 @@ from enginekiln.importer.repeats import import_once
 from enginekiln.importer.scripts import running, sandbox
 from enginekiln.importer.sources import opened
 from enginekiln.importer.workflow import import_patch
-from enginekiln.lanes.lane import LANES, Lane, workspace_root
+from enginekiln.lanes.lane import LANES, workspace_root
 from enginekiln.lanes.releases import open_release
-from enginekiln.lanes.specs import Spec, resolve
+from enginekiln.lanes.specs import Spec
 from enginekiln.lanes.target import DEFAULT_PYTHON
-from enginekiln.patches.series import read_series_if_any
-from enginekiln.pipeline.checking import Verdict, check_series, survey
-from enginekiln.workspace import upgrading
-from enginekiln.workspace.editing import export_part, open_part
-from enginekiln.workspace.parts import changing, part_of
 
 _FOR_DOCKERFILES = ("build_arg", "target", "context", "site", "skip")
-_LANE_HELP = "a lane, or a companion's series in it, such as vllm/flashinfer"
 
 
 def _assignments(option: str, texts: list[str]) -> dict[str, str]:
@@ -51,7 +32,7 @@ def _assignments(option: str, texts: list[str]) -> dict[str, str]:
     return dict(text.split("=", 1) for text in texts)
 
 
-def _import(arguments: Arguments) -> None:
+def _import(arguments: Namespace) -> None:
     variables = _assignments("--env", arguments.env)
     if arguments.timeout < 1:
         raise UsageError("--timeout takes a number of seconds above 0")
@@ -89,7 +70,7 @@ def _import(arguments: Arguments) -> None:
 
 
 def _import_dockerfile(
-    arguments: Arguments,
+    arguments: Namespace,
     options: running.Options,
     folder: Path,
     lanes_own: list[Path],
@@ -131,70 +112,7 @@ def _import_dockerfile(
     report(arguments, fields, *(done.entries or done.patches), *last)
 
 
-def _check(arguments: Arguments) -> int:
-    spec = chosen_spec(arguments, any_lock=True)
-    if not (folder := arguments.patches or spec.patches):
-        raise UsageError("give --patches the series to check, such as patches/vllm")
-    verdicts = [v for series in all_chosen_series(spec, arguments) for v in check_series(*series)]
-    fields = {"release": str(spec.release), "patches": [v.fields() for v in verdicts]}
-    report(arguments, fields, "\n".join(map(str, verdicts)) or f"{folder} has no patches.")
-    return int(any(verdict.status != "applies" for verdict in verdicts))
-
-
-def _edit(arguments: Arguments) -> None:
-    name, _, companion = arguments.lane.partition("/")
-    with changing(name) as lane:
-        part = part_of(lane, companion)
-        open_part(part)
-    say(f"Commit one patch at a time there, then run `enginekiln export {part.name}`.")
-    report(arguments, {"path": part.tree.folder}, part.tree.folder)
-
-
-def _export(arguments: Arguments) -> None:
-    name, _, companion = arguments.lane.partition("/")
-    with changing(name) as lane:
-        if pending := upgrading.pending_upgrade(lane):
-            _report(arguments, pending.lane, upgrading.finish(lane, pending, arguments.force))
-            return
-        writes = export_part(part_of(lane, companion), arguments.force)
-    lines = (f"{'removed' if data is None else 'wrote'} {path}" for path, data in writes.items())
-    written = [path for path, data in writes.items() if data is not None]
-    fields = {"written": written, "removed": [path for path in writes if path not in written]}
-    report(arguments, fields, "\n".join(lines) or "The series is as the work tree has it.")
-
-
-def _upgrade(arguments: Arguments) -> None:
-    with changing(arguments.lane) as lane:
-        is_version = re.fullmatch(r"v?\d[\w.+!]*", arguments.version)
-        spec = (
-            f"{lane.release.wheel.name}=={arguments.version}" if is_version else arguments.version
-        )
-        indexes = chosen_indexes(arguments) or lane.indexes
-        resolver = partial(resolve, spec, binaries=arguments.binaries, indexes=indexes)
-        if pending := upgrading.begin(lane, resolver):
-            _report(arguments, pending.lane, upgrading.finish(lane, pending))
-        else:
-            fields = {"release": str(lane.release), "patches": [], "extensions": []}
-            report(arguments, fields, f"{lane.name} is at {lane.release} already.")
-
-
-def _report(arguments: Arguments, lane: Lane, verdicts: list[Verdict]) -> None:
-    try:
-        extensions = survey(Spec(lane.release, lane.target), read_series_if_any(lane.patches))
-    except InputError as error:
-        extensions = []
-        warn(f"a build that compiles will stop: {error}")
-    fields = {
-        "release": str(lane.release),
-        "patches": [verdict.fields() for verdict in verdicts],
-        "extensions": [extension._asdict() for extension in extensions],
-    }
-    report(arguments, fields, *verdicts, f"{lane.name} is now at {lane.release}.", *extensions)
-
-
-def register(commands: Commands) -> None:
-    text = "turn a Dockerfile, a diff, a script or an overlay folder into a series' next patches"
-    command = add_command(commands, "import", _import, text)
+def configure(command: ArgumentParser) -> None:
     command.epilog = (
         "A script's arguments follow `--`. In them and in --env, {package} stands for "
         "the engine's folder, and {site} for site-packages."
@@ -242,20 +160,4 @@ def register(commands: Commands) -> None:
     text = "for a Dockerfile: leave out the RUN, COPY or ADD that starts there"
     command.add_argument("--skip", action="append", default=[], type=int, metavar="LINE", help=text)
 
-    command = add_command(commands, "check", _check, "report how each patch fits a release")
-    add_spec(command)
-    add_patches(command)
-    add_without(command)
-
-    command = add_command(commands, "edit", _edit, "open a series as a git work tree")
-    add_lane(command, _LANE_HELP)
-
-    command = add_command(commands, "export", _export, "write a work tree back as the series")
-    add_lane(command, _LANE_HELP)
-    command.add_argument("--force", action="store_true", help="even if the series has changed")
-
-    text = "move a lane, its lock and its patches to another release"
-    command = add_command(commands, "upgrade", _upgrade, text)
-    add_lane(command, "a lane of this workspace")
-    command.add_argument("version", help="such as 0.31.0, or any other base")
-    add_bases(command)
+    set_runner(command, _import)

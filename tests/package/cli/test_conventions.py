@@ -1,9 +1,10 @@
-"""What any command-line tool is expected to do."""
+"""Tests the command line's conventions: help, version, JSON, verbosity and completion."""
 
 import argparse
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 import termios
@@ -27,6 +28,52 @@ def commands(parser):
 
 def test_the_version(project):
     assert project.run("--version").stdout == f"enginekiln {__version__}\n"
+
+
+def loaded_modules(project, *words):
+    """Run the program as a user does, and list the modules of ours that it has imported."""
+    script = (
+        "import atexit, runpy, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr));"
+        "runpy.run_module('enginekiln', run_name='__main__')"
+    )
+    command = [sys.executable, "-c", script, *words]
+    result = subprocess.run(
+        command, cwd=project.root, env=project.environment, capture_output=True, check=True
+    )
+    names = result.stderr.decode().splitlines()[-1].split()
+    return {name.removeprefix("enginekiln.") for name in names if name.startswith("enginekiln.")}
+
+
+@pytest.mark.parametrize("option", ["--version", "--help"])
+def test_the_version_and_the_help_load_no_commands_code(project, option):
+    loaded = {name for name in loaded_modules(project, option) if not name.startswith("base")}
+    assert loaded == {"cli", "cli.commands", "cli.output"}
+
+
+def test_a_command_loads_no_other_commands_code(project):
+    loaded = loaded_modules(project, "build", "vllm==9.0", "--arch=sm120", "-o", "out")
+    assert {name for name in loaded if name.startswith("cli.commands.")} == {"cli.commands.build"}
+    assert not loaded & {"workspace", "importer", "doctor", "executor"}
+
+
+def test_the_help_lists_every_command_under_a_task(project):
+    text = project.run("--help").stdout
+    assert re.search(r"^Build:\n  build .*\n  bundle .*\n  image ", text, re.M)
+    listed = set(re.findall(r"^  (\w+)  ", text, re.M))
+    assert listed == {command.prog.split()[1] for command in commands(make_parser())}
+
+
+def test_quiet_and_verbose_work_before_and_after_the_command(project):
+    quiet = project.run("-q", "build", "vllm==9.0", "--arch=sm120", "-o", "out")
+    assert (quiet.stderr, quiet.stdout.strip()[-4:]) == ("", ".whl")
+    toy.publish(project.index, "9.1")
+    toy.publish(project.index, "9.2")
+    normal = project.run("build", "vllm==9.1", "--arch=sm120", "-o", "out").stderr
+    assert "Preparing" in normal
+    assert "Getting" not in normal
+    assert "Getting" in project.run("build", "vllm==9.2", "--arch=sm120", "-o", "out", "-v").stderr
+    for command in commands(make_parser()):
+        assert {"[-q]", "[-v]"} <= set(command.format_usage().split())
 
 
 def test_every_command_takes_json_but_for_the_shells_code():

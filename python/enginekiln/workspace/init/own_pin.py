@@ -1,6 +1,7 @@
-"""Where this enginekiln came from, so that a new repository can pin the same one."""
+"""Chooses the commit of enginekiln that a new repository pins for Bazel and CI."""
 
 import json
+import re
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -8,8 +9,9 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from enginekiln.base import git
-from enginekiln.base.errors import InputError
+from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.folders import toolchains_folder
+from enginekiln.fetch.urls import redact
 
 
 def _commit_of(folder: Path) -> str | None:
@@ -19,8 +21,17 @@ def _commit_of(folder: Path) -> str | None:
     return None
 
 
-def own_source() -> str | None:
-    """As `git+URL@COMMIT`. None after an install from a package, which does not say."""
+def choose_own_pin(given: str | None) -> str | None:
+    """Return `git+URL@COMMIT`: the given one without its login, or else this install's own."""
+    if not given:
+        return _installed_from()
+    if not re.fullmatch(r"git\+[a-z]+://[^\s;#]+@[0-9a-f]{40}", given):
+        raise UsageError("write --enginekiln as git+URL@COMMIT, with the whole commit")
+    return redact(given) if re.match(r"git\+https?:", given) else given
+
+
+def _installed_from() -> str | None:
+    """Find the commit that this enginekiln was installed from. A wheel does not record one."""
     # Bazel's runfiles link to the checkout.
     if checkout := _commit_of((toolchains_folder() / "bazel.json").resolve().parents[2]):
         return checkout

@@ -1,0 +1,29 @@
+"""`enginekiln build`: build a patched wheel."""
+
+from argparse import ArgumentParser, Namespace
+
+from enginekiln.base.reporting import note
+from enginekiln.cli import options, output
+from enginekiln.gpu.arch import parse_archs
+from enginekiln.patches.series import companion_folders
+from enginekiln.pipeline.build import build_wheel
+from enginekiln.pipeline.selection import Series, without
+
+
+def configure(parser: ArgumentParser) -> None:
+    options.add_build_options(parser)
+    output.set_runner(parser, run)
+
+
+def run(arguments: Namespace) -> None:
+    archs, spec = parse_archs(arguments.arch), options.chosen_build_spec(arguments)
+    patches = options.chosen_patches(spec, arguments.patches)
+    folder = arguments.patches or spec.patches
+    for name, inner in (companion_folders(folder) if folder else {}).items():
+        if spec.lane:
+            spec.lane.companion(name)  # Refuses a folder for a package that the lane lacks.
+        else:
+            note(f"{inner} is for another package, so only a bundle has those patches")
+    (series,) = without([Series(spec, patches)], arguments.without)
+    wheel = build_wheel(spec, series.patches, archs, arguments.out)
+    output.report(arguments, {"path": wheel}, wheel)

@@ -1,0 +1,19 @@
+"""`enginekiln extensions`: list the native extensions of a release that can be compiled."""
+
+from argparse import ArgumentParser, Namespace
+
+from enginekiln.cli import options, output
+from enginekiln.pipeline.checking import survey
+
+
+def configure(parser: ArgumentParser) -> None:
+    options.add_spec(parser)
+    options.add_patches(parser)
+    output.set_runner(parser, run)
+
+
+def run(arguments: Namespace) -> None:
+    spec = options.chosen_spec(arguments, any_lock=True)
+    found = survey(spec, options.chosen_patches(spec, arguments.patches))
+    lines = list(map(str, found)) or [f"No extension of {spec.release} can be compiled."]
+    output.report(arguments, {"extensions": [extension._asdict() for extension in found]}, *lines)
