@@ -18,9 +18,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
-from yue2_kernels import heads, reference, w4a8
-from yue2_kernels.caches import HEAD_DIM, HEADS, PagedCache
-from yue2_kernels.nar_weights import ByteLinear
+from yue2_kernels import reference
+from yue2_kernels.formats import w4a4, w4a8
+from yue2_kernels.formats.byte_rows import FP8, ByteRows
+from yue2_kernels.formats.kv_cache import HEAD_DIM, HEADS, PagedCache
 
 _WINDOWS, _WINDOW = 8, 512
 Product = Callable[[Tensor], Tensor]
@@ -36,7 +37,7 @@ def divergence(expected: Tensor, found: Tensor) -> tuple[float, float]:
 
 def _w4a4(weight: Tensor) -> Product:
     config = {"runtime_mode": "dequant_bf16", "activation_kernel_backend": "cpu"}
-    return heads.quantize_w4(weight, config, "layer")
+    return w4a4.quantize(weight, config, "layer")
 
 
 def _w4a8(weight: Tensor) -> Product:
@@ -56,7 +57,7 @@ def _w8a8(weight: Tensor) -> Product:
 
 
 def _fp8(weight: Tensor) -> Product:
-    layer = ByteLinear(weight, "nar_fp8")
+    layer = ByteRows([weight], FP8)
 
     def product(x: Tensor) -> Tensor:
         scales = x.abs().amax(-1, keepdim=True) / 448
@@ -101,7 +102,7 @@ _ROWS: dict[str, tuple[Any, ...]] = {
     "w4a8: W4A8, INT8 head": (_w4a8, _w8a8),
     "w4a8_small: and INT8 embedding and cache": (_w4a8, _w8a8, "int8_embed", "int8_kv"),
     "the format of nar_fp8": (_fp8, None),
-    "the format of nar_int8": (lambda weight: ByteLinear(weight, "nar_int8"), None),
+    "the format of nar_int8": (lambda weight: ByteRows([weight]), None),
 }
 
 

@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import yue2_kernels
-from yue2_kernels.heads import quantize_w4
-from yue2_kernels.linear import Linear
+from yue2_kernels.formats import w4a4
+from yue2_kernels.formats.groups import LinearGroup
 
 T = TypeVar("T")
 LAYER = {"qkv": (4096, 2048), "o": (2048, 2048), "gate_up": (12288, 2048), "down": (2048, 6144)}
@@ -40,9 +40,9 @@ def per_call(call: Callable[[T], object], weights: Sequence[T]) -> float:
 
 
 def time_ours(x: Tensor, layers: list[Any]) -> float:
-    first = Linear(layers[0])
+    first = LinearGroup(layers[0])
     quantizer = (x, None, *first.rotation, 0.0, first.act_eps, 2048**-0.5)
-    weights = [Linear(layer).weight for layer in layers]
+    weights = [LinearGroup(layer).weight for layer in layers]
     return per_call(lambda w: yue2_kernels.fused_kernel().fused_gemv(*quantizer, *w), weights)
 
 
@@ -50,7 +50,7 @@ def _time_shape(features: int, width: int, is_head: bool) -> dict[int, dict[str,
     ours = yue2_kernels.fused_kernel()
     weight = torch.randn(features, width, device="cuda", dtype=torch.bfloat16)
     layers = copies(
-        quantize_w4(weight, {"runtime_mode": "native_packed_matmul"}, "w"), weight.numel() // 2
+        w4a4.quantize(weight, {"runtime_mode": "native_packed_matmul"}, "w"), weight.numel() // 2
     )
     # Both GEMMs want a multiple of eight rows, and a careful user pads them.
     padded = F.pad(weight, (0, 0, 0, -features % 8))

@@ -20,9 +20,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from yue2.protocol import Sampling
 
 import yue2_kernels
-from yue2_kernels import heads, vocabulary
-from yue2_kernels.generation import Job, SamplingDecoder
-from yue2_kernels.profiles import groups
+from yue2_kernels import vocabulary
+from yue2_kernels.decode.generation import Job, SamplingDecoder
+from yue2_kernels.formats import w4a4
+from yue2_kernels.formats.groups import HalfLayer
 from yue2_kernels.vocabulary import PHASES, Phase
 
 Case = tuple[Phase, int, int]
@@ -85,8 +86,8 @@ def _grouped_orbitquant(model: Any) -> list[list[Any]]:
     config = {"runtime_mode": "native_packed_matmul"}
     return [
         [
-            heads.quantize_w4(torch.cat([x.weight for x in group.layers]).cuda(), config, "w")
-            for group in groups(layer)
+            w4a4.quantize(group.tensor("weight"), config, "w")
+            for group in HalfLayer.ar(layer).groups()
         ]
         for layer in model.model.layers
     ]
@@ -94,7 +95,7 @@ def _grouped_orbitquant(model: Any) -> list[list[Any]]:
 
 def _time_peers() -> dict[str, list[float]]:
     model = yue2_model.random_model("cuda")
-    dense: list[list[Any]] = [list(groups(layer)) for layer in model.model.layers]
+    dense: list[list[Any]] = [list(HalfLayer.ar(layer).groups()) for layer in model.model.layers]
     columns = {"BF16": [_time_peer(model, dense, case) for case in CASES]}
     packed = _grouped_orbitquant(model)
     for group in itertools.chain(*dense):

@@ -1,7 +1,7 @@
 // One warp's attention over pages of the cache, for the two query heads of a KV head.
 //
 // A page lies in the order in which the tensor cores take it: `_KEY_ORDER` and `_VALUE_ORDER` in
-// caches.py. The two heads fill the eight columns four times over. Scores and sums are FP32;
+// kv_cache.py. The two heads fill the eight columns four times over. Scores and sums are FP32;
 // q and the softmax's weights are rounded to BF16, or to FP16 beside an INT8 page.
 #pragma once
 

@@ -1,16 +1,12 @@
-"""CUDA decode kernels for the 4-bit YuE2 music model, and the runtime that uses them."""
+"""CUDA kernels for the YuE2 music model, and the runtime that uses them.
+
+Most programs need only `accelerate`. docs/reference/yue2.md describes every name.
+"""
 
 from yue2_kernels import reference
-from yue2_kernels.decoder import GraphDecoder
-from yue2_kernels.generation import generate_tokens
-from yue2_kernels.heads import (
-    head_forward,
-    install_int8_heads,
-    install_w4_heads,
-    use_w8a8_head_kernel,
-)
-from yue2_kernels.int8_rows import install_int8_embed
-from yue2_kernels.loading import (
+from yue2_kernels.decode.decoder import GraphDecoder
+from yue2_kernels.decode.generation import generate_tokens
+from yue2_kernels.kernels.loading import (
     acoustic_kernel,
     decode_kernel,
     fused_kernel,
@@ -18,10 +14,15 @@ from yue2_kernels.loading import (
     kernel_dir,
     rms_kernel,
 )
-from yue2_kernels.modes import MODES, AppliedFlags, apply_mode
-from yue2_kernels.nar import install_nar_compile
-from yue2_kernels.pipeline import accelerate, quantize_model
-from yue2_kernels.profiles import (
+from yue2_kernels.layerwise.heads import (
+    head_forward,
+    install_int8_embed,
+    install_int8_heads,
+    install_w4_heads,
+    use_w8a8_head_kernel,
+)
+from yue2_kernels.layerwise.nar_compile import install_nar_compile
+from yue2_kernels.layerwise.profiles import (
     PROFILES,
     install,
     mlp_forward,
@@ -29,7 +30,7 @@ from yue2_kernels.profiles import (
     project_qkv,
     project_qkv_cache,
 )
-from yue2_kernels.projections import (
+from yue2_kernels.layerwise.projections import (
     down_project,
     install_epi_add,
     install_fused_gemv,
@@ -43,8 +44,11 @@ from yue2_kernels.projections import (
     rms_project_add,
     rms_project_fused,
 )
-from yue2_kernels.saving import save_quantized
-from yue2_kernels.songs import generate_songs
+from yue2_kernels.pipeline.acceleration import accelerate
+from yue2_kernels.pipeline.conversion import quantize_model
+from yue2_kernels.pipeline.modes import MODES, AppliedFlags, apply_mode
+from yue2_kernels.pipeline.saved_models import save_quantized
+from yue2_kernels.pipeline.songs import generate_songs
 from yue2_kernels.vocabulary import ABC_END, CODEC_OFFSET, CODEC_SIZE, EOD, MUSIC_END
 
 __all__ = [

@@ -1,4 +1,7 @@
-"""Each kernel entry in plain PyTorch, with the same arguments. These run on any device."""
+"""The kernels of the `fast`, `rms` and `fused` folders in plain PyTorch, for any device.
+
+Each function takes the arguments of the kernel of its name, whose docstring describes it.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -47,7 +50,7 @@ def qkv_decode(
 
 
 def hadamard(x: Tensor) -> Tensor:
-    """The unnormalized Sylvester transform of each block of 2048."""
+    """Apply the unnormalized Sylvester Hadamard transform to each block of 2048."""
     out = x
     for stride in (2**level for level in range(11)):
         a, b = out.reshape(-1, 2, stride).unbind(1)
@@ -63,7 +66,7 @@ def rotate(
     inv_sqrt_block: float = INV_SQRT_BLOCK,
     virtual_threads: int = 0,
 ) -> Pair:
-    """The values that the quantizer rounds, and the rows' norms."""
+    """Return the values that the quantizer rounds, and the rows' norms."""
     permuted = x.reshape(-1, x.shape[-1]).float()[:, perm.long()] * signs
     if virtual_threads and x.shape[-1] == BLOCK:
         first, *rest = permuted.square().split(virtual_threads, -1)
@@ -78,10 +81,12 @@ def rotate(
 
 
 def pack(indices: Tensor) -> Tensor:
+    """Put two 4-bit indices into each byte, the first in the low half."""
     return (indices[..., 0::2] | indices[..., 1::2] << 4).to(torch.uint8)
 
 
 def unpack(packed: Tensor) -> Tensor:
+    """Undo `pack`."""
     return torch.stack([packed & 15, packed >> 4], -1).flatten(-2).int()
 
 
@@ -222,6 +227,6 @@ def _rms_factor(x: Tensor, eps: float) -> Tensor:
 
 
 def _exact_sums(activations: Tensor, weights: Tensor) -> Tensor:
-    """Integer dot products, which float64 holds exactly, rounded once to FP32."""
+    """Compute integer dot products in float64, which holds them exactly, and round them to FP32."""
     parts = [activations.double() @ rows.double().t() for rows in weights.split(8192)]
     return torch.cat(parts, -1).float()

@@ -20,7 +20,7 @@ from unittest import mock
 import tomllib
 from support import toy
 from support.executor import Executor
-from support.interface import json_keys, python_names
+from support.interface import json_keys
 from support.runfiles import install
 
 from enginekiln.cli import main
@@ -149,7 +149,6 @@ def record(checkout, out):
         "reports": reported,
         "extension": list(json.loads(subprocess.check_output(command))["extensions"][0]),
         "running_executor": running,
-        "yue2_kernels": python_names(checkout / "python/yue2_kernels"),
     }
     (out / "interface.json").write_text(json.dumps(interface, indent=1) + "\n")
 

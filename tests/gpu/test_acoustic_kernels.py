@@ -6,7 +6,7 @@ from support.yue2 import RMS_EPS, awkward_rows, randn, relative_error
 from yue2.modeling_vae import snake_beta
 
 from yue2_kernels import acoustic_kernel
-from yue2_kernels.vae_decoder import FusedDecoder
+from yue2_kernels.acoustic.vae_decoder import FusedDecoder
 
 
 @pytest.mark.parametrize("kind", ["plain", "norm", "swiglu"])

@@ -18,7 +18,8 @@ from support.yue2 import (
 from yue2.modeling_yue2 import StaticKVCache
 
 import yue2_kernels as yk
-from yue2_kernels import heads, reference
+from yue2_kernels import reference
+from yue2_kernels.formats import w4a4
 
 
 @functools.cache
@@ -31,7 +32,7 @@ def _model(quantized):
                 setattr(
                     parent,
                     name,
-                    heads.quantize_w4(child.weight, {"runtime_mode": "dequant_bf16"}, name),
+                    w4a4.quantize(child.weight, {"runtime_mode": "dequant_bf16"}, name),
                 )
     return model
 
@@ -74,7 +75,9 @@ def test_project_qkv_cache_stores_what_project_qkv_returns():
 @pytest.mark.parametrize("wq", [False, True])
 def test_every_route_gives_the_same_bits(route, wq):
     narrow, wide = (copy.deepcopy(orbitquant_layer(2048, width)) for width in (2048, 6144))
-    model, norm = torch.nn.ModuleList([narrow, wide]), _model(False).model.norm
+    model, norm = torch.nn.Module(), _model(False).model.norm
+    model.model = torch.nn.Module()
+    model.model.layers = torch.nn.ModuleList([torch.nn.ModuleDict({"o": narrow, "down": wide})])
     yk.install_fused_gemv(model, route, 256)
     yk.install_wq(model, wq, wq, wq)
     x, h, gu = randn(1, 1, 2048), randn(1, 1, 2048), randn(1, 1, 12288)
@@ -97,7 +100,7 @@ def test_every_route_gives_the_same_bits(route, wq):
         assert torch.equal(
             yk.oproj_project(x, narrow, h)[0], reference.gemv_w4a4(*plain, *weight, h.flatten())
         )
-        yk.install_triton_quant(model, ["o_proj"], True)
+        yk.install_triton_quant(model, ["o"], True)
         # Triton's quantizer may round a few indices the other way.
         assert (
             relative_error(yk.oproj_project(x, narrow)[0], reference.gemv_w4a4(*plain, *weight))

@@ -14,7 +14,7 @@ from support.yue2 import pipeline, relative_error
 from yue2_model import song
 
 import yue2_kernels as yk
-from yue2_kernels import memory, public, synthesis
+from yue2_kernels.pipeline import memory, synthesis, upstream
 
 SONG = song(20, 300)
 FOUR = [
@@ -61,7 +61,7 @@ def test_the_handed_cache_is_what_a_prefill_gives(mode, ends, monkeypatch):
         model.model.embed_tokens.weight[:, 0] = 30
         model.lm_head.weight[yk.MUSIC_END, 0] = 100
     yk.accelerate(pipe, mode)
-    seen, flow = [], synthesis.Flow
+    seen, flow = [], synthesis.VelocityField
 
     def spy(model, chunk, conditioning, *flags):
         held = torch.empty(2, 2, len(chunk.ar_tokens), 8, 128, device="cuda").bfloat16()
@@ -70,7 +70,7 @@ def test_the_handed_cache_is_what_a_prefill_gives(mode, ends, monkeypatch):
         seen.append(held)
         return flow(model, chunk, conditioning, *flags)
 
-    monkeypatch.setattr(synthesis, "Flow", spy)
+    monkeypatch.setattr(synthesis, "VelocityField", spy)
     plan = pipe.plan("pop", "words", cot="off")
     semantic = pipe.generate_semantic(plan, sampling={"min_tokens": 19, "max_tokens": 40})
     assert len(semantic.tokens) == (19 if ends else 40)
@@ -201,7 +201,7 @@ def sing_at_the_limit(mode, device):
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    config = public.model_config(pipe)
+    config = upstream.model_config(pipe)
     needed = memory.needed(config, yk.MODES[mode], 256, memory.Demand(2, 502, 3000, 3000))
     total = torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction(1.001 * needed / total)

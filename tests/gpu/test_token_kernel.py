@@ -12,9 +12,9 @@ from support.yue2 import RMS_EPS, randn, relative_error
 from yue2.modeling_yue2 import StaticKVCache
 
 import yue2_kernels as yk
-from yue2_kernels.caches import PagedCache
-from yue2_kernels.passes import layer_gammas
-from yue2_kernels.tiles import TiledLinear
+from yue2_kernels.decode.token_pass import norm_weights
+from yue2_kernels.formats.kv_cache import PagedCache
+from yue2_kernels.formats.tiles import TiledLinear
 
 LAYERS, CAPACITY = 3, 9216
 # Around the edges of a page, a slot, a round of the splits, and a round of a block's warps.
@@ -58,7 +58,7 @@ class Case:
             "positions": self.positions,
             "angles": torch.stack(model.model.rotary_emb(torch.arange(CAPACITY, device="cuda"))),
             "tiles": model.w4a8.tiles,
-            "gammas": torch.stack([layer_gammas(layer) for layer in model.model.layers]),
+            "gammas": norm_weights(model),
             "cache": self.cache.pages,
             "eps": RMS_EPS,
             "scratch": yk.decode_kernel().token_scratch("cuda"),

@@ -10,9 +10,9 @@ from orbitquant.config import OrbitQuantConfig
 from orbitquant.layers import OrbitQuantLinear
 from support.yue2 import randn, relative_error
 
-from yue2_kernels import w4a8
-from yue2_kernels.caches import PagedCache
-from yue2_kernels.nar_weights import ByteLinear
+from yue2_kernels.formats import w4a8
+from yue2_kernels.formats.byte_rows import FP8, ByteRows
+from yue2_kernels.formats.kv_cache import PagedCache
 
 CPU = torch.device("cpu")
 
@@ -96,7 +96,7 @@ def test_an_outlier_does_not_drown_the_rest_of_an_int8_key():
     assert relative_error(found[..., 6:], keys[..., 6:]) < 0.04
 
 
-@pytest.mark.parametrize(("kind", "error"), [("nar_int8", 0.01), ("nar_fp8", 0.03)])
+@pytest.mark.parametrize(("kind", "error"), [(torch.int8, 0.01), (FP8, 0.03)])
 def test_a_byte_a_weight_survives_a_change_of_dtype(kind, error):
     weight, x = randn(64, 256, device="cpu"), torch.randn(9, 256)
-    assert relative_error(ByteLinear(weight, kind).half()(x), x @ weight.float().T) < error
+    assert relative_error(ByteRows([weight], kind).half()(x), x @ weight.float().T) < error

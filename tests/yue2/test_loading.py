@@ -6,7 +6,8 @@ from support.entries import ENTRIES, arguments, as_tuple, entry
 from torch._subclasses import FakeTensorMode
 
 import yue2_kernels
-from yue2_kernels import loading, reference
+from yue2_kernels import reference
+from yue2_kernels.kernels import loading
 
 
 @pytest.mark.parametrize("name", ENTRIES)

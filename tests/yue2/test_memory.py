@@ -7,7 +7,7 @@ import torch
 from support import yue2  # noqa: F401 - installs the wheel
 from yue2.modeling_yue2 import YuE2Config
 
-from yue2_kernels import memory
+from yue2_kernels.pipeline import memory
 
 GIB = 2**30
 THREE_MINUTES = memory.Demand(rows=1, prefix=1900, tokens=4500, frames=4500)

@@ -12,7 +12,8 @@ from orbitquant.int8_head import Int8RowLinear, quantize_int8_rows
 from support.yue2 import pipeline, randn, relative_error
 
 import yue2_kernels as yk
-from yue2_kernels import heads
+from yue2_kernels.layerwise import heads
+from yue2_kernels.layerwise.state import state_of
 
 TOKENS = torch.tensor([[5, 151900, 7]])
 SEMANTIC, ABC = [*range(151852, 184621)], [*range(151643), 151848]
@@ -153,7 +154,7 @@ def test_the_users_tile_size_stays(model, before):
     if not before:
         yk.apply_mode(pipe, model, "fast")
     pipe.vae_core_frames = 100
-    assert "you gave" in yk.apply_mode(pipe, model, "exact").inactive["vae_core=256"]
+    assert "you chose" in yk.apply_mode(pipe, model, "exact").inactive["vae_core=256"]
     assert pipe.vae_core_frames == 100
     yk.apply_mode(pipe, model, "off")
     assert pipe.vae_core_frames == 100
@@ -173,9 +174,9 @@ def test_settings_belong_to_one_model_and_a_mode_resets_the_route(model):
     other = copy.deepcopy(stock())
     yk.install_fused_gemv(model, 2)
     yk.apply_mode(None, other, "fast")
-    assert (yk.state.state_of(model.lm_head).route, heads.converted(model.lm_head)) == (2, None)
+    assert (state_of(model.lm_head).route, heads.head_format(model.lm_head)) == (2, None)
     yk.apply_mode(None, model, "off")
-    assert yk.state.state_of(model.lm_head).route == 0
+    assert state_of(model.lm_head).route == 0
 
 
 def test_accelerate_refuses_before_it_loads_anything():
@@ -186,3 +187,12 @@ def test_accelerate_refuses_before_it_loads_anything():
     with pytest.raises(ValueError, match="backend='torch'"):
         yk.accelerate(pipe)
     assert pipe._model is None
+
+
+def test_the_installers_say_what_they_set(model):
+    assert yk.install_wq(model, oproj=1) == {"rms": False, "oproj": True, "down": False}
+    assert yk.install_triton_quant(model) == 2
+    assert yk.install_triton_quant(model, ["self_attn.o_proj", "mlp.down_proj"]) == 2
+    assert yk.install_triton_quant(model, enabled=False) == 2
+    with pytest.raises(ValueError, match=r"paths such as 'self_attn\.o_proj'"):
+        yk.install_triton_quant(model, ["o_proj"])

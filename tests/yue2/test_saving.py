@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from support.yue2 import pipeline, relative_error
 
 import yue2_kernels as yk
-from yue2_kernels import modes, saving
+from yue2_kernels.pipeline.conversion import convert
+from yue2_kernels.pipeline.saved_models import load_quantized
 
 # No head is converted, so the vocabulary can be small.
 SIZES = {"device": "cpu", "layers": 1, "vocab_size": 64, "max_latent_frames": 8}
@@ -22,7 +23,7 @@ TOKENS = torch.tensor([[5, 60, 7]])
 def converted():
     pipe = pipeline(**SIZES)
     yk.quantize_model(pipe._load_model(), w4a8=True)
-    modes.convert(pipe._model, FLAGS)
+    convert(pipe._model, FLAGS)
     return pipe
 
 
@@ -36,7 +37,7 @@ def saved(converted, tmp_path_factory):
 
 @torch.no_grad()
 def test_a_loaded_model_is_the_saved_one(converted, saved):
-    model = saving.load_quantized(pipeline(**SIZES), saved, FLAGS)
+    model = load_quantized(pipeline(**SIZES), saved, FLAGS)
     logits = model(TOKENS, use_cache=False).logits
     assert torch.equal(logits, converted._model(TOKENS, use_cache=False).logits)
     stock = pipeline(**SIZES)._load_model()
@@ -75,7 +76,7 @@ FAULTS = {
 def test_another_file_is_refused_with_the_fix(saved, tmp_path, message):
     FAULTS[message](saved, tmp_path / "other")
     with pytest.raises(ValueError, match=f"other {message}.*write it with save_quantized"):
-        saving.load_quantized(pipeline(**SIZES), tmp_path / "other", FLAGS)
+        load_quantized(pipeline(**SIZES), tmp_path / "other", FLAGS)
 
 
 def test_a_failed_save_leaves_the_old_file(converted, tmp_path, monkeypatch):

@@ -24,7 +24,7 @@ if not hasattr(_ops, "snake"):
 def quantize_fp8(
     x: Tensor, gamma: Tensor | None = None, eps: float = 0.0, swiglu: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """E4M3 rows and their scales [rows, 1]: of x, of its RMS norm, or of its halves' SwiGLU."""
+    """Round x, its RMS norm or its halves' SwiGLU to E4M3. Also return the scales, [rows, 1]."""
     values, scales = _ops.quantize_fp8(x, gamma, eps, swiglu)
     return values.view(torch.float8_e4m3fn), scales
 

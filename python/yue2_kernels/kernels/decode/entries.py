@@ -1,4 +1,4 @@
-"""The decoders' attention and sampler, and the persistent kernel of a W4A8 token."""
+"""The kernels of the token stages: attention, the sampler and the token kernel."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ if not hasattr(_ops, "attend"):
 
 
 def attention_scratch(keys: Tensor) -> Tensor:
-    """Working memory for `attend`, which calls on one stream can share."""
+    """Allocate working memory for `attend`, which calls on one stream can share."""
     size = (keys.shape[0], keys.shape[2], _ops.attention_scratch_floats())
     return keys.new_zeros(size, dtype=torch.float32)
 
@@ -36,13 +36,13 @@ def attend(
     eps: float,
     scratch: Tensor,
 ) -> Tensor:
-    """`qkv_decode`, then attention over each row's cache up to its position."""
+    """Do what `qkv_decode` does, then attend over each row's cache up to its position."""
     cache = (positions, keys, values)
     return _ops.attend(qkv, q_gamma, k_gamma, cos, sin, *cache, num_heads, eps, scratch)
 
 
 def token_scratch(device: torch.device | str) -> Tensor:
-    """Working memory for `decode_token`, for calls on one stream with one number of rows."""
+    """Allocate working memory for `decode_token`, for one stream and one number of rows."""
     return torch.zeros(_ops.token_scratch_words(), dtype=torch.int32, device=device)
 
 

@@ -1,4 +1,4 @@
-"""YuE2's BF16 decode kernels, with public YuE2's rounding."""
+"""BF16 norms, RoPE and SwiGLU, which round where public YuE2 rounds."""
 
 from pathlib import Path
 
@@ -20,16 +20,17 @@ if not hasattr(_ops, "rope"):
 
 
 def rmsnorm(x: Tensor, gamma: Tensor, eps: float, h: Tensor | None = None) -> Tensor:
-    """The RMS norm of x, or of x + h, over 128 or 2048 values."""
+    """Compute the RMS norm of x, or of x + h, over 128 or 2048 values."""
     return _ops.rmsnorm(x, gamma, eps, h)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate-half RoPE of x [B, T, heads, 128], by FP32 cos and sin [B, T, 1, 64]."""
+    """Apply rotate-half RoPE to x [B, T, heads, 128], with FP32 cos and sin [B, T, 1, 64]."""
     return _ops.rope(x, cos, sin)
 
 
 def swiglu(gu: Tensor) -> Tensor:
+    """Compute silu(gate) * up, where `gu` holds gate and then up."""
     return _ops.swiglu(gu)
 
 

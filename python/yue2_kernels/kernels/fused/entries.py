@@ -98,7 +98,7 @@ def fused_gemv2(
     virtual_threads: int = 256,
     swiglu: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The same for x + h, which is returned too. With `swiglu`, that of the product is taken."""
+    """Do the same for x + h, and also return that sum. `swiglu` applies SwiGLU to the product."""
     quantizer = (perm, signs, boundaries, rms_eps, act_eps, inv_sqrt_block)
     weight = (packed_w, row_norms, ac, wc, asc, wsc)
     out, x_new = _ops.fused_gemv(x, gamma, *quantizer, *weight, h, virtual_threads, swiglu)
@@ -116,7 +116,7 @@ def gemv_w4a4(
     wsc: float,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """The product of 1 to 8 rows that are already packed. Codes lie in [-127, 127]."""
+    """Multiply 1 to 8 rows that are already quantized. Codes lie in [-127, 127]."""
     return _ops.gemv_w4a4(packed, norms, packed_w, row_norms, ac, wc, asc, wsc, bias)
 
 
@@ -130,6 +130,7 @@ def rmsquant_add(
     rms_eps: float,
     act_eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Do what `wq_rms` does for x + h, and also return that sum."""
     return _ops.rmsquant_add(x, h, gamma, perm, signs, boundaries, rms_eps, act_eps)
 
 
@@ -142,6 +143,7 @@ def wq_rms(
     rms_eps: float,
     act_eps: float,
 ) -> Pair:
+    """Quantize the RMS norm of x. Return the packed 4-bit indices and each row's norm."""
     return _ops.wq_rms(x, gamma, perm, signs, boundaries, rms_eps, act_eps)
 
 
@@ -154,6 +156,7 @@ def wq_plain(
     inv_sqrt_block: float,
     virtual_threads: int = 256,
 ) -> Pair:
+    """Quantize x. Return the packed 4-bit indices and each row's norm."""
     return _ops.wq_plain(x, perm, signs, boundaries, act_eps, inv_sqrt_block, virtual_threads)
 
 
@@ -165,12 +168,15 @@ def wq_swiglu(
     act_eps: float,
     inv_sqrt_block: float,
 ) -> Pair:
+    """Quantize the SwiGLU of `gu`. Return the packed 4-bit indices and each row's norm."""
     return _ops.wq_swiglu(gu, perm, signs, boundaries, act_eps, inv_sqrt_block)
 
 
 def quantize_rows_int8(x: Tensor) -> Pair:
+    """Round each row to INT8. Return the values and each row's scale."""
     return _ops.quantize_rows_int8(x)
 
 
 def gemv_w8a8(q: Tensor, s: Tensor, rows: Tensor, scale: Tensor) -> Tensor:
+    """Multiply 1 to 8 INT8 rows `q`, with scales `s`, by INT8 weight rows with scales `scale`."""
     return _ops.gemv_w8a8(q, s, rows, scale)

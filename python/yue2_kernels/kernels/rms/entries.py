@@ -27,5 +27,5 @@ def rmsquant(
     rms_eps: float,
     act_eps: float,
 ) -> tuple[Tensor, Tensor]:
-    """The packed indices of x * gamma, and its norm times the RMS factor."""
+    """Quantize the RMS norm of x. Return the packed 4-bit indices and each row's norm."""
     return torch.ops.yue2_rms.rmsquant(x, gamma, perm, signs, boundaries, rms_eps, act_eps)

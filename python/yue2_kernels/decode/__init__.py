@@ -1,0 +1,1 @@
+"""The token stages: prefill, one CUDA graph for each token, and sampling."""

@@ -1,0 +1,1 @@
+"""How weights and KV caches are stored, quantized and saved."""

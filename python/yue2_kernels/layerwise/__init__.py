@@ -1,0 +1,1 @@
+"""Kernels for single layers and projections, and the patches that put them into a model."""
