@@ -1,1 +1,5 @@
-"""Errors, files and processes. It uses the standard library alone, as `fetch` needs it."""
+"""Errors, files and processes, for every other package.
+
+It imports only the standard library, because it runs on the host's Python before anything is
+installed.
+"""

@@ -1,4 +1,4 @@
-"""Writes that either finish or leave nothing behind."""
+"""Writes files and folders atomically: a write either finishes or leaves nothing behind."""
 
 import fcntl
 import os
@@ -8,21 +8,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-# The owner of `.x.1234abcd.part` holds a lock on `.x.1234abcd.live`, which ends with its process.
+# While a process writes `.x.1234abcd.part`, it holds a lock on its claim, `.x.1234abcd.live`.
+# The lock ends with the process, so a claim that can be locked is abandoned.
 _CLAIMS = f".*.{'[0-9a-f]' * 8}.live"
 
 
 @contextmanager
 def scratch_beside(target: Path) -> Iterator[Path]:
-    """Yield an unused path on `target`'s file system, and remove what is left there."""
+    """Yield an unused path in `target`'s folder, and afterwards remove whatever is there."""
     target.parent.mkdir(parents=True, exist_ok=True)
     sweep(target.parent)
     while True:
         scratch = target.with_name(f".{target.name}.{os.urandom(4).hex()}.part")
         with scratch.with_suffix(".live").open("xb") as claim:
-            with suppress(OSError):  # Where nothing can be locked, nothing is swept either.
+            with suppress(OSError):  # A file system without locks is never swept either.
                 fcntl.flock(claim, fcntl.LOCK_EX)
-            if not os.path.exists(claim.name):  # A sweep was quicker than the lock.
+            if not os.path.exists(claim.name):  # Another process swept it before we locked it.
                 continue
             try:
                 yield scratch
@@ -32,7 +33,7 @@ def scratch_beside(target: Path) -> Iterator[Path]:
 
 
 def sweep(folder: Path) -> None:
-    """Remove the scratch files of processes that were killed, and of no others."""
+    """Remove the scratch files that killed processes left in a folder."""
     for path in folder.glob(_CLAIMS):
         with suppress(OSError), path.open("r+b") as claim:
             fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -61,7 +62,7 @@ def write_bytes(target: Path, data: bytes) -> None:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Hold back Ctrl-C and its like until the block ends."""
+    """Delay Ctrl-C and other signals that end the process until the block ends."""
     held = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
     before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
     try:

@@ -1,4 +1,4 @@
-"""Opens a stream that may be compressed with gzip or zstd, by its first bytes."""
+"""Reads a stream that may be compressed with gzip or zstd."""
 
 import gzip
 import shutil
@@ -12,18 +12,21 @@ from typing import IO, cast
 
 from enginekiln.base.processes import FindProgram
 
-_STARTS = {"gzip": b"\x1f\x8b", "zstd": b"\x28\xb5\x2f\xfd"}
-DAMAGE = (EOFError, gzip.BadGzipFile, tarfile.TarError, zlib.error)
+_MAGIC_NUMBERS = {"gzip": b"\x1f\x8b", "zstd": b"\x28\xb5\x2f\xfd"}
+# What reading a damaged archive can raise.
+DAMAGE_ERRORS = (EOFError, gzip.BadGzipFile, tarfile.TarError, zlib.error)
 
 
 def compression_of(stream: IO[bytes]) -> str:
+    """Return "gzip", "zstd" or "", by the stream's first bytes."""
     start = stream.read(4)
     stream.seek(0)
-    return next((name for name, magic in _STARTS.items() if start.startswith(magic)), "")
+    return next((name for name, magic in _MAGIC_NUMBERS.items() if start.startswith(magic)), "")
 
 
 @contextmanager
 def decompressed(stream: IO[bytes], find_program: FindProgram) -> Iterator[IO[bytes]]:
+    """Yield the stream's decompressed content."""
     if (compression := compression_of(stream)) == "gzip":
         with gzip.open(stream, "rb") as opened:
             yield cast(IO[bytes], opened)
@@ -36,7 +39,7 @@ def decompressed(stream: IO[bytes], find_program: FindProgram) -> Iterator[IO[by
             feeding.start()
             try:
                 yield zstd.stdout
-                while zstd.stdout.read(1 << 20):
+                while zstd.stdout.read(1 << 20):  # zstd checks the stream only at its end.
                     pass
             finally:
                 zstd.stdout.close()

@@ -1,4 +1,4 @@
-"""Files and folders that are made once, kept in the cache, and verified before each use."""
+"""Caches files and folders that are slow to make, and checks them for damage before each use."""
 
 import hashlib
 import json
@@ -28,29 +28,33 @@ def _content(path: Path) -> str:
 
 
 def size_and_mtime(path: Path) -> str:
-    """Changes with every write. For gigabytes that each edit would otherwise read."""
+    """Return a fingerprint that is cheaper than a hash, for files of several gigabytes."""
     status = path.lstat()
     return f"{status.st_size} {status.st_mtime_ns}"
 
 
 def _fingerprints(path: Path, fingerprint: Fingerprint) -> dict[str, str]:
-    """Without bytecode, which a Python that runs from a folder writes anew."""
+    """Fingerprint each file at or below `path`, except bytecode, which Python rewrites."""
     files = (p for p in (path, *path.rglob("*")) if p.is_symlink() or p.is_file())
     return {str(p.relative_to(path)): fingerprint(p) for p in files if p.suffix != ".pyc"}
 
 
-def _is_whole(path: Path, record: Path, fingerprint: Fingerprint) -> bool:
+def _is_intact(path: Path, record: Path, fingerprint: Fingerprint) -> bool:
     with suppress(OSError, ValueError, AttributeError):
         recorded = json.loads(record.read_bytes()).items()
-        return bool(recorded) and all(fingerprint(path / name) == was for name, was in recorded)
+        return bool(recorded) and all(fingerprint(path / name) == old for name, old in recorded)
     return False
 
 
 def cached(path: Path, make: Callable[[Path], object], fingerprint: Fingerprint = _content) -> Path:
-    """`make` writes the file or folder at the path that it is given."""
+    """Return `path`, after making it if it is missing or damaged.
+
+    `make` must write the file or folder at the scratch path that it is given. A hidden file beside
+    `path` records the fingerprints.
+    """
     record = path.with_name(f".{path.name}.sha256")
     with exclusive(path):
-        if _is_whole(path, record, fingerprint):
+        if _is_intact(path, record, fingerprint):
             return path
         if path.exists() and record.exists():
             warn(f"{path} is damaged, so it is made again")

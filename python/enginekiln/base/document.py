@@ -1,4 +1,7 @@
-"""The versioned JSON documents that users keep: lanes, locks and manifests."""
+"""Reads and writes the JSON files that users keep, such as lanes, locks and manifests.
+
+Each has a field `format`, so that a file from a newer enginekiln is refused.
+"""
 
 import json
 from collections.abc import Callable, Mapping
@@ -15,7 +18,11 @@ Fields = Mapping[str, Any]
 
 
 def parse(data: bytes, source: str, build: Callable[[Fields], T]) -> T:
-    """Check the document's version, then let `build` read its fields."""
+    """Check a document's format, and return what `build` makes of its fields.
+
+    `source` names the document in messages. A KeyError, TypeError or ValueError from `build` is
+    reported as a fault of the document.
+    """
     try:
         fields = json.loads(decode_saved(data, source))
         if fields["format"] != FORMAT:
@@ -36,7 +43,7 @@ def read(path: Path, build: Callable[[Fields], T], shown_as: str = "") -> T:
 
 
 def render(fields: Fields) -> bytes:
-    """Write one list item a line, so that a diff shows one pin or file a line."""
+    """Format a document with one list item a line, so that diffs show one pin or file a line."""
 
     def value_text(value: object) -> str:
         if isinstance(value, list) and value:

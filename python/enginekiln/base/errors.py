@@ -1,4 +1,4 @@
-"""Errors that users see as one message, and the exit codes they map to."""
+"""Defines the errors that users see as a message with no traceback, and their exit codes."""
 
 import sys
 from collections.abc import Callable
@@ -17,7 +17,7 @@ class UsageError(InputError):
 
 
 def exit_code_of(command: Callable[[], int | None]) -> int:
-    """Run a command, printing the failures a user can fix without a traceback."""
+    """Run a command and return its exit code. Print any failure that the user can fix."""
     try:
         return command() or 0
     except InputError as error:

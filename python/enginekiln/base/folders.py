@@ -1,4 +1,4 @@
-"""Where enginekiln keeps things."""
+"""Locates enginekiln's cache, its state, and the lanes and toolchain locks that it ships."""
 
 import hashlib
 import os
@@ -12,13 +12,13 @@ USUAL_CACHE = "~/.cache/enginekiln"
 
 
 def _xdg_folder(variable: str, usual: str) -> Path:
-    """The specification has an empty or relative value ignored."""
+    """Return our folder in an XDG directory. The standard ignores a relative value."""
     chosen = os.environ.get(variable, "")
     return Path(chosen if os.path.isabs(chosen) else Path.home() / usual, "enginekiln")
 
 
 def cache_folder() -> Path:
-    """Everything in it can be made again."""
+    """Return the cache. Everything in it can be downloaded or made again."""
     if named := os.environ.get("ENGINEKILN_CACHE"):
         return Path(named).absolute()
     return _xdg_folder("XDG_CACHE_HOME", ".cache")
@@ -29,8 +29,9 @@ def state_folder() -> Path:
 
 
 def project_folder() -> Path:
-    """The built-in lanes, patches and locks: an installed package's copy, or the checkout."""
+    """Return the folder with the built-in lanes, patches and locks."""
     package = Path(__file__).parent.parent
+    # An installed package has them in `data`, and a checkout at its root.
     return package / "data" if (package / "data").is_dir() else package.parent.parent
 
 
@@ -39,13 +40,14 @@ def toolchains_folder() -> Path:
 
 
 def lock_path(toolchain: str, cpu: str = "") -> Path:
-    """That for a CPU, by default this machine's. It need not exist."""
+    """Return the path of a toolchain's lock for a CPU, by default this one. It may not exist."""
     cpu = cpu or host.cpu()
     folder = "" if cpu == host.DEFAULT_CPU else cpu
     return toolchains_folder() / folder / f"{toolchain}.json"
 
 
 def required_lock(name: str) -> Path:
+    """Return the path of a toolchain's lock for this machine, or say how to make one."""
     if not (lock := lock_path(name)).exists():
         raise InputError(
             f"enginekiln pins no {name} for {host.cpu()} machines. Run this on {host.DEFAULT_CPU}, "
@@ -56,6 +58,6 @@ def required_lock(name: str) -> Path:
 
 
 def tool_folder(lock: Path) -> Path:
-    """Where this exact lock is unpacked."""
+    """Return the folder in the cache where this version of a lock is installed."""
     digest = hashlib.sha256(lock.read_bytes()).hexdigest()
     return cache_folder() / "tools" / f"{lock.stem}-{digest[:16]}"

@@ -4,8 +4,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from enginekiln.base import processes
 from enginekiln.base.errors import InputError
-from enginekiln.base.locking import held_descriptors
 from enginekiln.base.text import decode
 
 # Bazel's actions name the pinned git here.
@@ -13,6 +13,7 @@ PROGRAM_VARIABLE = "ENGINEKILN_GIT"
 
 
 def run(folder: Path, *arguments: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+    """Run git in a folder. The caller checks the exit code."""
     program = os.environ.get(PROGRAM_VARIABLE)
     environment = {key: value for key, value in os.environ.items() if not key.startswith("GIT_")}
     environment |= {
@@ -20,7 +21,7 @@ def run(folder: Path, *arguments: str, stdin: bytes = b"") -> subprocess.Complet
         "GIT_CONFIG_NOSYSTEM": "1",
         "GIT_ATTR_NOSYSTEM": "1",
         "XDG_CONFIG_HOME": os.devnull,  # Holds the user's attributes and ignore files.
-        # In a repository further up, `git apply` would skip every file and report success.
+        # If git found a repository in a parent folder, `git apply` would silently skip all files.
         "GIT_DIR": ".git",
         "LC_ALL": "C",
         "GIT_AUTHOR_NAME": "enginekiln",
@@ -28,24 +29,18 @@ def run(folder: Path, *arguments: str, stdin: bytes = b"") -> subprocess.Complet
         "GIT_COMMITTER_NAME": "enginekiln",
         "GIT_COMMITTER_EMAIL": "",
     }
-    if program:  # Git starts itself for some steps.
+    if program:  # For some steps, git runs the git that is on PATH.
         folders = (os.path.dirname(os.path.abspath(program)), os.environ.get("PATH", os.defpath))
         environment["PATH"] = os.pathsep.join(folders)
     try:
-        return subprocess.run(
-            [os.path.abspath(program) if program else "git", *arguments],
-            cwd=folder,
-            env=environment,
-            input=stdin,
-            capture_output=True,
-            check=False,
-            pass_fds=held_descriptors(),
-        )
+        command = [os.path.abspath(program) if program else "git", *arguments]
+        return processes.run(command, cwd=folder, env=environment, stdin=stdin)
     except FileNotFoundError:
         raise InputError("git applies the patches, and it is not on PATH. Install it.") from None
 
 
 def output(folder: Path, *arguments: str, stdin: bytes = b"") -> bytes:
+    """Run git in a folder and return its standard output, or raise with git's message."""
     result = run(folder, *arguments, stdin=stdin)
     if result.returncode:
         raise InputError(f"git failed in {folder}: {decode(result.stderr).strip()}")
@@ -57,13 +52,10 @@ def text(folder: Path, *arguments: str) -> str:
 
 
 def create(folder: Path) -> None:
-    """A repository that keeps every byte as it is, whatever the user's settings."""
+    """Create a repository that stores every file byte for byte, whatever its attributes say."""
     output(folder, "init", "--quiet", "--template=")
-    for key, value in {
-        "core.autocrlf": "false",
-        "gc.auto": "0",
-        "maintenance.auto": "false",
-    }.items():
+    settings = {"core.autocrlf": "false", "gc.auto": "0", "maintenance.auto": "false"}
+    for key, value in settings.items():
         output(folder, "config", key, value)
     (folder / ".git/info").mkdir(exist_ok=True)
     attributes = "* -text -filter -ident -working-tree-encoding !diff !merge\n*.py diff=python\n"

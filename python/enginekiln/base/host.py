@@ -1,8 +1,8 @@
-"""The machine that this runs on."""
+"""Tells which CPU this machine has."""
 
 import os
 
-# That of every lock, and every Bazel target, which names none.
+# A lock or a Bazel target that names no CPU is for this one.
 DEFAULT_CPU = "x86_64"
 
 

@@ -1,4 +1,4 @@
-"""Keeps processes out of each other's way."""
+"""Locks files and folders, so that two commands do not change them at the same time."""
 
 import fcntl
 import os
@@ -10,7 +10,7 @@ from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import say
 
 # The descriptor of each folder that this process has locked, by its device and inode.
-_held: dict[tuple[int, int], int] = {}
+_locked_folders: dict[tuple[int, int], int] = {}
 
 
 @contextmanager
@@ -31,10 +31,11 @@ def exclusive_folder(*folders: Path) -> Iterator[None]:
     """
     order = list(folders)
     while True:
-        # Waiting for one folder while holding another could deadlock.
+        # Wait only for the first folder, because waiting while holding a lock could deadlock.
+        # If another folder is busy, release them all, and start again with that one.
         with ExitStack() as locks:
             tries = ((f, locks.enter_context(_locked(f, wait=n == 0))) for n, f in enumerate(order))
-            busy = next((folder for folder, is_ours in tries if not is_ours), None)
+            busy = next((folder for folder, is_locked in tries if not is_locked), None)
             if busy is None:
                 yield
                 return
@@ -42,12 +43,16 @@ def exclusive_folder(*folders: Path) -> Iterator[None]:
 
 
 def held_descriptors() -> list[int]:
-    """A child that inherits these keeps the folders locked if it outlives this process."""
-    return list(_held.values())
+    """Return the descriptors of our folder locks, for a child process to inherit.
+
+    The folders then stay locked while the child works, even if this process is killed.
+    """
+    return list(_locked_folders.values())
 
 
 @contextmanager
 def _locked(folder: Path, wait: bool) -> Iterator[bool]:
+    """Try to lock one folder, and yield whether that worked. A process may lock it twice."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name a folder, or move that file away.")
     missing = [path for path in (folder, *folder.parents) if not path.exists()]
@@ -58,20 +63,20 @@ def _locked(folder: Path, wait: bool) -> Iterator[bool]:
             undo.callback(os.close, descriptor)
             status = os.fstat(descriptor)
             key = status.st_dev, status.st_ino
-            # Whoever had it may have removed it.
-            is_ours = key in _held or (
-                _take(descriptor, folder, wait) and os.path.samestat(status, folder.stat())
+            # The process that we waited for may have removed the folder.
+            is_locked = key in _locked_folders or (
+                _acquire(descriptor, folder, wait) and os.path.samestat(status, folder.stat())
             )
         except FileNotFoundError:
-            is_ours = False
-        if is_ours and key not in _held:
-            _held[key] = descriptor
-            undo.callback(_held.pop, key)
+            is_locked = False
+        if is_locked and key not in _locked_folders:
+            _locked_folders[key] = descriptor
+            undo.callback(_locked_folders.pop, key)
             undo.callback(_remove_if_empty, missing)
-        yield is_ours
+        yield is_locked
 
 
-def _take(descriptor: int, folder: Path, wait: bool) -> bool:
+def _acquire(descriptor: int, folder: Path, wait: bool) -> bool:
     with suppress(BlockingIOError):
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return True

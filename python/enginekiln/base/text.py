@@ -1,4 +1,4 @@
-"""Text as editors save it. Bytes that are not UTF-8 survive a round trip."""
+"""Converts between bytes and text. Bytes that are not valid UTF-8 survive a round trip."""
 
 import json
 
@@ -6,6 +6,7 @@ from enginekiln.base.errors import InputError
 
 
 def decode(data: bytes) -> str:
+    """Decode a program's output, or a file whose bytes must be written back unchanged."""
     return data.decode("utf-8", "surrogateescape")
 
 
@@ -14,7 +15,10 @@ def encode(text: str) -> bytes:
 
 
 def decode_saved(data: bytes, source: object) -> str:
-    """Decode a file that a person saved: UTF-8, -16 or -32, with or without a byte order mark."""
+    """Decode a file that a person saved. All such files go through this one function.
+
+    The standard library recognizes UTF-8, UTF-16 and UTF-32, and drops a byte order mark.
+    """
     try:
         return data.decode(json.detect_encoding(data), "surrogateescape")
     except UnicodeDecodeError:
@@ -22,6 +26,6 @@ def decode_saved(data: bytes, source: object) -> str:
 
 
 def lines_of(text: str) -> list[str]:
-    """Split at LF alone, as git does, keeping the line ends."""
+    """Split text at LF only, as git does, and keep the line ends."""
     *whole, last = text.split("\n")
     return [line + "\n" for line in whole] + ([last] if last else [])

@@ -1,8 +1,8 @@
-"""Changes several of a user's files as one, wherever the process is killed.
+"""Changes several of a user's files as one step, even if the process is killed halfway.
 
-Each folder first gets a journal of its own files' new contents. That of the first folder, the
-leader, is written last and removed last: while it exists, the change counts as made, and whoever
-comes next finishes it. A journal can change only the files beside it.
+Each folder first gets a journal with its files' new contents. The first folder is the leader: its
+journal is written last and removed last. While that journal exists, the change counts as committed,
+and the next command finishes it. A journal can change only the files in its own folder.
 """
 
 import hashlib
@@ -18,10 +18,11 @@ from enginekiln.base.locking import exclusive_folder
 from enginekiln.base.reporting import note
 from enginekiln.base.text import decode, encode
 
-# Not hidden, so that it goes along when the folder is copied, as Bazel does.
+# The name is not hidden, so that a copy of the folder, such as Bazel's, has the journal too.
 JOURNAL = "enginekiln.unfinished"
 
 T = TypeVar("T")
+# The new content of each file, or None to remove it.
 Writes = dict[Path, bytes | None]
 
 
@@ -32,14 +33,14 @@ class _Write(NamedTuple):
 
 
 class _Journal(NamedTuple):
-    token: str
-    folders: list[Path]  # The leader's first.
+    token: str  # The same in all journals of one change.
+    folders: list[Path]  # The first is the leader.
     writes: list[_Write]
 
 
 @contextmanager
 def changing(*folders: Path) -> Iterator[bool]:
-    """Lock the folders, and finish any interrupted change to them. Yields whether there was one."""
+    """Lock the folders, finish any interrupted change to them, and yield whether there was one."""
     resumed = False
     while True:
         with exclusive_folder(*folders):
@@ -53,9 +54,12 @@ def changing(*folders: Path) -> Iterator[bool]:
 
 
 def settle(folder: Path) -> bool:
-    """Wait for a change that is under way, or finish one that was interrupted, and then say so."""
+    """Wait for a running change to the folder, or finish an interrupted one.
+
+    Return whether an interrupted change was finished.
+    """
     finished = False
-    while journal := _read(folder):
+    while journal := _read_journal(folder):
         leader = journal.folders[0]
         if not leader.is_dir():
             raise InputError(
@@ -63,35 +67,38 @@ def settle(folder: Path) -> bool:
                 "Run that command again, and then this one."
             )
         with exclusive_folder(folder, *filter(Path.is_dir, journal.folders)):
-            if _read(folder) != journal:
+            if _read_journal(folder) != journal:
                 continue
-            if (decision := _read(leader)) and decision.token == journal.token:
+            if (committed := _read_journal(leader)) and committed.token == journal.token:
                 note(f"finishing an interrupted change to {folder}")
-                _finish(decision)
+                _finish(committed)
                 finished = True
             (folder / JOURNAL).unlink(missing_ok=True)
     return finished
 
 
 def read_whole(folder: Path, read: Callable[[], T]) -> T:
-    """What `read` gives between two changes to the folder. It does not wait for a slow command."""
+    """Call `read` until the folder did not change during the call, and return its result.
+
+    This takes no lock, so a reader does not wait for a slow command.
+    """
     while True:
         settle(folder)
-        before = _listing(folder)
+        before = _inodes(folder)
         if (folder / JOURNAL).exists():
             continue
         try:
             result = read()
         except (InputError, OSError):
-            if _listing(folder) == before:
+            if _inodes(folder) == before:
                 raise
         else:
-            if _listing(folder) == before:
+            if _inodes(folder) == before:
                 return result
 
 
 def write_all(files: Mapping[Path, bytes | None]) -> None:
-    """Write or, for None, remove every file. The folder of the first one leads."""
+    """Write all the files as one change. None removes a file."""
     writes: dict[Path, list[_Write]] = {}
     with changing(*(path.parent for path in files)), atomic.uninterrupted():
         for path, data in files.items():
@@ -100,14 +107,14 @@ def write_all(files: Mapping[Path, bytes | None]) -> None:
                 writes.setdefault(path.parent.resolve(), []).append(write)
         if sum(map(len, writes.values())) <= 1:
             for folder, (write,) in writes.items():
-                _put(folder / write.name, write.text)
+                _write_durably(folder / write.name, write.text)
             return
         token, folders = os.urandom(8).hex(), list(writes)
         try:
             for folder in reversed(folders):
                 paths = [os.path.relpath(other, folder) for other in folders]
                 fields = {"token": token, "folders": paths, "writes": writes[folder]}
-                _put(folder / JOURNAL, decode(document.render(fields)))
+                _write_durably(folder / JOURNAL, decode(document.render(fields)))
         except OSError:
             for folder in folders:
                 (folder / JOURNAL).unlink(missing_ok=True)
@@ -115,29 +122,32 @@ def write_all(files: Mapping[Path, bytes | None]) -> None:
         _finish(_Journal(token, folders, []))
 
 
-def _finish(decision: _Journal) -> None:
-    journals = {folder: _read(folder) for folder in decision.folders}
-    own = {folder: j.writes for folder, j in journals.items() if j and j.token == decision.token}
-    todo = {}
-    for folder, writes in own.items():
-        for name, old_sha256, text in writes:
-            found, new = _contents(folder / name), None if text is None else encode(text)
-            if found == new:
+def _finish(committed: _Journal) -> None:
+    """Apply the journals of a committed change, and remove them."""
+    journals = {folder: _read_journal(folder) for folder in committed.folders}
+    unfinished = {
+        folder: j.writes for folder, j in journals.items() if j and j.token == committed.token
+    }
+    pending = {}
+    for folder, writes in unfinished.items():
+        for write in writes:
+            found = _contents(path := folder / write.name)
+            if found == (None if write.text is None else encode(write.text)):
                 continue
-            if found is not None and _sha256(found) != old_sha256:
+            if found is not None and _sha256(found) != write.old_sha256:
                 raise InputError(
-                    f"{folder / name} was edited after a command that changes it was interrupted. "
+                    f"{path} was edited after a command that changes it was interrupted. "
                     "Move it out of its folder, run the command again, and then redo your edit."
                 )
-            todo[folder / name] = text
-    for path, text in todo.items():
-        _put(path, text)
-    for folder in reversed(own):
+            pending[path] = write.text
+    for path, text in pending.items():
+        _write_durably(path, text)
+    for folder in reversed(unfinished):
         atomic.sweep(folder)
         (folder / JOURNAL).unlink()
 
 
-def _read(folder: Path) -> _Journal | None:
+def _read_journal(folder: Path) -> _Journal | None:
     def build(fields: document.Fields) -> _Journal:
         folders = [(folder / path).resolve() for path in fields["folders"]]
         writes = [_Write(*write) for write in fields["writes"]]
@@ -149,8 +159,8 @@ def _read(folder: Path) -> _Journal | None:
     return None if data is None else document.parse(data, str(folder / JOURNAL), build)
 
 
-def _put(path: Path, text: str | None) -> None:
-    """On the disk when it returns, so that the order of the steps outlasts a power cut."""
+def _write_durably(path: Path, text: str | None) -> None:
+    """Write or remove a file and sync it, so that a power cut cannot reorder our steps."""
     if text is None:
         path.unlink(missing_ok=True)
     else:
@@ -160,7 +170,7 @@ def _put(path: Path, text: str | None) -> None:
             os.fsync(file.fileno())
     folder = os.open(path.parent, os.O_RDONLY)
     try:
-        with suppress(OSError):  # Some file systems cannot.
+        with suppress(OSError):  # Some file systems cannot sync a folder.
             os.fsync(folder)
     finally:
         os.close(folder)
@@ -177,8 +187,8 @@ def _sha256(data: bytes | None) -> str | None:
     return None if data is None else hashlib.sha256(data).hexdigest()
 
 
-def _listing(folder: Path) -> dict[str, int]:
-    """A file that is replaced gets another inode."""
+def _inodes(folder: Path) -> dict[str, int]:
+    """Map each visible file to its inode, which changes when the file is replaced."""
     try:
         with os.scandir(folder) as entries:
             return {entry.name: entry.inode() for entry in entries if entry.name[0] != "."}

@@ -1,4 +1,4 @@
-"""The Python packages that are installed in an image."""
+"""Finds the Python packages that are installed in a container image, and their files."""
 
 import csv
 import functools
@@ -12,40 +12,49 @@ from typing import NamedTuple
 from enginekiln.base.derived import cached
 from enginekiln.base.errors import InputError
 from enginekiln.base.text import encode
-from enginekiln.fetch.origins.install import editable_folders
+from enginekiln.fetch.origins.install import editable_folders, record_rows
 from enginekiln.fetch.pin import canonical_name
 from enginekiln.oci import blobs
 from enginekiln.oci.filesystem import Filesystem
 
-_DIST_INFO = re.compile(r"(.*/(?:site|dist)-packages)/([^/-]+)-([^/-]+)\.dist-info")
+_DIST_INFO = re.compile(
+    r"(?P<site>.*/(site|dist)-packages)/(?P<name>[^/-]+)-(?P<version>[^/-]+)\.dist-info"
+)
 
 
 class Installed(NamedTuple):
+    """A package that is installed in an image."""
+
     name: str
     version: str
-    site: str
+    site: str  # Its site-packages folder.
     dist_info: str
 
 
-class Contents(NamedTuple):
-    """An installed package's own account of itself."""
+class InstallRecord(NamedTuple):
+    """What an installed package's dist-info folder says about its files."""
 
-    package: metadata.Distribution  # A copy of its dist-info folder.
-    rows: list[list[str]]  # Of its RECORD.
-    checkout: str | None  # The package's folder, if it runs from elsewhere.
+    package: metadata.Distribution  # Reads a cached copy of its dist-info folder.
+    rows: list[list[str]]  # The path, hash and size of each file in its RECORD.
+    checkout: str | None  # The package's folder, if it is an editable install.
+
+    def recorded_paths(self, site: str) -> list[str]:
+        return [posixpath.normpath(f"{site}/{path}") for path, *_ in self.rows]
 
 
 @functools.cache
 def packages_in(files: Filesystem) -> Sequence[Installed]:
-    """It walks the whole image, and one command asks several times."""
+    """List an image's packages. The result is cached, because this walks the whole image."""
     found = (
         _DIST_INFO.fullmatch(path) for path, node in files.walk() if "METADATA" in node.children
     )
-    return sorted(Installed(canonical_name(m[2]), m[3], m[1], m[0]) for m in found if m)
+    return sorted(
+        Installed(canonical_name(m["name"]), m["version"], m["site"], m[0]) for m in found if m
+    )
 
 
 def chosen_package(files: Filesystem, choice: str, engines: Sequence[str]) -> Installed:
-    """`choice` is empty, a package's name, or its site's path and then its name."""
+    """Find the package that `choice` names as NAME or /SITE/NAME, or else the one engine."""
     site, _, name = choice.rpartition("/")
     names, image = [canonical_name(name)] if name else engines, files.image.name
     found = [p for p in packages_in(files) if p.name in names]
@@ -63,28 +72,28 @@ def chosen_package(files: Filesystem, choice: str, engines: Sequence[str]) -> In
     return found[0]
 
 
-def key_of(files: Filesystem, installed: Installed) -> str:
-    """Names what the cache keeps of this install."""
+def cache_key(files: Filesystem, installed: Installed) -> str:
+    """Return a key for the cached files that describe this package in this image."""
     return hashlib.sha256(encode(f"{files.image.sha256} {installed.dist_info}")).hexdigest()[:32]
 
 
-def contents_of(files: Filesystem, installed: Installed) -> Contents:
-    key, paths = key_of(files, installed), [path for path, _ in files.walk(installed.dist_info)]
+def install_record(files: Filesystem, installed: Installed) -> InstallRecord:
+    key, paths = cache_key(files, installed), [path for path, _ in files.walk(installed.dist_info)]
     root = cached(blobs.cache_path(f"info-{key}"), lambda root: files.extract(paths, root))
     package = metadata.PathDistribution(root / installed.dist_info)
     try:
-        rows = list(filter(None, csv.reader((package.read_text("RECORD") or "").splitlines())))
+        rows = record_rows(package)
         folders = editable_folders(installed.name, package.read_text("direct_url.json"))
     except (csv.Error, ValueError, LookupError, AttributeError) as error:
         raise blobs.damaged(files.image.name, f"{installed.dist_info}: {error}") from None
     checkouts = (str(f).lstrip("/") for f in folders if files.is_file(f"{f}/__init__.py"))
-    return Contents(package, rows, next(checkouts, None))
+    return InstallRecord(package, rows, next(checkouts, None))
 
 
-def paths_of(files: Filesystem, installed: Installed, contents: Contents) -> list[str]:
-    """What its RECORD lists, and all that its folders hold."""
-    listed = [posixpath.normpath(f"{installed.site}/{row[0]}") for row in contents.rows]
-    tops = {f"{installed.site}/{row[0].partition('/')[0]}" for row in contents.rows}
+def paths_of(files: Filesystem, installed: Installed, record: InstallRecord) -> list[str]:
+    """Return the paths that a package's RECORD lists, and all others in its folders."""
+    listed = record.recorded_paths(installed.site)
+    tops = {f"{installed.site}/{path.partition('/')[0]}" for path, *_ in record.rows}
     folders = [top for top in tops if files.is_file(f"{top}/__init__.py")]
-    folders += filter(None, [installed.dist_info, contents.checkout])
+    folders += filter(None, [installed.dist_info, record.checkout])
     return [*listed, *(path for folder in folders for path, _ in files.walk(folder))]

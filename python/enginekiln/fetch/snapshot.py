@@ -1,4 +1,4 @@
-"""Packs files on disk as a zip whose bytes depend on nothing else, so that a hash can pin them."""
+"""Packs files as a reproducible zip: the same files always give the same bytes and hash."""
 
 import os
 import zipfile
@@ -7,28 +7,33 @@ from pathlib import Path
 
 from enginekiln.base.errors import InputError
 
-_NEVER_SOURCES = (".git", "__pycache__")
+_SKIPPED = (".git", "__pycache__")
 
 
 def files_in(root: Path, entries: Iterable[Path]) -> dict[str, Path]:
-    """By their names below `root`. A link counts as what it leads to, unless that is outside."""
-    real = root.resolve()
+    """Return the files at or below `entries`, by their paths relative to `root`.
 
-    def walk(path: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    Links are followed unless they leave `root`. Virtual environments and .git are skipped.
+    """
+    real_root = root.resolve()
+
+    def walk(path: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
         target = Path(os.path.realpath(path))
-        if not target.is_relative_to(real) or target in above or path.name in _NEVER_SOURCES:
+        if not target.is_relative_to(real_root) or target in ancestors or path.name in _SKIPPED:
             return
         if target.is_file():
             yield path
         elif target.is_dir() and not (path / "pyvenv.cfg").exists():
             for child in path.iterdir():
-                yield from walk(child, (*above, target))
+                yield from walk(child, (*ancestors, target))
 
-    return {str(path.relative_to(root)): path for entry in entries for path in walk(entry, (real,))}
+    return {
+        str(path.relative_to(root)): path for entry in entries for path in walk(entry, (real_root,))
+    }
 
 
 def write(out: Path, files: Mapping[str, Path | bytes]) -> None:
-    """Uncompressed, as each zlib compresses in its own way."""
+    """Write the zip uncompressed, because versions of zlib compress to different bytes."""
     with zipfile.ZipFile(out, "w") as archive:
         for name, file in sorted(files.items()):
             if not name.isprintable() or "\\" in name:

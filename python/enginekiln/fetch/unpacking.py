@@ -1,7 +1,8 @@
-"""Unpacks wheels as `pip install --target` would, with nothing of the host.
+"""Unpacks wheels into a folder, as `pip install --target` would, but with no trace of the host.
 
-Bazel and the slow actions run it as a file, so it imports nothing from enginekiln. PyPA's installer
-would refuse the files that some locked wheels share, and cannot take a part of a wheel.
+Bazel's repository rules and slow actions run this as a single file, so it imports only the standard
+library. PyPA's `installer` would refuse the files that some locked wheels share, and cannot unpack
+a part of a wheel.
 """
 
 import shutil
@@ -13,6 +14,7 @@ from pathlib import Path
 
 
 def _target(name: str) -> str:
+    """Return a member's path in the folder. Scripts go to bin/."""
     top, _, rest = name.partition("/")
     if not top.endswith(".data"):
         return name
@@ -32,6 +34,7 @@ def _unpack(wheel: Path, site: Path, names: list[str]) -> None:
 
 
 def unpack(wheels: Iterable[Path], site: Path, wanted: Callable[[str], object] = bool) -> None:
+    """Unpack those members of the wheels whose names pass `wanted`."""
     # Where wheels share a file, the last one wins, however the threads run.
     owners = {}
     for wheel in wheels:

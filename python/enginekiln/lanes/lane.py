@@ -1,7 +1,7 @@
-"""A lane: one engine release, its exact runtime, and where its patches are.
+"""Reads and writes lanes. A lane is one base release, its series of patches, and its runtime.
 
-It has one series, and a lock for each CPU. `NAME.json` is its first lock, and each later one is
-`CPU/NAME.json`. A `Lane` is the lane as one of them has it.
+A lane has one series, in `patches/NAME`, and one lock file for each CPU. The first lock is
+`third_party/lanes/NAME.json`, and each later one is `third_party/lanes/CPU/NAME.json`.
 """
 
 import os
@@ -24,28 +24,34 @@ from enginekiln.wheels.manifest import Packages
 
 LANES = Path("third_party/lanes")
 CUDA_RUNTIME = "nvidia-cuda-runtime"
-# Until CUDA 13, a package's name had its major version. Where a lock has two, torch's is the older.
+# Before CUDA 13, this package's name ended in the major version. If a lock has two of these, torch
+# uses the older one.
 CUDA_RUNTIMES = (f"{CUDA_RUNTIME}-cu11", f"{CUDA_RUNTIME}-cu12", CUDA_RUNTIME)
 
 
 class Release(NamedTuple):
+    """The pinned files of a package that patches apply to."""
+
     wheel: Pin
     sdist: Pin | None = None  # What the wheel was built from.
-    source: Pin | None = None  # A source tree, whose Python takes the place of the wheel's.
+    source: Pin | None = None  # A source tree, whose Python files replace the wheel's.
 
     @classmethod
     def from_fields(cls, fields: document.Fields) -> "Release":
-        others = (fields.get("sdist"), fields.get("source"))
-        if others[1] and not others[0]:
+        sdist, source = (
+            Pin.from_fields(p) if p else None for p in map(fields.get, ("sdist", "source"))
+        )
+        if source and not sdist:
             raise KeyError("sdist")
-        return cls(Pin.from_fields(fields["wheel"]), *(p and Pin.from_fields(p) for p in others))
+        return cls(Pin.from_fields(fields["wheel"]), sdist, source)
 
     def fields(self) -> dict[str, object]:
         source = {"source": self.source.fields()} if self.source else {}
         return {"wheel": self.wheel.fields(), "sdist": self.sdist and self.sdist.fields(), **source}
 
     def moved(self, move: Callable[[Pin], Pin]) -> "Release":
-        return Release(move(self.wheel), *(pin and move(pin) for pin in self[1:]))
+        """Return the release with `move` applied to each of its pins."""
+        return Release(move(self.wheel), *(pin and move(pin) for pin in (self.sdist, self.source)))
 
     @property
     def version(self) -> str:
@@ -53,7 +59,7 @@ class Release(NamedTuple):
 
     @property
     def hashes(self) -> list[str]:
-        """They tell one release from another, wherever its files came from."""
+        """The hashes of its files, which identify it wherever the files came from."""
         return [pin.sha256 for pin in self if pin]
 
     @property
@@ -65,7 +71,7 @@ class Release(NamedTuple):
 
 
 class Replacement(NamedTuple):
-    """A requirement of the engine that the lane meets with another version."""
+    """A requirement of the engine that cannot be locked, and the version used in its place."""
 
     name: str
     upstream_version: str
@@ -77,62 +83,77 @@ class Replacement(NamedTuple):
 
 
 class Lane(NamedTuple):
+    """A lane, as its lock file for one CPU describes it."""
+
     path: Path
     release: Release
     python: str
-    pruned: tuple[str, ...]  # Runtime packages that are pruned like the engine.
+    pruned: tuple[str, ...]  # Runtime packages whose GPU code is pruned like the engine's.
     runtime: tuple[Pin, ...]
-    extras: dict[str, list[str]]  # Those of each runtime package that others ask for.
+    extras: dict[str, list[str]]  # For each runtime package, the extras that others require.
     replaced: tuple[Replacement, ...] = ()
-    modules: tuple[str, ...] = ()  # To prebuild, beyond those that the engine loads by default.
-    constraints: Mapping[str, str] = {}  # What the user asks of this release's lock, and why.
+    modules: tuple[
+        str, ...
+    ] = ()  # FlashInfer modules to prebuild, in addition to the default ones.
+    constraints: Mapping[str, str] = {}  # The user's version constraints, each with its reason.
     cpu: str = DEFAULT_CPU
     indexes: tuple[str, ...] = ()  # Searched before the user's own.
-    # What the user asks for in the runtime: a requirement, the name of a pinned wheel, or nothing.
+    # The user's overrides: for each package a requirement, a wheel's name, or None to remove it.
     packages: Mapping[str, str | None] = {}
-    loosened: tuple[str, ...] = ()  # The runtime's packages whose own requirements clash with that.
+    loosened: tuple[str, ...] = ()  # Runtime packages whose requirements clash with an override.
 
     @classmethod
     def from_fields(cls, path: Path, fields: document.Fields) -> "Lane":
         anchor = partial(anchored, workspace=_workspace_of(path))
-        runtime = tuple(anchor(Pin.from_fields(pin)) for pin in fields["runtime"])
-        pruned, loosened = tuple(fields["pruned"]), tuple(fields.get("loosened", ()))
-        packages = dict(fields.get("packages", {}))
-        asked = [name for name, text in packages.items() if text]
-        for key, names in {"pruned": pruned, "loosened": loosened, "packages": asked}.items():
-            if unknown := set(names) - {pin.name for pin in runtime}:
-                raise ValueError(f"{min(unknown)} is in {key!r} but not in 'runtime'")
-        release, extras = Release.from_fields(fields).moved(anchor), dict(fields.get("extras", {}))
-        replaced = tuple(Replacement(**item) for item in fields.get("replaced", []))
-        locked = {pin[:2] for pin in runtime}
-        if stray := [item for item in replaced if (item.name, item.version) not in locked]:
-            raise ValueError(f"'replaced' has a {stray[0].name} that 'runtime' lacks")
         modules = fields.get("modules", [])
         if not isinstance(modules, list) or not all(isinstance(name, str) for name in modules):
             raise ValueError("'modules' is not a list of names")
-        chosen = tuple(modules), dict(fields.get("constraints", {})), fields.get("cpu", DEFAULT_CPU)
-        lane = cls(path, release, fields["python"], pruned, runtime, extras, replaced, *chosen)
-        indexes = tuple(fields.get("indexes", ()))
-        return lane._replace(indexes=indexes, packages=packages, loosened=loosened)
+        lane = cls(
+            path=path,
+            runtime=tuple(anchor(Pin.from_fields(pin)) for pin in fields["runtime"]),
+            release=Release.from_fields(fields).moved(anchor),
+            python=fields["python"],
+            pruned=tuple(fields["pruned"]),
+            replaced=tuple(Replacement(**item) for item in fields.get("replaced", [])),
+            cpu=fields.get("cpu", DEFAULT_CPU),
+            extras=dict(fields.get("extras", {})),
+            modules=tuple(modules),
+            constraints=dict(fields.get("constraints", {})),
+            indexes=tuple(fields.get("indexes", ())),
+            packages=dict(fields.get("packages", {})),
+            loosened=tuple(fields.get("loosened", ())),
+        )
+        lane._check_names()
+        return lane
+
+    def _check_names(self) -> None:
+        """Refuse a lane whose other fields name a package that its runtime lacks."""
+        added = [name for name, override in self.packages.items() if override]
+        named = {"pruned": self.pruned, "loosened": self.loosened, "packages": added}
+        for key, names in named.items():
+            if unknown := set(names) - {pin.name for pin in self.runtime}:
+                raise ValueError(f"{min(unknown)} is in {key!r} but not in 'runtime'")
+        for item in self.replaced:
+            if not any(
+                (pin.name, pin.version) == (item.name, item.version) for pin in self.runtime
+            ):
+                raise ValueError(f"'replaced' has a {item.name} that 'runtime' lacks")
 
     @classmethod
     def read(cls, path: Path) -> "Lane":
         transaction.settle(path.parent)
-        return document.parse(path.read_bytes(), str(path), partial(cls.from_fields, path))
+        return document.read(path, partial(cls.from_fields, path))
 
     def fields(self) -> dict[str, object]:
         stored = partial(unanchored, workspace=self.root)
+        optional = ("constraints", "modules", "indexes", "packages", "loosened")
         return self.release.moved(stored).fields() | {
             "python": self.python,
             **({"cpu": self.cpu} if self.cpu != DEFAULT_CPU else {}),
             "pruned": self.pruned,
             "extras": self.extras,
             **({"replaced": [item._asdict() for item in self.replaced]} if self.replaced else {}),
-            **({"constraints": self.constraints} if self.constraints else {}),
-            **({"modules": self.modules} if self.modules else {}),
-            **({"indexes": self.indexes} if self.indexes else {}),
-            **({"packages": self.packages} if self.packages else {}),
-            **({"loosened": self.loosened} if self.loosened else {}),
+            **{key: value for key in optional if (value := getattr(self, key))},
             "runtime": [stored(pin).fields() for pin in self.runtime],
         }
 
@@ -151,27 +172,32 @@ class Lane(NamedTuple):
 
     @property
     def root(self) -> Path:
+        """The workspace that holds the lane."""
         return _workspace_of(self.path)
 
     @property
     def first_path(self) -> Path:
+        """The path of the lane's first lock."""
         folder = self.path.parent
         return folder.with_name(self.path.name) if folder.name in PLATFORMS else self.path
 
     @property
     def patches(self) -> Path:
+        """The folder of the lane's series."""
         return self.root / "patches" / self.name
 
     @property
     def patched_companions(self) -> list[str]:
+        """The runtime packages that have a series of their own in this lane."""
         return list(companion_folders(self.patches))
 
     def locks(self) -> list["Lane"]:
-        """That of each CPU, from the first on."""
+        """Return the lane's lock for each CPU, starting with the first."""
         paths = [self.first_path, *later_locks(self.first_path).values()]
         return [self if path == self.path else Lane.read(path) for path in paths]
 
     def lock_for(self, cpu: str) -> "Lane | None":
+        """Return the lane's lock for a CPU, if any. Refuse one that is for another release."""
         first = self if self.path == self.first_path else Lane.read(self.first_path)
         if first.cpu == cpu:
             return first
@@ -186,11 +212,13 @@ class Lane(NamedTuple):
         return lock
 
     def pin_command(self, cpu: str) -> str:
+        """Return the command that locks this lane for a CPU."""
         wheel, is_usual = self.release.wheel, self.release.is_on_an_index and not self.indexes
         spec = f"{wheel.name}=={wheel.version}" if is_usual else self.name
         return f"enginekiln pin {self.name} {spec} --cpu {cpu}"
 
     def require_one_cpu(self) -> None:
+        """Refuse a lane with a wheel that does not install on the lane's CPU."""
         for pin in (self.release.wheel, *self.runtime):
             if not installs_on(pin.file, self.cpu):
                 raise InputError(
@@ -202,13 +230,17 @@ class Lane(NamedTuple):
         return next((pin for pin in self.runtime if pin.name == name), None)
 
     def packages_for(self, name: str) -> Packages:
-        """The user's choices as they are locked, if this package's wheel must ask for them."""
+        """Return the locked version of each override, if this package must require them.
+
+        That is so for the engine, and for the packages whose own requirements clash with an
+        override.
+        """
         if name not in (self.release.wheel.name, *self.loosened):
             return {}
         return {name: (pin := self.pin_of(name)) and pin.version for name in self.packages}
 
     def companion(self, name: str) -> tuple[Pin, Path]:
-        """Its pin, and the folder of its series."""
+        """Return a runtime package's pin, and the folder of its series."""
         name = package_name(name)
         if pin := self.pin_of(name):
             return pin, companion_folders(self.patches).get(name, self.patches / name)
@@ -224,28 +256,30 @@ def _workspace_of(lock: Path) -> Path:
 
 
 def later_path(first: Path, cpu: str) -> Path:
+    """Return the path of a lane's lock for a further CPU, given that of its first lock."""
     return first.parent / cpu / first.name
 
 
 def later_locks(first: Path) -> dict[str, Path]:
-    """The files that exist, by CPU."""
+    """Return a lane's existing locks for further CPUs, by CPU."""
     return {cpu: path for cpu in PLATFORMS if (path := later_path(first, cpu)).is_file()}
 
 
 def workspace_root() -> Path | None:
-    """The nearest folder, from the working one upwards, that defines lanes."""
+    """Return the nearest folder that holds lanes, from the working folder upwards."""
     here = Path.cwd()
     found = next((d for d in (here, *here.parents) if (d / LANES).is_dir()), None)
     return found and Path(os.path.relpath(found))
 
 
 def lane_files() -> dict[str, Path]:
-    """The built-in lanes, overridden by the workspace's."""
+    """Return each lane's first lock by name. The workspace's lanes hide the built-in ones."""
     roots = filter(None, (project_folder(), workspace_root()))
     return {path.stem: path for root in roots for path in sorted((root / LANES).glob("*.json"))}
 
 
 def all_locks() -> list[Lane]:
+    """Read the locks of all lanes, for all CPUs."""
     return [lock for path in lane_files().values() for lock in Lane.read(path).locks()]
 
 

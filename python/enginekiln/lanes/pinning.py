@@ -1,4 +1,4 @@
-"""Makes a lane for a release, with its whole runtime locked."""
+"""Makes a lane for a release, by resolving and pinning every package that the release runs with."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -30,10 +30,10 @@ from enginekiln.wheels.binaries import cuda_major_of
 from enginekiln.wheels.wheel import Wheel
 
 _COMPILER = ("nvidia-cuda-nvcc", "nvidia-cuda-cccl", "nvidia-cuda-crt", "nvidia-nvvm")
-# These carry the toolkit's own version. CCCL refuses a compiler and headers that differ in it.
+# These packages share the toolkit's version. CCCL refuses a compiler and headers that differ.
 _TOOLKIT = (*_COMPILER, "nvidia-cuda-nvrtc", "nvidia-cuda-cupti", "nvidia-nvjitlink", "nvidia-nvtx")
-# What a release pins is sometimes uploaded just after it.
-_GRACE = timedelta(days=1)
+# A package that a release requires is sometimes uploaded just after the release.
+_UPLOAD_GRACE = timedelta(days=1)
 
 
 def pin_lane(
@@ -44,16 +44,18 @@ def pin_lane(
     first: Lane | None = None,
     changes: OverrideEdits | None = None,
 ) -> Lane:
-    """An `earlier` lane's modules and wishes stay, and so do its constraints if the release does.
+    """Resolve the runtime of the release in `spec`, and return a lane to be stored at `path`.
 
-    `patched` are the requirements that a series adds or changes. A lock for a further CPU
-    takes the versions of the lane's `first` lock, wherever they fit.
+    The lane keeps the modules and overrides of the `earlier` lane, and also its constraints if the
+    release is the same. `patched` lists the requirements that the series adds or changes. A lock
+    for a further CPU prefers the versions in the lane's `first` lock.
     """
     release, target, earlier = spec.release, spec.target, earlier or first
-    wishes, engine = (changes or OverrideEdits()).over(earlier), release.wheel.name
-    if engine in wishes:
+    edits = changes or OverrideEdits()
+    overrides, engine = edits.over(earlier), release.wheel.name
+    if engine in overrides:
         raise UsageError(f"{engine} is the lane's own package. Name its base as the SPEC.")
-    given = tuple(wish for wish in wishes.values() if isinstance(wish, Pin))
+    given = tuple(override for override in overrides.values() if isinstance(override, Pin))
     lane = Lane(path, release, target.python, (), given, {}, cpu=target.cpu, indexes=spec.indexes)
     lane.require_one_cpu()
     constraints = earlier.constraints if earlier and str(earlier.release) == str(release) else {}
@@ -63,78 +65,87 @@ def pin_lane(
         needs, cuda = needs_of(tree.wheel), cuda_major_of(tree.wheel)
         known = tuple(f"{pin.name}=={pin.version}" for pin in first.runtime) if first else ()
         preferred = known or _installed_versions(release) or _tested_versions(tree)
-    policy = Policy(preferred, _checked(constraints, path), wheels_only=True, indexes=spec.indexes)
+    policy = Policy(
+        preferred, _parse_constraints(constraints, path), wheels_only=True, indexes=spec.indexes
+    )
     if files := tuple(pip_client().constraints):
         note(f"pip's constraints bind this lock: {' '.join(map(redact, files))}")
     policy = policy._replace(before=_release_date(spec), constraint_files=files, given=given)
-    asked = [_requirement(name, wish, needs) for name, wish in wishes.items() if wish]
-    exempt = [text for text in patched if canonical_name(Requirement(text).name) not in wishes]
+    asked = [
+        _requirement(name, override, needs) for name, override in overrides.items() if override
+    ]
+    from_patches = [
+        text for text in patched if canonical_name(Requirement(text).name) not in overrides
+    ]
     if release.is_on_an_index:
         wanted = [f"{engine}=={release.version}"]
-        # That would also take a local version, whose requirements may differ.
+        # `==` also matches a local version such as +cu129, whose requirements may differ.
         policy = policy._replace(constraints=(*policy.constraints, f"{engine}==={release.version}"))
-    else:  # A plugin that requires it must get this one too.
+    else:  # Override it, so that a plugin that requires the engine gets this wheel too.
         wanted = [f"{engine} @ {base_wheel(release).absolute().as_uri()}"]
         policy = policy._replace(given=(*given, release.wheel), overrides=tuple(wanted))
     # uv allows a pre-release only where a direct requirement names one.
-    early = (need for need in needs if need.specifier.prereleases)
-    wanted += [str(need) for need in early if canonical_name(need.name) not in wishes]
-    wanted += [*exempt, *asked]
-    policy = policy._replace(overrides=(*policy.overrides, *exempt, *asked))
-    locking = _Locking([n for n in needs if canonical_name(n.name) not in wishes], target, policy)
-    found = locking.resolve(wanted)
-    users = {user for name in wishes for user in found.users.get(name, ())} - {engine}
-    if removed := [name for name, wish in wishes.items() if not wish]:
-        found = locking.without(removed, found, wanted, changes or OverrideEdits())
-    found = locking.with_one_toolkit(wanted, found, cuda)
+    prereleases = (need for need in needs if need.specifier.prereleases)
+    wanted += [str(need) for need in prereleases if canonical_name(need.name) not in overrides]
+    wanted += [*from_patches, *asked]
+    policy = policy._replace(overrides=(*policy.overrides, *from_patches, *asked))
+    resolver = _RuntimeResolver(
+        [n for n in needs if canonical_name(n.name) not in overrides], target, policy
+    )
+    found = resolver.resolve(wanted)
+    dependents = {package for name in overrides for package in found.required_by.get(name, ())} - {
+        engine
+    }
+    if removed := [name for name, override in overrides.items() if not override]:
+        found = resolver.without(removed, found, wanted, edits)
+    found = resolver.with_one_toolkit(wanted, found, cuda)
     runtime = tuple(pin for pin in found.pins if pin.name != engine)
     # FlashInfer compiles at run time, so it has nothing to prune.
     pruned = tuple(p.name for p in runtime if p.name in ENGINES and not p.file.endswith("-any.whl"))
-    lane = lane._replace(
-        pruned=pruned, runtime=runtime, extras=found.extras, packages=format_overrides(wishes)
-    )
+    lane = lane._replace(runtime=runtime, extras=found.extras, packages=format_overrides(overrides))
     return lane._replace(
-        replaced=tuple(locking.replaced.values()),
+        pruned=pruned,
+        replaced=tuple(resolver.replaced.values()),
         modules=earlier.modules if earlier else (),
         constraints=constraints,
-        loosened=tuple(p.name for p in runtime if p.name in users and _clashes(p, lane)),
+        loosened=tuple(p.name for p in runtime if p.name in dependents and _clashes(p, lane)),
     )
 
 
-def _requirement(name: str, wish: str | Pin, needs: list[Requirement]) -> str:
-    """With the extras that the engine asks for, as it takes the place of that requirement."""
-    if isinstance(wish, Pin):
-        return f"{with_extras(name, needs)} @ {named_file(wish).absolute().as_uri()}"
-    need = Requirement(wish)
+def _requirement(name: str, override: str | Pin, needs: list[Requirement]) -> str:
+    """Format an override as a requirement, with the extras that the engine asks of it."""
+    if isinstance(override, Pin):
+        return f"{with_extras(name, needs)} @ {named_file(override).absolute().as_uri()}"
+    need = Requirement(override)
     return f"{with_extras(name, [*needs, need])}{need.specifier}"
 
 
-def _clashes(user: Pin, lane: Lane) -> bool:
-    """pip would refuse to install it beside what the user asked for."""
-    with Wheel(named_file(user)) as wheel:
+def _clashes(package: Pin, lane: Lane) -> bool:
+    """Say whether a package's own requirements contradict one of the lane's overrides."""
+    with Wheel(named_file(package)) as wheel:
         needs = list(map(Requirement, wheel.header_values("METADATA", "Requires-Dist")))
-    extras = ["", *lane.extras.get(user.name, ())]
+    extras = ["", *lane.extras.get(package.name, ())]
     for need in needs:
         name = canonical_name(need.name)
         if name in lane.packages and any(applies(need, lane.python, lane.cpu, e) for e in extras):
             pin = lane.pin_of(name)
             if not (pin and need.specifier.contains(pin.version, prereleases=True)):
-                warn(f"{user.name} requires {need}. The bundle's copy of it will not, as you ask")
+                warn(
+                    f"{package.name} requires {need}. The bundle's copy of it will not, as you ask"
+                )
                 return True
     return False
 
 
 def _installed_versions(release: Release) -> tuple[str, ...]:
-    """Those beside a base that comes from an environment or an image, while that is still there."""
+    """Return the versions beside a base that was taken from an environment or image."""
     if neighbours := origin_of(release.wheel).neighbours:
-        with suppress(InputError):
-            return tuple(
-                f"{name}=={version}" for name, version in neighbours(release.wheel).items()
-            )
+        with suppress(InputError):  # The environment or image may be gone.
+            return tuple(map("==".join, neighbours(release.wheel).items()))
     return ()
 
 
-def _checked(constraints: Iterable[str], path: Path) -> tuple[str, ...]:
+def _parse_constraints(constraints: Iterable[str], path: Path) -> tuple[str, ...]:
     try:
         return tuple(str(Requirement(text)) for text in constraints)
     except InvalidRequirement as error:
@@ -144,30 +155,32 @@ def _checked(constraints: Iterable[str], path: Path) -> tuple[str, ...]:
 
 
 def _tested_versions(tree: SourceTree) -> tuple[str, ...]:
+    """Return the versions that upstream's tests use, from a lock in its source tree."""
     file = next(filter(None, map(tree.get, tree.engine.tested_locks)), None)
     # Without the local part: upstream tests torch's own builds, such as 2.13.0+cu130.
     return tuple(re.findall(r"(?m)^[\w.-]+==[\w.!]+", decode(file.data))) if file else ()
 
 
 def _release_date(spec: Spec) -> datetime | None:
-    """Only an index has one. A source tree is newer than its binaries."""
+    """Return the time after which uploads are ignored, if the release is from an index."""
     if not spec.release.is_on_an_index:
         return None
     engine = f"{spec.release.wheel.name}=={spec.release.version}"
     policy = Policy(alone=True, wheels_only=True, indexes=spec.indexes)
     if not (uploaded := resolve_requirements([engine], spec.target, policy).uploaded):
         note(f"the index gives no upload time for {engine}, so newer packages count too")
-    return min(uploaded.values()) + _GRACE if uploaded else None
+    return min(uploaded.values()) + _UPLOAD_GRACE if uploaded else None
 
 
-class _Locking:
-    """Keeps what it had to give up, so that a second resolution starts from there."""
+class _RuntimeResolver:
+    """Resolves a runtime in several passes, and remembers what it had to relax."""
 
     def __init__(self, needs: list[Requirement], target: Target, policy: Policy) -> None:
         self.needs, self.target, self.policy = needs, target, policy
         self.replaced: dict[str, Replacement] = {}
 
     def resolve(self, wanted: list[str], constraints: tuple[str, ...] = ()) -> Resolution:
+        """Resolve, and on failure relax sdist-only pins and then the release date."""
         while True:
             overrides = self.policy.overrides + tuple(map(str, self.replaced.values()))
             bounds = self.policy.constraints + constraints
@@ -175,7 +188,7 @@ class _Locking:
             try:
                 return resolve_requirements(wanted, self.target, policy)
             except UnresolvableError as error:
-                if self._replace_stubs(str(error)):
+                if self._replace_sdist_only_pins(str(error)):
                     continue
                 if not policy.before:
                     raise
@@ -185,10 +198,11 @@ class _Locking:
             return found
 
     def without(
-        self, names: list[str], first: Resolution, wanted: list[str], changes: OverrideEdits
+        self, names: list[str], first: Resolution, wanted: list[str], edits: OverrideEdits
     ) -> Resolution:
+        """Resolve again, with the named packages removed from the runtime."""
         if absent := [
-            name for name in names if name not in first.users and name in changes.overrides
+            name for name in names if name not in first.required_by and name in edits.overrides
         ]:
             raise InputError(
                 f"the runtime has no {absent[0]} to remove. Check the name. To undo --with, give "
@@ -201,18 +215,20 @@ class _Locking:
     def with_one_toolkit(
         self, wanted: list[str], first: Resolution, cuda: int | None
     ) -> Resolution:
-        """Add the compiler for torch's CUDA runtime, and hold the rest to its version.
+        """Resolve again, with nvcc added and all CUDA packages at one version.
 
-        `cuda` is the major version that the base's binaries need.
+        That version is the one of torch's CUDA runtime. `cuda` is the major version that the base's
+        binaries need.
         """
         versions = {pin.name: pin.version for pin in first.pins}
-        own = next(filter(versions.__contains__, CUDA_RUNTIMES), None)
-        if own and cuda and Version(versions[own]).major != cuda:
+        runtime_name = next(filter(versions.__contains__, CUDA_RUNTIMES), None)
+        if runtime_name and cuda and Version(versions[runtime_name]).major != cuda:
             raise InputError(
-                f"the base is built for CUDA {cuda}, and the indexes give it {own} "
-                f"{versions[own]}. Give --index the one that has torch's builds for CUDA {cuda}."
+                f"the base is built for CUDA {cuda}, and the indexes give it {runtime_name} "
+                f"{versions[runtime_name]}. Give --index the one that has torch's builds for "
+                f"CUDA {cuda}."
             )
-        if own != CUDA_RUNTIME:  # pip has no nvcc for the older ones.
+        if runtime_name != CUDA_RUNTIME:  # No index has nvcc for CUDA 11 or 12.
             return first
         runtime = f"{CUDA_RUNTIME}=={versions[CUDA_RUNTIME]}"
         series = "{}.{}.*".format(*Version(versions[CUDA_RUNTIME]).release)
@@ -227,13 +243,16 @@ class _Locking:
                 f"so each must be {series}. Pin another release."
             ) from None
 
-    def _replace_stubs(self, complaint: str) -> bool:
-        """Whether the complaint was about a pin of the engine that has a stand-in."""
+    def _replace_sdist_only_pins(self, message: str) -> bool:
+        """Replace each exact requirement in uv's message that has no wheel.
+
+        Return whether any was replaced.
+        """
         count = len(self.replaced)
         for need in self.needs:
             name = canonical_name(need.name)
             exact = re.fullmatch(r"==([\w.!]+)", str(need.specifier))
-            if not exact or name in self.replaced or f"{name}==" not in complaint:
+            if not exact or name in self.replaced or f"{name}==" not in message:
                 continue
             if version := _nearest_with_wheel(name, Version(exact[1]), self.target, self.policy):
                 reason = f"{exact[1]} has no wheel, and its sdist runs code while it installs"
@@ -245,7 +264,10 @@ class _Locking:
 def _nearest_with_wheel(
     name: str, version: Version, target: Target, policy: Policy
 ) -> Version | None:
-    """For a version with no wheel, the next one of the same minor release that has one."""
+    """Return the next version in the same minor series that has a wheel.
+
+    Return None if there is none, or if `version` itself has a wheel.
+    """
     files: dict[Version, list[str]] = {}
     links = pip_client().including(policy.indexes).links(name, [])
     for link in (link for link in links if link.yanked is None and runs_on(link, target)):

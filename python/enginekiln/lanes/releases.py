@@ -1,4 +1,4 @@
-"""Finds a release on the indexes, and gives its files on disk."""
+"""Finds a release on the package indexes, and provides its wheel and sources on disk."""
 
 import functools
 import hashlib
@@ -30,7 +30,7 @@ from enginekiln.lanes.lane import Release, all_locks
 from enginekiln.lanes.platforms import PLATFORMS
 from enginekiln.lanes.source_overlay import SOURCES, overlay_source
 from enginekiln.lanes.target import Target
-from enginekiln.wheels.wheel import Wheel
+from enginekiln.wheels.wheel import Wheel, WheelName
 
 _OLDEST_GLIBC, _NEWEST_GLIBC = 5, 39
 
@@ -38,70 +38,67 @@ _OLDEST_GLIBC, _NEWEST_GLIBC = 5, 39
 def find_release(
     name: str, version_text: str, target: Target, indexes: Sequence[str] = ()
 ) -> Release:
-    """`indexes` are searched before the user's own."""
+    """Pin the wheel and sdist of a version. `indexes` are searched before the user's own."""
     try:
         version = Version(version_text)
     except InvalidVersion:
         raise UsageError(f"{version_text!r} is not a version. Write it like 0.28.0") from None
     for lane in () if indexes else all_locks():
-        pin, is_usual = lane.release.wheel, lane.release.is_on_an_index and not lane.indexes
-        if is_usual and (pin.name, Version(pin.version), lane.target[:2]) == (
-            name,
-            version,
-            target[:2],
-        ):
+        wheel, is_plain = lane.release.wheel, lane.release.is_on_an_index and not lane.indexes
+        is_same_target = (lane.cpu, lane.python) == (target.cpu, target.python)
+        if is_plain and is_same_target and (wheel.name, Version(wheel.version)) == (name, version):
             return lane.release
     pip = pip_client().including(indexes)
-    question = repr((name, str(version), *target[:2], pip.indexes, pip.find_links))
-    answer = cache_folder() / "releases" / hashlib.sha256(question.encode()).hexdigest()
-    # Files are added to a release and withdrawn, so the last answer only stands in for an index
-    # that gives none. With one at hand, no index is worth a long wait.
-    last = _last_answer(answer)
-    at_hand = [pin for pin in last or () if pin]
-    if at_hand and all(store.stored_path(pin.sha256).is_file() for pin in at_hand):
+    query = repr((name, str(version), target.cpu, target.python, pip.indexes, pip.find_links))
+    cache_file = cache_folder() / "releases" / hashlib.sha256(query.encode()).hexdigest()
+    # An index can add and withdraw files, so we always ask. The cached answer is used only if an
+    # index fails, and if we have one, we do not wait long for that.
+    last = _cached_release(cache_file)
+    stored = [pin for pin in last or () if pin]
+    if stored and all(store.has(pin.sha256) for pin in stored):
         pip = pip._replace(transport=pip.transport.brief())
     else:
-        at_hand = []
+        stored = []
     failures: list[str] = []
-    places: dict[str, str | None] = {}  # The index that a file's pin names.
+    index_of: dict[str, str | None] = {}  # For each file on one of `indexes`, that index.
     listed: list[Link] = []
     for index in indexes:
         listed += pip._replace(indexes=[index], find_links=[]).links(name, failures)
-        places = {link.file: index for link in listed} | places
+        index_of = {link.file: index for link in listed} | index_of
     others = [index for index in pip.indexes if index not in indexes]
     listed += pip._replace(indexes=others).links(name, failures)
     if failures:
-        listed += (Link(pin.file, "", pin.sha256) for pin in at_hand)
-        places = {pin.file: pin.location for pin in at_hand} | places
-    links = _choose_files(listed, name, version, target, failures, places.keys())
+        listed += (Link(pin.file, "", pin.sha256) for pin in stored)
+        index_of = {pin.file: pin.location for pin in stored} | index_of
+    links = _choose_files(listed, name, version, target, failures, index_of.keys())
     if failures:
-        instead = (
-            "its last answer is used" if not all(link.url for link in links) else "it is skipped"
-        )
+        is_cached = not all(link.url for link in links)
+        instead = "its last answer is used" if is_cached else "it is skipped"
         note(f"an index gave no answer, so {instead}: {failures[0]}")
-    if (reason := links[0].yanked) is not None:
-        warn(f"{links[0].file} was withdrawn from the index: {reason or 'it gives no reason'}")
-    spelled = str(parse_wheel_filename(links[0].file)[1])
+    wheel_link = links[0]
+    if (reason := wheel_link.yanked) is not None:
+        warn(f"{wheel_link.file} was withdrawn from the index: {reason or 'it gives no reason'}")
+    version_as_named = str(Version(WheelName.parse(wheel_link.file).version))
     pins = (
-        Pin(name, spelled, link.file, link.sha256 or "", location=places.get(link.file))
+        Pin(name, version_as_named, link.file, link.sha256 or "", location=index_of.get(link.file))
         for link in links
     )
     release = Release(*map(store.hashed, pins))
     if release != last and all(link.sha256 or is_remote(link.url) for link in links):
-        atomic.write_bytes(answer, document.render(release.fields()))
+        atomic.write_bytes(cache_file, document.render(release.fields()))
     return release
 
 
-def _last_answer(path: Path) -> Release | None:
+def _cached_release(path: Path) -> Release | None:
     with suppress(FileNotFoundError, InputError):
-        return document.parse(path.read_bytes(), str(path), Release.from_fields)
+        return document.read(path, Release.from_fields)
     return None
 
 
 def pinned_companion(
     release: Release, name: str, target: Target, indexes: Sequence[str]
 ) -> Release | None:
-    """The release of another package, if this one asks for it exactly."""
+    """Return the release of the package `name`, if `release` requires it with `==`."""
     with Wheel(base_wheel(release)) as wheel:
         needs = "\n".join(wheel.header_values("METADATA", "Requires-Dist"))
     for needed, version in re.findall(
@@ -113,15 +110,15 @@ def pinned_companion(
 
 
 def cached_releases(engine: Engine) -> list[Release]:
-    """Those of the lanes, and those asked for before, whose wheel is on disk."""
+    """List the releases of an engine whose wheel is already downloaded."""
     known = [lane.release for lane in all_locks()]
-    known += filter(None, map(_last_answer, sorted(cache_folder().glob("releases/[0-9a-f]*"))))
+    known += filter(None, map(_cached_release, sorted(cache_folder().glob("releases/[0-9a-f]*"))))
     own = (release for release in dict.fromkeys(known) if release.wheel.name == engine.name)
-    return [release for release in own if store.stored_path(release.wheel.sha256).is_file()]
+    return [release for release in own if store.has(release.wheel.sha256)]
 
 
 def best_wheel(files: Iterable[str], target: Target) -> str | None:
-    """The wheel for this target that needs the oldest glibc, in its latest build."""
+    """Choose the wheel for a target that needs the oldest glibc, and of those the last build."""
     major, minor = map(int, target.python.split("."))
     platforms = [f"manylinux_2_{n}_{target.cpu}" for n in range(_OLDEST_GLIBC, _NEWEST_GLIBC + 1)]
     platforms += [
@@ -142,7 +139,7 @@ def best_wheel(files: Iterable[str], target: Target) -> str | None:
 
 
 def runs_on(link: Link, target: Target) -> bool:
-    """By the Python that the index says it requires. A target names no patch release."""
+    """Say whether a file's Requires-Python allows any patch release of the target's Python."""
     try:
         required = SpecifierSet(str(link.requires_python or ""))
     except InvalidSpecifier:
@@ -158,34 +155,37 @@ def _choose_files(
     failures: list[str],
     preferred: Collection[str],
 ) -> list[Link]:
-    """The wheel, and any sdist. A withdrawn file counts only if there is no other."""
+    """Choose a version's wheel and any sdist. A yanked file is taken only as a last resort."""
     by_version: dict[Version, dict[str, Link]] = {}
-    sdists = []
+    sdists: list[tuple[Version, Link]] = []
     uses_sdist = (engine := engine_named(name)) and engine.uses_sdist
     for link in listed:
         with suppress(ValueError):  # Not the name of a package's file.
             if link.file.endswith(".tar.gz") and uses_sdist:
-                sdists += [link] if parse_sdist_filename(link.file)[0] == name else []
-            elif (named := parse_wheel_filename(link.file))[0] == name:
-                by_version.setdefault(named[1], {}).setdefault(link.file, link)
+                project, found = parse_sdist_filename(link.file)
+                sdists += [(found, link)] if project == name else []
+                continue
+            project, found, _, _ = parse_wheel_filename(link.file)
+            if project == name:
+                by_version.setdefault(found, {}).setdefault(link.file, link)
     versions = [
         v for v, links in by_version.items() if any(x.yanked is None for x in links.values())
     ]
     # As for pip, 1.0 also means 1.0+cu129.
-    meant = [v for v in by_version if version in (v, Version(v.public))]
+    matching = [v for v in by_version if version in (v, Version(v.public))]
     version = max(
-        meant,
+        matching,
         key=lambda v: (any(file in preferred for file in by_version[v]), v == version, v),
         default=version,
     )
     wheels = by_version.get(version, {})
-    # A build for another CUDA has the release's sources, and any other local version may not.
+    # A version such as 1.0+cu129 is built from the sdist of 1.0. Other local versions may not be.
     own = Version(version.public) if re.fullmatch(r"cu\d+", version.local or "") else version
-    sdists = [link for link in sdists if parse_sdist_filename(link.file)[1] in (version, own)]
+    sources = [link for found, link in sdists if found in (version, own)]
     usable = [file for file, link in wheels.items() if runs_on(link, target)]
-    offered = [file for file in usable if wheels[file].yanked is None]
-    if best := best_wheel(offered, target) or best_wheel(usable, target):
-        return [wheels[best], *sorted(sdists, key=lambda link: link.yanked is not None)[:1]]
+    current = [file for file in usable if wheels[file].yanked is None]
+    if best := best_wheel(current, target) or best_wheel(usable, target):
+        return [wheels[best], *sorted(sources, key=lambda link: link.yanked is not None)[:1]]
     newest = " ".join(map(str, sorted(versions)[-8:]))
     cpus = [cpu for cpu in PLATFORMS if best_wheel(usable, target._replace(cpu=cpu))]
     hints = [
@@ -200,20 +200,21 @@ def _choose_files(
 
 
 @functools.cache
-def _own_digest() -> str:
+def _code_digest() -> str:
+    """Hash enginekiln's own code."""
     sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
 def derived_folder(*pins: Pin | None) -> Path:
-    """For what is made from pinned files. Any change to this tool starts a new folder."""
+    """Return the cache folder for what is made from these pins by this version of our code."""
     files = " ".join(f"{pin.sha256} {pin.file}" for pin in pins if pin)
-    digest = hashlib.sha256(f"{files} {_own_digest()}".encode())
+    digest = hashlib.sha256(f"{files} {_code_digest()}".encode())
     return cache_folder() / "derived" / digest.hexdigest()[:32]
 
 
 def named_file(pin: Pin) -> Path:
-    """The pinned file under its own name, which for a wheel carries its tags."""
+    """Fetch a pinned file, and return a link to it that has its real name, as wheels need."""
     return _link_by_name(pin, store.fetch(pin))
 
 
@@ -230,6 +231,7 @@ def _link_by_name(pin: Pin, stored: Path) -> Path:
 
 
 def base_wheel(release: Release) -> Path:
+    """Return the wheel that a release's patches apply to. For a source tree, make it first."""
     if not (release.source and release.sdist):
         return named_file(release.wheel)
     pins = release.wheel, release.sdist, release.source
@@ -243,10 +245,15 @@ def base_wheel(release: Release) -> Path:
 
 
 def indexed_sdist(sdist: Pin, file: Callable[[], Path]) -> Path:
+    """Return an sdist converted to a zip, whose files can be read singly.
+
+    `file` fetches the sdist, and is called only if the zip is not cached.
+    """
     return cached(derived_folder(sdist) / "sdist.zip", lambda out: index_sdist(file(), out))
 
 
 def open_release(release: Release) -> AbstractContextManager[SourceTree]:
+    """Open a release's wheel and sources as one tree."""
     if release.source:
         wheel = base_wheel(release)
         return open_tree(wheel, wheel.with_name(SOURCES))

@@ -1,20 +1,20 @@
-"""Pins a set of requirements and all that they need, with uv."""
+"""Resolves requirements and their dependencies to pinned files, by running `uv pip compile`."""
 
 import os
 import re
-import subprocess
 import sys
 import tempfile
 import urllib.parse
 from datetime import datetime
-from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
 import tomllib
 
+from enginekiln.base import processes
 from enginekiln.base.document import Fields
 from enginekiln.base.errors import InputError
+from enginekiln.base.text import decode, encode
 from enginekiln.fetch import store, urls
 from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.pip_client import PipClient, pip_client
@@ -23,15 +23,19 @@ from enginekiln.lanes.platforms import find_platform
 from enginekiln.lanes.releases import best_wheel
 from enginekiln.lanes.target import Target
 
-# uv's other variables choose indexes and versions, which is for pip's settings and the policy.
+# Only these UV_* variables are passed on. The others choose indexes and versions, which pip's
+# settings and the policy must decide.
 _UV_SETTINGS = ("UV_CACHE_DIR", "UV_NO_CACHE", "UV_CONCURRENT_", "UV_HTTP_", "UV_KEYRING_")
 
-# A package, its extras, its version unless it is a file, and the comments below it.
-_ENTRY = r"^([\w.-]+)(?:\[(.*)\])?(?:==([^\s;]+)| @ ).*\n((?: +#.*\n)*)"
+# One package in uv's requirements.txt output. A package that is named as a file has no version.
+_ENTRY = (
+    r"^(?P<name>[\w.-]+)(\[(?P<extras>.*)\])?(==(?P<version>[^\s;]+)| @ ).*\n"
+    r"(?P<comments>( +#.*\n)*)"
+)
 
 
 class UnresolvableError(InputError):
-    """The message is uv's, which names the requirements that clash."""
+    """No set of versions meets the requirements. uv's message names those that clash."""
 
 
 class Policy(NamedTuple):
@@ -42,8 +46,8 @@ class Policy(NamedTuple):
     overrides: tuple[str, ...] = ()
     before: datetime | None = None  # Later uploads do not count.
     wheels_only: bool = False
-    alone: bool = False  # Without what the requirements need.
-    constraint_files: tuple[str, ...] = ()  # Their addresses.
+    alone: bool = False  # Resolve only the requirements themselves, without their dependencies.
+    constraint_files: tuple[str, ...] = ()  # URLs.
     indexes: tuple[str, ...] = ()  # Searched before the user's own.
     given: tuple[Pin, ...] = ()  # Wheels on no index, which the requirements name as files.
 
@@ -52,11 +56,11 @@ class Resolution(NamedTuple):
     pins: list[Pin]
     extras: dict[str, list[str]]
     uploaded: dict[str, datetime]  # For the packages whose index says so.
-    users: dict[str, list[str]]  # The packages that require each one.
+    required_by: dict[str, list[str]]  # The packages that require each one.
 
 
 def resolve_requirements(requirements: list[str], target: Target, policy: Policy) -> Resolution:
-    """One file a package."""
+    """Return one pinned file for each package that the requirements need."""
     with tempfile.TemporaryDirectory() as scratch:
 
         def file(name: str, lines: tuple[str, ...]) -> Path:
@@ -72,48 +76,62 @@ def resolve_requirements(requirements: list[str], target: Target, policy: Policy
             *([f"--exclude-newer={policy.before.isoformat()}"] if policy.before else []),
             *(["--no-deps"] if policy.alone else []),
         ]
-        both = ["--only-binary=:all:"] if policy.wheels_only else []
-        # Only this format has the extras, and only the other one has the files.
-        options += [*both, "--no-strip-extras", "--refresh", "--emit-index-annotation"]
+        binary_only = ["--only-binary=:all:"] if policy.wheels_only else []
+        # uv runs twice: only requirements.txt has the extras, and only pylock.toml has the files.
+        options += [*binary_only, "--no-strip-extras", "--refresh", "--emit-index-annotation"]
         listed = _compile(requirements, target, policy, options)
-        entries = re.findall(_ENTRY, listed, re.M)
+        entries = {entry["name"]: entry for entry in re.finditer(_ENTRY, listed, re.M)}
         given = {pin.name: pin for pin in policy.given}
-        for name, _, version, _ in entries:
-            if not version and name not in given:
+        for name, entry in entries.items():
+            if not entry["version"] and name not in given:
                 raise InputError(
                     f"a requirement or a constraint names {name} by its address. Name its version, "
                     "or give `enginekiln pin` its wheel with --with."
                 )
-        exact = [f"{name}=={version}" for name, _, version, _ in entries if version]
-        lock = _compile(exact, target, policy, [*both, "--no-deps", "--format=pylock.toml"])
+        exact = [
+            f"{name}=={entry['version']}" for name, entry in entries.items() if entry["version"]
+        ]
+        lock = _compile(exact, target, policy, [*binary_only, "--no-deps", "--format=pylock.toml"])
     packages = tomllib.loads(lock).get("packages", [])
     files = [(package, _file_of(package, target)) for package in packages]
-    notes = {
-        name: re.findall(r"# +(?:via |from )?(\S+)$", text, re.M) for name, *_, text in entries
+    annotations = {
+        name: re.findall(r"# +(?:via |from )?(\S+)$", entry["comments"], re.M)
+        for name, entry in entries.items()
     }
-    pins = [_pin_of(p, file, _index_of(notes[p["name"]], policy)) for p, file in files]
+    pins = [_pin_of(p, file, _index_of(annotations[p["name"]], policy)) for p, file in files]
+    pins += [pin for name, pin in given.items() if name in entries]
     return Resolution(
-        sorted([*pins, *(pin for name, pin in given.items() if name in notes)], key=itemgetter(0)),
-        {name: extras.replace(" ", "").split(",") for name, extras, *_ in entries if extras},
+        sorted(pins, key=lambda pin: pin.name),
+        {
+            name: e["extras"].replace(" ", "").split(",")
+            for name, e in entries.items()
+            if e["extras"]
+        },
         {p["name"]: file["upload-time"] for p, file in files if "upload-time" in file},
-        {name: [word for word in words if word in notes] for name, words in notes.items()},
+        {
+            name: [word for word in words if word in annotations]
+            for name, words in annotations.items()
+        },
     )
 
 
-def _index_of(notes: list[str], policy: Policy) -> str | None:
-    """Only a lane's own is recorded, never one of the user's settings."""
-    named = {redact(word).rstrip("/") for word in notes}
+def _index_of(annotations: list[str], policy: Policy) -> str | None:
+    """Return the index that a package came from, if it is one of the lane's own.
+
+    An index from the user's settings is never recorded in a lock.
+    """
+    named = {redact(word).rstrip("/") for word in annotations}
     return next((index for index in policy.indexes if index.rstrip("/") in named), None)
 
 
-def _environment(pip: PipClient, own: tuple[str, ...]) -> dict[str, str]:
-    """pip's settings in uv's words. Any user could read a login on the command line."""
+def _environment(pip: PipClient, lane_indexes: tuple[str, ...]) -> dict[str, str]:
+    """Translate pip's settings to uv's variables, which unlike flags keep logins private."""
     transport = pip.transport
-    # A lock is for other machines too, so this one's local folders stay out if there is a choice.
+    # A lock must work on other machines, so local folders count only if no index is remote.
     remote = list(filter(is_remote, pip.indexes))
     # uv asks its main index last.
     usual = remote or pip.indexes
-    ordered = [*usual[:1], *map(urls.with_login, own), *usual[1:]]
+    ordered = [*usual[:1], *map(urls.with_login, lane_indexes), *usual[1:]]
     indexes = [index.replace(" ", "%20") for index in ordered]
     places = filter(is_remote, pip.find_links) if remote else pip.find_links
     bundle = "SSL_CERT_DIR" if os.path.isdir(transport.ca_bundle or "") else "SSL_CERT_FILE"
@@ -132,14 +150,15 @@ def _environment(pip: PipClient, own: tuple[str, ...]) -> dict[str, str]:
         if (name.startswith(_UV_SETTINGS) or not name.startswith("UV_"))
         and not (transport.proxies and name.lower().endswith("_proxy"))
     }
-    patience = {
+    defaults = {
         "UV_HTTP_TIMEOUT": str(max(int(transport.timeout), 30)),  # Never below uv's own.
         "UV_HTTP_RETRIES": str(transport.retries),
     }
-    return patience | inherited | {name: value for name, value in settings.items() if value}
+    return defaults | inherited | {name: value for name, value in settings.items() if value}
 
 
 def _compile(requirements: list[str], target: Target, policy: Policy, options: list[str]) -> str:
+    """Run uv, and return its output."""
     pip = pip_client()
     manylinux = f"{target.cpu}-manylinux_{target.glibc.replace('.', '_')}"
     platform = find_platform(target.cpu).uv_name or manylinux
@@ -150,23 +169,19 @@ def _compile(requirements: list[str], target: Target, policy: Policy, options: l
         *(f"--allow-insecure-host={host}" for host in pip.transport.unverified_hosts),
         *([] if pip.indexes or policy.indexes else ["--no-index"]),
     ]
-    result = subprocess.run(
-        [*command, *options],
-        input="\n".join(requirements),
-        env=_environment(pip, policy.indexes),
-        capture_output=True,
-        text=True,
-        check=False,
+    environment = _environment(pip, policy.indexes)
+    result = processes.run(
+        [*command, *options], stdin=encode("\n".join(requirements)), env=environment
     )
     if result.returncode:
-        said = re.sub(r"(?m)^warning: .*\n", "", result.stderr).strip()
-        if "matching platform tag" in " ".join(said.split()):
-            said += (
+        message = re.sub(r"(?m)^warning: .*\n", "", decode(result.stderr)).strip()
+        if "matching platform tag" in " ".join(message.split()):
+            message += (
                 f"\nThat package has no wheel for {target}. Give `pin` one with --with, "
                 "leave the package out with --remove, or pin another release."
             )
-        raise UnresolvableError(f"cannot resolve {requirements[0].partition(' @ ')[0]}:\n{said}")
-    return result.stdout
+        raise UnresolvableError(f"cannot resolve {requirements[0].partition(' @ ')[0]}:\n{message}")
+    return decode(result.stdout)
 
 
 def _file_name(file: Fields) -> str:
@@ -174,6 +189,7 @@ def _file_name(file: Fields) -> str:
 
 
 def _file_of(package: Fields, target: Target) -> Fields:
+    """Choose a package's best wheel in pylock.toml, or else its sdist."""
     wheels = {_file_name(wheel): wheel for wheel in package.get("wheels", [])}
     best = best_wheel(wheels, target)
     chosen: Fields | None = wheels[best] if best else package.get("sdist")
@@ -183,7 +199,7 @@ def _file_of(package: Fields, target: Target) -> Fields:
 
 
 def _pin_of(package: Fields, file: Fields, index: str | None) -> Pin:
-    """Where the index gives another kind of hash, or none, the file is read."""
+    """Pin a file from pylock.toml. If the index gives no sha256, the file is downloaded."""
     sha256 = file.get("hashes", {}).get("sha256", "").lower()
     pin = Pin(package["name"], package["version"], _file_name(file), sha256, location=index)
     return store.hashed(pin)

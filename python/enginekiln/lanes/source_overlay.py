@@ -1,4 +1,8 @@
-"""Makes a base of a source tree's Python and a release's binaries, if those still fit it."""
+"""Makes a base wheel from a source tree's Python files and the binaries of a release.
+
+This lets a user patch a fork or a commit without compiling it. It is refused if the tree's C++ or
+CUDA sources differ from those that the binaries were compiled from.
+"""
 
 import tempfile
 from collections.abc import Iterator
@@ -22,13 +26,16 @@ from enginekiln.wheels.manifest import Requirements, Upstream
 from enginekiln.wheels.wheel import Recorded, Wheel, rewrite
 
 SOURCES = "sources.zip"
-_SHOWN = 20
+_MAX_PATHS_SHOWN = 20
 
 
 def overlay_source(
     binaries: Path, built_from: Path, source: Path, version: str, folder: Path
 ) -> None:
-    """Write the wheel and its `SOURCES`. The binaries' own sources are an sdist or a snapshot."""
+    """Write the combined wheel, and the tree's files as `SOURCES`, into `folder`.
+
+    `binaries` is the release's wheel, and `built_from` its sdist or a zip of its source tree.
+    """
     with ExitStack() as stack:
         if not built_from.name.endswith(".zip"):
             indexed = Path(stack.enter_context(tempfile.TemporaryDirectory()), "sdist.zip")
@@ -43,23 +50,26 @@ def overlay_source(
                 f"{binaries.name} does not belong to it. Give --binaries a release of its package."
             )
         differing = [path for path in sorted({*old, *new}) if old.get(path) != new.get(path)]
-        _require_same_natives(wheel, engine, differing)
+        _require_same_native_sources(wheel, engine, differing)
         needs = _requirements(wheel, old, new)
-        if lost := [path for path in differing if _is_lost(engine, path, new)]:
-            note(f"upstream's packaging is not run, so changes to {_some(lost)} have no effect")
-        changes = dict(_shipped(wheel, engine, old, new, differing))
-        parents = [Upstream(path.name, sha256_of(path)) for path in (binaries, source)]
-        mark = f"{wheel.dist_info}/{ANCESTRY}"
-        changes[mark] = Recorded.compress(mark, ancestry.render(parents))
+        if ignored := [path for path in differing if _is_packaging_change(engine, path, new)]:
+            paths = _format_paths(ignored)
+            note(f"upstream's packaging is not run, so changes to {paths} have no effect")
+        changes = dict(_changed_members(wheel, engine, old, new, differing))
+        release, tree = (Upstream(path.name, sha256_of(path)) for path in (binaries, source))
+        ancestry_name = f"{wheel.dist_info}/{ANCESTRY}"
+        changes[ancestry_name] = Recorded.compress(ancestry_name, ancestry.render([release, tree]))
         out = folder / str(wheel.name._replace(version=version))
         rewrite(wheel, changes, out, requirements=needs)
-    pin = Member.compress(SDIST_PIN, " ".join(parents[1]).encode())
-    members = (Member.compress(path, *file, level=1) for path, file in new.items())
+    pin = Member.compress(SDIST_PIN, f"{tree.file} {tree.sha256}".encode())
+    members = (
+        Member.compress(path, file.data, file.executable, level=1) for path, file in new.items()
+    )
     write_archive(folder / SOURCES, [pin, *members])
 
 
 def _files(archive: Archive, engine: Engine) -> dict[str, File]:
-    """A library in a source tree is left from some other build."""
+    """Read a source archive, without any libraries, which are left over from another build."""
     return {
         engine.tree_path(name): File(bytes(archive.read(name)), archive.is_executable(name))
         for name in archive.names
@@ -67,14 +77,14 @@ def _files(archive: Archive, engine: Engine) -> dict[str, File]:
     }
 
 
-def _some(paths: list[str], joint: str = ", ") -> str:
-    more = [f"and {len(paths) - _SHOWN} more"] if len(paths) > _SHOWN else []
-    return joint.join([*paths[:_SHOWN], *more])
+def _format_paths(paths: list[str], separator: str = ", ") -> str:
+    more = [f"and {len(paths) - _MAX_PATHS_SHOWN} more"] if len(paths) > _MAX_PATHS_SHOWN else []
+    return separator.join([*paths[:_MAX_PATHS_SHOWN], *more])
 
 
-def _require_same_natives(wheel: Wheel, engine: Engine, differing: list[str]) -> None:
+def _require_same_native_sources(wheel: Wheel, engine: Engine, differing: list[str]) -> None:
     if stale := [p for p in differing if engine.role(p) is Role.NATIVE and not p.endswith(".md")]:
-        listed = _some(list(map(engine.repository_path, stale)), "\n  ")
+        listed = _format_paths(list(map(engine.repository_path, stale)), "\n  ")
         raise InputError(
             f"the binaries of {engine.name} {wheel.name.version} were compiled from other native "
             f"sources than this tree's. These differ:\n  {listed}\n"
@@ -84,6 +94,7 @@ def _require_same_natives(wheel: Wheel, engine: Engine, differing: list[str]) ->
 
 
 def _requirements(wheel: Wheel, old: dict[str, File], new: dict[str, File]) -> Requirements:
+    """Return the requirements that the tree changes. Refuse a change of torch."""
     before, after = (PatchedTree(SourceTree(wheel, None)) for _ in range(2))
     before.changes, after.changes = Files(old), Files(new)
     changed = requirements.changes(after, before)
@@ -95,18 +106,25 @@ def _requirements(wheel: Wheel, old: dict[str, File], new: dict[str, File]) -> R
     return changed
 
 
-def _is_lost(engine: Engine, path: str, new: dict[str, File]) -> bool:
-    """An sdist has files of its own, which no tree has lost."""
+def _is_packaging_change(engine: Engine, path: str, new: dict[str, File]) -> bool:
+    """Say whether the tree changes a packaging file, such as setup.py.
+
+    A file that only the sdist has, such as PKG-INFO, does not count.
+    """
     return engine.role(path) is Role.PACKAGING and path in new
 
 
-def _shipped(
+def _changed_members(
     wheel: Wheel, engine: Engine, old: dict[str, File], new: dict[str, File], differing: list[str]
 ) -> Iterator[tuple[str, Recorded | None]]:
-    """What only the wheel has stays, and what upstream's packaging leaves out stays out."""
+    """Yield the wheel's members to replace or, with None, to remove.
+
+    Generated files that only the wheel has stay in it, and files that upstream does not ship stay
+    out.
+    """
     for path in differing:
         name, file = path.removeprefix(SITE), new.get(path)
         if engine.role(path) is not Role.SHIPPED or (path in old and name not in wheel):
             continue
         if file or not path.endswith(engine.generated):
-            yield name, file and Recorded.compress(name, *file)
+            yield name, file and Recorded.compress(name, file.data, file.executable)

@@ -1,4 +1,4 @@
-"""What a SPEC names: a lane, a release, a wheel, a source tree, an install or an image."""
+"""Resolves a command's SPEC: a lane, a release, a wheel, a source tree, an install or an image."""
 
 import os
 import re
@@ -24,27 +24,35 @@ from enginekiln.wheels.manifest import Packages
 
 
 class CompileOptions(NamedTuple):
-    """What to compile beyond what the patches reach."""
+    """What to compile in addition to the sources that the patches change."""
 
-    extensions: bool = False
-    ptx: bool = False
+    extensions: bool = False  # Every extension, from source.
+    ptx: bool = False  # PTX to machine code, so that the driver need not at the first launch.
+
+
+class OriginMatch(NamedTuple):
+    origin: Origin
+    location: str
 
 
 class Spec(NamedTuple):
+    """A resolved SPEC: the release to build, the machine to build for, and any lane."""
+
     release: Release
     target: Target
     lane: Lane | None = None
-    patches: Path | None = None  # The lane's series for it.
+    patches: Path | None = None  # The lane's series for this package.
     indexes: tuple[str, ...] = ()  # Searched before the user's own.
     compiling: CompileOptions = CompileOptions()
 
     @property
     def is_whole_lane(self) -> bool:
+        """Whether this is the lane's engine, and not one of its companions."""
         return bool(self.lane and self.lane.release.hashes == self.release.hashes)
 
     @property
     def compiles_ptx(self) -> bool:
-        """Of a lane's other packages, only those that it prunes."""
+        """Whether PTX is compiled. Of a lane's companions, only the pruned ones are."""
         is_pruned = (
             not self.lane or self.is_whole_lane or self.release.wheel.name in self.lane.pruned
         )
@@ -52,28 +60,33 @@ class Spec(NamedTuple):
 
     @property
     def packages(self) -> Packages:
+        """The overrides of the lane that this package's wheel must require."""
         return self.lane.packages_for(self.release.wheel.name) if self.lane else {}
 
 
 def resolve(
     spec: str, target: Target, binaries: str | None = None, indexes: Sequence[str] = ()
 ) -> Spec:
-    """A lane has its own target. So has a wheel its CPU, and a lane with no lock for this one."""
+    """Resolve a SPEC. `binaries` is the SPEC of the release that a source tree branched from.
+
+    The result's target may differ from `target`: a lane has its own Python, and a wheel, or a lane
+    with no lock for this CPU, has its own CPU.
+    """
     is_lane = spec.partition("/")[0] in lane_files() and not binaries
-    if not (place := origin_of_spec(spec)) and os.path.isdir(spec) and not is_lane:
-        place = origin_of_spec(f"{spec}/")
-    if place and place[0].is_source_tree:
+    if not (located := origin_of_spec(spec)) and os.path.isdir(spec) and not is_lane:
+        located = origin_of_spec(f"{spec}/")
+    if located and located.origin.is_source_tree:
         if not binaries:
             raise UsageError(
                 "a source tree has no binaries, so name the release or the wheel that it branched "
                 "from, as in --binaries vllm==0.28.0"
             )
-        built = resolve(binaries, target, None, indexes)
-        return Spec(_with_source(built, pin_at(*place)), built.target, indexes=built.indexes)
+        base = resolve(binaries, target, None, indexes)
+        return Spec(_with_source(base, pin_at(*located)), base.target, indexes=base.indexes)
     if binaries:
         raise UsageError("--binaries goes with a source tree: git+URL@COMMIT, or a folder")
-    if place:
-        wheel = pin_at(*place, target.cpu)
+    if located:
+        wheel = pin_at(*located, target.cpu)
         cpus = (cpu for cpu in (target.cpu, *PLATFORMS) if installs_on(wheel.file, cpu))
         target = target._replace(cpu=next(cpus, target.cpu))
         return Spec(Release(wheel), target, indexes=tuple(indexes))
@@ -94,14 +107,16 @@ def resolve(
     return Spec(release, target, indexes=tuple(indexes))
 
 
-def origin_of_spec(spec: str) -> tuple[Origin, str] | None:
+def origin_of_spec(spec: str) -> OriginMatch | None:
+    """Find the origin of a SPEC that is a path, a URL, an environment or an image."""
     for origin in reversed(origins().values()):
         if origin.spec and (match := re.fullmatch(origin.spec, spec, re.S)):
-            return origin, match[1]
+            return OriginMatch(origin, match[1])
     return None
 
 
 def pin_at(origin: Origin, location: str, cpu: str = "") -> Pin:
+    """Fetch what a location of this origin holds, and pin it."""
     if origin.identify:
         engines = [name for name, engine in ENGINES.items() if engine.serves]
         companions = [name for name in ENGINES if name not in engines]
@@ -111,23 +126,27 @@ def pin_at(origin: Origin, location: str, cpu: str = "") -> Pin:
     return store.hashed(pin._replace(origin=origin.name, location=location))
 
 
-def _with_source(built: Spec, source: Pin) -> Release:
-    wheel, sdist, earlier = built.release
-    if earlier:
-        raise UsageError(f"{built.release} is a source tree too. Give --binaries a wheel.")
-    joint = "." if "+" in wheel.version else "+"
-    named = source._replace(name=wheel.name, version=f"{wheel.version}{joint}{source.version}")
-    return Release(wheel, sdist or _built_from(built, source), named)
+def _with_source(base: Spec, source: Pin) -> Release:
+    """Combine a release's binaries with a source tree."""
+    wheel, sdist = base.release.wheel, base.release.sdist
+    if base.release.source:
+        raise UsageError(f"{base.release} is a source tree too. Give --binaries a wheel.")
+    separator = "." if "+" in wheel.version else "+"
+    named = source._replace(name=wheel.name, version=f"{wheel.version}{separator}{source.version}")
+    return Release(wheel, sdist or _built_from(base, source), named)
 
 
-def _built_from(built: Spec, source: Pin) -> Pin:
-    """For a wheel that came with no sdist: the index's, or the commit that its version names."""
-    wheel = built.release.wheel
+def _built_from(base: Spec, source: Pin) -> Pin:
+    """Pin the sources of a wheel that came with no sdist.
+
+    They are the index's sdist, or else the commit or tag that the wheel's version names.
+    """
+    wheel = base.release.wheel
     version, engine = Version(wheel.version), engine_named(wheel.name)
     commit = re.search(r"\bg([0-9a-f]{7,40})\b", version.local or "")
     if not commit and engine and engine.uses_sdist:
         with suppress(InputError):
-            if sdist := find_release(wheel.name, version.public, built.target, built.indexes).sdist:
+            if sdist := find_release(wheel.name, version.public, base.target, base.indexes).sdist:
                 return sdist
     name, location = commit[1] if commit else f"v{version.public}", str(source.location)
     is_folder = origin_of(source).is_local

@@ -1,4 +1,4 @@
-"""The machines that a wheel and its runtime are for."""
+"""Defines a target: the CPU, Python, CUDA version and GPU architectures that a build is for."""
 
 from typing import NamedTuple
 
@@ -7,34 +7,35 @@ from enginekiln.gpu.arch import ARCHITECTURES, Arch, parse_archs
 from enginekiln.lanes.platforms import find_platform
 from enginekiln.lanes.platforms.platform import Toolchain
 
-# The pinned interpreter's.
+# The version of the Python that third_party/toolchains pins.
 DEFAULT_PYTHON = "3.12"
 
 
 class Target(NamedTuple):
     cpu: str = DEFAULT_CPU
     python: str = DEFAULT_PYTHON
-    cuda: str = ""  # That of the runtime, such as 13.0, once it is locked.
+    cuda: str = ""  # The runtime's CUDA version, such as 13.0. Empty until it is locked.
     archs: tuple[Arch, ...] = ARCHITECTURES
 
     @classmethod
     def parse(cls, text: str) -> "Target":
-        """As Bazel's rules write it: `x86_64/3.12/13.0/sm89,sm120`."""
+        """Parse the form that Bazel's rules pass, such as `x86_64/3.12/13.0/sm89,sm120`."""
         cpu, python, cuda, archs = text.split("/")
         return cls(cpu, python, cuda, parse_archs(archs))
 
     def on(self, *archs: Arch) -> "Target":
+        """Return this target for other GPU architectures."""
         return self._replace(archs=archs)
 
     @property
     def arch(self) -> Arch:
-        """For the steps that serve one architecture."""
+        """The only architecture, for steps that handle one at a time."""
         (arch,) = self.archs
         return arch
 
     @property
     def suffix(self) -> str:
-        """Ends the names of Bazel's targets."""
+        """The suffix of Bazel's targets for this CPU."""
         return "" if self.cpu == DEFAULT_CPU else f"_{self.cpu}"
 
     @property
@@ -43,13 +44,13 @@ class Target(NamedTuple):
 
     @property
     def toolchain(self) -> Toolchain | None:
-        """None too if the runtime is for another major version of CUDA."""
+        """The pinned compilers, or None if none fit this CPU and major version of CUDA."""
         found = find_platform(self.cpu).toolchain
         return found if found and found.cuda.startswith(self.cuda.partition(".")[0]) else None
 
     @property
     def wheel_platform(self) -> str:
-        """The tag of the wheels that hold our own libraries."""
+        """The platform tag of a wheel with libraries that we compiled."""
         assert self.toolchain
         return f"{self.toolchain.manylinux}_{self.cpu}"
 

@@ -1,4 +1,7 @@
-"""The cache of images' blobs. Each is hashed when it arrives, and again only after a write."""
+"""Caches the blobs of images by digest.
+
+Each is hashed on arrival, and later checked by size and time.
+"""
 
 import re
 from collections.abc import Callable
@@ -12,6 +15,7 @@ FOLDER = "images"
 
 
 def hex_of(digest: str) -> str:
+    """Return the hex digits of a digest such as `sha256:...`."""
     if not re.fullmatch(r"sha256:[0-9a-f]{64}", digest):
         raise ValueError(f"{digest!r} is no sha256 digest")
     return digest.removeprefix("sha256:")
@@ -22,7 +26,10 @@ def cache_path(name: str) -> Path:
 
 
 def blob(digest: str, write: Callable[[Path], object], image: str) -> Path:
-    """`write` gets it from the image, if the cache lacks it."""
+    """Return the cached blob.
+
+    If it is missing, `write` must fetch it to the path that it is given.
+    """
 
     def verified(path: Path) -> None:
         write(path)
@@ -33,4 +40,5 @@ def blob(digest: str, write: Callable[[Path], object], image: str) -> Path:
 
 
 def damaged(image: str, cause: object) -> InputError:
+    """Make the error for a damaged image."""
     return InputError(f"the image {image} is damaged: {cause}. Pull or save it again.")

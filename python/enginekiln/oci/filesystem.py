@@ -1,11 +1,14 @@
-"""The files that an image's layers add up to. No link is ever followed on this machine."""
+"""Merges an image's layers into one file tree in memory, as a container would see it.
+
+Links are resolved within that tree, and never on this machine.
+"""
 
 import posixpath
 import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from enginekiln.oci import blobs
 from enginekiln.oci.image import Image
@@ -13,25 +16,28 @@ from enginekiln.oci.listing import FILE, FOLDER, HARD_LINK, LINK, Item, items_of
 
 WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_MOST_LINKS = 40  # As in Linux.
+_MAX_LINKS = 40  # As in Linux.
+# A folder that a layer uses without listing it.
 _IMPLIED = Item("", FOLDER, 0o755, (0, 0), "")
 
 
 class Node(NamedTuple):
     item: Item
-    place: tuple[int, int]  # The numbers of its layer, and of its member there.
     children: dict[str, "Node"]
+    layer: int = 0  # The index of the layer that holds its content.
+    member: int = 0  # Its index in that layer.
 
 
 class Filesystem:
-    """Paths have no slash at either end."""
+    """An image's merged files. Its paths have no slash at either end."""
 
     def __init__(self, image: Image) -> None:
-        self.image, self._root = image, Node(_IMPLIED, (0, 0), {})
+        self.image, self._root = image, Node(_IMPLIED, {})
         for number, layer in enumerate(image.layers):
             self._apply(number, items_of(layer, image))
 
     def _apply(self, layer: int, items: list[Item]) -> None:
+        """Add one layer's members to the tree."""
         # Whiteouts hide only what lower layers have.
         for item in (item for item in items if WHITEOUT in item.name):
             folder, _, name = item.name.rpartition("/")
@@ -44,89 +50,90 @@ class Filesystem:
             if name.startswith(WHITEOUT) or name == ".":
                 continue
             if own_folder != folder:
-                folder, parent = own_folder, self._made(own_folder)
+                folder, parent = own_folder, self._make_folder(own_folder)
             earlier = parent.children.get(name)
-            kept = earlier.children if earlier and item.kind == FOLDER else {}
-            node = (
-                self.node(item.detail)
-                if item.kind == HARD_LINK
-                else Node(item, (layer, number), kept)
-            )
-            if not node or (item.kind == HARD_LINK and node.item.kind == FOLDER):
+            children = earlier.children if earlier and item.kind == FOLDER else {}
+            is_hard_link = item.kind == HARD_LINK
+            node = self.node(item.detail) if is_hard_link else Node(item, children, layer, number)
+            if not node or (is_hard_link and node.item.kind == FOLDER):
                 raise blobs.damaged(self.image.name, f"{item.name} is a hard link to no file")
             parent.children[name] = node
 
-    def _made(self, folder: str) -> Node:
+    def _make_folder(self, folder: str) -> Node:
         node = self._root
         for part in filter(None, self.real(folder).split("/")):
-            node = node.children.setdefault(part, Node(_IMPLIED, (0, 0), {}))
+            node = node.children.setdefault(part, Node(_IMPLIED, {}))
         return node
 
-    def _followed(self, path: str) -> list[tuple[str, Node | None]]:
+    def _resolve(self, path: str) -> list[tuple[str, Node | None]]:
+        """Follow a path's links, and return the name and node of each step from the root."""
         waiting, links = path.split("/")[::-1], 0
-        way: list[tuple[str, Node | None]] = [("", self._root)]
+        steps: list[tuple[str, Node | None]] = [("", self._root)]
         while waiting:
-            part, here = waiting.pop(), way[-1][1]
+            part, here = waiting.pop(), steps[-1][1]
             node = here and here.children.get(part)
             if part == "..":
-                way = way[:-1] or way
-            elif node and node.item.kind == LINK and (links := links + 1) <= _MOST_LINKS:
-                way = way[:1] if node.item.detail.startswith("/") else way
+                steps = steps[:-1] or steps
+            elif node and node.item.kind == LINK and (links := links + 1) <= _MAX_LINKS:
+                steps = steps[:1] if node.item.detail.startswith("/") else steps
                 waiting += node.item.detail.split("/")[::-1]
             elif part not in ("", "."):
-                way.append((part, node))
-        return way
+                steps.append((part, node))
+        return steps
 
     def real(self, path: str) -> str:
-        """As a container would resolve it. It need not exist."""
-        return "/".join(part for part, _ in self._followed(path)[1:])
+        """Return the path with its links resolved. It need not exist."""
+        return "/".join(part for part, _ in self._resolve(path)[1:])
 
     def node(self, path: str) -> Node | None:
-        return self._followed(path)[-1][1]
+        return self._resolve(path)[-1][1]
 
     def is_file(self, path: str) -> bool:
         return bool((node := self.node(path)) and node.item.kind == FILE)
 
     def walk(self, folder: str = "") -> Iterator[tuple[str, Node]]:
-        """All that is below it, without following links there."""
+        """Yield the path and node of everything below a folder, without following links."""
         waiting = [(folder, top)] if (top := self.node(folder)) else []
         while waiting:
             path, node = waiting.pop()
             found = [(posixpath.join(path, n), child) for n, child in node.children.items()]
-            waiting += (pair for pair in found if pair[1].children)
+            waiting += ((below, child) for below, child in found if child.children)
             yield from found
 
     def extract(self, paths: Iterable[str], root: Path) -> None:
-        """Those that are files, or links to files, each as a file of its own."""
+        """Copy the files at these paths to below `root`. Links become plain files."""
         wanted: dict[int, dict[int, list[Path]]] = {}
         for path in paths:
             if (node := self.node(path)) and node.item.kind == FILE:
                 out = root / posixpath.normpath(f"/{path}").lstrip("/")
-                wanted.setdefault(node.place[0], {}).setdefault(node.place[1], []).append(out)
+                wanted.setdefault(node.layer, {}).setdefault(node.member, []).append(out)
         for layer, outs in wanted.items():
-            for number, (member, content) in enumerate(
-                members(self.image.layers[layer], self.image)
-            ):
-                for out in dict.fromkeys(outs.get(number, ())):
-                    assert content
-                    out.parent.mkdir(parents=True, exist_ok=True)
-                    if out == outs[number][0]:
-                        with out.open("wb") as file:
-                            shutil.copyfileobj(content, file, 1 << 20)
-                    else:
-                        shutil.copyfile(outs[number][0], out)
-                    out.chmod(0o755 if member.mode & 0o100 else 0o644)
-                if outs.pop(number, None) and not outs:
+            entries = members(self.image.layers[layer], self.image)
+            for number, (member, content) in enumerate(entries):
+                if content and number in outs:
+                    _write_copies(content, {*outs.pop(number)}, bool(member.mode & 0o100))
+                if not outs:
                     break
 
     def program(self, name: str) -> str | None:
-        """The first on the image's PATH."""
+        """Find a program on the image's PATH."""
         folders = self.image.variables.get("PATH", USUAL_PATH).split(":")
         return next(filter(self.is_file, (f"{f.strip('/')}/{name}" for f in folders)), None)
 
     @property
     def python(self) -> str | None:
-        """The version of that `python3`, if its real name tells."""
+        """The version of the image's `python3`, such as 3.12, if its real name shows it."""
         program = self.program("python3")
         named = program and re.search(r"/python(3\.\d+)$", self.real(program))
         return named[1] if named else None
+
+
+def _write_copies(content: IO[bytes], paths: set[Path], executable: bool) -> None:
+    first, *others = paths
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with first.open("wb") as file:
+        shutil.copyfileobj(content, file, 1 << 20)
+    first.chmod(0o755 if executable else 0o644)
+    for path in others:
+        shutil.copy(first, path)

@@ -1,4 +1,4 @@
-"""One image for one CPU, pinned by its manifest's digest."""
+"""Opens a container image: chooses its manifest for a CPU, and fetches its config and layers."""
 
 import hashlib
 import json
@@ -12,85 +12,87 @@ from enginekiln.oci import blobs
 from enginekiln.oci.image_sources import ImageSource, image_source_of
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
-_NAMES = ("org.opencontainers.image.ref.name", "io.containerd.image.name")
+_NAME_ANNOTATIONS = ("org.opencontainers.image.ref.name", "io.containerd.image.name")
 
 
 class Blob(NamedTuple):
-    """A layer, in the cache."""
+    """A layer's file in the cache."""
 
-    path: Path  # Its name is its hash.
-    diff_id: str  # The digest of its tar file.
+    path: Path  # The file's name is its sha256.
+    diff_id: str  # The digest of the uncompressed tar file.
 
 
 class Image(NamedTuple):
-    name: str  # Names the same image again, unless it is a path that has changed.
+    name: str  # A path, or a name with a digest, by which the image can be opened again.
     is_local: bool
-    sha256: str
+    sha256: str  # Of its manifest.
     config: Fields
     layers: tuple[Blob, ...]
     find_program: FindProgram
 
     @property
     def cpu(self) -> str:
-        own = str(self.config["architecture"])
-        return next((cpu for cpu, name in _ARCHITECTURES.items() if name == own), own)
+        arch = str(self.config["architecture"])
+        return next((cpu for cpu, name in _ARCHITECTURES.items() if name == arch), arch)
 
     @property
     def variables(self) -> dict[str, str]:
+        """The environment variables that the image sets."""
         lines = (self.config.get("config") or {}).get("Env") or ()
         return {name: value for name, _, value in (line.partition("=") for line in lines)}
 
 
 def architecture(cpu: str) -> str:
-    """As images name it."""
+    """Return a CPU's name in images, such as amd64 for x86_64."""
     return _ARCHITECTURES.get(cpu, cpu)
 
 
 def open_image(reference: str, cpu: str, find_program: FindProgram) -> Image:
-    """The CPU chooses among several. Its blobs are then all in the cache."""
-    holder = image_source_of(reference, find_program)
+    """Open an image by its path or its name in a registry, and cache all of its blobs."""
+    source = image_source_of(reference, find_program)
     try:
-        return _read(holder, cpu, find_program)
+        return _read(source, cpu, find_program)
     except (LookupError, ValueError, TypeError, AttributeError, RecursionError) as error:
         cause = f"a manifest lacks {error}" if isinstance(error, KeyError) else error
         raise blobs.damaged(reference, cause) from None
 
 
-def _read(holder: ImageSource, cpu: str, find_program: FindProgram) -> Image:
-    data = _manifest(holder, holder.first, cpu, holder.tag)
+def _read(source: ImageSource, cpu: str, find_program: FindProgram) -> Image:
+    data = _choose_manifest(source, source.top_manifest, cpu, source.tag)
     sha256, manifest = hashlib.sha256(data).hexdigest(), json.loads(data)
-    config = json.loads(holder.blob(manifest["config"]["digest"]).read_bytes())
+    config = json.loads(source.blob(manifest["config"]["digest"]).read_bytes())
     diff_ids = config["rootfs"]["diff_ids"]
     if len(diff_ids) != len(manifest["layers"]):
         raise ValueError("its configuration lists other layers than its manifest")
     layers = tuple(
-        Blob(holder.blob(layer["digest"]), f"sha256:{blobs.hex_of(diff_id)}")
+        Blob(source.blob(layer["digest"]), f"sha256:{blobs.hex_of(diff_id)}")
         for layer, diff_id in zip(manifest["layers"], diff_ids, strict=True)
     )
-    ending = (holder.tag and f":{holder.tag}") if holder.is_local else f"@sha256:{sha256}"
-    image = Image(holder.name + ending, holder.is_local, sha256, config, layers, find_program)
+    suffix = (source.tag and f":{source.tag}") if source.is_local else f"@sha256:{sha256}"
+    image = Image(source.name + suffix, source.is_local, sha256, config, layers, find_program)
     if config["os"] != "linux":
         raise InputError(f"{image.name} is for {config['os']} on {image.cpu}. Name one for Linux.")
     return image
 
 
-def _manifest(holder: ImageSource, data: bytes, cpu: str, tag: str = "") -> bytes:
+def _choose_manifest(source: ImageSource, data: bytes, cpu: str, tag: str = "") -> bytes:
+    """Return a manifest as it is or, from an index, the one for this CPU and tag."""
     if "manifests" not in (fields := json.loads(data)):
         return data
     # Beside the images, BuildKit lists their attestations.
     listed = [entry for entry in fields["manifests"] if _platform(entry) != "unknown/unknown"]
     tagged = [entry for entry in listed if not tag or tag in _tags(entry)]
-    fitting = [entry for entry in tagged if _platform(entry) in ("", f"linux/{architecture(cpu)}")]
-    digests = {entry["digest"] for entry in (tagged if len(tagged) == 1 else fitting)}
+    for_cpu = [entry for entry in tagged if _platform(entry) in ("", f"linux/{architecture(cpu)}")]
+    digests = {entry["digest"] for entry in (tagged if len(tagged) == 1 else for_cpu)}
     if len(digests) == 1:
-        return _manifest(holder, holder.manifest(digests.pop()).read_bytes(), cpu)
-    if tagged and not fitting:
+        return _choose_manifest(source, source.manifest(digests.pop()).read_bytes(), cpu)
+    if tagged and not for_cpu:
         platforms = " ".join(sorted(set(map(_platform, tagged))))
-        raise InputError(f"{holder.name} is for {platforms}, and not {cpu}. Give another --cpu.")
+        raise InputError(f"{source.name} is for {platforms}, and not {cpu}. Give another --cpu.")
     tags = " ".join(sorted({tag for entry in listed for tag in _tags(entry)})) or "none"
     raise InputError(
-        f"{holder.name} holds {len(digests)} images{tag and f' tagged {tag}'}. "
-        f"Name one as {holder.name}:TAG. Its tags: {tags}"
+        f"{source.name} holds {len(digests)} images{tag and f' tagged {tag}'}. "
+        f"Name one as {source.name}:TAG. Its tags: {tags}"
     )
 
 
@@ -99,5 +101,5 @@ def _platform(entry: Fields) -> str:
 
 
 def _tags(entry: Fields) -> set[str]:
-    names = map((entry.get("annotations") or {}).get, _NAMES)
+    names = map((entry.get("annotations") or {}).get, _NAME_ANNOTATIONS)
     return {name.rpartition(":")[2] for name in names if name}

@@ -1,4 +1,4 @@
-"""The three things that hold images. Each gives a first manifest, and blobs by their digests."""
+"""Gets manifests and blobs from where an image is stored: a registry, a layout or an archive."""
 
 import hashlib
 import json
@@ -11,29 +11,31 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from enginekiln.base.decompressing import DAMAGE, decompressed
+from enginekiln.base.decompressing import DAMAGE_ERRORS, decompressed
 from enginekiln.base.derived import cached, sha256_of, size_and_mtime
 from enginekiln.base.document import Fields
 from enginekiln.base.errors import InputError
 from enginekiln.base.processes import FindProgram
-from enginekiln.base.reporting import note, say
+from enginekiln.base.reporting import detail, note, say
 from enginekiln.base.text import encode
 from enginekiln.oci import blobs, registry
 
-_DOCKERS_LIST = "manifest.json"
+_DOCKER_MANIFEST = "manifest.json"
 
 
 class ImageSource(NamedTuple):
+    """A place that stores images. `blob` and `manifest` return a cached file by its digest."""
+
     name: str  # A path, or a registry's repository.
-    first: bytes  # An index or a manifest.
+    top_manifest: bytes  # An image's manifest, or an index of manifests.
     blob: Callable[[str], Path]
     manifest: Callable[[str], Path]
-    tag: str = ""  # Chooses among those of an index.
+    tag: str = ""  # Chooses one of the images in an index.
     is_local: bool = True
 
 
 def image_source_of(reference: str, find_program: FindProgram) -> ImageSource:
-    """A path may end in `:TAG`."""
+    """Open the source that a reference names. A path may end in `:TAG`."""
     if os.path.exists(reference):
         return _on_disk(Path(os.path.abspath(reference)), "", find_program)
     path, _, tag = reference.rpartition(":")
@@ -48,35 +50,30 @@ def _in_registry(reference: str, find_program: FindProgram) -> ImageSource:
     parts = registry.parse(reference)
     name = parts["repository"]
 
-    def manifest(digest: str) -> Path:
-        return blobs.blob(
-            digest,
-            lambda p: p.write_bytes(registry.manifest(f"{name}@{digest}", find_program)),
-            name,
-        )
+    def get(kind: str, digest: str) -> Path:
+        def download(path: Path) -> None:
+            (say if kind == "blob" else detail)(f"Downloading {digest[:19]} of {name}")
+            with path.open("wb") as out:
+                registry.get(kind, f"{name}@{digest}", find_program, out)
 
-    def download(digest: str, path: Path) -> None:
-        say(f"Downloading {digest[:19]} of {name}")
-        registry.download(f"{name}@{digest}", path, find_program)
+        return blobs.blob(digest, download, name)
 
     if not (digest := parts["digest"]):
-        found = registry.manifest(reference, find_program)
+        found = registry.get("manifest", reference, find_program)
         digest = f"sha256:{hashlib.sha256(found).hexdigest()}"
         blobs.blob(digest, lambda path: path.write_bytes(found), name)
         note(f"a tag can move. To get this image again, name it {name}@{digest}")
-    first = manifest(digest).read_bytes()
-    return ImageSource(
-        name, first, lambda d: blobs.blob(d, partial(download, d), name), manifest, "", False
-    )
+    blob, manifest = partial(get, "blob"), partial(get, "manifest")
+    return ImageSource(name, manifest(digest).read_bytes(), blob, manifest, is_local=False)
 
 
 def _on_disk(path: Path, tag: str, find_program: FindProgram) -> ImageSource:
-    layout = path if path.is_dir() else _unpacked(path, find_program)
+    layout = path if path.is_dir() else _cached_layout(path, find_program)
 
     def copy(digest: str, out: Path) -> None:
         if not (source := layout / "blobs/sha256" / blobs.hex_of(digest)).is_file():
             raise blobs.damaged(str(path), f"it has no blob {digest}")
-        # The user's own file could change under a link.
+        # A user's layout is copied, because a hard link would let later edits into the cache.
         (shutil.copyfile if layout == path else os.link)(source, out)
 
     def blob(digest: str) -> Path:
@@ -89,7 +86,8 @@ def _on_disk(path: Path, tag: str, find_program: FindProgram) -> ImageSource:
     return ImageSource(str(path), (layout / "index.json").read_bytes(), blob, blob, tag)
 
 
-def _unpacked(archive: Path, find_program: FindProgram) -> Path:
+def _cached_layout(archive: Path, find_program: FindProgram) -> Path:
+    """Unpack an archive into the cache, once for each version of the file."""
     status = archive.stat()
     key = hashlib.sha256(encode(f"{archive} {size_and_mtime(archive)} {status.st_ctime_ns}"))
 
@@ -97,7 +95,7 @@ def _unpacked(archive: Path, find_program: FindProgram) -> Path:
         say(f"Reading {archive}")
         try:
             _unpack(archive, layout, find_program)
-        except (*DAMAGE, LookupError, TypeError, ValueError) as error:
+        except (*DAMAGE_ERRORS, LookupError, TypeError, ValueError) as error:
             raise InputError(
                 f"{archive} is damaged, or no image's archive: {error}. Save it again."
             ) from None
@@ -106,7 +104,10 @@ def _unpacked(archive: Path, find_program: FindProgram) -> Path:
 
 
 def _unpack(archive: Path, layout: Path, find_program: FindProgram) -> None:
-    """As a layout. Each file is named by its hash, so no member's name reaches the disk."""
+    """Unpack an archive as an OCI layout.
+
+    Each file is named by its hash, so a member's name can never lead outside the folder.
+    """
     (folder := layout / "blobs/sha256").mkdir(parents=True)
     files: dict[str, Path] = {}
     links = {}
@@ -126,19 +127,22 @@ def _unpack(archive: Path, layout: Path, find_program: FindProgram) -> None:
     files |= {name: files[posixpath.normpath(target)] for name, target in links.items()}
     if "index.json" in files:
         shutil.copyfile(files["index.json"], layout / "index.json")
-    elif _DOCKERS_LIST in files:
-        images = json.loads(files[_DOCKERS_LIST].read_bytes())
-        listed = [_converted(image, files, folder) for image in images]
+    elif _DOCKER_MANIFEST in files:
+        images = json.loads(files[_DOCKER_MANIFEST].read_bytes())
+        listed = [_convert_docker_entry(image, files, folder) for image in images]
         (layout / "index.json").write_text(json.dumps({"manifests": listed}))
 
 
-def _converted(image: Fields, files: dict[str, Path], folder: Path) -> Fields:
-    """Before version 25, `docker save` wrote no manifest."""
+def _convert_docker_entry(image: Fields, files: dict[str, Path], folder: Path) -> Fields:
+    """Write the OCI manifest that `docker save` left out before version 25."""
 
-    def described(name: str) -> Fields:
+    def descriptor(name: str) -> Fields:
         return {"digest": f"sha256:{files[posixpath.normpath(name)].name}"}
 
-    manifest = {"config": described(image["Config"]), "layers": [*map(described, image["Layers"])]}
+    manifest = {
+        "config": descriptor(image["Config"]),
+        "layers": [*map(descriptor, image["Layers"])],
+    }
     data = json.dumps(manifest).encode()
     (folder / (digest := hashlib.sha256(data).hexdigest())).write_bytes(data)
     name = next(iter(image.get("RepoTags") or ()), "")

@@ -1,4 +1,4 @@
-"""What one layer holds. It is read and checked once, and its list is kept."""
+"""Reads the members of an image's layer, and caches the list of them."""
 
 import hashlib
 import json
@@ -6,10 +6,11 @@ import posixpath
 import re
 import tarfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
-from enginekiln.base.decompressing import DAMAGE, decompressed
+from enginekiln.base.decompressing import DAMAGE_ERRORS, decompressed
 from enginekiln.base.derived import cached
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import say
@@ -22,58 +23,73 @@ _LIBC = re.compile(r"libc(\.so\.6|-2\.\d+\.so)")
 
 
 class Item(NamedTuple):
-    name: str  # With no slash at either end.
-    kind: str
+    """A member of a layer's tar file, without its content."""
+
+    name: str  # Its path, with no slash at either end.
+    kind: str  # FILE, FOLDER, LINK, HARD_LINK or OTHER.
     mode: int
     owner: tuple[int, int]
-    detail: str  # A link's target, or the version of a glibc.
+    detail: str  # A link's target or, for libc.so.6, its glibc version.
 
 
-class _Hashing:
+class _HashingReader:
+    """Hashes and counts the bytes that are read from a stream."""
+
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self.digest = stream, hashlib.sha256()
-        self.size = self._given = 0
+        self._stream, self._hash = stream, hashlib.sha256()
+        self.size = self._returned = 0
+
+    @property
+    def digest(self) -> str:
+        return f"sha256:{self._hash.hexdigest()}"
 
     def read(self, size: int) -> bytes:
-        self.digest.update(data := self._stream.read(size))
+        self._hash.update(data := self._stream.read(size))
         self.size += len(data)
-        # umoci leaves the last block unfilled, which runtimes take and tarfile does not.
-        data = data or bytes(-self._given % tarfile.BLOCKSIZE)
-        self._given += len(data)
+        # umoci does not pad the last block. Container runtimes accept that, and tarfile does not.
+        data = data or bytes(-self._returned % tarfile.BLOCKSIZE)
+        self._returned += len(data)
         return data
 
 
-def members(layer: Blob, image: Image) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]:
+@contextmanager
+def _reporting_damage(layer: Blob, image: Image) -> Iterator[None]:
     try:
-        with layer.path.open("rb") as raw, decompressed(raw, image.find_program) as stream:
-            hashing, end = _Hashing(stream), 0
-            if layer.diff_id == f"sha256:{hashing.digest.hexdigest()}":
-                return  # No bytes at all, which tarfile takes for damage.
-            with tarfile.open(fileobj=cast(IO[bytes], hashing), mode="r|", bufsize=1 << 16) as tar:
-                for member in tar:
-                    yield member, tar.extractfile(member) if member.isfile() else None
-                    end = member.offset_data + member.size * member.isfile()
-            while hashing.read(1 << 20):
-                pass
-            if end > hashing.size:
-                raise EOFError("its last file is cut off")
-    except DAMAGE as error:
+        yield
+    except DAMAGE_ERRORS as error:
         raise blobs.damaged(image.name, f"layer {layer.path.name[:12]}: {error}") from None
-    if layer.diff_id != f"sha256:{hashing.digest.hexdigest()}":
-        raise blobs.damaged(
-            image.name, f"layer {layer.path.name[:12]} is not the one that it lists"
-        )
+
+
+def members(layer: Blob, image: Image) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]:
+    """Yield each member of a layer with its content, and then check the layer's digest."""
+    with (
+        _reporting_damage(layer, image),
+        layer.path.open("rb") as raw,
+        decompressed(raw, image.find_program) as stream,
+    ):
+        reader, end = _HashingReader(stream), 0
+        if layer.diff_id == reader.digest:
+            return  # The layer has no bytes at all, which tarfile takes for damage.
+        with tarfile.open(fileobj=cast(IO[bytes], reader), mode="r|", bufsize=1 << 16) as tar:
+            for member in tar:
+                yield member, tar.extractfile(member) if member.isfile() else None
+                end = member.offset_data + member.size * member.isfile()
+        while reader.read(1 << 20):
+            pass
+        if end > reader.size:
+            raise EOFError("its last file is cut off")
+    if layer.diff_id != reader.digest:
+        cause = f"layer {layer.path.name[:12]} is not the one that it lists"
+        raise blobs.damaged(image.name, cause)
 
 
 def items_of(layer: Blob, image: Image) -> list[Item]:
+    """List a layer's members. Only the first call reads and verifies the layer."""
+
     def write(path: Path) -> None:
         say(f"Reading layer {layer.path.name[:12]} of {image.name}")
-        try:
-            items = [
-                _item(member, content, image.name) for member, content in members(layer, image)
-            ]
-        except DAMAGE as error:
-            raise blobs.damaged(image.name, f"layer {layer.path.name[:12]}: {error}") from None
+        with _reporting_damage(layer, image):
+            items = [_item(*entry, image.name) for entry in members(layer, image)]
         path.write_text(json.dumps(items))
 
     name = f"items-{layer.path.name[:32]}-{blobs.hex_of(layer.diff_id)[:32]}.json"
@@ -81,7 +97,7 @@ def items_of(layer: Blob, image: Image) -> list[Item]:
 
 
 def _item(member: tarfile.TarInfo, content: IO[bytes] | None, image: str) -> Item:
-    def inside(path: str, what: str) -> str:
+    def checked_path(path: str, what: str) -> str:
         if (normal := posixpath.normpath(path.lstrip("/"))).partition("/")[0] == "..":
             raise InputError(
                 f"a layer of {image} has {what}, which leaves the root. Use another image, or "
@@ -89,12 +105,12 @@ def _item(member: tarfile.TarInfo, content: IO[bytes] | None, image: str) -> Ite
             )
         return normal
 
-    name, detail = inside(member.name, f"the path {member.name!r}"), member.linkname
+    name, detail = checked_path(member.name, f"the path {member.name!r}"), member.linkname
     link = f"a link from {name!r} to {detail!r}"
     if member.issym():
-        inside(posixpath.join(posixpath.dirname(name), detail), link)
+        checked_path(posixpath.join(posixpath.dirname(name), detail), link)
     elif member.islnk():
-        detail = inside(detail, link)
+        detail = checked_path(detail, link)
     elif content and _LIBC.fullmatch(posixpath.basename(name)):
         minors = re.findall(rb"\0GLIBC_2\.(\d+)(?=\0)", content.read())
         detail = f"2.{max(map(int, minors))}" if minors else ""

@@ -1,4 +1,4 @@
-"""Registries, through crane, which also knows Docker's and Podman's logins."""
+"""Pulls from and pushes to image registries with crane, which uses Docker's and Podman's logins."""
 
 import re
 import subprocess
@@ -17,6 +17,7 @@ _REFERENCE = re.compile(
 
 
 def parse(reference: str) -> re.Match[str]:
+    """Split an image's name into the groups `repository`, `tag` and `digest`."""
     if not (parts := _REFERENCE.fullmatch(reference)):
         shown = re.sub(r"^.*@(?!sha256:)", "", reference)  # Without a login.
         raise UsageError(
@@ -26,35 +27,25 @@ def parse(reference: str) -> re.Match[str]:
     return parts
 
 
-def _crane(
-    find_program: FindProgram,
-    doing: str,
-    *words: str | Path,
-    out: IO[bytes] | None = None,
+def get(
+    kind: str, reference: str, find_program: FindProgram, out: IO[bytes] | None = None
 ) -> bytes:
-    done = subprocess.run(
-        [find_program("crane"), *words],
-        stdout=out or subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        check=False,
-    )
-    if done.returncode:
-        cause = decode(done.stderr).rpartition("Error: ")[2].strip()
-        raise InputError(
-            f"cannot {doing}: {cause}\nCheck the name, the network and your `docker login`."
-        )
-    return done.stdout
-
-
-def manifest(reference: str, find_program: FindProgram) -> bytes:
-    return _crane(find_program, f"get the image {reference}", "manifest", reference)
-
-
-def download(reference: str, path: Path, find_program: FindProgram) -> None:
-    with path.open("wb") as out:
-        _crane(find_program, f"get the blob {reference}", "blob", reference, out=out)
+    """Download a "manifest" or a "blob". Write it to `out` if that is given, or else return it."""
+    what = "image" if kind == "manifest" else kind
+    return _run([find_program("crane"), kind, reference], f"get the {what} {reference}", out)
 
 
 def push(layout: Path, reference: str, find_program: FindProgram) -> None:
-    """Sends only the blobs that the registry lacks."""
-    _crane(find_program, f"push to {reference}", "push", layout.absolute(), reference)
+    """Upload an OCI layout. Only the blobs that the registry lacks are sent."""
+    _run([find_program("crane"), "push", layout.absolute(), reference], f"push to {reference}")
+
+
+def _run(command: list[str | Path], action: str, out: IO[bytes] | None = None) -> bytes:
+    pipe = subprocess.PIPE
+    result = subprocess.run(command, stdout=out or pipe, stderr=pipe, check=False)
+    if result.returncode:
+        cause = decode(result.stderr).rpartition("Error: ")[2].strip()
+        raise InputError(
+            f"cannot {action}: {cause}\nCheck the name, the network and your `docker login`."
+        )
+    return result.stdout

@@ -1,1 +1,1 @@
-"""Diffs and series."""
+"""Reads, applies, merges and writes patches, and the ordered series that they form."""

@@ -1,4 +1,4 @@
-"""Unified diffs as values, and their one canonical spelling."""
+"""Represents unified diffs, and formats them in one canonical form."""
 
 import hashlib
 import re
@@ -11,15 +11,19 @@ _NEXT_COMMIT = f"commit {'0' * 40}\n"
 
 
 class Hunk(NamedTuple):
-    start: int | None  # In the old file; None after a bare `@@`.
+    """One `@@` section of a diff."""
+
+    start: int | None  # Its first line in the old file, or None if its header is a bare `@@`.
     lines: tuple[str, ...]  # Each starts with its marker and keeps its line end.
 
     @property
     def before(self) -> list[str]:
+        """The lines that the hunk expects in the old file."""
         return [line[1:] for line in self.lines if line[0] != "+"]
 
     @property
     def after(self) -> list[str]:
+        """The lines that the hunk leaves in the new file."""
         return [line[1:] for line in self.lines if line[0] != "-"]
 
     @property
@@ -32,15 +36,18 @@ class Hunk(NamedTuple):
 
 
 class FileDiff(NamedTuple):
+    """The changes to one file. `old` and `new` are its paths."""
+
     old: str | None  # None for a new file.
     new: str | None  # None for a deleted one.
     hunks: tuple[Hunk, ...] = ()
     executable: bool | None = None  # None keeps the mode.
     copied: bool = False
-    alias: str | None = None  # A plain diff's other name for the file.
-    blobs: tuple[str, str] = ("", "")  # How git's ids of the file before and after start.
-    open_ended: bool = False  # The text stops short in it: an editor trimmed it, or it is cut off.
-    number: int = 0  # Its place in the text.
+    alias: str | None = None  # The name on the `---` line of a non-git diff, such as x.py.orig.
+    old_blob: str = ""  # The abbreviated blob ids from git's `index` line.
+    new_blob: str = ""
+    open_ended: bool = False  # The patch ends inside this file's last hunk, and may be cut off.
+    number: int = 0  # Its position among the patch's files.
 
     @property
     def paths(self) -> list[str]:
@@ -52,8 +59,10 @@ class FileDiff(NamedTuple):
 
 
 class Diff(NamedTuple):
+    """A whole patch: the text above its first file, and its changes."""
+
     header: str
-    files: tuple[FileDiff, ...]  # Each starts from what those before it leave.
+    files: tuple[FileDiff, ...]  # In the order in which they apply.
 
     @property
     def subject(self) -> str:
@@ -67,21 +76,23 @@ class Diff(NamedTuple):
         return list(dict.fromkeys(path for file in self.files for path in file.paths))
 
     def render(self) -> bytes:
-        """The edits alone, in git's format, whatever form they were read from."""
-        texts, changed = [], set[str]()
+        """Format the changes in git's form, without the header, whatever form they were read in."""
+        texts, changed = dict[int, str](), set[str]()
         for file in self.files:
-            # Without this line, it would read as a copy of the file as it was at first.
-            late = file.old != file.new and file.new and file.old in changed
-            texts.append((file.number, (_NEXT_COMMIT if late else "") + _render_file(file)))
+            # Within one commit, git copies or renames a file as it was before that commit. To move
+            # a file that was already changed, start a new commit.
+            follows_change = file.old != file.new and file.new and file.old in changed
+            text = (_NEXT_COMMIT if follows_change else "") + _render_file(file)
+            texts[file.number] = texts.get(file.number, "") + text
             changed.add(file.path)
-        return encode("".join(text for _, text in sorted(texts, key=lambda pair: pair[0])))
+        return encode("".join(texts[number] for number in sorted(texts)))
 
 
-def is_blob(data: bytes, start_of_id: str) -> bool:
-    """Whether git has such an id for `data`, in a repository of either kind."""
+def is_blob(data: bytes, abbreviated_id: str) -> bool:
+    """Say whether git's blob id for `data` starts this way, in a SHA-1 or SHA-256 repository."""
     blob = b"blob %d\0%s" % (len(data), data)
     ids = (hashlib.new(name, blob, usedforsecurity=False) for name in ("sha1", "sha256"))
-    return bool(start_of_id) and any(full.hexdigest().startswith(start_of_id) for full in ids)
+    return bool(abbreviated_id) and any(full.hexdigest().startswith(abbreviated_id) for full in ids)
 
 
 def _quote(path: str) -> str:
@@ -109,7 +120,7 @@ def _render_file(file: FileDiff) -> str:
     shift = 0
     for hunk in file.hunks:
         start, before, after = hunk.start or 0, len(hunk.before), len(hunk.after)
-        # An empty side names the line before it.
+        # By convention, a side with no lines gives the number of the line before it.
         new_start = max(start + shift + (not before) - (not after), 0)
         text += f"@@ -{start},{before} +{new_start},{after} @@\n"
         text += "".join(x if x.endswith("\n") else f"{x}\n{NO_NEWLINE}" for x in hunk.lines)

@@ -1,4 +1,4 @@
-"""Makes the text of a patch from files before and after."""
+"""Writes a patch from two versions of some files, with `git diff`."""
 
 import re
 import tempfile
@@ -11,6 +11,7 @@ from enginekiln.patches.patching import Files, write_file
 
 
 def diff_trees(repository: Path, before: str, after: str) -> bytes:
+    """Return the diff of two trees in a repository, without the blob ids."""
     options = ("--no-color", "--find-renames=90%", "--no-ext-diff")
     text = git.output(repository, "-c", "core.quotePath=false", "diff", *options, before, after)
     if binary := re.search(rb"^Binary files (?:a/(.*)|.*) and (?:b/(.*)|.*) differ$", text, re.M):
@@ -20,7 +21,7 @@ def diff_trees(repository: Path, before: str, after: str) -> bytes:
 
 
 def diff_files(engine: Engine, before: Files, after: Files) -> bytes:
-    """With paths as in the engine's repository."""
+    """Return the diff of two sets of files, with the paths of the engine's repository."""
     with tempfile.TemporaryDirectory() as name:
         repository, trees = Path(name), []
         git.create(repository)

@@ -1,4 +1,4 @@
-"""Undoes what a mail program does to a patch, as `git am` does."""
+"""Decodes patches that were saved from a mail program, as `git am` does."""
 
 import re
 
@@ -10,7 +10,7 @@ _HEAD = rf"(?:{ENVELOPE}.*\n)?(?:[\w-]+:.*\n(?:[ \t]+\S.*\n)*)+\r?\n"
 
 
 def unwrapped(text: str) -> str:
-    """Each mail's body as plain text, followed by its attachments. Other text stays as it is."""
+    """Replace each MIME mail in the text with its decoded body and attachments."""
     if not re.search(_WRAPPED, text):
         return text
     return "".join(map(_unwrapped_mail, re.split(f"(?m)^(?={ENVELOPE})", text)))
@@ -31,12 +31,12 @@ def _unwrapped_mail(text: str) -> str:
             del part["Content-Transfer-Encoding"]
         body = part.get_payload(decode=True)
         bodies.append(decode(body) if isinstance(body, bytes) else "")
-    # The line end before a boundary is the boundary's.
+    # In a multipart mail, the parser drops each part's last line end.
     return head[0] + ("\n" if mail.is_multipart() else "").join([*bodies, ""])
 
 
 def _is_decoded(encoding: str, body: str) -> bool:
-    """Some programs save a mail decoded, under the headers that it came with."""
+    """Say whether a body is already plain text, although its header names an encoding."""
     if "base64" in encoding:
         return "\n@@ " in body
     return "quoted" in encoding and bool(re.search(r"=(?![0-9A-F]{2}|[ \t]*\r?$)", body, re.M))

@@ -1,4 +1,4 @@
-"""How near a patch that does not apply comes to fitting."""
+"""Merges a patch that no longer applies into a newer release, or reports its conflicts."""
 
 import difflib
 import tempfile
@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from enginekiln.base import git
 from enginekiln.base.text import decode, encode, lines_of
-from enginekiln.engines.source import File
 from enginekiln.patches.diff import FileDiff, Hunk
 from enginekiln.patches.mismatch import (
     Mismatch,
@@ -17,19 +16,21 @@ from enginekiln.patches.mismatch import (
     places,
 )
 from enginekiln.patches.patching import Files, PatchedTree
+from enginekiln.patches.replay import store_result
 from enginekiln.patches.series import Patch
 
-# How far upstream may have spread a hunk's lines.
+# How many lines around its best match are searched for the rest of a hunk.
 _MARGIN = 20
 
 
-class Fit(NamedTuple):
+class MergeResult(NamedTuple):
     status: str  # "merged", "upstreamed" or "conflict".
     files: Files
     mismatches: tuple[Mismatch, ...] = ()
 
 
-def merge(tree: PatchedTree, patch: Patch) -> Fit:
+def merge(tree: PatchedTree, patch: Patch) -> MergeResult:
+    """Merge a patch into the tree's files, without changing the tree."""
     diff = tree.localize(patch)
     before = {path: tree.get(path) for path in diff.paths}
     files = dict(before)
@@ -38,22 +39,31 @@ def merge(tree: PatchedTree, patch: Patch) -> Fit:
     for file in diff.files:
         _merge_file(file, files, drifted, conflicts)
     if conflicts:
-        return Fit("conflict", {}, tuple(conflicts))
-    return Fit("upstreamed", {}) if files == before else Fit("merged", files, tuple(drifted))
+        return MergeResult("conflict", {}, tuple(conflicts))
+    return (
+        MergeResult("upstreamed", {})
+        if files == before
+        else MergeResult("merged", files, tuple(drifted))
+    )
 
 
 def _merge_file(
     diff: FileDiff, files: Files, drifted: list[Mismatch], conflicts: list[Mismatch]
 ) -> None:
+    """Merge one file's diff into `files`.
+
+    A hunk that does not apply as it is goes to `drifted` if it merges, and to `conflicts` if not.
+    """
     old, new = files[diff.old] if diff.old else None, files[diff.new] if diff.new else None
     if old is None and diff.new is None:
         return
-    if diff.old is None and new and decode(new.data) == "".join(_added(diff)):
+    added = (line for hunk in diff.hunks for line in hunk.after)
+    if diff.old is None and new and decode(new.data) == "".join(added):  # Upstream has added it.
         return
     if diff.old and old is None and new:  # Upstream has renamed it too.
         diff, old = diff._replace(old=diff.new), new
-    whole = diff._replace(hunks=())
-    if mismatch := find_mismatch(whole, old.data if old else None, new is not None):
+    without_hunks = diff._replace(hunks=())
+    if mismatch := find_mismatch(without_hunks, old.data if old else None, new is not None):
         conflicts.append(mismatch)
         return
     lines = lines_of(decode(old.data)) if old else []
@@ -65,19 +75,14 @@ def _merge_file(
         lines = lines if merged is None else merged
     if diff.new is None and lines:
         conflicts.append(Mismatch(diff.path, "the patch deletes this file, which has changed"))
-    if diff.old and not diff.copied:
-        files[diff.old] = None
-    if diff.new:
-        executable = bool(old and old.executable) if diff.executable is None else diff.executable
-        files[diff.new] = File(encode("".join(lines)), executable)
-
-
-def _added(diff: FileDiff) -> list[str]:
-    return [line for hunk in diff.hunks for line in hunk.after]
+    store_result(diff, old, encode("".join(lines)), files)
 
 
 def _merge_hunk(hunk: Hunk, lines: list[str]) -> list[str] | None:
-    """A three-way merge whose base is the hunk's own old text, so no other release is needed."""
+    """Return the lines with the hunk merged in, or None for a conflict.
+
+    The base of the three-way merge is the hunk's own old text, so the old release is not needed.
+    """
     before, after = hunk.before, hunk.after
     if not lines and not before:
         return after
@@ -101,7 +106,7 @@ def _merge_hunk(hunk: Hunk, lines: list[str]) -> list[str] | None:
 
 
 def _counterpart(hunk: Hunk, lines: list[str]) -> range | None:
-    """The lines that the hunk's old text has become, if most of it can still be recognized."""
+    """Find the lines that the hunk's old text has become, if most of that text survives."""
     before, at = hunk.before, nearest_start(lines, hunk)
     offset = max(at - _MARGIN, 0)
     window = lines[offset : at + len(before) + _MARGIN]
@@ -109,8 +114,8 @@ def _counterpart(hunk: Hunk, lines: list[str]) -> range | None:
     blocks = [
         b for b in matcher.get_matching_blocks() if "".join(before[b.a : b.a + b.size]).strip()
     ]
-    kept = sum(bool(line.strip()) for b in blocks for line in before[b.a : b.a + b.size])
-    if 2 * kept <= sum(bool(line.strip()) for line in before):
+    surviving = sum(bool(line.strip()) for b in blocks for line in before[b.a : b.a + b.size])
+    if 2 * surviving <= sum(bool(line.strip()) for line in before):
         return None
     first, last = blocks[0], blocks[-1]
     return range(max(offset + first.b - first.a, 0), offset + last.b + len(before) - last.a)

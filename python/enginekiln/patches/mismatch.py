@@ -1,4 +1,4 @@
-"""Explains why a file's hunks do not fit it."""
+"""Explains why a diff does not apply to a file, and finds the lines that come closest."""
 
 import difflib
 from collections.abc import Sequence
@@ -9,10 +9,12 @@ from enginekiln.patches.diff import FileDiff, Hunk
 
 
 class Mismatch(NamedTuple):
+    """The reason why a file's diff does not apply, which prints as a message."""
+
     file: str
     cause: str
     hunk: int | None = None  # Counted from 1.
-    line: int | None = None  # Where the nearest lines start.
+    line: int | None = None  # Where the file's most similar lines start.
     nearest: tuple[str, ...] = ()
     expected: tuple[str, ...] = ()
 
@@ -26,15 +28,27 @@ class Mismatch(NamedTuple):
 
 
 def places(lines: Sequence[str | None], block: list[str]) -> list[int]:
-    """Each index at which `block` stands in `lines`."""
+    """Return each index at which `block` occurs in `lines`."""
     if not block:
         return []
     size = len(block)
     return [i for i, line in enumerate(lines) if line == block[0] and lines[i : i + size] == block]
 
 
+def allowed_places(hunk: Hunk, found: list[int], file_length: int) -> list[int]:
+    """Return those of the places where a hunk's old lines were found that git would use."""
+    if not hunk.lines[-1].startswith(" "):  # With no context below, it must end the file.
+        found = [at for at in found if at + len(hunk.before) == file_length]
+    # A hunk that names line 1 must start the file.
+    return [at for at in found if at == 0 or (hunk.start or 0) > 1]
+
+
 def find_mismatch(diff: FileDiff, data: bytes | None, target_exists: bool) -> Mismatch | None:
-    """`data` is the file that the diff starts from; `target_exists` is about its new path."""
+    """Return the first reason why a diff does not apply, if there is one.
+
+    `data` is the content at the diff's old path. `target_exists` says whether its new path is
+    taken.
+    """
     if diff.old and data is None:
         return Mismatch(diff.old, "there is no such file")
     if diff.new and diff.new != diff.old and target_exists:
@@ -49,15 +63,9 @@ def find_mismatch(diff: FileDiff, data: bytes | None, target_exists: bool) -> Mi
 
 
 def hunk_mismatch(path: str, number: int, hunk: Hunk, lines: list[str]) -> Mismatch | None:
+    """Return the reason why one hunk does not apply to these lines, if there is one."""
     found = places(lines, hunk.before)
-    # Git ties a hunk to the file's end if no context follows, and to its start at line 1.
-    anchored = [
-        at
-        for at in found
-        if (hunk.lines[-1][0] == " " or at + len(hunk.before) == len(lines))
-        and (at == 0 or (hunk.start or 0) > 1)
-    ]
-    if anchored or not (lines or hunk.before):
+    if allowed_places(hunk, found, len(lines)) or not (lines or hunk.before):
         return None
     if places(lines, hunk.after) and any(line[0] == "+" for line in hunk.lines):
         return Mismatch(path, "is there already: it is applied, or the patch is reversed", number)
@@ -69,7 +77,7 @@ def hunk_mismatch(path: str, number: int, hunk: Hunk, lines: list[str]) -> Misma
 
 
 def nearest_start(lines: list[str], hunk: Hunk) -> int:
-    """The start that lines up most of the hunk's text, counting rare lines for more."""
+    """Return the index where most of the hunk's old lines match. Rare lines count more."""
     where: dict[str, list[int]] = {}
     for index, line in enumerate(lines):
         where.setdefault(line.strip(), []).append(index)

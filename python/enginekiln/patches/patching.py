@@ -1,4 +1,4 @@
-"""Applies patches to a source tree: in order, whole, and with no fuzz."""
+"""Applies patches to a source tree with git: in order, completely, and with no fuzz."""
 
 import tempfile
 import warnings
@@ -15,11 +15,14 @@ from enginekiln.patches.mismatch import Mismatch
 from enginekiln.patches.replay import replay
 from enginekiln.patches.series import Patch
 
+# Files by path. None stands for a file that does not exist.
 Files = dict[str, File | None]
 _NOT_IN_A_WHEEL = {Role.UNSHIPPED, Role.OTHER_DEVICE}
 
 
 class PatchConflictError(InputError):
+    """A patch does not apply to the tree."""
+
     def __init__(self, patch: Patch, tree: SourceTree, mismatch: Mismatch) -> None:
         super().__init__(
             f"{patch.source} does not apply to {tree}.\n{mismatch}\n"
@@ -42,7 +45,10 @@ class PatchedTree:
         self.commit(patch, self.result_of(patch))
 
     def localize(self, patch: Patch) -> Diff:
-        """The patch in this tree's paths, less the parts of the repository that the tree lacks."""
+        """Translate a patch's repository paths into this tree's paths.
+
+        A tree with no sdist has only what the wheel ships, so changes to other files are dropped.
+        """
         engine = self.source.engine
         files = []
         for file in patch.diff.files:
@@ -53,13 +59,13 @@ class PatchedTree:
         return patch.diff._replace(files=tuple(files))
 
     def result_of(self, patch: Patch) -> Files:
-        """The files as the patch leaves them. The tree itself does not change."""
+        """Return the files that a patch touches, as it leaves them. The tree is unchanged."""
         diff = self.localize(patch)
         before = {path: self.get(path) for path in diff.paths}
         expected = replay(diff.files, before)
         if isinstance(expected, Mismatch):
             raise PatchConflictError(patch, self.source, expected)
-        if clash := self._clash(before, expected):
+        if clash := self._file_and_folder_clash(before, expected):
             raise InputError(
                 f"{patch.source} would make {clash} both a file and a folder. Rename one of them."
             )
@@ -73,8 +79,11 @@ class PatchedTree:
             )
         return after
 
-    def _clash(self, before: Files, after: Files) -> str | None:
-        """Git sees only the files that a patch names, so it cannot find this."""
+    def _file_and_folder_clash(self, before: Files, after: Files) -> str | None:
+        """Find a path that the patch would make both a file and a folder.
+
+        git cannot find this, because it is given only the files that the patch names.
+        """
         added = {path for path, file in after.items() if file and not before[path]}
         if not added:
             return None
@@ -89,6 +98,7 @@ class PatchedTree:
         return next((f[:-1] for f in sorted(folders) for p in inside if p.startswith(f)), None)
 
     def commit(self, patch: Patch, files: Files) -> None:
+        """Take a patch's resulting files into the tree, unless it broke Python syntax."""
         for path, file in files.items():
             if file and path.endswith((".py", ".pyi")) and (error := _syntax_error(path, file)):
                 original = self.source.get(path)
@@ -102,7 +112,7 @@ class PatchedTree:
 
 
 def git_apply(diff: Diff, before: Files) -> Files | str:
-    """The resulting files, or git's complaint."""
+    """Apply a diff with git in a scratch folder. Return the files, or git's error message."""
     files = dict(before)
     for batch in _batches(diff.files):
         options = ["--unidiff-zero"] if any(map(_lacks_context, batch.files)) else []
@@ -119,7 +129,10 @@ def git_apply(diff: Diff, before: Files) -> Files | str:
 
 
 def _batches(files: tuple[FileDiff, ...]) -> Iterator[Diff]:
-    """What one run of git gets right: no file twice, and edits with context or those without."""
+    """Split a diff into parts that one run of `git apply` gets right.
+
+    No part names a file twice, or mixes hunks that have context with hunks that have none.
+    """
     batch: list[FileDiff] = []
     paths, kinds = set[str](), set[bool]()
     for file in files:

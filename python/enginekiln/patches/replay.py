@@ -1,45 +1,63 @@
-"""Works out what a diff must give without git, so that git's result can be held against it."""
+"""Applies a diff in pure Python, to predict and check what `git apply` does.
+
+git can report success after skipping a file or guessing a hunk's place. This module refuses such
+patches and explains why, and `patching` compares git's result with the one computed here.
+"""
 
 from enginekiln.base.text import decode, encode, lines_of
 from enginekiln.engines.source import File
 from enginekiln.patches.diff import FileDiff, Hunk, is_blob
 from enginekiln.patches.hunk_reader import MAX_STRIPPED_CONTEXT
-from enginekiln.patches.mismatch import Mismatch, find_mismatch, hunk_mismatch, places
+from enginekiln.patches.mismatch import (
+    Mismatch,
+    allowed_places,
+    find_mismatch,
+    hunk_mismatch,
+    places,
+)
 
+# Files by path. None stands for a file that does not exist.
 Files = dict[str, File | None]
 
 
 def replay(diffs: tuple[FileDiff, ...], before: Files) -> Files | Mismatch:
+    """Return the files after the diffs are applied, or the reason why they do not apply."""
     files = dict(before)
     for diff in diffs:
         old = files[diff.old] if diff.old else None
         exists = files[diff.path] is not None
         if mismatch := find_mismatch(diff._replace(hunks=()), old.data if old else None, exists):
             return mismatch
-        data = _edited(diff, old.data if old else b"")
+        data = _apply_hunks(diff, old.data if old else b"")
         if isinstance(data, Mismatch):
             return data
         if data and not diff.new:
             return Mismatch(diff.path, "the patch deletes this file, but not all of its lines")
-        if diff.old and not diff.copied:
-            files[diff.old] = None
-        if diff.new:
-            kept = bool(old and old.executable)
-            files[diff.new] = File(data, kept if diff.executable is None else diff.executable)
+        store_result(diff, old, data, files)
     return files
 
 
-def cut_off(diff: FileDiff, before: bytes, after: bytes | None) -> Mismatch | None:
-    """For a diff whose text stops short, whether the files show that more was to come.
+def store_result(diff: FileDiff, old: File | None, data: bytes, files: Files) -> None:
+    """Put a file's new content at the diff's new path, and remove the old path unless copied."""
+    if diff.old and not diff.copied:
+        files[diff.old] = None
+    if diff.new:
+        was_executable = bool(old and old.executable)
+        files[diff.new] = File(data, was_executable if diff.executable is None else diff.executable)
 
-    `after` is None if the diff does not fit. A diff that ends properly is not held to its `index`
-    line, which editing by hand leaves stale.
+
+def cut_off(diff: FileDiff, before: bytes, after: bytes | None) -> Mismatch | None:
+    """Return a mismatch if the diff ends abruptly, and the files show that its end is missing.
+
+    `after` is None if the diff did not apply. A diff that ends properly is not checked against its
+    `index` line, because editing a patch by hand leaves that line stale.
     """
     if not (diff.open_ended and diff.hunks):
         return None
-    old_id, new_id = diff.blobs
-    is_its_file = bool(new_id and diff.new) and (not diff.old or is_blob(before, old_id))
-    if is_its_file and not (after is not None and is_blob(after, new_id)):
+    has_blob_id = bool(diff.new_blob and diff.new) and (
+        not diff.old or is_blob(before, diff.old_blob)
+    )
+    if has_blob_id and not (after is not None and is_blob(after, diff.new_blob)):
         return Mismatch(
             diff.path,
             "the patch is cut off: it stops short, and does not give the file of its `index` line. "
@@ -53,15 +71,15 @@ def cut_off(diff: FileDiff, before: bytes, after: bytes | None) -> Mismatch | No
     return None
 
 
-def _edited(diff: FileDiff, data: bytes) -> bytes | Mismatch:
-    # What a hunk has written is None here, as no later hunk may match it.
+def _apply_hunks(diff: FileDiff, data: bytes) -> bytes | Mismatch:
     lines = lines_of(decode(data))
+    # The same lines, with None for those that a hunk wrote, which no later hunk may match.
     unused: list[str | None] = list(lines)
-    is_its_file, shift = is_blob(data, diff.blobs[0]), 0
+    has_blob_id, shift = is_blob(data, diff.old_blob), 0
     for number, hunk in enumerate(diff.hunks, 1):
         before, after = hunk.before, hunk.after
         stated = max((hunk.start or 0) - bool(before) + shift, 0)
-        at = _place(hunk, unused, stated, is_its_file)
+        at = _find_place(hunk, unused, stated, has_blob_id)
         if at is None:
             return cut_off(diff, data, None) or _explain(diff.path, number, hunk, lines)
         lines[at : at + len(before)] = after
@@ -73,24 +91,20 @@ def _edited(diff: FileDiff, data: bytes) -> bytes | Mismatch:
     return cut_off(diff, data, result) or result
 
 
-def _place(hunk: Hunk, lines: list[str | None], stated: int, is_its_file: bool) -> int | None:
-    """Where git puts a hunk, unless that is a guess."""
+def _find_place(hunk: Hunk, lines: list[str | None], stated: int, has_blob_id: bool) -> int | None:
+    """Return the index where git would apply a hunk, or None if git would fail or guess."""
     before = hunk.before
     if not before:
-        # Only the id of the whole file, or its end, bears out a line number.
-        is_sure = stated == len(lines) or (is_its_file and stated < len(lines))
+        # A pure insertion has only its line number. Trust that at the file's end, or if the blob
+        # id shows that the diff was made from this very file.
+        is_sure = stated == len(lines) or (has_blob_id and stated < len(lines))
         return stated if is_sure else None if lines else 0
-    size = len(before)
-    fits_there = lines[stated : stated + size] == before
+    fits_there = lines[stated : stated + len(before)] == before
     found = [stated] if fits_there else places(lines, before)
     if not hunk.has_context:
         return found[0] if len(found) == 1 else None
-    # Git ties a hunk to the file's end if no context follows, and to its start at line 1.
-    if hunk.lines[-1][0] != " ":
-        found = [at for at in found if at + size == len(lines)]
-    if (hunk.start or 0) <= 1:
-        found = [at for at in found if at == 0]
-    return min(found, key=lambda at: (abs(at - stated), -at), default=None)
+    allowed = allowed_places(hunk, found, len(lines))
+    return min(allowed, key=lambda at: (abs(at - stated), -at), default=None)
 
 
 def _explain(path: str, number: int, hunk: Hunk, lines: list[str]) -> Mismatch:

@@ -1,4 +1,4 @@
-"""What a series changes in a wheel's requirements."""
+"""Works out how a series, or a lane's overrides, change a wheel's Requires-Dist lines."""
 
 import posixpath
 import re
@@ -14,20 +14,20 @@ from enginekiln.patches.patching import PatchedTree
 from enginekiln.wheels.manifest import Requirements
 from enginekiln.wheels.wheel import Wheel
 
-# For a package whose `Engine` names none.
-_USUAL = ("requirements.txt", "pyproject.toml", "python/pyproject.toml")
+# The files that list a package's requirements, unless its `Engine` names others.
+_DEFAULT_FILES = ("requirements.txt", "pyproject.toml", "python/pyproject.toml")
 
 
 def listed(tree: PatchedTree, read: set[str]) -> Requirements:
-    """By package. `read` gains the files that count."""
+    """Return the requirements in a tree's files by package. Add the files' paths to `read`."""
     found: Requirements = {}
-    for path in tree.source.engine.requirements or _USUAL:
-        for need in _needs(tree, path, read):
+    for path in tree.source.engine.requirements or _DEFAULT_FILES:
+        for need in _read_requirements(tree, path, read):
             found.setdefault(canonical_name(need.name), []).append(str(need))
     return found
 
 
-def _needs(tree: PatchedTree, path: str, read: set[str]) -> Iterator[Requirement]:
+def _read_requirements(tree: PatchedTree, path: str, read: set[str]) -> Iterator[Requirement]:
     if path in read or not (file := tree.get(path)):
         return
     read.add(path)
@@ -37,7 +37,7 @@ def _needs(tree: PatchedTree, path: str, read: set[str]) -> Iterator[Requirement
             other = posixpath.normpath(posixpath.join(posixpath.dirname(path), included[1]))
             if not tree.get(other):
                 raise InputError(f"{path}:{number} includes {other}, which is not there. Add it.")
-            yield from _needs(tree, other, read)
+            yield from _read_requirements(tree, other, read)
         elif text and not text.startswith("--"):
             try:
                 yield Requirement(text)
@@ -57,33 +57,41 @@ def _lines(path: str, text: str) -> list[str]:
 
 
 def changes(tree: PatchedTree, earlier: PatchedTree | None = None) -> Requirements:
-    """Each changed package's new lines; none for one that is no longer required."""
+    """Return the new lines of each package whose requirements changed; none if it was removed.
+
+    The tree is compared with `earlier`, or else with the unpatched tree.
+    """
     before, after = listed(earlier or PatchedTree(tree.source), set()), listed(tree, set())
     shipped = tree.source.wheel.header_values("METADATA", "Requires-Dist")
-    # Upstream's packaging drops some, such as those that no index has.
+    # Upstream's packaging leaves some out of the wheel, such as packages that no index has.
     dropped = before.keys() - {canonical_name(Requirement(text).name) for text in shipped}
     names = sorted({*before, *after} - dropped)
     return {name: after.get(name, []) for name in names if before.get(name) != after.get(name)}
 
 
 def needs_of(wheel: Wheel) -> list[Requirement]:
-    """Without those of its extras."""
+    """Return a wheel's requirements, without those of its extras."""
     needs = map(Requirement, wheel.header_values("METADATA", "Requires-Dist"))
     return [need for need in needs if "extra" not in str(need.marker)]
 
 
 def applies(need: Requirement, python: str, cpu: str, extra: str = "") -> bool:
+    """Say whether a requirement's marker holds for this Python, CPU and extra."""
     facts = {"python_version": python, "platform_machine": cpu, "extra": extra}
     return not need.marker or need.marker.evaluate(facts)
 
 
 def with_extras(name: str, needs: list[Requirement]) -> str:
+    """Format a package's name with all the extras that `needs` ask of it, as in `a[b,c]`."""
     extras = {extra for need in needs if canonical_name(need.name) == name for extra in need.extras}
     return f"{name}[{','.join(sorted(extras))}]" if extras else name
 
 
 def chosen(wheel: Wheel, packages: Mapping[str, str | None], adds: bool) -> Requirements:
-    """The lines that ask for a lane's own choices. Only with `adds` are there new packages."""
+    """Return the Requires-Dist lines for a lane's overrides.
+
+    A package that the wheel does not yet require is included only with `adds`.
+    """
     needs = needs_of(wheel)
     known = {canonical_name(need.name) for need in needs}
     return {

@@ -1,4 +1,7 @@
-"""A folder of patches and the order in which they apply."""
+"""Reads a series: a folder of patches, whose file `series` lists them in order, as in quilt.
+
+A subfolder that is named after a runtime package holds the series of that companion.
+"""
 
 import hashlib
 import os
@@ -12,14 +15,17 @@ from enginekiln.base import transaction
 from enginekiln.base.document import FORMAT
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import warn
+from enginekiln.base.size import format_size
 from enginekiln.base.text import decode_saved, encode
 from enginekiln.engines import engine_named, package_name
 from enginekiln.patches.diff import Diff
 from enginekiln.patches.diff_reader import read_diff
 
+# Ends the version of a wheel that has no patches.
 UNPATCHED = "stock"
 MAX_PATCH_BYTES = 64 << 20
 _SUFFIXES = (".patch", ".diff")
+# Files that probably hold a patch, but that we do not read.
 _OTHER_SUFFIXES = r"(?i)\.(eml|mbox|(patch|diff)\.(txt|gz|bz2|xz))$"
 _warn_once = cache(warn)
 
@@ -31,12 +37,12 @@ class Patch(NamedTuple):
 
     @property
     def sha256(self) -> str:
-        """Of the canonical diff, so that how an editor saved it does not matter."""
+        """The hash of the canonical diff, which does not depend on how an editor saved it."""
         return hashlib.sha256(self.diff.render()).hexdigest()
 
 
 def patch_set(patches: list[Patch]) -> str:
-    """The part of a wheel's version that changes when its patches do."""
+    """Return the part of a wheel's version that changes whenever its patches do."""
     if not patches:
         return UNPATCHED
     summary = "".join(f"{p.name}\0{p.diff.subject}\0{p.sha256}\n" for p in patches)
@@ -45,11 +51,12 @@ def patch_set(patches: list[Patch]) -> str:
 
 def read_patch_bytes(path: Path, source: str) -> bytes:
     if path.stat().st_size > MAX_PATCH_BYTES:
-        raise InputError(f"{source} is larger than {MAX_PATCH_BYTES >> 20} MiB. Split it.")
+        raise InputError(f"{source} is larger than {format_size(MAX_PATCH_BYTES)}. Split it.")
     return path.read_bytes()
 
 
 def read_series(folder: Path, shown_as: str | None = None) -> list[Patch]:
+    """Read a folder's patches in order. Messages call the folder `shown_as`."""
     shown = shown_as or str(folder)
 
     def read(name: str) -> Patch:
@@ -60,14 +67,17 @@ def read_series(folder: Path, shown_as: str | None = None) -> list[Patch]:
 
 
 def read_series_if_any(folder: Path, shown_as: str | None = None) -> list[Patch]:
-    """A lane has no folder until it has a patch."""
+    """Read a lane's series, whose folder does not exist until it has a patch."""
     return transaction.read_whole(
         folder, lambda: read_series(folder, shown_as) if folder.exists() else []
     )
 
 
 def patch_names(folder: Path, shown: str) -> list[str]:
-    """The order of the `series` file or, without one, the order of the names."""
+    """List the patches in the order of `series`, or by name if there is no such file.
+
+    A patch that would be left out silently is an error.
+    """
     if not folder.is_dir():
         raise InputError(f"{shown} is not a folder. Name the folder that holds the patches.")
     present = sorted(
@@ -113,18 +123,20 @@ def patch_names(folder: Path, shown: str) -> list[str]:
 
 
 def comments_out(line: str, name: str) -> bool:
-    """Whether the line is a comment that starts with the name."""
+    """Say whether a line of `series` is a comment that starts with this name."""
     return name in line and bool(re.match(rf"\s*#[#\s]*(\./)?{re.escape(name)}([\s:,;/]|$)", line))
 
 
-def _is_a_packages(folder: Path) -> bool:
+def _is_companion_folder(folder: Path) -> bool:
     return bool(engine_named(folder.name)) or (folder / "series").is_file()
 
 
 def companion_folders(folder: Path) -> dict[str, Path]:
-    """The subfolders that hold other packages' series, by each package's name in a lock."""
+    """Return the subfolders that hold companions' series, by package name."""
     found = [
-        path for path in sorted(folder.glob("[!.]*")) if path.is_dir() and _is_a_packages(path)
+        path
+        for path in sorted(folder.glob("[!.]*"))
+        if path.is_dir() and _is_companion_folder(path)
     ]
     series = folder / "series"
     lines = decode_saved(series.read_bytes(), series).splitlines() if series.is_file() else []
@@ -136,12 +148,12 @@ def companion_folders(folder: Path) -> dict[str, Path]:
 
 
 def strays(folder: Path) -> Iterator[str]:
-    """What looks like a patch and is not read: it has another suffix, or is in a subfolder."""
+    """Yield the files that look like patches, but have another suffix or are in a subfolder."""
     for path in sorted(folder.glob("[!.]*")):
         if not path.is_dir():
             if re.search(_OTHER_SUFFIXES, path.name):
                 yield path.name
-        elif not _is_a_packages(path):
+        elif not _is_companion_folder(path):
             for parent, folders, files in os.walk(path):
                 folders[:] = sorted(name for name in folders if name[0] != ".")
                 for name in sorted(files):
@@ -158,6 +170,7 @@ def _where_patches_go(shown: str) -> str:
 
 
 def entry_of(line: str, where: str) -> str:
+    """Return the patch that a line of `series` names, or "" for a comment or a blank line."""
     version = re.fullmatch(r"\s*#\s*format:?\s*(\d+)\s*", line)
     if version and version[1] != str(FORMAT):
         raise InputError(

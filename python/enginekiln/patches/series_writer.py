@@ -1,4 +1,4 @@
-"""Changes a folder of patches, keeping what people wrote in its `series`."""
+"""Writes patches into a series' folder, and keeps the comments in its `series` file."""
 
 import re
 import unicodedata
@@ -12,6 +12,7 @@ from enginekiln.patches.series import Patch, comments_out, entry_of, patch_names
 
 
 def new_name(title: str, taken: Collection[str]) -> str:
+    """Make a patch's file name from its title, avoiding the names that are taken."""
     plain = unicodedata.normalize("NFKD", title).encode("ascii", "ignore").decode().lower()
     stem = re.sub(r"[^a-z0-9]+", "-", plain)[:60].strip("-") or "change"
     names = (f"{stem}{f'-{n}' if n > 1 else ''}.patch" for n in range(1, len(taken) + 2))
@@ -19,14 +20,14 @@ def new_name(title: str, taken: Collection[str]) -> str:
 
 
 def with_header(header: str, edits: bytes) -> bytes:
-    """A line that reads as the start of a diff is indented."""
+    """Put a description above a diff. A line of it that looks like a diff is indented."""
     text = re.sub(r"^(?=--- |diff -|@@|Index: |Binary files |GIT binary)", " ", header, flags=re.M)
     return encode(text.rstrip() + "\n\n" if text.strip() else "") + edits
 
 
 def append(folder: Path, earlier: list[Patch], name: str, data: bytes) -> None:
-    """Add a patch that was made to follow the `earlier` ones."""
-    # An editor or git takes no lock.
+    """Add a patch to a series, unless the series is no longer the `earlier` one."""
+    # Our lock does not stop an editor or git from changing the folder.
     if read_series_if_any(folder) != earlier or (folder / name).exists():
         raise InputError(f"{folder} changed while this command ran. Run it again.")
     files = {patch.name: (folder / patch.name).read_bytes() for patch in earlier}
@@ -34,7 +35,7 @@ def append(folder: Path, earlier: list[Patch], name: str, data: bytes) -> None:
 
 
 def rewrite(folder: Path, patches: dict[str, bytes]) -> Writes:
-    """What makes the folder hold exactly these patches, in this order."""
+    """Return the writes that make the folder hold exactly these patches, in this order."""
     old = patch_names(folder, str(folder)) if folder.exists() else []
     writes: Writes = {folder / name: None for name in old if name not in patches}
     for name, data in patches.items():
@@ -49,27 +50,28 @@ def rewrite(folder: Path, patches: dict[str, bytes]) -> Writes:
 
 
 def _reordered(text: str, names: list[str], unused: list[str]) -> str:
-    """Comments above an entry move with it. Those at the top and at the end stay.
+    """Rewrite a `series` file to list these names.
 
-    A line that comments out an `unused` file outlives the entry below it.
+    A comment moves with the entry below it, and comments at the top and the end stay in place. A
+    comment that disables an `unused` file stays even if the entry below it is removed.
     """
     blocks: dict[str, list[str]] = {}
     top: list[str] = []
-    loose: list[str] = []
-    lasting = 0  # How many of the loose lines lead up to such a line.
+    comments: list[str] = []
+    protected = 0  # How many of the pending comments must stay if the next entry is removed.
     for line in text.splitlines():
         name = entry_of(line, "series")
         if name and not blocks:
-            top, loose, lasting = loose, [], 0
+            top, comments, protected = comments, [], 0
         if name in names:
-            blocks[name], loose, lasting = [*loose, line], [], 0
+            blocks[name], comments, protected = [*comments, line], [], 0
         elif name:
-            blocks[name], loose = [], loose[:lasting]
+            blocks[name], comments = [], comments[:protected]
         else:
-            loose.append(line)
+            comments.append(line)
             if any(comments_out(line, file) for file in unused):
-                lasting = len(loose)
+                protected = len(comments)
     if not blocks:
-        top, loose = loose, []
-    lines = top + [line for name in names for line in blocks.get(name, [name])] + loose
+        top, comments = comments, []
+    lines = top + [line for name in names for line in blocks.get(name, [name])] + comments
     return "".join(line + ("\r\n" if "\r\n" in text else "\n") for line in lines)

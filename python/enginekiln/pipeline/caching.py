@@ -1,4 +1,4 @@
-"""What the cache holds, and removing what is no longer needed."""
+"""Measures the cache, and removes what is no longer needed, for `enginekiln cache`."""
 
 import fcntl
 import os
@@ -15,8 +15,9 @@ from enginekiln.lanes.lane import all_locks
 from enginekiln.lanes.releases import derived_folder
 from enginekiln.oci import blobs
 
-# Nothing else in the folder is counted or removed: ENGINEKILN_CACHE may name a shared one.
-PARTS = {
+# Each section's folder. Nothing else is counted or removed, because ENGINEKILN_CACHE may name a
+# folder that the user shares with other programs.
+_SECTIONS = {
     "downloads": DOWNLOADS,
     "derived": "derived",
     "images": blobs.FOLDER,
@@ -32,7 +33,7 @@ _USUALLY_PRUNED = ("downloads", "derived", "images", "tools")
 
 @contextmanager
 def locked(alone: bool) -> Iterator[None]:
-    """Every command shares the cache, but for the one that prunes it."""
+    """Lock the cache while a command runs. Commands share the lock, unless one must be `alone`."""
     with ExitStack() as stack:
         with suppress(FileNotFoundError, PermissionError):
             folder = os.open(cache_folder(), os.O_RDONLY)
@@ -55,25 +56,27 @@ def size_of(path: Path) -> int:
 
 
 def sizes() -> dict[str, int]:
-    return {part: size_of(cache_folder() / folder) for part, folder in PARTS.items()}
+    """Return the size in bytes of each section of the cache."""
+    return {section: size_of(cache_folder() / folder) for section, folder in _SECTIONS.items()}
 
 
 def _needed() -> set[Path]:
-    """By the lanes that can be named here, and by this enginekiln's tools."""
+    """Return the entries that the built-in lanes, the workspace's lanes and our tools need."""
     toolchains = list(toolchains_folder().rglob("*.json"))
-    pins = [pin for lane in all_locks() for pin in (*lane.release, *lane.runtime) if pin]
+    lanes = all_locks()
+    pins = [pin for lane in lanes for pin in (*lane.release, *lane.runtime) if pin]
     pins += [pin for lock in toolchains for pin in read_lock(lock)]
     return {
         *(stored_path(pin.sha256).parent for pin in pins),
         *map(derived_folder, pins),
-        *(derived_folder(*lane.release) for lane in all_locks()),
+        *(derived_folder(*lane.release) for lane in lanes),
         *map(tool_folder, toolchains),
         cache_folder() / "tools/buildbox",
     }
 
 
-def _running() -> set[Path]:
-    """The folders of all running programs, such as Bazel's server and an executor's."""
+def _running_folders() -> set[Path]:
+    """Return the folders that hold a running program, such as Bazel's server."""
     folders: set[Path] = set()
     for program in Path("/proc").glob("[0-9]*/exe"):
         with suppress(OSError):
@@ -82,20 +85,22 @@ def _running() -> set[Path]:
 
 
 def prune(everything: bool, dry_run: bool) -> dict[str, int]:
-    """The bytes that go, by part."""
-    needed, running = set() if everything else _needed(), _running()
+    """Remove unneeded entries, or all that are not running. Return the bytes freed by section."""
+    needed, running = set() if everything else _needed(), _running_folders()
     freed = {}
-    for part in PARTS if everything else _USUALLY_PRUNED:
-        entries = sorted((cache_folder() / PARTS[part]).glob("*"))
-        stays = [path for path in entries if path in needed or path.resolve() in running]
-        # An entry's lock and record lie beside it.
-        beside = tuple(f".{path.name}." for path in stays)
-        goes = [path for path in entries if path not in stays and not path.name.startswith(beside)]
-        freed[part] = sum(map(size_of, goes))
-        for path in () if dry_run else goes:
-            # Without its name first, so that no half of a tool is ever taken for the whole.
-            gone = path.replace(path.with_name(f".{os.urandom(8).hex()}.pruned"))
-            if gone.is_dir() and not gone.is_symlink():
-                shutil.rmtree(gone)
-            gone.unlink(missing_ok=True)
+    for section in _SECTIONS if everything else _USUALLY_PRUNED:
+        entries = sorted((cache_folder() / _SECTIONS[section]).glob("*"))
+        retained = [path for path in entries if path in needed or path.resolve() in running]
+        # Hidden files beside an entry hold its lock and its fingerprints.
+        sidecars = tuple(f".{path.name}." for path in retained)
+        unneeded = [
+            path for path in entries if path not in retained and not path.name.startswith(sidecars)
+        ]
+        freed[section] = sum(map(size_of, unneeded))
+        for path in () if dry_run else unneeded:
+            # Rename it first, so that a half-removed tool is never taken for a whole one.
+            renamed = path.replace(path.with_name(f".{os.urandom(8).hex()}.pruned"))
+            if renamed.is_dir() and not renamed.is_symlink():
+                shutil.rmtree(renamed)
+            renamed.unlink(missing_ok=True)
     return freed

@@ -42,7 +42,7 @@ def planned(
     earlier = {lock.cpu: lock for lock in (*map(_readable, later.values()), first) if lock}
     series = read_series_if_any(next(iter(earlier.values())).patches) if earlier else []
     needs, spec = patched_requirements(spec, series), for_target(spec, target)
-    if unknown := set(changes.forgotten).difference(*(old.packages for old in earlier.values())):
+    if unknown := set(changes.reset).difference(*(old.packages for old in earlier.values())):
         raise UsageError(f"the lane has no choice of its own for {min(unknown)}. Check the name.")
 
     def follow(old: Lane, first: Lane | None) -> Lane:

@@ -1,1 +1,1 @@
-"""The wheel format, and our manifest."""
+"""Reads and writes wheels, and the manifest that enginekiln adds to each one that it builds."""

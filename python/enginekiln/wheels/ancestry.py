@@ -1,4 +1,7 @@
-"""What a base that no one published was made from: a source tree, or an install."""
+"""Records which files an unpublished base wheel was made from.
+
+We make such a wheel from a source tree and a release's binaries, or from an installed package.
+"""
 
 from enginekiln.base import document
 from enginekiln.fetch.pin import ANCESTRY
@@ -7,7 +10,10 @@ from enginekiln.wheels.wheel import Wheel
 
 
 def read(wheel: Wheel) -> list[Upstream] | None:
-    """None for a published wheel, and empty for a copy of an install."""
+    """Return the files that a wheel was made from.
+
+    The result is None for a published wheel, and empty for a copy of an installed package.
+    """
     if (name := f"{wheel.dist_info}/{ANCESTRY}") not in wheel:
         return None
     return document.parse(

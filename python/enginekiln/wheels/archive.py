@@ -1,14 +1,14 @@
-"""Zip archives whose compressed members can be copied without touching them.
+"""Reads and writes zip archives, and copies members between them without recompressing.
 
-zipfile cannot do that, and takes five times as long to read a directory, which a patch edit
-does five times.
+Python's zipfile cannot copy a compressed member. It also takes five times as long to read an
+archive's directory, and each edit of a patch reads five directories.
 """
 
 import os
 import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Self
 
 import deflate
 
@@ -23,8 +23,11 @@ MAX_MEMBER_BYTES = 3 << 30
 MAX_UNPACKED_BYTES = 8 << 30
 _MAX_DIRECTORY_BYTES = 32 << 20
 
+# The zip format's records: a member's header, its entry in the central directory (whole, and with
+# the fields that we do not read skipped), and the end of the archive.
 _LOCAL = struct.Struct("<4s5H3I2H")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
+_CENTRAL_READ = struct.Struct("<4s6xH4x3I3H4x2I")
 _END = struct.Struct("<4s4H2IH")
 _UTF8_NAMES, _MADE_ON_UNIX, _ZIP_2_0, _JANUARY_1980 = 0x800, 0x300, 20, 0x21
 _STORED, _DEFLATED = 0, 8
@@ -33,7 +36,7 @@ _CHUNK = 1 << 20
 
 
 class Span(NamedTuple):
-    """Bytes that are still in their file, which must stay open."""
+    """A range of bytes in an open file."""
 
     descriptor: int
     offset: int
@@ -41,6 +44,8 @@ class Span(NamedTuple):
 
 
 class _Entry(NamedTuple):
+    """What the central directory says about a member."""
+
     executable: bool
     method: int
     crc: int
@@ -50,7 +55,7 @@ class _Entry(NamedTuple):
 
 
 class Member(NamedTuple):
-    """A file in compressed form."""
+    """A file in a zip archive, in its compressed form."""
 
     name: str
     executable: bool
@@ -73,14 +78,16 @@ class Member(NamedTuple):
         return self.packed.size if isinstance(self.packed, Span) else len(self.packed)
 
     def chunks(self, size: int = _CHUNK) -> Iterator[bytes | bytearray]:
+        """Yield the compressed bytes."""
         if not isinstance(self.packed, Span):
             yield self.packed
             return
-        descriptor, offset, total = self.packed
-        for done in range(0, total, size):
-            yield os.pread(descriptor, min(size, total - done), offset + done)
+        span = self.packed
+        for done in range(0, span.size, size):
+            yield os.pread(span.descriptor, min(size, span.size - done), span.offset + done)
 
     def unpacked(self) -> bytearray:
+        """Decompress the member, and verify its checksum."""
         packed = b"".join(self.chunks(1 << 30))
         try:
             if self.method == _STORED or not self.size:
@@ -94,12 +101,14 @@ class Member(NamedTuple):
         return data
 
     def is_copy_of(self, other: "Member") -> bool:
-        if (self[:-1], self.packed_size) != (other[:-1], other.packed_size):
+        """Say whether both members have the same name, mode and compressed bytes."""
+        if self._replace(packed=other.packed) != other or self.packed_size != other.packed_size:
             return False
         return all(a == b for a, b in zip(self.chunks(), other.chunks(), strict=True))
 
 
 def check_limits(source: object, members: int = 0, largest: int = 0, total: int = 0) -> None:
+    """Refuse an archive that is too large to be a real wheel or sdist."""
     for value, limit, what in (
         (members, MAX_MEMBERS, "members"),
         (largest, MAX_MEMBER_BYTES, "bytes in one member"),
@@ -112,13 +121,14 @@ def check_limits(source: object, members: int = 0, largest: int = 0, total: int 
 
 
 def check_name(source: object, name: str) -> None:
+    """Refuse a member's name that could lead outside the folder it is unpacked in."""
     path = f"/{name}/"
     if "//" in path or "/./" in path or "/../" in path or "\\" in path or "\0" in path:
         raise InputError(f"{source} has a member outside its tree: {name!r}. Do not use it.")
 
 
 class Archive:
-    """Reads a zip file, refusing one that is damaged, unsafe or beyond the limits."""
+    """An open zip file. A damaged, unsafe or oversized one is refused."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -133,7 +143,7 @@ class Archive:
             self._file.close()
             raise
 
-    def __enter__(self) -> "Archive":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -154,10 +164,12 @@ class Archive:
         header = os.pread(self._file.fileno(), _LOCAL.size, min(entry.offset, self._size))
         if len(header) < _LOCAL.size or not header.startswith(b"PK\3\4"):
             raise self._damaged(f"{name} has no header")
-        start = entry.offset + _LOCAL.size + sum(_LOCAL.unpack(header)[-2:])
+        *_, name_size, extra_size = _LOCAL.unpack(header)
+        start = entry.offset + _LOCAL.size + name_size + extra_size
         if start + entry.packed_size > self._size:
             raise self._damaged(f"{name} is cut off")
-        return Member(name, *entry[:4], Span(self._file.fileno(), start, entry.packed_size))
+        packed = Span(self._file.fileno(), start, entry.packed_size)
+        return Member(name, entry.executable, entry.method, entry.crc, entry.size, packed)
 
     def read(self, name: str) -> bytearray:
         if name not in self:
@@ -192,7 +204,7 @@ class Archive:
         return entries
 
     def _listing(self) -> tuple[bytes, int]:
-        """The central directory, and how many entries it has."""
+        """Return the bytes of the central directory, and its number of entries."""
         if self._size > MAX_ARCHIVE_BYTES:
             raise InputError(f"{self.path} is over the limit of {MAX_ARCHIVE_BYTES:,} bytes.")
         self._file.seek(max(self._size - (1 << 16) - _END.size, 0))
@@ -200,7 +212,7 @@ class Archive:
         at = tail.rfind(b"PK\5\6")
         if at < 0 or len(tail) - at < _END.size:
             raise self._damaged("it is cut off, or not a zip file")
-        count, size, offset = _END.unpack_from(tail, at)[4:7]
+        *_, count, size, offset, _comment_size = _END.unpack_from(tail, at)
         zip64 = tail.rfind(b"PK\6\6", max(at - 76, 0), at)
         if zip64 >= 0:
             count, size, offset = struct.unpack_from("<3Q", tail, zip64 + 32)
@@ -211,18 +223,17 @@ class Archive:
 
 
 def _read_entry(listing: bytes, at: int) -> tuple[str, _Entry, int]:
-    """An entry of the central directory, and where the next one starts."""
-    fields = _CENTRAL.unpack_from(listing, at)
-    if fields[0] != b"PK\1\2":
+    """Parse the directory entry at an offset. Return its name, itself, and the next offset."""
+    magic, method, crc, packed_size, size, *rest = _CENTRAL_READ.unpack_from(listing, at)
+    name_size, extra_size, comment_size, attributes, offset = rest
+    if magic != b"PK\1\2":
         raise ValueError
-    crc, packed_size, size, name_size, extra_size, comment_size = fields[7:13]
     extra = at + _CENTRAL.size + name_size
     name = listing[at + _CENTRAL.size : extra].decode()
-    places = [size, packed_size, fields[16]]
-    if _IN_ZIP64_FIELD in places:
+    if _IN_ZIP64_FIELD in (narrow := (size, packed_size, offset)):
         wide = _zip64_values(listing[extra : extra + extra_size])
-        places = [next(wide) if value == _IN_ZIP64_FIELD else value for value in places]
-    entry = _Entry(bool(fields[15] >> 16 & 0o100), fields[4], crc, *places)
+        size, packed_size, offset = (next(wide) if n == _IN_ZIP64_FIELD else n for n in narrow)
+    entry = _Entry(bool(attributes >> 16 & 0o100), method, crc, size, packed_size, offset)
     return name, entry, extra + extra_size + comment_size
 
 
@@ -235,7 +246,7 @@ def _zip64_values(extra: bytes) -> Iterator[int]:
 
 
 def write_archive(path: Path, members: Iterable[Member]) -> None:
-    """Write members in the order given, with nothing of the host or the clock."""
+    """Write members in the order given, with fixed dates, so that the bytes are reproducible."""
     with atomic.replacing(path) as scratch, scratch.open("wb", buffering=1 << 20) as out:
         directory = [_write_member(out, member, path) for member in members]
         check_limits(path, len(directory))
@@ -245,6 +256,7 @@ def write_archive(path: Path, members: Iterable[Member]) -> None:
 
 
 def _write_member(out: BinaryIO, member: Member, path: Path) -> bytes:
+    """Write one member, and return its entry for the central directory."""
     name, offset = member.name.encode(), out.tell()
     if offset + member.packed_size > MAX_ARCHIVE_BYTES:
         raise InputError(f"{path} would be over the limit of {MAX_ARCHIVE_BYTES:,} bytes.")
@@ -255,7 +267,5 @@ def _write_member(out: BinaryIO, member: Member, path: Path) -> bytes:
     out.write(_LOCAL.pack(b"PK\3\4", *fields) + name)
     out.writelines(member.chunks())
     mode = 0o100755 if member.executable else 0o100644
-    return (
-        _CENTRAL.pack(b"PK\1\2", _MADE_ON_UNIX | _ZIP_2_0, *fields, 0, 0, 0, mode << 16, offset)
-        + name
-    )
+    made_by = _MADE_ON_UNIX | _ZIP_2_0
+    return _CENTRAL.pack(b"PK\1\2", made_by, *fields, 0, 0, 0, mode << 16, offset) + name

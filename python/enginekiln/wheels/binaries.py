@@ -1,4 +1,4 @@
-"""What a wheel's libraries were built for."""
+"""Finds the major version of CUDA that a wheel's libraries were built for."""
 
 import re
 
@@ -8,7 +8,7 @@ from enginekiln.wheels.wheel import Wheel
 
 
 def cuda_major_of(wheel: Wheel) -> int | None:
-    """By its version, as in 1.0+cu129, or else by the smallest library that links the runtime."""
+    """Read it from a version such as 1.0+cu129, or from a library that links libcudart."""
     if named := re.search(r"[+.]cu(\d\d)\d\b", wheel.name.version):
         return int(named[1])
     for name in sorted(filter(is_library, wheel.names), key=lambda n: wheel.member(n).size):

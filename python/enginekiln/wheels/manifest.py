@@ -1,4 +1,4 @@
-"""What a built wheel says about itself, in its dist-info folder."""
+"""Defines the manifest, `enginekiln.json`, which says how a wheel differs from upstream's."""
 
 import hashlib
 from collections.abc import Collection
@@ -8,21 +8,23 @@ from enginekiln.base import document
 from enginekiln.gpu.arch import Archs, format_archs, parse_archs
 
 FILE = "enginekiln.json"
-# In the name of upstream's library, where recompiled sources are joined to it.
+# Marks the file name of upstream's original library, when a small recompiled one is linked to it.
 KEPT = ".kept-"
 # For each package whose requirement a series changes, the new lines of Requires-Dist.
 Requirements = dict[str, list[str]]
-# A lane's own choices for its runtime: each package's version, or None if it is removed.
+# A lane's overrides of its runtime: each package's version, or None if it is removed.
 Packages = dict[str, str | None]
 
 
 def packages_suffix(packages: Packages) -> str:
-    """Ends a wheel's version, so that pip sees other requirements as another wheel."""
+    """Return a suffix for a wheel's version, so that pip sees changed overrides as new."""
     digest = hashlib.sha256(repr(sorted(packages.items())).encode()).hexdigest()
     return f".r{digest[:8]}" if packages else ""
 
 
 class Upstream(NamedTuple):
+    """A file that the wheel was made from."""
+
     file: str
     sha256: str
 
@@ -42,16 +44,17 @@ class ChangedFile(NamedTuple):
 
 
 class Rebuilt(NamedTuple):
-    """How changed sources got into an extension."""
+    """How changed C++ or CUDA sources were compiled into an extension."""
 
     extension: str
     way: str  # "joined" to upstream's binary, or compiled "whole".
-    reason: str  # For the latter.
-    sources: list[str]  # Those that are compiled.
+    reason: str  # Why it is compiled whole.
+    sources: list[str]  # The source files that are compiled.
     removed: list[str]
-    cutlass: str = ""  # The version that any of them read.
+    cutlass: str = ""  # The version of CUTLASS, if any of those sources includes it.
 
     def only(self, paths: Collection[str]) -> "Rebuilt":
+        """Return a copy that lists only those sources that are among `paths`."""
         sources, removed = ([p for p in own if p in paths] for own in (self.sources, self.removed))
         return self._replace(sources=sources, removed=removed)
 
@@ -68,7 +71,7 @@ class Manifest(NamedTuple):
     name: str
     upstream_version: str
     archs: Archs
-    patch_set: str
+    patch_set: str  # The last part of the version: a hash of the patches, or "stock".
     upstream: list[Upstream]
     patches: list[AppliedPatch]
     changed_files: list[ChangedFile]
@@ -78,6 +81,7 @@ class Manifest(NamedTuple):
 
     @property
     def version(self) -> str:
+        """The built wheel's version, such as 0.30.0+sm120.p336ccb634c."""
         joint = "." if "+" in self.upstream_version else "+"
         return f"{self.upstream_version}{joint}{format_archs(self.archs, '.')}.{self.patch_set}"
 
@@ -100,13 +104,7 @@ class Manifest(NamedTuple):
         return document.parse(bytes(data), source, build)
 
     def fields(self) -> dict[str, object]:
-        rebuilt = [item._asdict() for item in self.rebuilt or ()] or None
-        optional = {
-            "requirements": self.requirements,
-            "packages": self.packages,
-            "rebuilt": rebuilt,
-        }
-        return {
+        fields = {
             "name": self.name,
             "upstream_version": self.upstream_version,
             "arch": format_archs(self.archs),
@@ -114,8 +112,11 @@ class Manifest(NamedTuple):
             "upstream": [item._asdict() for item in self.upstream],
             "patches": [item._asdict() for item in self.patches],
             "changed_files": [item._asdict() for item in self.changed_files],
-            **{key: value for key, value in optional.items() if value is not None},
+            "requirements": self.requirements,
+            "packages": self.packages,
+            "rebuilt": [item._asdict() for item in self.rebuilt or ()] or None,
         }
+        return {key: value for key, value in fields.items() if value is not None}
 
     def render(self) -> bytes:
         return document.render(self.fields())

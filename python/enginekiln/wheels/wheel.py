@@ -1,4 +1,8 @@
-"""The wheel format: file names, RECORD, and the metadata that must agree with them."""
+"""Reads and writes wheels: their file names, their RECORD, and the metadata that names them.
+
+RECORD is plain `csv` here. With PyPA's `installer`, vLLM's 6,620 rows took 51 ms in place of 26,
+and importing it took 60 ms more, which every edit of a patch would pay.
+"""
 
 import base64
 import csv
@@ -19,6 +23,8 @@ _SHA256 = re.compile(r"sha256=[\w-]{43}")
 
 
 class WheelName(NamedTuple):
+    """The parts of a wheel's file name."""
+
     distribution: str
     version: str
     suffix: str  # The optional build tag, and the three compatibility tags.
@@ -44,7 +50,7 @@ class WheelName(NamedTuple):
 
 
 class Row(NamedTuple):
-    """What RECORD says about a file."""
+    """The hash and size of a file, as RECORD writes them."""
 
     digest: str
     size: str
@@ -60,6 +66,8 @@ class Row(NamedTuple):
 
 
 class Recorded(NamedTuple):
+    """A member of a wheel, with its row for RECORD."""
+
     member: Member
     row: Row
 
@@ -69,8 +77,7 @@ class Recorded(NamedTuple):
 
 
 class Wheel(Archive):
-    def __enter__(self) -> "Wheel":
-        return self
+    """An open wheel."""
 
     @property
     def name(self) -> WheelName:
@@ -93,12 +100,15 @@ class Wheel(Archive):
             raise InputError(f"{self.path} has a malformed RECORD. Get it again.") from None
 
     def row(self, name: str) -> Row:
-        """RECORD's row for a member, or a fresh one where it has none in sha256."""
+        """Return a member's row from RECORD, or compute one if RECORD has no sha256 for it."""
         row = self.record.get(name)
         return row if row and _SHA256.fullmatch(row.digest) else Row.of(self.read(name))
 
+    def recorded(self, name: str) -> Recorded:
+        return Recorded(self.member(name), self.row(name))
+
     def header_values(self, file: str, key: str) -> list[str]:
-        """The values of one header of METADATA or WHEEL."""
+        """Return all values of one header in METADATA or WHEEL."""
         headers = _split_headers(self.read(f"{self.dist_info}/{file}"))[0]
         return [value.strip() for value in re.findall(rf"^{key}:(.*)$", headers, re.M | re.I)]
 
@@ -108,32 +118,33 @@ def _split_headers(data: bytes | bytearray) -> tuple[str, str]:
     return headers.rstrip("\n") + "\n", body
 
 
-def _with_needs(metadata: bytes, needs: Iterable[str]) -> bytes:
-    """Move exact pins to the versions in `needs`, keeping their extras and markers."""
+def _with_requirements(
+    metadata: bytes, pins: Iterable[str], changed: Mapping[str, list[str]]
+) -> bytes:
+    """Edit the Requires-Dist lines of METADATA.
+
+    Each `name==version` in `pins` moves an exact requirement, and keeps its extras and markers.
+    `changed` replaces all of a package's lines, except those that belong to an extra.
+    """
     headers, body = _split_headers(metadata)
-    for need in needs:
-        name, _, version = need.partition("==")
-        pattern = rf"^(Requires-Dist: *{_spellings(name)} *(?:\[.*?\])? *\(? *== *)[\w.!+]+"
+    for pin in pins:
+        name, _, version = pin.partition("==")
+        pattern = rf"^(Requires-Dist: *{_name_pattern(name)} *(?:\[.*?\])? *\(? *== *)[\w.!+]+"
         headers = re.sub(pattern, rf"\g<1>{version}", headers, flags=re.M | re.I)
-    return encode(f"{headers}\n{body}")
-
-
-def _with_requirements(metadata: bytes, changed: Mapping[str, list[str]]) -> bytes:
-    """Put new lines in the place of each package's, but for those of the extras."""
-    headers, body = _split_headers(metadata)
     for name, lines in changed.items():
-        pattern = rf"^Requires-Dist: *{_spellings(name)}(?![\w.-])(?!.*\bextra *==).*\n"
+        pattern = rf"^Requires-Dist: *{_name_pattern(name)}(?![\w.-])(?!.*\bextra *==).*\n"
         headers = re.sub(pattern, "", headers, flags=re.M | re.I)
         headers += "".join(f"Requires-Dist: {line}\n" for line in lines)
     return encode(f"{headers}\n{body}")
 
 
-def _spellings(name: str) -> str:
+def _name_pattern(name: str) -> str:
+    """Return a pattern that matches a canonical package name with any separators."""
     return "[-_.]+".join(map(re.escape, name.split("-")))
 
 
 def _with_header(data: bytes | bytearray, key: str, values: list[str]) -> bytes:
-    """Put `values` in the place of all of a key's lines."""
+    """Replace all of a header's lines with one line for each value."""
     headers, body = _split_headers(data)
     first, *rest = re.split(rf"^{key}:.*\n", headers, flags=re.M | re.I)
     lines = "".join(f"{key}: {value}\n" for value in values)
@@ -147,16 +158,17 @@ def rewrite(
     needs: Iterable[str] = (),
     requirements: Mapping[str, list[str]] | None = None,
 ) -> None:
-    """Copy `source` to `path`, replacing or (for None) dropping some members.
+    """Copy a wheel to `path`, whose name gives the new version and tags.
 
-    `path` gives the new version and tags. `changes` uses the source's member names.
+    `changes` replaces members, or drops them for None. It uses the names in `source`. `needs` and
+    `requirements` edit Requires-Dist, as `_with_requirements` describes.
     """
     target, old_info = WheelName.parse(path.name), source.dist_info
     changes = dict(changes)
     metadata, tags = f"{old_info}/METADATA", f"{old_info}/WHEEL"
     versioned = _with_header(source.read(metadata), "Version", [target.version])
     for name, data in {
-        metadata: _with_requirements(_with_needs(versioned, needs), requirements or {}),
+        metadata: _with_requirements(versioned, needs, requirements or {}),
         tags: _with_header(source.read(tags), "Tag", target.tags),
     }.items():
         changes[name] = Recorded.compress(name, data)
@@ -166,15 +178,10 @@ def rewrite(
 
     def files() -> Iterator[Recorded]:
         for name in sorted({*source.names, *changes}, key=lambda n: (n.startswith(old_info), n)):
-            file = (
-                changes[name]
-                if name in changes
-                else Recorded(source.member(name), source.row(name))
-            )
-            if file and name.startswith(old_stem):
-                yield file._replace(
-                    member=file.member._replace(name=new_stem + name[len(old_stem) :])
-                )
+            file = changes[name] if name in changes else source.recorded(name)
+            if file and name.startswith(old_stem):  # The .dist-info and .data folders.
+                renamed = file.member._replace(name=new_stem + name.removeprefix(old_stem))
+                yield Recorded(renamed, file.row)
             elif file:
                 yield file
 
@@ -182,7 +189,7 @@ def rewrite(
 
 
 def write_new_wheel(path: Path, files: Mapping[str, bytes], metadata: str) -> None:
-    """One of our own."""
+    """Write a wheel that has no upstream, from its files and the text of its METADATA."""
     name = WheelName.parse(path.name)
     tags = (
         f"Wheel-Version: 1.0\nGenerator: enginekiln\nRoot-Is-Purelib: false\nTag: {name.tags[0]}\n"
@@ -193,17 +200,17 @@ def write_new_wheel(path: Path, files: Mapping[str, bytes], metadata: str) -> No
 
 
 def write_wheel(path: Path, files: Iterable[Recorded]) -> None:
-    """Write the files, and their RECORD."""
+    """Write the files as a wheel, followed by their RECORD."""
 
     def members() -> Iterator[Member]:
         record = io.StringIO()
         writer = csv.writer(record, lineterminator="\n")
-        for member, row in files:
-            writer.writerow((member.name, *row))
-            yield member
+        for file in files:
+            writer.writerow((file.member.name, file.row.digest, file.row.size))
+            yield file.member
         name = f"{WheelName.parse(path.name).dist_info}/RECORD"
         writer.writerow((name, "", ""))
-        # Hashes barely compress, and every edit pays for this one.
+        # The fastest level, because hashes barely compress and every edit rewrites RECORD.
         yield Member.compress(name, record.getvalue().encode(), level=1)
 
     write_archive(path, members())

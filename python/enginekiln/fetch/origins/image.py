@@ -7,15 +7,8 @@ from pathlib import Path
 
 from enginekiln.base import atomic
 from enginekiln.base.derived import cached
-from enginekiln.fetch import store
-from enginekiln.fetch.image_packages import (
-    Installed,
-    chosen_package,
-    contents_of,
-    key_of,
-    packages_in,
-    paths_of,
-)
+from enginekiln.fetch import image_packages, store
+from enginekiln.fetch.image_packages import Installed
 from enginekiln.fetch.origins import install
 from enginekiln.fetch.origins.origin import Download, Origin, PackageQuery
 from enginekiln.fetch.pin import Pin
@@ -44,13 +37,15 @@ def locate(pin: Pin) -> tuple[Filesystem, Installed]:
     # The wheel's name gives the CPU. A package with no binaries is the same for every CPU.
     cpu = next((cpu for cpu in _CPUS if cpu in pin.file), _CPUS[0])
     files = open_filesystem(reference, cpu)
-    return files, chosen_package(files, choice, ())
+    return files, image_packages.chosen_package(files, choice, ())
 
 
 def pin_in(files: Filesystem, installed: Installed) -> Pin:
     """Repack an installed package into the download store, and return its pin."""
-    named = Pin.of_wheel(install.wheel_name(contents_of(files, installed).package))
-    key = key_of(files, installed)
+    named = Pin.of_wheel(
+        install.wheel_name(image_packages.install_record(files, installed).package)
+    )
+    key = image_packages.cache_key(files, installed)
 
     def hash_copy(path: Path) -> None:
         path.write_text(json.dumps(store.add(partial(_repack, files, installed))))
@@ -63,7 +58,9 @@ def pin_in(files: Filesystem, installed: Installed) -> Pin:
 
 
 def _repack(files: Filesystem, installed: Installed, path: Path) -> None:
-    paths = paths_of(files, installed, contents_of(files, installed))
+    paths = image_packages.paths_of(
+        files, installed, image_packages.install_record(files, installed)
+    )
     with atomic.scratch_beside(blobs.cache_path("files")) as root:
         files.extract((path for path in paths if "/__pycache__/" not in path), root)
         package = metadata.PathDistribution(root / installed.dist_info)
@@ -76,14 +73,16 @@ def _identify(place: str, query: PackageQuery) -> Pin:
     if Path(place).exists():
         reference, choice = place, ""
     files = open_filesystem(reference, query.cpu)
-    return pin_in(files, chosen_package(files, choice, query.engines))
+    return pin_in(files, image_packages.chosen_package(files, choice, query.engines))
 
 
 def _neighbours(pin: Pin) -> dict[str, str]:
     """Return the version of each package in the same site-packages folder."""
     files, own = locate(pin)
     return {
-        package.name: package.version for package in packages_in(files) if package.site == own.site
+        package.name: package.version
+        for package in image_packages.packages_in(files)
+        if package.site == own.site
     }
 
 

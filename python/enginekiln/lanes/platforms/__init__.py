@@ -1,4 +1,4 @@
-"""The CPUs that wheels are built for: one module for each."""
+"""Lists the CPUs that wheels are built for. Each has one module here."""
 
 from enginekiln.base import plugins
 from enginekiln.base.errors import UsageError
@@ -16,7 +16,7 @@ def find_platform(cpu: str) -> Platform:
 
 
 def installs_on(file: str, cpu: str) -> bool:
-    """By the name of a wheel. An sdist installs anywhere."""
+    """Say whether a file installs on a CPU, by the tags in its name. An sdist always does."""
     platforms = file.removesuffix(".whl").rpartition("-")[2].split(".")
     fits = (tag == "any" or ("linux" in tag and tag.endswith(f"_{cpu}")) for tag in platforms)
     return not file.endswith(".whl") or any(fits)

@@ -1,4 +1,4 @@
-"""64-bit Arm, as in the DGX Spark and Grace."""
+"""Describes Linux on 64-bit Arm, as in the DGX Spark and Grace."""
 
 from enginekiln.lanes.platforms.platform import Platform, Toolchain
 

@@ -1,4 +1,4 @@
-"""64-bit Intel and AMD."""
+"""Describes Linux on 64-bit Intel and AMD CPUs."""
 
 from enginekiln.lanes.platforms.platform import Platform, Toolchain
 

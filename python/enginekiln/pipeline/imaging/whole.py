@@ -124,8 +124,8 @@ def _runtime(pins: list[Pin]) -> Iterator[Path]:
         with ThreadPoolExecutor(4) as pool:
             wheels.write_runtime(list(pool.map(named_file, own)), pinned_python(), folder)
 
-    for stage in sorted(set(map(wheels.stage_of, pins))):
-        own = [pin for pin in pins if wheels.stage_of(pin) == stage]
+    for stage in sorted(set(map(wheels.layer_kind_of, pins))):
+        own = [pin for pin in pins if wheels.layer_kind_of(pin) == stage]
         yield _kept(f"the {stage.name.lower()} layer", own, (), partial(write, own))
 
 

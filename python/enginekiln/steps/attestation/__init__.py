@@ -1,6 +1,6 @@
-"""What a security review asks for: what a build holds, and what it was made from.
+"""Writes a build's SBOM (what it holds) and its provenance (what it was made from).
 
-The same build gives the same bytes anywhere, so neither document has a time, an address or a path.
+The same build must give the same bytes anywhere, so neither document has a time, a URL or a path.
 """
 
 import hashlib
@@ -28,10 +28,11 @@ def documents(
     *,
     hashes: Mapping[str, str] | None = None,
 ) -> dict[str, bytes]:
-    """Both files by name, for a "wheelhouse", a "bundle" or an "image".
+    """Return both documents by file name.
 
-    `built` are our own wheels. One that has a pin's name takes its place, and was made from it.
-    It is hashed unless `subjects` or `hashes` has its file's name. `base` is an image's name and
+    `kind` is "wheelhouse", "bundle" or "image", and `subjects` has the hash of each output. `built`
+    lists the wheels that we built; each replaces the pin of the same name. Such a wheel is read to
+    hash it, unless `subjects` or `hashes` has its file name. `base` is the name of a base image and
     the hash of its manifest.
     """
     packages = packages_of(pins, built, {**(hashes or {}), **subjects})
@@ -46,7 +47,7 @@ def _render(fields: Mapping[str, object]) -> bytes:
 
 
 def require_replaceable(folder: Path) -> None:
-    """Refuses a folder where something else has one of the documents' names."""
+    """Refuse a folder in which we would overwrite a document that is not ours."""
     for file, is_ours in {sbom.FILE: sbom.is_ours, provenance.FILE: provenance.is_ours}.items():
         if not os.path.lexists(folder / file):
             continue

@@ -1,4 +1,7 @@
-"""The facts that both documents state. Of a pin they take no location, which may be private."""
+"""Collects the facts about a build's packages that the SBOM and the provenance both state.
+
+A pin's location is left out, because it may be a private URL or path.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -16,24 +19,26 @@ from enginekiln.wheels.wheel import Wheel
 
 
 class Package(NamedTuple):
-    """Or an archive of sources, which has no version and no purl; or an image, with no file."""
+    """A package, a source archive (with no version or purl) or an image (with no file)."""
 
     name: str
     version: str
-    purl: str
+    purl: str  # Its package URL, such as pkg:pypi/vllm@0.30.0.
     file: str
     sha256: str
-    # The rest is known of our own wheels only.
+    # The other fields are set only for wheels that we built.
     is_built: bool = False
     ancestors: tuple["Package", ...] = ()
     patches: tuple[AppliedPatch, ...] = ()
     archs: Archs = ()
-    needs: frozenset[str] = frozenset()  # The names of those that it requires on any machine.
+    needs: frozenset[str] = frozenset()  # The packages that it requires on every machine.
     license_expression: str = ""
     license_names: tuple[str, ...] = ()
 
 
 class Inventory(NamedTuple):
+    """Everything that the two documents say about one build."""
+
     name: str
     kind: str
     subjects: Mapping[str, str]
@@ -43,10 +48,13 @@ class Inventory(NamedTuple):
 
     @property
     def machine(self) -> dict[str, str]:
-        """The architectures are the wheels' own, as a lane's target has them all."""
+        """The CPU, Python, CUDA and GPU architectures that the build is for.
+
+        The architectures come from the built wheels, because a lane's target lists all of them.
+        """
         archs = tuple(sorted({arch for package in self.packages for arch in package.archs}))
-        cpu, python, cuda = self.target[:3]
-        facts = {"cpu": cpu, "python": python, "cuda": cuda, "arch": format_archs(archs)}
+        facts = {key: getattr(self.target, key) for key in ("cpu", "python", "cuda")}
+        facts["arch"] = format_archs(archs)
         return {key: value for key, value in facts.items() if value}
 
 
@@ -57,24 +65,25 @@ def _purl(kind: str, name: str, version: str, **qualifiers: str) -> str:
 
 def _pinned(pin: Pin) -> Package:
     if pin.subdir:
-        ending = "conda" if pin.file.endswith(".conda") else "tar.bz2"
-        build = pin.file.removesuffix(f".{ending}").rpartition("-")[2]
-        place = {"channel": "conda-forge", "subdir": pin.subdir}
-        purl = _purl("conda", pin.name, pin.version, build=build, type=ending, **place)
+        extension = "conda" if pin.file.endswith(".conda") else "tar.bz2"
+        build = pin.file.removesuffix(f".{extension}").rpartition("-")[2]
+        channel = {"channel": "conda-forge", "subdir": pin.subdir}
+        purl = _purl("conda", pin.name, pin.version, build=build, type=extension, **channel)
     else:
         purl = _purl("pypi", pin.name, pin.version.lower())
     return Package(pin.name, pin.version, purl, pin.file, pin.sha256)
 
 
-def _upstream(source: Upstream) -> Package:
-    if source.file.endswith(".whl"):
-        return _pinned(Pin.of_wheel(source.file)._replace(sha256=source.sha256))
-    return Package(source.file, "", "", source.file, source.sha256)
+def _upstream(upstream: Upstream) -> Package:
+    if upstream.file.endswith(".whl"):
+        return _pinned(Pin.of_wheel(upstream.file)._replace(sha256=upstream.sha256))
+    return Package(upstream.file, "", "", upstream.file, upstream.sha256)
 
 
 def _built(path: Path, sha256: str, replaced: Pin | None) -> Package:
+    """Describe a wheel that we built. `replaced` is the pin whose place it takes."""
     with Wheel(path) as wheel:
-        described = read_manifest(wheel)
+        manifest = read_manifest(wheel)
         needs, expressions, classifiers = (
             wheel.header_values("METADATA", key)
             for key in ("Requires-Dist", "License-Expression", "Classifier")
@@ -89,19 +98,19 @@ def _built(path: Path, sha256: str, replaced: Pin | None) -> Package:
         license_expression=next(iter(expressions), ""),
         license_names=tuple(line.rpartition("::")[2].strip() for line in licenses),
     )
-    if not described:
+    if not manifest:
         return package
-    ancestors, patches = tuple(map(_upstream, described.upstream)), tuple(described.patches)
-    return package._replace(ancestors=ancestors, patches=patches, archs=described.archs)
+    ancestors, patches = tuple(map(_upstream, manifest.upstream)), tuple(manifest.patches)
+    return package._replace(ancestors=ancestors, patches=patches, archs=manifest.archs)
 
 
 def packages_of(
     pins: Sequence[Pin], built: Sequence[Path], hashes: Mapping[str, str]
 ) -> list[Package]:
-    """In one order, whatever that of the arguments."""
+    """Describe the pinned and the built packages, sorted by purl."""
     wheels = {pin.name: pin for pin in pins if not pin.subdir}
     packages = [_pinned(pin) for pin in set(pins) if pin.subdir]
-    # As in a wheelhouse, the last wheel of a name counts.
+    # If two wheels have one name, the last one wins, as it does in a wheelhouse.
     for name, path in {Pin.of_wheel(path.name).name: path for path in built}.items():
         sha256 = hashes.get(path.name) or sha256_of(path)
         packages.append(_built(path, sha256, wheels.pop(name, None)))
@@ -109,7 +118,7 @@ def packages_of(
 
 
 def base_image(reference: str, sha256: str) -> Package:
-    """Only the last part of its name, as the others are a registry's address or a folder."""
+    """Describe a base image by the last part of its name, which hides its registry or folder."""
     last = reference.rstrip("/").rpartition("/")[2].partition("@")[0]
     name, digest = last.partition(":")[0].strip(".").lower() or "base", f"sha256:{sha256}"
     return Package(name, digest, _purl("oci", name, digest), "", sha256)

@@ -1,4 +1,4 @@
-"""How a build came about: an in-toto Statement v1, with SLSA's provenance v1 as its predicate."""
+"""Describes how a build was made, as an in-toto Statement v1 with SLSA's provenance v1."""
 
 from collections.abc import Iterator, Mapping
 
@@ -31,6 +31,7 @@ def fields(inventory: Inventory, byproducts: Mapping[str, str]) -> dict[str, obj
 
 
 def is_ours(found: Fields) -> bool:
+    """Say whether enginekiln wrote this document."""
     return bool(found["predicate"]["runDetails"]["builder"]["id"] == _BUILDER)
 
 
@@ -39,22 +40,27 @@ def _files(hashes: Mapping[str, str]) -> list[dict[str, object]]:
 
 
 def _inputs(inventory: Inventory) -> Iterator[dict[str, object]]:
+    """Yield the base image, each built wheel's bases and patches, and then the other pins."""
     if inventory.base:
         yield _input(inventory.base, role="base-image")
     for package in inventory.packages:
         for ancestor in package.ancestors:
             yield _input(ancestor, role="base", package=package.name)
         for patch in package.patches:
-            # The manifest's hash, which is not that of the patch's file.
-            notes = {"role": "patch", "package": package.name, "digestOf": "canonical-diff"}
-            yield {"name": patch.name, "digest": {"sha256": patch.sha256}, "annotations": notes}
+            # The hash is of the patch in canonical form, and not of its file.
+            annotations = {"role": "patch", "package": package.name, "digestOf": "canonical-diff"}
+            yield {
+                "name": patch.name,
+                "digest": {"sha256": patch.sha256},
+                "annotations": annotations,
+            }
     yield from (_input(p, role="pin") for p in inventory.packages if not p.is_built)
 
 
-def _input(source: Package, **notes: str) -> dict[str, object]:
+def _input(package: Package, /, **annotations: str) -> dict[str, object]:
     return {
-        "name": source.file or source.name,
-        **({"uri": source.purl} if source.purl else {}),
-        "digest": {"sha256": source.sha256},
-        "annotations": notes,
+        "name": package.file or package.name,
+        **({"uri": package.purl} if package.purl else {}),
+        "digest": {"sha256": package.sha256},
+        "annotations": annotations,
     }

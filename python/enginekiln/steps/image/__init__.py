@@ -1,1 +1,1 @@
-"""From wheels and pinned packages to an OCI image."""
+"""Builds OCI images from wheels and pinned conda packages, without a container runtime."""

@@ -1,13 +1,15 @@
-"""Turns (path, source) pairs on standard input into bytecode files, on the pinned Python.
+"""Compiles Python sources to reproducible bytecode. `bytecode.py` runs it on the pinned Python.
 
-It is run as a file, so it imports nothing from enginekiln.
+It reads a marshalled list of (path, source) pairs, and writes a marshalled list of .pyc contents.
+It is run as a single file, so it imports nothing from enginekiln.
 """
 
 import importlib.util
 import marshal
 import sys
 
-# Checked against its source at each import, so that it masks no file that a user mounts there.
+# With this flag, Python checks a .pyc against its source, so it never hides a file that a user
+# mounts over that source.
 _CHECKED_HASH = (0b11).to_bytes(4, "little")
 
 
@@ -21,7 +23,8 @@ def _compiled(path: str, source: bytes) -> bytes | None:
 
 
 if __name__ == "__main__":
-    # These strings are shared, so how marshal writes one would depend on what ran before.
+    # Python shares these short strings, and marshal records whether a string is interned. Interning
+    # them all keeps the output from depending on which files were compiled before.
     interned = [sys.intern(text) for text in ("", *map(chr, range(256)))]
     sources = marshal.loads(sys.stdin.buffer.read())
     sys.stdout.buffer.write(marshal.dumps([_compiled(*pair) for pair in sources]))

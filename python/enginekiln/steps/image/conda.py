@@ -1,4 +1,4 @@
-"""Installs a conda package into a layer, as conda would at that prefix."""
+"""Installs a conda package into a layer, as conda would install it at a given prefix."""
 
 import json
 import posixpath
@@ -15,7 +15,7 @@ from enginekiln.fetch.toolchains import find_program
 from enginekiln.steps.image.layer import Entry, LayerFiles
 
 
-def _streams(path: Path) -> Iterator[IO[bytes]]:
+def _tar_streams(path: Path) -> Iterator[IO[bytes]]:
     with zipfile.ZipFile(path) as archive:
         # `info-` comes before `pkg-`, and says which files name the prefix.
         for name in sorted(name for name in archive.namelist() if name.endswith(".tar.zst")):
@@ -24,10 +24,10 @@ def _streams(path: Path) -> Iterator[IO[bytes]]:
 
 
 def files_of(path: Path, prefix: str, place: Callable[[str], str | None]) -> LayerFiles:
-    """`place` gives a member's path in the image, or None to leave it out."""
+    """Read a .conda file. `place` maps a member to its path in the image, or to None to skip it."""
     files: LayerFiles = {}
-    described = {}
-    for raw in _streams(path):
+    metadata = {}
+    for raw in _tar_streams(path):
         with (
             decompressed(raw, find_program) as stream,
             tarfile.open(fileobj=stream, mode="r|") as tar,
@@ -36,11 +36,11 @@ def files_of(path: Path, prefix: str, place: Callable[[str], str | None]) -> Lay
                 name = posixpath.normpath(member.name)
                 content = tar.extractfile(member) if member.isfile() else None
                 if content and name == "info/paths.json":
-                    described = {item["_path"]: item for item in json.load(content)["paths"]}
-                elif name not in described or not (target := place(name)):
+                    metadata = {item["_path"]: item for item in json.load(content)["paths"]}
+                elif name not in metadata or not (target := place(name)):
                     continue
                 elif content:
-                    data = _relocated(content.read(), described[name], encode(f"/{prefix}"))
+                    data = _relocated(content.read(), metadata[name], encode(f"/{prefix}"))
                     files[target] = Entry.file(data, bool(member.mode & 0o100))
                 elif member.issym():
                     files[target] = Entry.link_to(member.linkname)
@@ -50,11 +50,12 @@ def files_of(path: Path, prefix: str, place: Callable[[str], str | None]) -> Lay
 
 
 def _relocated(data: bytes, item: dict[str, str], prefix: bytes) -> bytes:
+    """Replace the build-time prefix in a file with the prefix that it has in the image."""
     if not (placeholder := encode(item.get("prefix_placeholder", ""))):
         return data
     if item["file_mode"] == "text":
         return data.replace(placeholder, prefix)
-    # A C string keeps its length.
+    # In a binary, each C string is padded to its old length.
     return re.sub(
         re.escape(placeholder) + rb"[^\0]*",
         lambda text: text[0].replace(placeholder, prefix).ljust(len(text[0]), b"\0"),

@@ -1,14 +1,18 @@
-"""Installs a wheel into a layer. PyPA's installer would unpack members that can stay packed."""
+"""Installs a wheel into an image's layer, as pip would install it into an environment.
+
+PyPA's `installer` writes RECORD and parses the entry points. It does not place the files, because
+it would decompress every member, and a layer can reuse them compressed.
+"""
 
 import configparser
-import csv
-import io
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from installer.utils import parse_entrypoints
+from installer.records import InvalidRecordEntry, RecordEntry
+from installer.utils import Scheme as SchemeName
+from installer.utils import construct_record_file, parse_entrypoints
 
 from enginekiln.base.errors import InputError
 from enginekiln.base.text import decode, encode
@@ -17,6 +21,7 @@ from enginekiln.steps.image.layer import Entry, LayerFiles
 from enginekiln.wheels.wheel import Row, Wheel
 
 PREFIX = "opt/enginekiln"
+_SITE_SCHEME = SchemeName("purelib")
 # installer's own template has three more lines, for Windows, and would change every runtime layer.
 _LAUNCHER = """#!/{python}
 import sys
@@ -29,7 +34,7 @@ if __name__ == "__main__":
 
 
 class Scheme(NamedTuple):
-    """Where an environment has its parts."""
+    """The folders of a Python environment in an image."""
 
     prefix: str = PREFIX
     site: str = f"{PREFIX}/lib/python{DEFAULT_PYTHON}/site-packages"
@@ -37,6 +42,7 @@ class Scheme(NamedTuple):
     checkout: str | None = None  # The package's own folder, in an editable install.
 
     def place(self, wheel: Wheel, name: str) -> str:
+        """Return the path in the image where a member of the wheel is installed."""
         top, _, rest = name.partition("/")
         if self.checkout and top == posixpath.basename(self.checkout):
             return f"{self.checkout}/{rest}"
@@ -49,11 +55,12 @@ class Scheme(NamedTuple):
         return f"{self.site}/{path}"
 
     def places(self, wheel: Wheel) -> dict[str, str]:
-        """Each member's, but for bytecode that the wheel's maker left in it."""
+        """Map each member to its path in the image, leaving out any bytecode in the wheel."""
         return {n: self.place(wheel, n) for n in wheel.names if "/__pycache__/" not in f"/{n}"}
 
 
 def unchanged(wheel: Wheel, parent: Wheel) -> set[str]:
+    """Return the names of the members that are the same in both wheels."""
     return {
         name
         for name in wheel.names
@@ -68,42 +75,50 @@ def install(
     wheel: Wheel,
     scheme: Scheme,
     present: Collection[str] = (),
-    notes: Mapping[str, bytes] | None = None,
-    rows: Iterable[Sequence[str]] | None = None,
+    dist_info_files: Mapping[str, bytes] | None = None,
+    launcher_rows: Iterable[Sequence[str]] | None = None,
 ) -> LayerFiles:
-    """Without the members that are `present` in a lower layer.
+    """Return the files of an installed wheel, except the members `present` in a lower layer.
 
-    To take an install's place, give its own `notes` for the dist-info folder, and the `rows` of
-    its launchers, which stay.
+    To replace an existing install, pass the `dist_info_files` that its installer added, and the
+    RECORD rows of its launchers. Those launchers then stay, and no new ones are written.
     """
     info = f"{scheme.site}/{wheel.dist_info}"
     files: LayerFiles = {}
     record: dict[str, Row] = {}
-    written = {f"{info}/{name}": data for name, data in (notes or {}).items()}
+    written = {f"{info}/{name}": data for name, data in (dist_info_files or {}).items()}
     written[f"{info}/INSTALLER"] = b"enginekiln\n"
-    programs = _launchers(wheel, scheme) if rows is None else {}
+    scripts = _launchers(wheel, scheme) if launcher_rows is None else {}
     for name, path in scheme.places(wheel).items():
         if path == f"{info}/RECORD":
             continue
         if re.match(r"[^/]*\.data/scripts/", name):
             data = bytes(wheel.read(name))
-            programs[path] = re.sub(rb"\A#!pythonw?.*", encode(f"#!/{scheme.python}"), data)
+            scripts[path] = re.sub(rb"\A#!pythonw?.*", encode(f"#!/{scheme.python}"), data)
             continue
         if not (scheme.checkout and path.startswith(f"{scheme.checkout}/")):
             record[path] = wheel.record.get(name) or wheel.row(name)
         if name not in present:
             files[path] = Entry.of(wheel.member(name))
-    for path, data in (written | programs).items():
-        files[path], record[path] = Entry.file(data, path in programs), Row.of(data)
+    for path, data in (written | scripts).items():
+        files[path], record[path] = Entry.file(data, path in scripts), Row.of(data)
     record[f"{info}/RECORD"] = Row("", "")
-    text = io.StringIO()
-    listed = ((_relative(path, scheme.site), *row) for path, row in record.items())
-    csv.writer(text, lineterminator="\n").writerows(sorted([*listed, *map(tuple, rows or ())]))
-    return files | {f"{info}/RECORD": Entry.file(encode(text.getvalue()))}
+    listed = [(_relative(path, scheme.site), row.digest, row.size) for path, row in record.items()]
+    return files | {
+        f"{info}/RECORD": Entry.file(_record_file(wheel, [*listed, *(launcher_rows or ())]))
+    }
+
+
+def _record_file(wheel: Wheel, rows: Iterable[Sequence[str]]) -> bytes:
+    try:
+        entries = [(_SITE_SCHEME, RecordEntry.from_elements(*row)) for row in rows]
+    except (InvalidRecordEntry, TypeError) as error:
+        raise InputError(f"{wheel.path.name} has a malformed RECORD: {error}") from None
+    return construct_record_file(entries).read()
 
 
 def _relative(path: str, site: str) -> str:
-    # relpath is slow for the thousands that need none.
+    # Most paths are inside site-packages, and relpath would be slow for thousands of them.
     short = path.removeprefix(f"{site}/")
     return posixpath.relpath(f"/{path}", f"/{site}") if short == path else short
 

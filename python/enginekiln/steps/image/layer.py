@@ -1,7 +1,7 @@
-"""Writes layers, and the folders in which a step hands them on.
+"""Writes an image's layers, in sets that one build step passes to the next as a folder.
 
-A layer is a row of gzip members. A zip member is one but for its frame, so the gigabytes of a
-runtime are never compressed again.
+A layer is a tar file, written as a series of gzip members. A gzip member holds the same deflate
+stream as a zip member, so the gigabytes in a runtime's wheels are never compressed again.
 """
 
 import hashlib
@@ -19,14 +19,14 @@ from enginekiln.fetch.pin import Pin
 from enginekiln.wheels.archive import Member, write_archive
 from enginekiln.wheels.wheel import Wheel
 
-# Not the first day of 1980, which some time zones would move to before any zip file's.
+# The date of every file. Zip cannot store a date before 1980, which January 1 is in some zones.
 TIME, TIME_AS_TEXT = 315_619_200, "1980-01-02T00:00:00Z"
 _GZIP_HEADER = b"\x1f\x8b\x08" + bytes(6) + b"\xff"
-_INDEX = "part.json"
+_INDEX = "layers.json"
 
 
 class Entry(NamedTuple):
-    """A folder, unless it has content or a link."""
+    """A file (with `content`), a symbolic link (with `link`) or else a folder in a layer."""
 
     mode: int = 0o755
     content: Member | None = None
@@ -50,7 +50,7 @@ LayerFiles = dict[str, Entry]  # By paths with no slash at either end.
 
 
 class LayerKind(IntEnum):
-    """An image's layers, from those that change least."""
+    """The kinds of layer, from the bottom of an image, which changes least, to its top."""
 
     SYSTEM = auto()
     PYTHON = auto()
@@ -63,30 +63,28 @@ class LayerKind(IntEnum):
 
 
 class Layer(NamedTuple):
-    stage: LayerKind
+    kind: LayerKind
     package: str
     path: Path
-    diff_id: str
+    diff_id: str  # The digest of the uncompressed tar file.
 
 
 class LayerSet(NamedTuple):
-    """Some layers, and what an SBOM says of them."""
+    """The layers that one step wrote, and the packages in them, for the SBOM."""
 
     layers: list[Layer]
     pins: list[Pin]
-    built: dict[Path, str]  # The metadata of each of our wheels, as a wheel; and its hash.
+    built: dict[Path, str]  # For each wheel that we built: a copy of its dist-info, and its hash.
 
     @classmethod
     def read(cls, folder: Path) -> "LayerSet":
-        layers, pins, built = json.loads((folder / _INDEX).read_bytes())
-        return cls(
-            [
-                Layer(LayerKind(stage), package, folder / name, diff)
-                for stage, package, name, diff in layers
-            ],
-            [Pin(*pin) for pin in pins],
-            {folder / name: sha256 for name, sha256 in built.items()},
-        )
+        index = json.loads((folder / _INDEX).read_bytes())
+        layers = [
+            Layer(LayerKind[x["kind"]], index["package"], folder / x["file"], x["diff_id"])
+            for x in index["layers"]
+        ]
+        built = {folder / name: sha256 for name, sha256 in index["built"].items()}
+        return cls(layers, [Pin(**pin) for pin in index["pins"]], built)
 
 
 def write_layer_set(
@@ -97,26 +95,28 @@ def write_layer_set(
     built: Iterable[Wheel] = (),
     folder_at: Callable[[str], Entry] = lambda _path: Entry(),
 ) -> None:
-    """`folder_at` describes the folders that the files only imply."""
+    """Write the layers that have any files into a folder, for `LayerSet.read`.
+
+    `folder_at` gives the mode and owner of each parent folder that the files do not list.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    written = [
-        (
-            stage,
-            package,
-            *_write_layer({p: folder_at(p) for p in folders_of(files)} | files, folder),
-        )
-        for stage, files in layers.items()
-        if files
-    ]
+    written = []
+    for kind, files in layers.items():
+        if files:
+            implied = {path: folder_at(path) for path in folders_of(files)}
+            name, diff_id = _write_layer(implied | files, folder)
+            written.append({"kind": kind.name, "file": name, "diff_id": diff_id})
     hashes = {}
     for wheel in built:
-        described = (name for name in wheel.names if name.startswith(f"{wheel.dist_info}/"))
-        write_archive(folder / wheel.path.name, map(wheel.member, described))
+        metadata = (name for name in wheel.names if name.startswith(f"{wheel.dist_info}/"))
+        write_archive(folder / wheel.path.name, map(wheel.member, metadata))
         hashes[wheel.path.name] = sha256_of(wheel.path)
-    (folder / _INDEX).write_text(json.dumps([written, list(pins), hashes]))
+    index = {"package": package, "layers": written, "pins": [pin.fields() for pin in pins]}
+    (folder / _INDEX).write_text(json.dumps({**index, "built": hashes}))
 
 
 def folders_of(paths: Iterable[str]) -> set[str]:
+    """Return all parent folders of the paths."""
     found: set[str] = set()
     for path in paths:
         folder = path.rpartition("/")[0]
@@ -127,7 +127,10 @@ def folders_of(paths: Iterable[str]) -> set[str]:
 
 
 def whiteouts(gone: Iterable[str], staying: Iterable[str]) -> LayerFiles:
-    """A folder goes with its last file, as Python would import an empty one."""
+    """Return the entries that hide the `gone` files of lower layers.
+
+    A folder is hidden with its last file, because Python would import an empty folder as a package.
+    """
     if not (gone := set(gone) - (staying := set(staying))):
         return {}
     needed, hidden = folders_of(staying) | {""}, {}
@@ -135,20 +138,20 @@ def whiteouts(gone: Iterable[str], staying: Iterable[str]) -> LayerFiles:
         folder, name = posixpath.split(path)
         while folder not in needed and folder not in staying:
             folder, name = posixpath.split(folder)
-        if folder in needed:  # Otherwise a file has taken its place.
+        if folder in needed:  # Otherwise a file has replaced the folder, which hides its content.
             hidden[posixpath.join(folder, f".wh.{name}")] = Entry.file(b"")
     return hidden
 
 
 def _write_layer(files: LayerFiles, folder: Path) -> tuple[str, str]:
-    """Gives its name, which is its hash, and the digest of its tar file."""
+    """Write one layer. Return its file name, which is its hash, and its diff id."""
     packed, unpacked = hashlib.sha256(), hashlib.sha256()
     with (folder / "layer").open("wb", buffering=1 << 20) as out:
         for member in _tar_pieces(files):
             unpacked.update(data := member.unpacked())
             deflated = member if member.method else Member.compress("", data)
-            ending = struct.pack("<2I", member.crc, member.size & 0xFFFFFFFF)
-            for chunk in (_GZIP_HEADER, *deflated.chunks(1 << 24), ending):
+            trailer = struct.pack("<2I", member.crc, member.size & 0xFFFFFFFF)
+            for chunk in (_GZIP_HEADER, *deflated.chunks(1 << 24), trailer):
                 packed.update(chunk)
                 out.write(chunk)
     (folder / "layer").replace(folder / packed.hexdigest())
@@ -156,17 +159,18 @@ def _write_layer(files: LayerFiles, folder: Path) -> tuple[str, str]:
 
 
 def _tar_pieces(files: LayerFiles) -> Iterator[Member]:
-    between = b""
-    for path, entry in sorted(files.items(), key=lambda item: item[0].split("/")):
-        header = tarfile.TarInfo(path)
+    """Yield a tar file in compressed pieces: each file's content, and the headers between."""
+    framing = b""
+    for path in sorted(files, key=lambda path: path.split("/")):
+        entry, header = files[path], tarfile.TarInfo(path)
         header.mode, header.mtime, (header.uid, header.gid) = entry.mode, TIME, entry.owner
         if entry.content:
             header.size = entry.content.size
         else:
             header.type = tarfile.SYMTYPE if entry.link else tarfile.DIRTYPE
             header.linkname = entry.link
-        between += header.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+        framing += header.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
         if entry.content and header.size:
-            yield from (Member.compress("", between, level=1), entry.content)
-            between = bytes(-header.size % tarfile.BLOCKSIZE)
-    yield Member.compress("", between + bytes(2 * tarfile.BLOCKSIZE), level=1)
+            yield from (Member.compress("", framing, level=1), entry.content)
+            framing = bytes(-header.size % tarfile.BLOCKSIZE)
+    yield Member.compress("", framing + bytes(2 * tarfile.BLOCKSIZE), level=1)

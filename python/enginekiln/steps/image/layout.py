@@ -1,4 +1,4 @@
-"""Puts layers together as an OCI layout, whose blobs are links to them."""
+"""Assembles layers into an OCI layout, which `docker load`, skopeo and crane can read."""
 
 import hashlib
 import json
@@ -21,64 +21,62 @@ from enginekiln.lanes.lane import Release
 from enginekiln.lanes.target import Target
 from enginekiln.oci.image import Blob, Image, architecture
 from enginekiln.steps import attestation
+from enginekiln.steps.attestation import provenance, sbom
 from enginekiln.steps.image.layer import TIME_AS_TEXT, Layer, LayerKind, LayerSet
 
 _TYPES = "application/vnd.oci.image."
 _BLOBS = "blobs/sha256"
-_OWN_FILES = {
-    "blobs",
-    "index.json",
-    "manifest.json",
-    "oci-layout",
-    "provenance.json",
-    "sbom.cdx.json",
-}
+_OWN_FILES = {"blobs", "index.json", "manifest.json", "oci-layout", provenance.FILE, sbom.FILE}
 
 
 class ImageContents(NamedTuple):
+    """Everything that goes into an image."""
+
     name: str  # The lane's, or the engine's.
     release: Release
     target: Target
-    parts: Sequence[LayerSet]
-    pins: Sequence[Pin]  # Beyond the parts' own.
-    settings: Fields
+    layer_sets: Sequence[LayerSet]
+    pins: Sequence[Pin]  # Packages for the SBOM, in addition to those of the layer sets.
+    settings: Fields  # The entry point, variables and ports.
     base: Image | None = None
 
     @property
     def tag(self) -> str:
-        """What `docker load` calls it. No registry answers to that name."""
+        """The name that `docker load` gives the image. It belongs to no real registry."""
         return f"localhost/{self.name.strip('_')}:{format_archs(self.target.archs, '-')}"
 
     @property
     def layers(self) -> list[Layer]:
-        def order(layer: Layer) -> tuple[object, ...]:
-            is_engines = layer.package == self.release.wheel.name
-            return min(layer.stage, LayerKind.COMPILED), is_engines, layer.package, layer.stage
+        """Our layers in order. The engine's changes are last, as they change most often."""
 
-        return sorted((layer for part in self.parts for layer in part.layers), key=order)
+        def order(layer: Layer) -> tuple[object, ...]:
+            is_engine = layer.package == self.release.wheel.name
+            return min(layer.kind, LayerKind.COMPILED), is_engine, layer.package, layer.kind
+
+        return sorted(
+            (layer for layer_set in self.layer_sets for layer in layer_set.layers), key=order
+        )
 
 
 def require_replaceable(folder: Path) -> None:
-    """The whole folder is replaced, so it may hold nothing but an image of ours."""
+    """Refuse a folder that holds anything but our own image, since it is replaced whole."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give -o the folder to write the image into.")
     if not (names := set(os.listdir(folder)) if folder.exists() else set()):
         return
     with suppress(OSError, ValueError, LookupError, TypeError):
-        if (
-            names == _OWN_FILES
-            and len(json.loads((folder / "index.json").read_bytes())["manifests"]) == 1
-        ):
+        index = json.loads((folder / "index.json").read_bytes())
+        if names == _OWN_FILES and len(index["manifests"]) == 1:
             attestation.require_replaceable(folder)
             return
     raise InputError(f"{folder} holds more than an image from enginekiln. Give -o another folder.")
 
 
 def write_layout(contents: ImageContents, folder: Path) -> str:
-    """Gives the image's digest."""
+    """Replace `folder` with the image's layout atomically, and return the image's digest."""
     folder = Path(os.path.realpath(folder))
     with atomic.scratch_beside(folder) as new, atomic.scratch_beside(folder) as old:
-        digest = fill(contents, new, partial(_share, folder / _BLOBS))
+        digest = fill(contents, new, partial(_link_or_copy, folder / _BLOBS))
         require_replaceable(folder)
         with atomic.uninterrupted():
             if folder.exists():
@@ -88,19 +86,22 @@ def write_layout(contents: ImageContents, folder: Path) -> str:
 
 
 def fill(contents: ImageContents, folder: Path, link: Callable[[Path, Path], object]) -> str:
-    """`link` puts a layer, its first argument, in the place of a blob."""
+    """Write the layout into a new folder, and return the image's digest.
+
+    `link(layer, blob)` must make a layer's file appear at the blob's path.
+    """
     (blobs := folder / _BLOBS).mkdir(parents=True)
     base = contents.base
     layers = [*(base.layers if base else ()), *(Blob(x.path, x.diff_id) for x in contents.layers)]
     for source in {layer.path.name: layer.path for layer in layers}.values():
         link(source.resolve(), blobs / source.name)
 
-    def added(kind: str, fields: Fields) -> dict[str, object]:
+    def add_blob(kind: str, fields: Fields) -> dict[str, object]:
         data = _render(fields)
         (path := blobs / hashlib.sha256(data).hexdigest()).write_bytes(data)
         return _descriptor(f"{kind}.v1+json", path)
 
-    config = added("config", _config(contents, [layer.diff_id for layer in layers]))
+    config = add_blob("config", _config(contents, [layer.diff_id for layer in layers]))
     manifest = {
         "schemaVersion": 2,
         "mediaType": f"{_TYPES}manifest.v1+json",
@@ -112,8 +113,8 @@ def fill(contents: ImageContents, folder: Path, link: Callable[[Path, Path], obj
         "io.containerd.image.name": contents.tag,
     }
     platform = {"architecture": architecture(contents.target.cpu), "os": "linux"}
-    listed = added("manifest", manifest) | {"annotations": names, "platform": platform}
-    for_docker = {
+    listed = add_blob("manifest", manifest) | {"annotations": names, "platform": platform}
+    docker_manifest = {
         "Config": f"{_BLOBS}/{str(config['digest']).partition(':')[2]}",
         "RepoTags": [contents.tag],
         "Layers": [f"{_BLOBS}/{layer.path.name}" for layer in layers],
@@ -122,7 +123,7 @@ def fill(contents: ImageContents, folder: Path, link: Callable[[Path, Path], obj
     for name, data in {
         **_documents(contents, digest := str(listed["digest"])),
         "oci-layout": _render({"imageLayoutVersion": "1.0.0"}),
-        "manifest.json": _render([for_docker]),
+        "manifest.json": _render([docker_manifest]),
         "index.json": _render(index),
     }.items():
         (folder / name).write_bytes(data)
@@ -148,8 +149,10 @@ def _layer_descriptor(blob: Path) -> dict[str, object]:
 
 def _config(contents: ImageContents, diff_ids: list[str]) -> Fields:
     base = contents.base.config if contents.base else {"history": []}
-    steps = (f"enginekiln: {layer.stage.name.lower()} {layer.package}" for layer in contents.layers)
+    steps = (f"enginekiln: {layer.kind.name.lower()} {layer.package}" for layer in contents.layers)
     history = [{"created": TIME_AS_TEXT, "created_by": step.strip()} for step in steps]
+    # A history must account for every layer, so it is left out if the base has none.
+    has_history = base.get("history") or not contents.base
     return {
         "created": TIME_AS_TEXT,
         **{key: base[key] for key in ("created", "variant") if key in base},
@@ -157,22 +160,21 @@ def _config(contents: ImageContents, diff_ids: list[str]) -> Fields:
         "os": "linux",
         "config": contents.settings,
         "rootfs": {"type": "layers", "diff_ids": diff_ids},
-        # A history must account for every layer, or be left out.
-        **(
-            {"history": [*base["history"], *history]}
-            if base.get("history") or not contents.base
-            else {}
-        ),
+        **({"history": [*base["history"], *history]} if has_history else {}),
     }
 
 
 def _documents(contents: ImageContents, digest: str) -> Mapping[str, bytes]:
-    built = {path: sha256 for part in contents.parts for path, sha256 in part.built.items()}
+    built = {
+        path: sha256
+        for layer_set in contents.layer_sets
+        for path, sha256 in layer_set.built.items()
+    }
     return attestation.documents(
         str(contents.release),
         {contents.name: digest.partition(":")[2]},
         contents.target,
-        [*contents.pins, *(pin for part in contents.parts for pin in part.pins)],
+        [*contents.pins, *(pin for layer_set in contents.layer_sets for pin in layer_set.pins)],
         list(built),
         "image",
         contents.base and (contents.base.name, contents.base.sha256),
@@ -180,10 +182,10 @@ def _documents(contents: ImageContents, digest: str) -> Mapping[str, bytes]:
     )
 
 
-def _share(earlier_blobs: Path, source: Path, target: Path) -> None:
+def _link_or_copy(earlier_blobs: Path, source: Path, target: Path) -> None:
     try:
         os.link(source, target)
-    except OSError:  # Another file system, where only the first build pays for a copy.
+    except OSError:  # The layout is on another file system. Reuse the last build's copy, if any.
         earlier = earlier_blobs / target.name
         if earlier.is_file() and size_and_mtime(earlier) == size_and_mtime(source):
             with suppress(OSError):

@@ -1,10 +1,10 @@
-"""One layer that replaces packages where an image has them installed."""
+"""Builds one layer that patches, adds or removes Python packages in an existing image."""
 
 import posixpath
 from collections.abc import Iterable
 from pathlib import Path
 
-from enginekiln.fetch.image_packages import Installed, contents_of
+from enginekiln.fetch.image_packages import Installed, install_record
 from enginekiln.fetch.origins.install import INSTALLERS_OWN
 from enginekiln.fetch.pin import Pin
 from enginekiln.oci.filesystem import Filesystem
@@ -15,8 +15,15 @@ from enginekiln.steps.image.layer import Entry, LayerFiles, LayerKind, whiteouts
 from enginekiln.wheels.wheel import Wheel
 
 
+def _is_launcher(path: str) -> bool:
+    """Say whether the installer generated this file to start or find the package."""
+    return (
+        bool(INSTALLERS_OWN.match(path)) and ".dist-info/" not in path and not path.endswith(".pyc")
+    )
+
+
 class OverlayLayer:
-    """The wheels that it is given must stay open until it has written."""
+    """Collects changes to an image's packages. Its wheels must stay open until `write`."""
 
     def __init__(self, image: Filesystem, site: str) -> None:
         self._image, self._site = image, site
@@ -32,34 +39,35 @@ class OverlayLayer:
         return Scheme(prefix, site, python, checkout)
 
     def patch(self, installed: Installed, copy: Wheel, built: Wheel) -> None:
-        """`copy` is the install as a wheel, which `built` was made from."""
-        contents = contents_of(self._image, installed)
-        scheme = self._scheme(installed.site, contents.checkout)
-        notes = {
+        """Replace an installed package with `built`, writing only the files that differ.
+
+        `copy` is the installed package repacked as a wheel, from which `built` was made.
+        """
+        record = install_record(self._image, installed)
+        scheme = self._scheme(installed.site, record.checkout)
+        dist_info_files = {
             name: text.encode()
-            for name in ("REQUESTED", *(["direct_url.json"] if contents.checkout else []))
-            if (text := contents.package.read_text(name)) is not None
+            for name in ("REQUESTED", *(["direct_url.json"] if record.checkout else []))
+            if (text := record.package.read_text(name)) is not None
         }
-        own = (row for row in contents.rows if INSTALLERS_OWN.match(row[0]))
-        rows = [row for row in own if ".dist-info/" not in row[0] and not row[0].endswith(".pyc")]
-        self._files |= install(built, scheme, unchanged(built, copy), notes, rows)
+        rows = [(path, *rest) for path, *rest in record.rows if _is_launcher(path)]
+        self._files |= install(built, scheme, unchanged(built, copy), dist_info_files, rows)
         self._gone |= {*scheme.places(copy).values()} - {*scheme.places(built).values()}
         self._gone |= {path for path, _ in self._image.walk(installed.dist_info)}
         self._built.append(built)
 
     def remove(self, installed: Installed) -> None:
-        contents = contents_of(self._image, installed)
-        listed = (posixpath.normpath(f"{installed.site}/{row[0]}") for row in contents.rows)
+        listed = install_record(self._image, installed).recorded_paths(installed.site)
         self._gone |= {*listed, *(path for path, _ in self._image.walk(installed.dist_info))}
 
     def add(self, wheel: Wheel, pin: Pin | None) -> None:
-        """With no pin, it is one of ours."""
+        """Install a wheel. `pin` is None for one that we built."""
         self._files |= install(wheel, self._scheme(self._site))
         self._pins += [pin] if pin else []
         self._built += [] if pin else [wheel]
 
     def write(self, python: Path | None, folder: Path) -> None:
-        """`python` makes bytecode, if the image's is of its version."""
+        """Write the layer. Pass the pinned `python` for bytecode, if its version fits."""
         files = {self._real(path): entry for path, entry in self._files.items()}
         gone = set(map(self._real, self._gone))
         gone |= set(self._bytecode_of([*files, *gone]))
@@ -67,26 +75,27 @@ class OverlayLayer:
         for path, entry in files.items():
             if node := self._image.node(path):
                 files[path] = entry._replace(owner=node.item.owner)
-        there = {path for path, node in self._image.walk() if not node.children}
-        hidden = whiteouts(gone & there, (there - gone) | files.keys())
+        existing = {path for path, node in self._image.walk() if not node.children}
+        hidden = whiteouts(gone & existing, (existing - gone) | files.keys())
         layers = {LayerKind.PATCHED: files | hidden}
         write_layer_set(
             folder, layers, pins=self._pins, built=self._built, folder_at=self._folder_at
         )
 
     def _real(self, path: str) -> str:
-        """A layer's folder would take the place of a link to one."""
+        """Resolve the links in a path's folder. A folder in our layer would replace them."""
         folder, name = posixpath.split(path)
         return posixpath.join(self._image.real(folder), name)
 
     def _bytecode_of(self, paths: Iterable[str]) -> Iterable[str]:
-        """For any Python, with any optimization."""
+        """Yield the image's .pyc files for these sources, for any version of Python."""
         for folder, name in (posixpath.split(path) for path in paths if path.endswith(".py")):
             cache = self._image.node(f"{folder}/__pycache__")
             own = (n for n in (cache.children if cache else ()) if n.startswith(name[:-2]))
             yield from (self._real(f"{folder}/__pycache__/{n}") for n in own)
 
     def _folder_at(self, path: str) -> Entry:
+        """Describe a folder with the mode and owner that it has in the image."""
         node = self._image.node(path)
-        is_there = node and node.item.kind == FOLDER
-        return Entry(node.item.mode, owner=node.item.owner) if node and is_there else Entry()
+        exists = node and node.item.kind == FOLDER
+        return Entry(node.item.mode, owner=node.item.owner) if node and exists else Entry()

@@ -1,4 +1,4 @@
-"""How an image of our own starts, and what it needs of a base."""
+"""Sets an image's entry point and variables, and checks that a base image can run our runtime."""
 
 from enginekiln.base.document import Fields
 from enginekiln.base.errors import InputError
@@ -17,7 +17,7 @@ _DRIVER = "/usr/local/nvidia"
 
 
 def server_of(lane: Lane) -> Server:
-    """Refuses a lane that cannot be an image of our own."""
+    """Return how a lane's engine is started. Refuse a lane that we cannot build an image for."""
     engine = engine_named(lane.release.wheel.name)
     if not (engine and engine.server):
         raise InputError(f"{lane.release} has no server to start. Name an engine, or its lane.")
@@ -31,6 +31,7 @@ def server_of(lane: Lane) -> Server:
 
 
 def settings(lane: Lane, base: Image | None) -> Fields:
+    """Return the `config` section of the image, which extends that of its base."""
     server, given = server_of(lane), base.variables if base else {}
     variables = {
         "LANG": "C.UTF-8",
@@ -41,7 +42,7 @@ def settings(lane: Lane, base: Image | None) -> Fields:
         "PATH": f"/{PREFIX}/bin:{given.get('PATH', f'{_DRIVER}/bin:{USUAL_PATH}')}",
         "HOME": f"/{HOME}",
         "TORCHINDUCTOR_CACHE_DIR": f"/{HOME}/.cache/torchinductor",
-        # torch asks for a name, which most user ids lack.
+        # torch asks for the user's name, and most user ids are not in /etc/passwd.
         "USER": USER,
     }
     if cuda := lane.target.cuda:
@@ -64,6 +65,7 @@ def require_cpu(image: Image, cpu: str) -> None:
 
 
 def library(files: Filesystem, name: str) -> str | None:
+    """Find a shared library in an image's system folders."""
     folders = (f"lib/{files.image.cpu}-linux-gnu", "lib64", "lib")
     return next(
         filter(files.is_file, (f"{u}{f}/{name}" for u in ("", "usr/") for f in folders)), None
@@ -71,6 +73,7 @@ def library(files: Filesystem, name: str) -> str | None:
 
 
 def require_glibc(files: Filesystem, needed: str, user: str) -> None:
+    """Refuse an image whose glibc is older than `needed`. `user` names what needs it."""
     libc = files.node(path) if (path := library(files, "libc.so.6")) else None
     own = libc.item.detail if libc else ""
     if not own or int(own.split(".")[1]) < int(needed.split(".")[1]):
@@ -81,7 +84,7 @@ def require_glibc(files: Filesystem, needed: str, user: str) -> None:
 
 
 def require_usable(files: Filesystem, target: Target) -> None:
-    """As a base for our Python and runtime, on its own CPU."""
+    """Refuse a base image that our Python and runtime cannot be added to."""
     name = files.image.name
     require_glibc(files, target.glibc, "the runtime")
     if files.python not in (None, target.python):

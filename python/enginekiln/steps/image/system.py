@@ -1,4 +1,4 @@
-"""The two layers of conda packages: a root file system, and Python with its compilers."""
+"""Builds an image's bottom layers from conda packages: a minimal system, and Python with GCC."""
 
 import re
 import struct
@@ -13,15 +13,17 @@ from enginekiln.steps.image.layer import Entry, LayerFiles, LayerKind, write_lay
 
 HOME, USER = "cache", "enginekiln"
 SERVE_OR_RUN = f"{PREFIX}/bin/serve-or-run"
-_FOR_ANYONE = Entry(0o1777)
-# Each pattern's group is the member's name in that folder.
-_SYSTEM = {
+_WORLD_WRITABLE = Entry(0o1777)
+# The members of conda packages that the system layer takes, and the folder that each goes to.
+# A pattern's group is the path inside that folder.
+_SYSTEM_FILES = {
     r"[^/]+/sysroot/lib64/([^/]+\.so\.\d+|gconv/.*|locale/C\.utf8/.*)": "usr/lib64/",
     r"[^/]+/sysroot/(usr/bin/(?:getconf|getent|ldd|locale)|usr/sbin/ldconfig)": "",
     r"lib/([^/]+\.so(?:\.\d+)+)": "usr/lib64/",
     r"share/(terminfo/\w+/xterm[^/]*)": "usr/share/",
     r"bin/((?!pcre2)[^/]+)": "usr/bin/",
 }
+# The members that the Python layer leaves out.
 _UNUSED = re.compile(
     r"share/(doc|info|man|locale)/|(.*/)?(__pycache__|lto-dump|[^/]*-lto-dump)(/|$)"
     r"|[^/]+/sysroot/(lib64/(gconv|locale)|usr/(lib(64)?/(gconv|locale)|s?bin|libexec|share))/"
@@ -30,7 +32,7 @@ _UNUSED = re.compile(
 _COMPILERS = {"cc": "gcc", "c++": "g++"} | {
     n: n for n in ("gcc", "g++", "ar", "as", "ld", "objdump")
 }
-_SETTINGS = {
+_ETC_FILES = {
     "etc/passwd": "root:x:0:0:root:/cache:/bin/sh\nnobody:x:65534:65534::/cache:/bin/sh\n",
     "etc/group": "root:x:0:\nnobody:x:65534:\n",
     "etc/hosts": "127.0.0.1 localhost\n::1 localhost\n",
@@ -52,30 +54,32 @@ def _files_of(
 
 
 def _place_in_system(name: str) -> str | None:
-    found = ((folder, re.fullmatch(pattern, name)) for pattern, folder in _SYSTEM.items())
+    found = ((folder, re.fullmatch(pattern, name)) for pattern, folder in _SYSTEM_FILES.items())
     return next((folder + match[1] for folder, match in found if match), None)
 
 
 def write_system(archives: Mapping[Pin, Path], folder: Path) -> None:
+    """Write the layer with glibc, a shell and /etc, for an image that has no base."""
     files = _files_of(archives, "usr", _place_in_system)
     links = {name: f"usr/{name}" for name in ("bin", "sbin", "lib", "lib64")} | {
         "usr/lib/locale": "../lib64/locale",
         "etc/ssl/certs/ca-certificates.crt": f"/{PREFIX}/ssl/cacert.pem",
-        # Upstream's guides mount a host's models below it.
+        # The engines' guides mount the host's models below /root/.cache.
         "root/.cache": f"/{HOME}/.cache",
     }
     loaders = (path.removeprefix("usr/") for path in files if "/ld-linux" in path)
     links |= {loader.replace("lib64", "usr/lib"): f"../{loader}" for loader in loaders}
     links |= {"usr/bin/sh": "bash"} if "usr/bin/bash" in files else {}
     files |= {path: Entry.link_to(target) for path, target in links.items()}
-    files |= {path: Entry.file(text.encode()) for path, text in _SETTINGS.items()}
+    files |= {path: Entry.file(text.encode()) for path, text in _ETC_FILES.items()}
     files["etc/ld.so.cache"] = Entry.file(_EMPTY_LIBRARY_CACHE)
     files |= dict.fromkeys(("dev", "etc/ld.so.conf.d", "proc", "run", "sys"), Entry())
-    files |= dict.fromkeys(("tmp", "var/tmp"), _FOR_ANYONE)
+    files |= dict.fromkeys(("tmp", "var/tmp"), _WORLD_WRITABLE)
     write_layer_set(folder, {LayerKind.SYSTEM: files}, pins=archives)
 
 
 def write_python(archives: Mapping[Pin, Path], python: Path, folder: Path) -> None:
+    """Write the layer with Python, the compilers that Triton needs, and the entry point."""
     files = _files_of(archives, PREFIX, lambda n: None if _UNUSED.match(n) else f"{PREFIX}/{n}")
     (gcc,) = (p for p in files if re.fullmatch(rf"{PREFIX}/bin/\w+-conda-linux-gnu-gcc", p))
     for name, program in _COMPILERS.items():
@@ -83,7 +87,7 @@ def write_python(archives: Mapping[Pin, Path], python: Path, folder: Path) -> No
         files[f"{PREFIX}/bin/{name}"] = Entry.link_to(target)
     script = f"#!/{Scheme().python} -IS\n".encode() + Path(serve_or_run.__file__).read_bytes()
     files[SERVE_OR_RUN] = Entry.file(script, executable=True)
-    files |= dict.fromkeys((HOME, f"{HOME}/.cache"), _FOR_ANYONE)
+    files |= dict.fromkeys((HOME, f"{HOME}/.cache"), _WORLD_WRITABLE)
     write_layer_set(
         folder, {LayerKind.PYTHON: files | bytecode.compiled(files, python)}, pins=archives
     )

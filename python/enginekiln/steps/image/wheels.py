@@ -1,4 +1,4 @@
-"""The layers that wheels fill: the runtime, each package's base, and what patches change in it."""
+"""Builds the layers that hold wheels: the runtime, each package's base, and its patched files."""
 
 import re
 from collections.abc import Iterable
@@ -14,8 +14,8 @@ from enginekiln.wheels.wheel import Wheel
 _LIBRARY = re.compile(r"\.so(\.\d+)*$")
 
 
-def stage_of(pin: Pin) -> LayerKind:
-    """So that another plugin or transformers leaves the gigabytes as they are."""
+def layer_kind_of(pin: Pin) -> LayerKind:
+    """Choose a package's layer, so that a change to a small one leaves CUDA and torch alone."""
     if pin.name.startswith(("nvidia-", "cuda-")):
         return LayerKind.CUDA
     is_large = pin.name.startswith(("torch", "triton", "flashinfer-"))
@@ -23,16 +23,18 @@ def stage_of(pin: Pin) -> LayerKind:
 
 
 def write_runtime(paths: Iterable[Path], python: Path, folder: Path) -> None:
+    """Write the layers of the runtime's packages that are not patched."""
     layers: dict[LayerKind, LayerFiles] = {}
     with ExitStack() as stack:
         # Where wheels share a file, the last one wins.
         for pin, path in sorted((Pin.of_wheel(path.name), path) for path in paths):
             files = install(stack.enter_context(Wheel(path)), Scheme())
-            layers.setdefault(stage_of(pin), {}).update(files)
+            layers.setdefault(layer_kind_of(pin), {}).update(files)
         write_layer_set(folder, {s: f | bytecode.compiled(f, python) for s, f in layers.items()})
 
 
 def write_base(pruned: Path, python: Path, folder: Path) -> None:
+    """Write the layer of a pruned wheel, before its patches."""
     with Wheel(pruned) as wheel:
         files = install(wheel, Scheme())
         write_layer_set(
@@ -41,7 +43,10 @@ def write_base(pruned: Path, python: Path, folder: Path) -> None:
 
 
 def write_changes(built: Path, pruned: Path | None, python: Path, folder: Path) -> None:
-    """From the pruned wheel's install to the built one's. Libraries change less, so are apart."""
+    """Write the files in which a built wheel differs from its pruned base.
+
+    Compiled libraries get a layer of their own, because they change less often than Python files.
+    """
     scheme, present, hidden = Scheme(), set[str](), LayerFiles()
     with Wheel(built) as wheel:
         if pruned:
