@@ -39,13 +39,13 @@ def change(tmp_path, monkeypatch):
     return with_disk_full_at
 
 
-def test_a_failure_before_the_decision_leaves_nothing(tmp_path, change):
+def test_a_failure_before_the_change_is_committed_leaves_nothing(tmp_path, change):
     change(f"lane/{transaction.JOURNAL}")
     assert state(tmp_path) == OLD
 
 
 @pytest.mark.parametrize("folder", ["lane", "series"])
-def test_a_reader_of_either_folder_finishes_both(tmp_path, change, folder):
+def test_reading_either_folder_finishes_an_interrupted_change_to_both(tmp_path, change, folder):
     change("series/c")
     assert transaction.read_whole(tmp_path / folder, lambda: state(tmp_path)) == NEW
 
@@ -76,7 +76,7 @@ def test_a_journal_changes_no_file_outside_its_folder(tmp_path):
     assert not (tmp_path / "x").exists()
 
 
-def test_a_reader_that_a_change_overtakes_reads_again(tmp_path):
+def test_a_read_is_repeated_if_the_folder_changes_during_it(tmp_path):
     transaction.write_all({tmp_path / "a": b"old", tmp_path / "b": b"old"})
 
     def read():
@@ -87,7 +87,7 @@ def test_a_reader_that_a_change_overtakes_reads_again(tmp_path):
     assert transaction.read_whole(tmp_path, read) == (b"new", b"new")
 
 
-def test_a_folder_made_for_its_lock_goes_again(tmp_path):
+def test_a_folder_that_was_made_only_to_be_locked_is_removed(tmp_path):
     with exclusive_folder(tmp_path / "a/b"), exclusive_folder(tmp_path / "a/../a/b"):
         assert (tmp_path / "a/b").is_dir()
     assert list(tmp_path.iterdir()) == []

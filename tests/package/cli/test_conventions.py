@@ -135,7 +135,7 @@ def test_a_terminal_gets_a_bar_and_a_log_none(project):
     assert "%|" not in project.run(*words).stderr
 
 
-def test_the_cache_follows_xdg_unless_there_is_one_already(tmp_path, monkeypatch):
+def test_the_cache_follows_xdg(tmp_path, monkeypatch):
     monkeypatch.delenv("ENGINEKILN_CACHE", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
     usual, chosen = tmp_path / ".cache/enginekiln", tmp_path / "xdg/enginekiln"
@@ -144,7 +144,4 @@ def test_the_cache_follows_xdg_unless_there_is_one_already(tmp_path, monkeypatch
     monkeypatch.setenv("XDG_CACHE_HOME", str(chosen.parent))
     assert cache_folder() == chosen
     (usual / "repository").mkdir(parents=True)
-    (chosen / "cuda").mkdir(parents=True)
-    assert cache_folder() == usual
-    (chosen / "repository").mkdir()
     assert cache_folder() == chosen

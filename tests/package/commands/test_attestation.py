@@ -78,7 +78,7 @@ def built(tmp_path_factory):
     return project
 
 
-def test_the_bill_has_each_wheel_of_the_bundle(built):
+def test_the_sbom_has_each_wheel_of_the_bundle(built):
     bill, _ = require_valid(built.root / "out")
     engine = next(built.root.glob("out/vllm-*")).name.split("-")[1].replace("+", "%2B")
     purls = ["needed-one@1.0%2Bcu130", f"vllm@{engine}", "windows@2"]
@@ -206,7 +206,7 @@ def test_a_build_that_ended_before_its_requirements_can_be_repeated(built, tmp_p
     assert texts(out) == texts(built.root / "out")
 
 
-def test_a_mended_wheel_descends_from_its_pin(project):
+def test_a_rewritten_runtime_wheel_names_its_pin_as_its_ancestor(project):
     toy.publish(project.index, requires=["part"])
     wheel = toy.write_wheel(project.index, {}, "part", "1", cpu="sbsa")
     wheel = wheel.rename(str(wheel).replace("sbsa", "x86_64"))

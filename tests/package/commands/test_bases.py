@@ -41,7 +41,7 @@ def pinned_and_patched(project, *spec):
     return said, project.wheel("toy").read_bytes()
 
 
-def test_a_url(project, server):
+def test_a_wheel_at_a_url_is_a_base(project, server):
     wheel = toy.publish(server.folder, "9.1+nightly", {"vllm/engine.py": FORKED})
     url = f"{server.with_login}/{quote(wheel.name)}"
     first = project.wheel(url)
@@ -144,7 +144,7 @@ FORKS_CHANGES = {
 }
 
 
-def test_a_commit(project, server, fork):
+def test_a_git_commit_is_a_base(project, server, fork):
     commit = fork.commit(FORKS_CHANGES)
     url = fork.publish(server)
     wheel = project.wheel(f"{url}@{commit[:9]}", *BINARIES)
@@ -216,7 +216,7 @@ def test_a_nightlys_binaries_are_held_against_the_commit_that_it_names(project, 
     assert "at 1234567" in project.refusal("my fork", "--binaries", stranger)
 
 
-def test_a_folder(project, fork):
+def test_a_source_folder_is_a_base(project, fork):
     fork.commit({".gitignore": "built.py\n"})
     for name in ("engine", "built"):
         (fork.folder / f"vllm/{name}.py").write_text(FORKED)

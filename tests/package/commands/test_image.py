@@ -141,7 +141,7 @@ def test_sglang_takes_flags_or_a_command(project, tools):
     assert run("python3", "-m", "sglang.launch_server", "--", "x") == "['--', 'x']"
 
 
-def test_a_base_takes_the_systems_place(project, tools, lane):
+def test_a_base_image_replaces_the_system_layer(project, tools, lane):
     settings = {"Env": ["PATH=/mine", "KEPT=1"], "Cmd": ["bash"], "User": "7"}
     base = images.write_layout(project.root / "base", images.system() | images.python(), **settings)
     build(project, out="plain")

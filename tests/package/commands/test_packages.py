@@ -101,7 +101,7 @@ def test_versions_that_others_forbid_and_a_removed_package_still_install(project
         (("--reset", "spare"), 2, "no choice of its own"),
     ],
 )
-def test_a_bad_wish_leaves_the_lane_as_it_is(project, lane, words, code, cause):
+def test_a_bad_override_leaves_the_lane_unchanged(project, lane, words, code, cause):
     before = lane.files()
     assert cause in project.run("pin", "toy", "toy", *words, expect=code).stderr
     assert lane.files() == before

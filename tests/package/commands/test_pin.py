@@ -68,7 +68,7 @@ def test_cuda_packages_that_cannot_match_are_refused(project, cuda):
     assert not (project.root / "third_party").exists()
 
 
-def test_a_stub_is_replaced_in_the_lock_and_in_the_wheel(project):
+def test_an_sdist_only_pin_is_replaced_in_the_lock_and_in_the_wheel(project):
     toy.publish(project.index, requires=["Tile_Kit==1.6.0rc5; python_version > '3'"])
     (project.index / "tile_kit-1.6.0rc5.tar.gz").write_text("never opened")
     offer(project, "tile_kit", "1.5.0", "1.6.0rc7", "1.6.0")

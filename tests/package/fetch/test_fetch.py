@@ -5,11 +5,16 @@ import hashlib
 import http.server
 import os
 import ssl
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 import trustme
+from support import toy
 
+from enginekiln.base import document, host, reporting
+from enginekiln.base.derived import sha256_of
 from enginekiln.base.errors import InputError
 from enginekiln.fetch import bootstrap, store
 from enginekiln.fetch.conda_client import conda_client
@@ -88,6 +93,50 @@ def test_a_file_is_downloaded_once_and_again_if_the_cache_rots(serve):
     assert len(server.requests) == 2
     path.write_bytes(b"rot")
     assert store.fetch(PIN).read_bytes() == DATA
+
+
+@pytest.mark.parametrize(("level", "lines"), [("QUIET", 0), ("NORMAL", 1), ("VERBOSE", 4)])
+def test_a_batch_of_downloads_is_one_line_of_a_log(site, monkeypatch, capsys, level, lines):
+    files = {f"{name}-1-py3-none-any.whl": name.encode() for name in "abc"}
+    server = site({f"/{file}": (200, {}, data) for file, data in files.items()})
+    pins = [
+        Pin(
+            "x",
+            "1",
+            file,
+            hashlib.sha256(data).hexdigest(),
+            origin="url",
+            location=f"{server.url}/{file}",
+        )
+        for file, data in files.items()
+    ]
+    _ask_pip.cache_clear()
+    _ask_pip()
+    monkeypatch.setattr(reporting, "level", reporting.Level[level])
+    assert [path.read_bytes() for path in store.fetch_all(pins)] == list(files.values())
+    assert len(capsys.readouterr().err.splitlines()) == lines
+
+
+def test_pip_downloads_the_bootstrap_by_hash_whatever_the_users_constraints(
+    site, monkeypatch, tmp_path
+):
+    wheel = toy.write_wheel(tmp_path, {"booted.py": ""}, "booted", "1.0", cpu=host.cpu())
+    pin = Pin.of_wheel(wheel.name)._replace(sha256=sha256_of(wheel))
+    (tmp_path / "constraints.txt").write_text("booted>1")
+    monkeypatch.setenv("PIP_CONSTRAINT", str(tmp_path / "constraints.txt"))
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setattr(bootstrap, "required_lock", lambda _: tmp_path / "lock.json")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def load(pin):
+        (tmp_path / "lock.json").write_bytes(document.render({"packages": [pin.fields()]}))
+        bootstrap.load_libraries.__wrapped__()
+
+    with pytest.raises(InputError, match="cannot download enginekiln's own libraries"):
+        load(pin._replace(sha256="0" * 64))
+    load(pin)
+    assert Path(sys.path[0], "booted.py").is_file()
 
 
 def test_a_failing_download_is_retried_and_resumed(serve):

@@ -103,7 +103,9 @@ def test_find_links_takes_folders_pages_and_files(site, tmp_path):
     assert [link.file for link in found] == [f"{name}.whl" for name in "abcde"]
 
 
-def test_pips_settings_are_read_past_the_working_folders_modules(site, tmp_path, monkeypatch):
+def test_modules_in_the_working_folder_do_not_affect_reading_pips_settings(
+    site, tmp_path, monkeypatch
+):
     (tmp_path / "json.py").write_text("raise SystemExit('the wrong json')")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PIP_INDEX_URL", "mirror")
@@ -147,7 +149,9 @@ def release(version="9.0"):
 
 
 @pytest.mark.parametrize("hashed", [True, False])
-def test_an_answer_follows_the_index_and_stands_in_for_it_at_once(indexes, capsys, hashed):
+def test_the_index_is_asked_each_time_and_its_cached_answer_covers_an_outage(
+    indexes, capsys, hashed
+):
     first, second = indexes
     first.offer(WHEEL, hashed=hashed)
     assert release() == {WHEEL: b"first"}
@@ -179,7 +183,7 @@ def test_a_release_that_was_removed_is_gone(indexes):
         release()
 
 
-def test_a_damaged_answer_is_asked_for_again(indexes, tmp_path):
+def test_a_damaged_cached_answer_is_fetched_again(indexes, tmp_path):
     indexes[0].offer(WHEEL)
     release()
     (answer,) = tmp_path.glob("cache/releases/*")
@@ -201,7 +205,7 @@ def test_the_latest_build_wins_unless_it_was_withdrawn(indexes, capsys):
     assert "withdrawn from the index: it crashes" in capsys.readouterr().err
 
 
-def test_a_version_finds_its_sdist_however_it_is_spelled(indexes):
+def test_equal_versions_such_as_9_and_9_0_find_the_same_sdist(indexes):
     indexes[0].offer(WHEEL)
     indexes[0].offer(SDIST)
     spelled = [find_release("vllm", version, Target()) for version in ("9", "9.0.0")]

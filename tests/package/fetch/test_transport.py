@@ -95,7 +95,7 @@ def test_of_two_indexes_on_one_server_the_nearer_gives_its_login(site):
     assert urls.with_login(file, known) == with_login(file)
 
 
-def test_a_netrc_serves_a_redirects_target_but_for_a_downgrade(site, get, tmp_path):
+def test_netrc_applies_after_a_redirect_unless_it_leaves_https(site, get, tmp_path):
     (tmp_path / ".netrc").write_text("machine 127.0.0.1 login me password s@c\n")
     (tmp_path / ".netrc").chmod(0o644)
     last = site({"/": OK})

@@ -38,7 +38,7 @@ def apply(tmp_path):
     "script",
     ["exit 0", '"$GIT" "$@"; echo more >> vllm/a.txt', '"$GIT" "$@"; chmod +x vllm/a.txt'],
 )
-def test_a_git_that_does_something_else_is_found_out(apply, tmp_path, monkeypatch, script):
+def test_a_wrong_result_from_git_is_detected(apply, tmp_path, monkeypatch, script):
     program = tmp_path / "other-git"
     write_file(program, File(f"#!/bin/sh\n{script}\n".encode(), executable=True))
     monkeypatch.setenv("GIT", shutil.which("git"))

@@ -25,13 +25,13 @@ def test_a_line_that_is_commented_out_leaves_its_file_out(tmp_path, line):
 
 
 @pytest.mark.parametrize("line", ["# needs off.patch", "# off.patch.old", "on.patch # off.patch"])
-def test_a_mention_does_not(tmp_path, line):
+def test_a_comment_that_only_mentions_a_patch_does_not_disable_it(tmp_path, line):
     fill(tmp_path, "on.patch", "off.patch", series=f"{line}\n")
     with pytest.raises(InputError, match=r"off\.patch is not in p/series"):
         patch_names(tmp_path, "p")
 
 
-def test_the_line_and_the_file_outlive_the_entry_below(tmp_path):
+def test_a_disabled_patch_stays_when_the_entry_below_it_is_removed(tmp_path):
     series = "a.patch\n# Too slow:\n# off.patch\n# b.patch is about B.\nb.patch\nc.patch\n"
     fill(tmp_path, "a.patch", "b.patch", "c.patch", "off.patch", series=series)
     transaction.write_all(rewrite(tmp_path, {"a.patch": b"x", "c.patch": b"x"}))
@@ -53,7 +53,7 @@ def test_a_patch_that_is_not_read_is_named(tmp_path, capsys, stray):
     assert f"p/{stray} is not in the series" in capsys.readouterr().err
 
 
-def test_companions_hidden_folders_and_notes_are_no_strays(tmp_path):
+def test_companions_hidden_folders_and_notes_are_not_taken_for_forgotten_patches(tmp_path):
     fill(
         tmp_path, "a.patch", "flashinfer/b.patch", "sglang-kernel/c.patch", ".pc/d.patch", "e/f.md"
     )

@@ -29,7 +29,7 @@ def test_a_layer_holds_its_files(tmp_path_factory, files):
 
 
 @given(st.sets(PATHS), st.sets(PATHS))
-def test_whiteouts_hide_what_went_and_leave_no_empty_folder(before, after):
+def test_whiteouts_hide_removed_files_and_leave_no_empty_folder(before, after):
     def with_folders(paths):
         return {
             path[:end]
