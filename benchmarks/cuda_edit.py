@@ -22,7 +22,7 @@ _PATCH = "tests/native/patches/vllm/kernel-body.patch"
 
 def _compile_seconds(profile: Path) -> float:
     events = json.loads(profile.read_bytes())["traceEvents"]
-    own = (e for e in events if e.get("args", {}).get("mnemonic") == "CudaCompile")
+    own = (e for e in events if e.get("args", {}).get("mnemonic") == "CompileJob")
     return float(sum(e["dur"] for e in own if e["cat"] == "action processing")) / 1e6
 
 
@@ -42,15 +42,17 @@ def _measure(checkout: Path, scratch: Path) -> None:
 
     wheel()
     command()
-    tools = ("cmake//:packages", "cmake_headers//:files", "cuda//:toolkit", "gcc//:all")
-    run(*bazel, f"@{_LANE}_torch//:files", *(f"@enginekiln_{t}" for t in tools), cwd=checkout)
     patch = Path(shutil.copy(checkout / _PATCH, patches))
     with (patches / "series").open("a") as series:
         series.write(f"{patch.name}\n")
+    # This fetches the compilers and the headers, which is not what is timed.
+    run(*bazel, "--nobuild", f"//:{_LANE}_wheel_{_ARCH}", cwd=checkout)
+    shutil.rmtree(scratch / "recipes")
+    patch.write_text(patch.read_text().replace("= 2 *", "= 2  *"))
     report("the first patch, Bazel", median_seconds(wheel, 1))
     shutil.rmtree(scratch / "recipes")
     report("the first patch, command line", median_seconds(command, 1), in_bazel=False)
-    patch.write_text(patch.read_text().replace("= 2 *", f"= {time.time():.0f}.f *"))
+    patch.write_text(patch.read_text().replace("= 2  *", f"= {time.time():.0f}.f *"))
     report("an edit of it, Bazel", median_seconds(wheel, 1))
     report("an edit of it, command line", median_seconds(command, 1), in_bazel=False)
     ours = max((checkout / "out").iterdir(), key=lambda path: path.stat().st_mtime)
@@ -59,7 +61,8 @@ def _measure(checkout: Path, scratch: Path) -> None:
         != (checkout / f"bazel-bin/{_LANE}_wheel_{_ARCH}" / ours.name).read_bytes()
     ):
         sys.exit("the command line and Bazel built different wheels")
-    objects = partial(run, *bazel, f"@{_LANE}_native_{_ARCH}//:{_EXTENSION}", cwd=checkout)
+    whole = f"@{_LANE}.x86_64.wheel.extensions//:{_LANE}.{_ARCH}.link.{_EXTENSION}"
+    objects = partial(run, *bazel, whole, cwd=checkout)
     report(f"all of {_EXTENSION}, Bazel", median_seconds(objects, 1))
 
 

@@ -21,7 +21,7 @@ from enginekiln.patches.series import read_series
 
 _TARGET = "//:vllm_wheel_sm120"
 # sm90 keeps the most code, and sglang-kernel has the largest library.
-_LARGEST = ("//:vllm_wheel_sm90", "@sglang_companions//:sglang-kernel_wheel_sm90")
+_LARGEST = ("//:vllm_wheel_sm90", "@sglang.x86_64.wheelhouse//:sglang-kernel.sm90.wheel")
 _EDITS, _BASELINES = 9, 3
 
 
@@ -59,7 +59,7 @@ def _peak_megabytes(build: subprocess.Popen[bytes]) -> dict[str, float]:
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError, IndexError):
                 command = (process / "cmdline").read_text().split("\0")
-                if command[3] == "enginekiln.bazel.actions":
+                if command[3] == "enginekiln.bazel":
                     kilobytes = re.findall(r"VmHWM:\s*(\d+)", (process / "status").read_text())[0]
                     peaks[command[4]] = max(peaks.get(command[4], 0), int(kilobytes) * 1024 / 1e6)
         time.sleep(0.02)
@@ -95,7 +95,7 @@ def _measure(checkout: Path, scratch: Path) -> None:
     )
     largest = subprocess.Popen([*bazel, *_LARGEST], cwd=checkout, stderr=subprocess.DEVNULL)
     for action, megabytes in sorted(_peak_megabytes(largest).items()):
-        print(f"peak memory of {action:15} {megabytes:6.0f} MB")
+        print(f"peak memory of {action:28} {megabytes:6.0f} MB")
 
 
 def on_a_copy(measure: Callable[[Path, Path], None]) -> None:

@@ -54,8 +54,8 @@ def gpu_tests(name, arch):
     joined = ["gpu/test_joined_ops.py", "gpu/test_joined_samples.py"]
     _with_cubins(name = name + "_cubins", wheel = "//:vllm_wheel_" + arch, tags = ["manual"])
     parts = {
-        "engine": (engine, {"VLLM_UPSTREAM": "@vllm_release//:release", "VLLM_WHEEL": "//:vllm_wheel_" + arch, "VLLM_WITH_CUBINS": name + "_cubins"}),
-        "joined": (joined, {"VLLM_UPSTREAM": "@vllm_release//:release", "VLLM_WHEEL": "joined_vllm_wheel_" + arch}),
+        "engine": (engine, {"VLLM_UPSTREAM": "@upstream_vllm_wheel//:files", "VLLM_WHEEL": "//:vllm_wheel_" + arch, "VLLM_WITH_CUBINS": name + "_cubins"}),
+        "joined": (joined, {"VLLM_UPSTREAM": "@upstream_vllm_wheel//:files", "VLLM_WHEEL": "joined_vllm_wheel_" + arch}),
         "yue2": (native.glob(["gpu/test_*.py"], exclude = engine + joined + ["gpu/test_compiled_ops.py"]), {"YUE2_WHEEL": "//:yue2_kernels_wheel_" + arch}),
     }
     for part, (srcs, files) in parts.items():
@@ -88,7 +88,7 @@ def gpu_tests(name, arch):
         name = name + "_joined_0_22_test",
         size = "large",
         srcs = ["gpu/conftest.py", "gpu/test_joined_samples.py"],
-        files = {"VLLM_UPSTREAM": "@vllm_0_22_release//:release", "VLLM_WHEEL": "joined_vllm_0_22_wheel_" + arch},
+        files = {"VLLM_UPSTREAM": "@upstream_vllm_0_22_wheel//:files", "VLLM_WHEEL": "joined_vllm_0_22_wheel_" + arch},
         deps = ["//benchmarks:extension_samples", "@vllm_0_22_runtime//:packages"],
         **shared
     )
@@ -112,7 +112,7 @@ def gpu_tests(name, arch):
         name = name + "_compiled_test",
         size = "large",
         srcs = ["gpu/conftest.py", "gpu/test_compiled_ops.py"],
-        files = {"VLLM_UPSTREAM": "@vllm_0_22_release//:release", "VLLM_WHEEL": "//:vllm_0_22_wheel_" + arch},
+        files = {"VLLM_UPSTREAM": "@upstream_vllm_0_22_wheel//:files", "VLLM_WHEEL": "//:vllm_0_22_wheel_" + arch},
         deps = ["//benchmarks:extension_samples", "@vllm_0_22_runtime//:packages"],
         **shared
     )

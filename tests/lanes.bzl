@@ -25,7 +25,7 @@ def lane_tests(name):
             files = {
                 "BUNDLE": "//:%s_bundle_sm90" % lane,
                 "DRIVER": "//rules/private:libcuda.so",
-                "UPSTREAM": "@%s_release//:release" % lane,
+                "UPSTREAM": "@upstream_%s_wheel//:files" % lane,
             },
             tags = ["manual", "exclusive"],
             deps = ["//benchmarks:engine_server"],

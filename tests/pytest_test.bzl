@@ -3,9 +3,9 @@
 load("//rules/private:python.bzl", "python_binary", "python_test")
 
 # For `support.images`.
-IMAGE_TOOLS = ["@enginekiln_%s//:files" % name for name in ["image", "system"]] + [
+IMAGE_TOOLS = [
     "@enginekiln_pinned_%s//:files" % name
-    for name in ["bootstrap", "crane", "python", "skopeo", "zstd"]
+    for name in ["bootstrap", "crane", "image", "python", "skopeo", "system", "zstd"]
 ]
 
 def pinned_variable(labels):
@@ -78,7 +78,7 @@ def patch_tests(lane, srcs):
       lane: The lane whose runtime is `@engine_runtime`.
       srcs: The test files.
     """
-    for name, wheel in {"patched": "//:%s_wheel_sm120", "stock": "@%s_release//:release"}.items():
+    for name, wheel in {"patched": "//:%s_wheel_sm120", "stock": "@upstream_%s_wheel//:files"}.items():
         pytest_test(
             name = "%s_%s" % (lane, name),
             srcs = ["patches/conftest.py"] + srcs,

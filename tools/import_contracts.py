@@ -18,7 +18,7 @@ class StandardLibraryOnly(Contract):
             f"{module} imports {imported}"
             for module in sorted(held)
             for imported in sorted(graph.find_modules_directly_imported_by(module))
-            if imported.partition(".")[0] not in allowed
+            if allowed.isdisjoint([imported, imported.partition(".")[0]])
         ]
         return ContractCheck(kept=not found, metadata={"found": found})
 

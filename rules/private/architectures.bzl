@@ -4,18 +4,20 @@ load("//python:enginekiln/gpu/architectures.bzl", "SUPPORTED")
 
 ARCHITECTURES = [arch for archs in SUPPORTED.values() for arch in archs]
 
-# In a target's name, it stands for those that the flag `--archs` lists.
+# In a target's name, this stands for the architectures that the flag `--archs` lists.
 SEVERAL = "several"
-CHOICES = ARCHITECTURES + [SEVERAL]
 
 def as_manual(attributes):
+    """Adds the tag `manual`, which keeps a target out of `//...`."""
     tags = attributes.get("tags") or []
     return attributes if "manual" in tags else attributes | {"tags": tags + ["manual"]}
-
-def for_choice(attributes, choice):
-    """Keeps the targets that need the flag out of `//...`."""
-    return as_manual(attributes) if choice == SEVERAL else attributes
 
 def canonical_arch(text):
     """Turns `sm_120`, `120` or `12.0` into `sm120`."""
     return "sm" + text.strip().lower().removeprefix("sm").removeprefix("_").replace(".", "")
+
+def parse_arch(text):
+    """Returns `canonical_arch(text)`, and fails unless that architecture is supported."""
+    if canonical_arch(text) not in ARCHITECTURES:
+        fail("unknown architecture '%s'. Choose one of: %s" % (text, " ".join(ARCHITECTURES)))
+    return canonical_arch(text)

@@ -1,8 +1,6 @@
-"""A build setting that is on or off."""
+"""A build setting that is on or off, and that only `config_setting` reads."""
 
-load(":providers.bzl", "FlagInfo")
-
-def _bool_flag_impl(ctx):
-    return [FlagInfo(value = ctx.build_setting_value)]
+def _bool_flag_impl(_ctx):
+    return []
 
 bool_flag = rule(implementation = _bool_flag_impl, build_setting = config.bool(flag = True))

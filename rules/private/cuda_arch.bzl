@@ -1,7 +1,7 @@
 """The build setting for the GPU architecture, and the transition that sets it and the CPU."""
 
 load("@local_config_platform//:constraints.bzl", "HOST_CONSTRAINTS")
-load(":architectures.bzl", "ARCHITECTURES", "canonical_arch")
+load(":architectures.bzl", "parse_arch")
 load(":providers.bzl", "CudaArchInfo")
 
 _SETTING = str(Label("//rules:cuda_arch"))
@@ -9,11 +9,7 @@ _MODE = "//command_line_option:compilation_mode"
 _PLATFORMS = "//command_line_option:platforms"
 
 def _cuda_arch_flag_impl(ctx):
-    text = ctx.build_setting_value
-    arch = canonical_arch(text)
-    if arch not in ARCHITECTURES:
-        fail("unknown architecture '%s'. Choose one of: %s" % (text, " ".join(ARCHITECTURES)))
-    return [CudaArchInfo(arch = arch)]
+    return [CudaArchInfo(arch = parse_arch(ctx.build_setting_value))]
 
 cuda_arch_flag = rule(implementation = _cuda_arch_flag_impl, build_setting = config.string(flag = True))
 

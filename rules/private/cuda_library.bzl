@@ -1,7 +1,7 @@
 """CUDA sources as a library that ordinary cc targets can depend on."""
 
 load(":declared.bzl", "PLAIN_PATH_FLAGS", "declared", "plain_path")
-load(":memory.bzl", "MEMORY")
+load(":memory.bzl", "RESOURCES")
 load(":providers.bzl", "CudaArchInfo")
 
 _CC_TOOLCHAIN = "@bazel_tools//tools/cpp:toolchain_type"
@@ -39,7 +39,7 @@ def _compile(ctx, toolchain, context, source, targets):
         env = {"PATH": "/nonexistent"},
         mnemonic = "CudaCompile",
         progress_message = "Compiling %s for %s" % (name, " ".join(targets)),
-        resource_set = MEMORY[ctx.attr.memory_gb],
+        resource_set = RESOURCES[1, ctx.attr.memory_gb],
         execution_requirements = {"resources:memory:%d" % (1024 * ctx.attr.memory_gb): ""},
         toolchain = _CC_TOOLCHAIN,
     )
@@ -78,7 +78,7 @@ cuda_library = rule(
         "deps": attr.label_list(doc = "cc targets.", providers = [CcInfo]),
         "gpu_code": attr.string_list(doc = "Such as `sm_90a` or `compute_80` (PTX), in place of the setting's."),
         "hdrs": attr.label_list(doc = "Also for the targets that depend on this one.", allow_files = True),
-        "memory_gb": attr.int(default = 1, values = MEMORY.keys(), doc = "What one compile may take: 1, 4 or 12."),
+        "memory_gb": attr.int(default = 1, values = [1, 4, 12], doc = "What one compile may take: 1, 4 or 12."),
         "runtime": attr.label(default = declared("@enginekiln_cuda//:runtime"), providers = [CcInfo], doc = "The CUDA runtime to link."),
         "srcs": attr.label_list(doc = "`.cu` files and their own headers.", allow_files = [".cu", ".cuh", ".h"]),
         "_arch": attr.label(default = "//rules:cuda_arch"),

@@ -1,4 +1,4 @@
-"""Names the tools' and the lanes' repositories from outside them, with no `use_repo` for each."""
+"""Makes labels in the tools' and lanes' repositories work under Bzlmod, with no `use_repo`."""
 
 _IMPORTED = "enginekiln_python"
 
@@ -9,11 +9,11 @@ _PREFIX = Label("@" + _IMPORTED).workspace_name.removesuffix(_IMPORTED)
 PLAIN_PATH_FLAGS = ["-ffile-prefix-map=external/%s=external/" % _PREFIX] if _PREFIX else []
 
 def plain_path(file):
-    """The `short_path` that WORKSPACE gives it."""
+    """Returns the `short_path` that a file has under WORKSPACE."""
     return file.short_path.replace("../" + _PREFIX, "../")
 
 def declared(label):
-    """Takes a label as WORKSPACE has it, such as `@enginekiln_git//:files`, or the start of one."""
+    """Converts a label from its WORKSPACE form, such as `@enginekiln_git//:files`."""
 
     # buildifier: disable=canonical-repository
     return "@@" + _PREFIX + label.removeprefix("@") if _PREFIX else label

@@ -3,12 +3,12 @@
 load(":architectures.bzl", "ARCHITECTURES")
 load(":cpus.bzl", "CPUS", "cpu_suffix", "for_cpu", "warning")
 load(":cuda_arch.bzl", "for_arch")
-load(":run_action.bzl", "ACTION_ATTRS", "run_action", "target_text")
+load(":run_action.bzl", "ACTION_ATTRS", "run_action")
 
 def _kernel_wheel_impl(ctx):
     # The wheel serves any Python, and links the CUDA runtime statically.
-    target = struct(cpu = ctx.attr.cpu, python = "", cuda = "")
-    name = "yue2_kernels-%s+%s-py3-none-manylinux_2_28_%s.whl" % (ctx.attr.version, ctx.attr.arch, target.cpu)
+    target = "%s///%s" % (ctx.attr.cpu, ctx.attr.arch)
+    name = "yue2_kernels-%s+%s-py3-none-manylinux_2_28_%s.whl" % (ctx.attr.version, ctx.attr.arch, ctx.attr.cpu)
     wheel = ctx.actions.declare_file("%s/%s" % (ctx.label.name, name))
     members = ["%s=%s" % (src.owner.name, src.path) for src in ctx.files.srcs]
     for library in ctx.files.libraries:
@@ -16,19 +16,19 @@ def _kernel_wheel_impl(ctx):
         members.append("yue2_kernels/kernels/%s/%s=%s" % (folder, library.basename, library.path))
     run_action(
         ctx,
-        ["pack_kernels", wheel] + members,
+        "kernel_wheel.pack_kernel_wheel",
+        ["--members=" + member for member in members] + ["--out=" + wheel.path],
         inputs = ctx.files.srcs + ctx.files.libraries,
         outputs = [wheel],
-        mnemonic = "PackWheel",
         progress_message = "Packing " + name,
     )
     passed = ctx.actions.declare_file(ctx.label.name + ".audited")
     run_action(
         ctx,
-        ["audit_kernels", wheel, target_text(target, ctx.attr.arch), passed],
+        "kernel_wheel.audit_kernel_wheel",
+        ["--wheel=" + wheel.path, "--target=" + target, "--out=" + passed.path],
         inputs = [wheel],
         outputs = [passed],
-        mnemonic = "AuditWheel",
         progress_message = "Auditing " + name,
     )
     return [DefaultInfo(files = depset([wheel])), OutputGroupInfo(_validation = depset([passed]))]

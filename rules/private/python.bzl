@@ -1,4 +1,4 @@
-"""Python libraries and programs on the pinned interpreter."""
+"""The rules for Python libraries, programs and tests that run on the pinned interpreter."""
 
 load(":declared.bzl", "declared")
 load(":providers.bzl", "PythonInfo")

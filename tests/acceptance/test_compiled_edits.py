@@ -11,7 +11,7 @@ from support.toy_extension import LIBRARY, Upstream
 from enginekiln.lanes.lane import find_lane
 from enginekiln.lanes.releases import open_release
 from enginekiln.patches.patching import PatchedTree
-from enginekiln.steps.native.survey import native_sources
+from enginekiln.steps.native.cmake_targets import native_sources
 
 FOLDER = "csrc/libtorch_stable/"
 KERNEL, HEADER = FOLDER + "activation_kernels.cu", FOLDER + "async_util.cuh"

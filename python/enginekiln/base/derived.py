@@ -23,7 +23,7 @@ def sha256_of(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _content(path: Path) -> str:
+def content_hash(path: Path) -> str:
     return os.readlink(path) if path.is_symlink() else sha256_of(path)
 
 
@@ -39,22 +39,29 @@ def _fingerprints(path: Path, fingerprint: Fingerprint) -> dict[str, str]:
     return {str(p.relative_to(path)): fingerprint(p) for p in files if p.suffix != ".pyc"}
 
 
-def _is_intact(path: Path, record: Path, fingerprint: Fingerprint) -> bool:
+def _record_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.sha256")
+
+
+def is_cached(path: Path, fingerprint: Fingerprint) -> bool:
+    """Say whether `cached` has made this file or folder, and it has not changed since."""
     with suppress(OSError, ValueError, AttributeError):
-        recorded = json.loads(record.read_bytes()).items()
-        return bool(recorded) and all(fingerprint(path / name) == old for name, old in recorded)
+        recorded = json.loads(_record_of(path).read_bytes()).items()
+        return bool(recorded) and all(fingerprint(path / name) == was for name, was in recorded)
     return False
 
 
-def cached(path: Path, make: Callable[[Path], object], fingerprint: Fingerprint = _content) -> Path:
+def cached(
+    path: Path, make: Callable[[Path], object], fingerprint: Fingerprint = content_hash
+) -> Path:
     """Return `path`, after making it if it is missing or damaged.
 
     `make` must write the file or folder at the scratch path that it is given. A hidden file beside
     `path` records the fingerprints.
     """
-    record = path.with_name(f".{path.name}.sha256")
+    record = _record_of(path)
     with exclusive(path):
-        if _is_intact(path, record, fingerprint):
+        if is_cached(path, fingerprint):
             return path
         if path.exists() and record.exists():
             warn(f"{path} is damaged, so it is made again")

@@ -1,1 +1,1 @@
-"""The program that Bazel's actions and repository rules run."""
+"""The program that all of Bazel's actions run, and the code that writes the graph as targets."""

@@ -82,7 +82,7 @@ class Environment(NamedTuple):
     @property
     def compiling(self) -> set[str]:
         """The engines that call nvcc themselves."""
-        return {engine.name for engine in self.engines if ENGINES[engine.name].generators}
+        return {engine.name for engine in self.engines if ENGINES[engine.name].jit}
 
     @property
     def torch_cuda(self) -> tuple[int, int] | None:

@@ -1,40 +1,50 @@
-"""The packages that enginekiln patches: one module for each."""
+"""The packages that enginekiln knows how to patch, each described in a module of its own."""
 
 from typing import TYPE_CHECKING
 
 from enginekiln.base import plugins
 from enginekiln.base.errors import InputError
-from enginekiln.engines.engine import Engine
+from enginekiln.engines.engine import Engine, Jit
 from enginekiln.fetch.pin import canonical_name
 
-if TYPE_CHECKING:  # Bazel's repository rules import this, and have no compressor.
+if TYPE_CHECKING:
     from enginekiln.wheels.wheel import Wheel
 
-# Those that serve come before their companions.
+# The engines that serve come before their companions.
 _MODULES = ("vllm", "sglang", "sglang_kernel", "flashinfer")
 
 ENGINES: dict[str, Engine] = plugins.load(__name__, _MODULES, "ENGINE")
 
 
 def engine_named(name: str) -> Engine | None:
+    """Return the engine with this name or alias, or None."""
     name = canonical_name(name)
     return next((e for e in ENGINES.values() if name in (e.name, *e.aliases)), None)
 
 
 def find_engine(name: str) -> Engine:
+    """Return the engine with this name or alias, and refuse any other name."""
     if engine := engine_named(name):
         return engine
     raise InputError(f"{canonical_name(name)} is not an engine. Choose one of: {' '.join(ENGINES)}")
 
 
+def jit_of(name: str) -> Jit:
+    """Return how the modules of a package that compiles at run time are prebuilt."""
+    jit = find_engine(name).jit
+    assert jit
+    return jit
+
+
 def package_name(name: str) -> str:
-    """As a lock has it, for an engine's alias too."""
+    """Return a package's name as locks have it, which for an alias is its engine's name."""
     return engine.name if (engine := engine_named(name)) else canonical_name(name)
 
 
 def engine_of(wheel: "Wheel") -> Engine:
+    """Return a wheel's engine, or a description made from its files if it is none of ours."""
     if engine := engine_named(wheel.name.distribution):
         return engine
-    from enginekiln.engines.plain import plain_package  # noqa: PLC0415 - as above
+    from enginekiln.engines.plain import plain_package  # noqa: PLC0415 - it imports this module
 
     return plain_package(wheel)

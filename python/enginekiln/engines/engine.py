@@ -1,4 +1,4 @@
-"""What enginekiln must know of an engine."""
+"""The description of an engine, from which shared code learns all that is particular to it."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -39,39 +39,47 @@ class Launch(NamedTuple):
     text_of: Callable[[str], str]  # A file of the installed engine's folder.
 
 
-class Compile(NamedTuple):
+class StartupCompile(NamedTuple):
     """Kernels that a launch compiles, unless FlashInfer has modules that match every pattern."""
 
     what: str
     patterns: tuple[str, ...] = ()
 
 
-class Generators(NamedTuple):
-    """How the modules that a package would compile at start-up are built beforehand."""
+class Jit(NamedTuple):
+    """How to build, ahead of time, the modules that a package would compile at run time."""
 
+    describer: str  # The function in `embedded.describe_modules` that asks the package.
     tools: tuple[str, ...]  # The runtime's packages that generating and compiling them reads.
-    tools_for_listed: tuple[str, ...] = ()  # Those that a lane's own modules may need too.
+    # If set, a lane's `modules` are this package's, and may need these packages too.
+    tools_for_listed: tuple[str, ...] = ()
     # Other projects' headers, which go to every compile whole: some name their includes by macros.
     shared_headers: tuple[str, ...] = ()
-    read: tuple[str, ...] = ("",)  # The parts of the package that the generators need.
+    read: tuple[str, ...] = ("",)  # The parts of the package that its generators need.
     has_many_sources: bool = True  # In one module.
-    # Where the modules go into a wheel of their own: its name, its `__init__` in `embedded`, and
-    # a pattern for the files that decide all modules' flags.
-    wheel: str = ""
-    lookup: str = ""
-    deciding: str = ""
+    # The next three are set where the modules go into a separate wheel.
+    wheel: str = ""  # That wheel's name.
+    lookup: str = ""  # The module of `embedded` that becomes its `__init__`.
+    flag_sources: str = ""  # A pattern for the package's files that decide all modules' flags.
 
 
-class Seed(NamedTuple):
-    """What the engine would work out at a first start, as a wheel for its bundles."""
+class JitModules(NamedTuple):
+    """A prebuild step: compile the modules of a package that default settings load."""
+
+    package: str
+    names: Callable[[Arch], tuple[str, ...]]
+
+
+class WarmCache(NamedTuple):
+    """A prebuild step: collect what the engine would work out at its first start, as a wheel."""
 
     wheel: str
-    collector: str  # The modules of `embedded` that gather it, and that put it in place.
-    installer: str
+    collector: str  # The module of `embedded` that gathers it at build time.
+    installer: str  # The module of `embedded` that puts it in place at run time.
 
 
 class Server(NamedTuple):
-    """How upstream's image starts."""
+    """How upstream's container image starts the engine's server."""
 
     command: tuple[str, ...]
     port: int
@@ -79,37 +87,37 @@ class Server(NamedTuple):
 
 
 class Engine(NamedTuple):
+    """A package that enginekiln patches: its layout, its caches, and what is prebuilt for it."""
+
     name: str
     package: str
     aliases: tuple[str, ...] = ()
-    serves: bool = False  # A companion does not.
+    serves: bool = False  # False for a companion, such as FlashInfer.
     is_pruned: bool = True  # Otherwise it keeps all its GPU code, and gets no check at import.
     # (repository prefix, wheel prefix), for the folders that the wheel moves.
     moved: tuple[tuple[str, str], ...] = ()
-    native: tuple[str, ...] = ()
-    is_compiled: Callable[[str], bool] = lambda _path: False  # Beyond `native`, wherever it is.
+    native: tuple[str, ...] = ()  # The paths whose files are compiled into its binaries.
+    is_compiled: Callable[[str], bool] = lambda _path: False  # For files outside `native`.
     other_devices: tuple[str, ...] = ()  # The parts of `native` that no CUDA wheel holds.
     # False where the wheel holds every source that a patch can use.
     uses_sdist: bool = False
-    compiles: bool = False  # Whether `build.native` can build what its CMake files describe.
+    compiles: bool = False  # Whether `steps.native` can build what its CMake files describe.
     requirements: tuple[str, ...] = ()  # The files that its metadata's requirements come from.
-    generated: tuple[str, ...] = ("/_version.py", "/_build_meta.py")  # The ends of such paths.
+    generated: tuple[str, ...] = ("/_version.py", "/_build_meta.py")  # Files that packaging writes.
     tested_locks: tuple[str, ...] = ()  # Where its sdist may list what upstream tested.
     image_paths: tuple[str, ...] = ()  # The folders that hold the package in upstream's images.
     image_folders: Mapping[str, str] = {}  # The working folder of each of those, by its name.
     # For a package that compiles at run time: the call that ends `embedded.jit_isolation`, and
     # whether a patched file (None if deleted) changes what it compiles.
     isolation: str = ""
-    steers_jit: Callable[[str, bytes | None], bool] = lambda _path, _data: False
-    generators: Generators | None = None
-    # The modules that default settings load, by the package that has them.
-    modules: Callable[[Arch], Mapping[str, tuple[str, ...]]] = lambda _arch: {}
-    compiles_at_launch: Callable[[Launch], Iterable[Compile]] = lambda _launch: ()
-    seed: Seed | None = None
+    affects_jit: Callable[[str, bytes | None], bool] = lambda _path, _data: False
+    jit: Jit | None = None
+    prebuild: tuple[JitModules | WarmCache, ...] = ()  # What its bundles and images get ready-made.
+    compiles_at_launch: Callable[[Launch], Iterable[StartupCompile]] = lambda _launch: ()
     server: Server | None = None
 
     def tree_path(self, path: str) -> str:
-        """The one name of a file that patches may spell as in the repository or the wheel."""
+        """Convert a path, given as in the repository or as in the wheel, to the one form we use."""
         if path.startswith(f"{SITE}{self.package}/"):
             return path.removeprefix(SITE)
         for repository, wheel in self.moved:
@@ -118,12 +126,14 @@ class Engine(NamedTuple):
         return path
 
     def repository_path(self, path: str) -> str:
+        """Convert a path in the wheel to the path in upstream's repository."""
         for repository, wheel in self.moved:
             if path.startswith(wheel):
                 return repository + path.removeprefix(wheel)
         return path
 
     def role(self, path: str) -> Role:
+        """Classify a file of the source tree by what changing it does to the wheel."""
         if self.is_compiled(path):
             return Role.NATIVE
         if path.startswith((self.package + "/", SITE)):
@@ -141,4 +151,5 @@ class Engine(NamedTuple):
 
 
 def is_cmake_source(path: str) -> bool:
+    """Say whether a path is among those that a CMake build reads."""
     return path.startswith(CMAKE)

@@ -1,11 +1,11 @@
-"""FlashInfer, which compiles its kernels at run time from the sources in its wheel."""
+"""Describes FlashInfer, which compiles its kernels at run time from the sources in its wheel."""
 
-from enginekiln.engines.engine import Compile, Engine, Generators
+from enginekiln.engines.engine import Engine, Jit, StartupCompile
 from enginekiln.gpu.arch import Arch
 
 NAME = "flashinfer-python"
-SAMPLING = Compile("FlashInfer's sampling", ("sampling",))
-ATTENTION = Compile("FlashInfer's attention", ("batch_prefill*", "batch_decode*"))
+SAMPLING = StartupCompile("FlashInfer's sampling", ("sampling",))
+ATTENTION = StartupCompile("FlashInfer's attention", ("batch_prefill*", "batch_decode*"))
 # Without these, a lane's FlashInfer is too old to prebuild for.
 TOOLS = (
     "apache-tvm-ffi",
@@ -19,13 +19,14 @@ TOOLS = (
 _DATACENTER_BLACKWELL = 10
 
 
-def downloaded_attention(arch: Arch | None) -> list[Compile]:
-    """TensorRT-LLM's, where the engines default to it. It cannot be prebuilt."""
+def downloaded_attention(arch: Arch | None) -> list[StartupCompile]:
+    """Report TensorRT-LLM's attention where engines default to it, as it cannot be prebuilt."""
     is_default = arch and arch.major == _DATACENTER_BLACKWELL
-    return [Compile(f"the default attention of {arch}")] if is_default else []
+    return [StartupCompile(f"the default attention of {arch}")] if is_default else []
 
 
-def _steers_jit(path: str, data: bytes | None) -> bool:
+def _affects_jit(path: str, data: bytes | None) -> bool:
+    """Say whether a patched file, or a deleted one, can change the compiled kernels."""
     generates = path.startswith(("flashinfer/jit/", "flashinfer/data/"))
     return generates or not path.endswith(".py") or data is None or b"gen_jit_spec" in data
 
@@ -36,8 +37,9 @@ ENGINE = Engine(
     aliases=("flashinfer",),
     moved=(("csrc/", "flashinfer/data/csrc/"), ("include/", "flashinfer/data/include/")),
     isolation="isolate_flashinfer({patch_set!r}, changes_kernels={changes_kernels})",
-    steers_jit=_steers_jit,
-    generators=Generators(
+    affects_jit=_affects_jit,
+    jit=Jit(
+        "flashinfer_describer",
         TOOLS,
         tools_for_listed=("nvidia-cublas", "nvidia-cuda-nvrtc"),
         shared_headers=tuple(f"flashinfer/data/{name}/" for name in ("cccl", "cutlass", "spdlog")),

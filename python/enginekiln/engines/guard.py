@@ -1,4 +1,4 @@
-"""The code that a wheel runs at import: the GPU check, the toolkit, and its caches' keys."""
+"""Generates the modules that a built wheel runs at import: the GPU check and the JIT set-up."""
 
 import ast
 from pathlib import Path
@@ -12,24 +12,28 @@ IMPORT = f"from . import {_MODULE}".encode()
 
 
 def module_path(engine: Engine) -> str:
+    """Return the path of the GPU check in the engine's wheel."""
     return f"{engine.package}/{_MODULE}.py"
 
 
 def init_path(engine: Engine) -> str:
+    """Return the path of the package's `__init__.py`, which imports the check."""
     return f"{engine.package}/__init__.py"
 
 
 def _copy(file: Path, call: str) -> bytes:
+    """Return an embedded module's source, with a call added at its end."""
     return file.read_bytes() + f"\n\n{call}\n".encode()
 
 
 def module_source(engine: Engine, archs: Archs) -> bytes:
+    """Return the source of the GPU check for a wheel that serves these architectures."""
     others = f"from . import {_TOOLKIT}, {_JIT}\n" if engine.isolation else ""
     return backend_of(archs).import_check(engine.name, archs, ARCHITECTURES) + others.encode()
 
 
 def jit_modules(engine: Engine, patch_set: str, changes_kernels: bool = False) -> dict[str, bytes]:
-    """For a package that compiles at run time."""
+    """Return the modules that find a CUDA toolkit and separate the JIT caches, by path."""
     if not engine.isolation:
         return {}
     isolate = engine.isolation.format(patch_set=patch_set, changes_kernels=changes_kernels)
@@ -40,7 +44,7 @@ def jit_modules(engine: Engine, patch_set: str, changes_kernels: bool = False) -
 
 
 def with_import(init: bytes) -> bytes:
-    """Import the guard first: after the docstring and `__future__`, before any extension."""
+    """Add the check's import to `__init__.py`, right after its docstring and `__future__` lines."""
     module = ast.parse(init)
     preamble = int(ast.get_docstring(module) is not None)
     preamble += sum(isinstance(s, ast.ImportFrom) and s.module == "__future__" for s in module.body)

@@ -1,4 +1,4 @@
-"""Any other package of a runtime, such as transformers. All that we know of it is in its wheel."""
+"""Describes any other package of a runtime, such as transformers, from the files in its wheel."""
 
 import re
 from collections import Counter
@@ -9,13 +9,14 @@ from enginekiln.gpu.elf import is_library
 from enginekiln.wheels.wheel import Wheel
 
 # Where repositories keep their packages.
-_HOLDERS = ("src/", "python/", "lib/")
+_SOURCE_ROOTS = ("src/", "python/", "lib/")
 _NATIVE = re.compile(r"\.(c|cc|cpp|cxx|cu|cuh|h|hh|hpp|inc|inl|pyx|pxd|pxi|rs|td|f90|cmake)$")
 _BUILD_FILES = ("CMakeLists.txt", "Cargo.toml", "Cargo.lock", "meson.build")
 _COMPILED_AT_RUN_TIME = re.compile(r"triton/backends/\w+/\w+\.c")
 
 
 def plain_package(wheel: Wheel) -> Engine:
+    """Work out a package's folders, and which of its files are compiled into binaries."""
     name = canonical_name(wheel.name.distribution)
     tops = Counter(top for path in wheel.names if "/" in path and (top := path.split("/")[0]))
     folders = [top for top, _ in tops.most_common() if top.isidentifier()]
@@ -33,5 +34,5 @@ def plain_package(wheel: Wheel) -> Engine:
         in_binary = bool(compiled) and is_source and not _COMPILED_AT_RUN_TIME.fullmatch(path)
         return in_binary or path in compiled
 
-    moved = tuple((holder + top, at) for holder in ("", *_HOLDERS) for top, at in places.items())
+    moved = tuple((root + top, at) for root in ("", *_SOURCE_ROOTS) for top, at in places.items())
     return Engine(name, package, is_pruned=False, moved=moved, is_compiled=is_compiled)

@@ -1,4 +1,4 @@
-"""Repacks an sdist as a zip, from which a patch reads its few files in a millisecond."""
+"""Repacks an sdist as a zip file, from which a patch's few files are read in a millisecond."""
 
 import hashlib
 import tarfile
@@ -12,6 +12,7 @@ from enginekiln.wheels.archive import Member, check_limits, check_name, write_ar
 
 
 def index_sdist(sdist: Path, out: Path) -> None:
+    """Write the sdist's files to `out`, without their top folder, and record its name and hash."""
     try:
         write_archive(out, _members(sdist))
     except (tarfile.TarError, EOFError, zlib.error, UnicodeError) as error:

@@ -1,9 +1,9 @@
-"""SGLang."""
+"""Describes SGLang: its layout, its server, and the kernels that it compiles at start-up."""
 
 from collections.abc import Iterator
 
 from enginekiln.engines import flashinfer
-from enginekiln.engines.engine import Compile, Engine, Generators, Launch, Server
+from enginekiln.engines.engine import Engine, Jit, JitModules, Launch, Server, StartupCompile
 from enginekiln.gpu.arch import Arch
 
 _HEAD_SIZES = (64, 128)
@@ -24,14 +24,13 @@ _KERNELS = (
 )
 
 
-def _modules(arch: Arch) -> dict[str, tuple[str, ...]]:
-    attention = () if arch.major in _OWN_ATTENTION else _ATTENTION
-    return {flashinfer.NAME: ("sampling", *attention), "sglang": _KERNELS}
+def _flashinfer_modules(arch: Arch) -> tuple[str, ...]:
+    return ("sampling", *(() if arch.major in _OWN_ATTENTION else _ATTENTION))
 
 
-def _compiles_at_launch(launch: Launch) -> Iterator[Compile]:
+def _compiles_at_launch(launch: Launch) -> Iterator[StartupCompile]:
     if "sglang-prebuilt" not in launch.packages:
-        yield Compile("SGLang's own kernels")
+        yield StartupCompile("SGLang's own kernels")
     if flashinfer.NAME in launch.packages:
         yield flashinfer.SAMPLING
         yield from flashinfer.downloaded_attention(launch.arch)
@@ -49,15 +48,19 @@ ENGINE = Engine(
     image_paths=("/sgl-workspace/sglang/python", "/opt/sglang/python"),
     image_folders={"lmsysorg/sglang": "/sgl-workspace/sglang"},
     isolation="isolate_sglang({patch_set!r})",
-    generators=Generators(
+    jit=Jit(
+        "sglang_describer",
         flashinfer.TOOLS,
         read=("kernels/", "srt/environ"),
         has_many_sources=False,
         wheel="sglang_prebuilt",
         lookup="sglang_lookup",
-        deciding="kernels/jit/utils/**/*.py",
+        flag_sources="kernels/jit/utils/**/*.py",
     ),
-    modules=_modules,
+    prebuild=(
+        JitModules(flashinfer.NAME, _flashinfer_modules),
+        JitModules("sglang", lambda _arch: _KERNELS),
+    ),
     compiles_at_launch=_compiles_at_launch,
     server=Server(("python3", "-m", "sglang.launch_server"), 30000, runs_commands=True),
 )

@@ -1,4 +1,4 @@
-"""sglang-kernel, which holds SGLang's binaries."""
+"""Describes sglang-kernel, the package that holds SGLang's compiled kernels."""
 
 from enginekiln.engines.engine import CMAKE, Engine
 

@@ -1,4 +1,4 @@
-"""The source tree of a release, which patches apply to."""
+"""Presents a release's wheel and sdist as the one source tree that patches apply to."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,12 +15,14 @@ SDIST_PIN = ".sdist"
 
 
 class File(NamedTuple):
+    """A file's contents and mode."""
+
     data: bytes
     executable: bool = False
 
 
 class SourceTree:
-    """The wheel's package, and beside it what only the sdist has."""
+    """The files of the wheel, and beside them those that only the sdist has."""
 
     def __init__(self, wheel: Wheel, sdist: Archive | None) -> None:
         self.wheel, self._sdist = wheel, sdist
@@ -31,10 +33,12 @@ class SourceTree:
 
     @property
     def sdist(self) -> Upstream | None:
+        """The sdist's file name and hash, if there is one."""
         return Upstream(*self._sdist.read(SDIST_PIN).decode().split()) if self._sdist else None
 
     @property
     def paths(self) -> list[str]:
+        """The paths of all files, sorted."""
         # An engine's wheel is one folder. Another package's may have modules beside its own.
         own = (
             self.wheel.names
@@ -45,6 +49,7 @@ class SourceTree:
         return sorted(names - {SDIST_PIN})
 
     def get(self, path: str) -> File | None:
+        """Read a file, or return None if the tree has none at that path."""
         for archive, name in ((self.wheel, path.removeprefix(SITE)), (self._sdist, path)):
             if archive and name in archive:
                 return File(bytes(archive.read(name)), archive.is_executable(name))
@@ -53,6 +58,7 @@ class SourceTree:
 
 @contextmanager
 def open_tree(wheel: Path, indexed_sdist: Path | None = None) -> Iterator[SourceTree]:
+    """Open a wheel, and the result of `index_sdist` if it has an sdist."""
     with ExitStack() as stack:
         sdist = stack.enter_context(Archive(indexed_sdist)) if indexed_sdist else None
         yield SourceTree(stack.enter_context(Wheel(wheel)), sdist)

@@ -1,10 +1,18 @@
-"""vLLM."""
+"""Describes vLLM: its layout, its server, and what it compiles or works out at start-up."""
 
 import re
 from collections.abc import Iterator
 
 from enginekiln.engines import flashinfer
-from enginekiln.engines.engine import CMAKE, Compile, Engine, Launch, Seed, Server
+from enginekiln.engines.engine import (
+    CMAKE,
+    Engine,
+    JitModules,
+    Launch,
+    Server,
+    StartupCompile,
+    WarmCache,
+)
 
 _SAMPLER = "VLLM_USE_FLASHINFER_SAMPLER"
 
@@ -16,7 +24,7 @@ def _samples_with_flashinfer(launch: Launch) -> bool:
     return not re.search(rf"{_SAMPLER}:.*= (None|False)$", launch.text_of("envs.py"), re.M)
 
 
-def _compiles_at_launch(launch: Launch) -> Iterator[Compile]:
+def _compiles_at_launch(launch: Launch) -> Iterator[StartupCompile]:
     if flashinfer.NAME in launch.packages:
         yield from [flashinfer.SAMPLING] if _samples_with_flashinfer(launch) else []
         yield from flashinfer.downloaded_attention(launch.arch)
@@ -39,8 +47,10 @@ ENGINE = Engine(
     tested_locks=("requirements/test/cuda.txt", "requirements/test.txt"),
     image_folders={"vllm/vllm-openai": "/vllm-workspace"},
     isolation="isolate_vllm({patch_set!r})",
-    modules=lambda _arch: {flashinfer.NAME: ("sampling",)},
+    prebuild=(
+        JitModules(flashinfer.NAME, lambda _arch: ("sampling",)),
+        WarmCache("vllm_prebuilt", collector="model_infos", installer="vllm_warm_cache"),
+    ),
     compiles_at_launch=_compiles_at_launch,
-    seed=Seed("vllm_prebuilt", collector="model_infos", installer="vllm_seed"),
     server=Server(("vllm", "serve"), 8000),
 )

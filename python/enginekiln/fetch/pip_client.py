@@ -86,11 +86,13 @@ def as_url(place: str) -> str:
 
 def run_pip(code: str, arguments: list[str], failure: str, variables: Mapping[str, str]) -> str:
     """Run Python code in a child process that can import pip, and return what it prints."""
-    command = [sys.executable, "-c", _FIND_PIP + code, *arguments]
+    # Bazel's pinned Python has no pip, so its repository rules name the user's Python.
+    python = os.environ.get("ENGINEKILN_HOST_PYTHON", sys.executable)
+    command = [python, "-c", _FIND_PIP + code, *arguments]
     result = processes.run(command, env={**os.environ, **variables})
     if b"No module named 'pip'" in result.stderr:
         raise InputError(
-            f"downloads follow pip's configuration, and {sys.executable} has no pip. "
+            f"downloads follow pip's configuration, and {python} has no pip. "
             "Install it (on Debian and Ubuntu: python3-pip)."
         )
     if result.returncode:

@@ -57,7 +57,7 @@ def patch_text(tree: PatchedTree, after: Files, header: str) -> bytes:
 def prove(tree: PatchedTree, target: Target, series: list[Patch], after: Files) -> None:
     """That a build takes the last patch, and gets `after` from it. The tree moves on to that."""
     plan, source = make_plan(tree.source, series, target), series[-1].source
-    if refusal := plan.steps[-1].refusal:
+    if refusal := plan.outcomes[-1].refusal:
         raise InputError(refusal)
     # The plan's tree comes from the bytes to be stored, by the way that a build takes.
     tree.changes.update(after)
@@ -66,7 +66,7 @@ def prove(tree: PatchedTree, target: Target, series: list[Patch], after: Files) 
         raise InputError(
             f"a diff cannot hold what {source} does to {listing(lost)}. Leave that out."
         )
-    for path, reason in plan.steps[-1].left_out.items():
+    for path, reason in plan.outcomes[-1].left_out.items():
         warn(f"{path} is in the patch, but {reason}")
 
 

@@ -232,7 +232,7 @@ class _RuntimeResolver:
             return first
         runtime = f"{CUDA_RUNTIME}=={versions[CUDA_RUNTIME]}"
         series = "{}.{}.*".format(*Version(versions[CUDA_RUNTIME]).release)
-        compiles = any(engine.generators for engine in ENGINES.values() if engine.name in versions)
+        compiles = any(engine.jit for engine in ENGINES.values() if engine.name in versions)
         compiler = _COMPILER if compiles else ()
         constraints = (runtime, *(f"{name}=={series}" for name in _TOOLKIT))
         try:

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -215,19 +215,15 @@ def derived_folder(*pins: Pin | None) -> Path:
 
 def named_file(pin: Pin) -> Path:
     """Fetch a pinned file, and return a link to it that has its real name, as wheels need."""
-    return _link_by_name(pin, store.fetch(pin))
-
-
-def named_files(pins: Sequence[Pin]) -> list[Path]:
-    """Do what `named_file` does for many pins, with parallel downloads and one line of log."""
-    return list(map(_link_by_name, pins, store.fetch_all(pins)))
-
-
-def _link_by_name(pin: Pin, stored: Path) -> Path:
-    path = derived_folder(pin) / pin.file
+    path, stored = derived_folder(pin) / pin.file, store.fetch(pin)
     with atomic.replacing(path) as link:
         link.symlink_to(stored.resolve())
     return path
+
+
+def sources_folder(release: Release) -> Path:
+    """Return where a release's `SOURCES` are cached, and for a source tree its base wheel too."""
+    return derived_folder(*release) / "sources"
 
 
 def base_wheel(release: Release) -> Path:
@@ -241,22 +237,11 @@ def base_wheel(release: Release) -> Path:
         binaries, built_from, source = map(named_file, pins)
         overlay_source(binaries, built_from, source, release.version, folder)
 
-    return next(cached(derived_folder(*release) / "base", make).glob("*.whl"))
-
-
-def indexed_sdist(sdist: Pin, file: Callable[[], Path]) -> Path:
-    """Return an sdist converted to a zip, whose files can be read singly.
-
-    `file` fetches the sdist, and is called only if the zip is not cached.
-    """
-    return cached(derived_folder(sdist) / "sdist.zip", lambda out: index_sdist(file(), out))
+    return next(cached(sources_folder(release), make).glob("*.whl"))
 
 
 def open_release(release: Release) -> AbstractContextManager[SourceTree]:
-    """Open a release's wheel and sources as one tree."""
-    if release.source:
-        wheel = base_wheel(release)
-        return open_tree(wheel, wheel.with_name(SOURCES))
-    sdist = release.sdist
-    indexed = indexed_sdist(sdist, functools.partial(named_file, sdist)) if sdist else None
-    return open_tree(named_file(release.wheel), indexed)
+    """Open the source tree that a release's patches apply to."""
+    if (sdist := release.sdist) and not release.source:
+        cached(sources_folder(release), lambda out: index_sdist(named_file(sdist), out / SOURCES))
+    return open_tree(base_wheel(release), sdist and sources_folder(release) / SOURCES)

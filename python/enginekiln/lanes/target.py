@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from enginekiln.base.host import DEFAULT_CPU
-from enginekiln.gpu.arch import ARCHITECTURES, Arch, parse_archs
+from enginekiln.gpu.arch import ARCHITECTURES, Arch
 from enginekiln.lanes.platforms import find_platform
 from enginekiln.lanes.platforms.platform import Toolchain
 
@@ -16,12 +16,6 @@ class Target(NamedTuple):
     python: str = DEFAULT_PYTHON
     cuda: str = ""  # The runtime's CUDA version, such as 13.0. Empty until it is locked.
     archs: tuple[Arch, ...] = ARCHITECTURES
-
-    @classmethod
-    def parse(cls, text: str) -> "Target":
-        """Parse the form that Bazel's rules pass, such as `x86_64/3.12/13.0/sm89,sm120`."""
-        cpu, python, cuda, archs = text.split("/")
-        return cls(cpu, python, cuda, parse_archs(archs))
 
     def on(self, *archs: Arch) -> "Target":
         """Return this target for other GPU architectures."""

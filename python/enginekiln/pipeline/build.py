@@ -1,88 +1,69 @@
-"""Builds a wheel without Bazel, through the same steps and to the same bytes."""
+"""Builds a wheel, a bundle or an image without Bazel, and puts it into the user's folder."""
 
-from functools import partial
+# Building a wheel must not pay for importing the rest.
+# ruff: noqa: PLC0415
+
 from pathlib import Path
-from typing import NamedTuple
 
 from enginekiln.base import atomic
-from enginekiln.base.derived import cached, sha256_of
-from enginekiln.base.errors import InputError
-from enginekiln.base.folders import required_lock
-from enginekiln.base.reporting import say, warn
-from enginekiln.engines.source import SourceTree
-from enginekiln.gpu.arch import REQUIRED_CPU, Archs, format_archs
-from enginekiln.lanes.releases import derived_folder, open_release
+from enginekiln.base.errors import InputError, UsageError
+from enginekiln.base.locking import exclusive_folder
+from enginekiln.base.reporting import warn
+from enginekiln.gpu.arch import REQUIRED_CPU, Archs
 from enginekiln.lanes.specs import Spec
 from enginekiln.patches.series import Patch
-from enginekiln.pipeline.locking import lock_of
-from enginekiln.steps.assembly import patch_wheel, prune_wheel
-from enginekiln.steps.audit import audit
-from enginekiln.steps.cubins import compile_cubins
-from enginekiln.steps.overlay import Overlay, make_overlay
-from enginekiln.steps.plan import make_plan
-from enginekiln.wheels.wheel import Wheel
-
-CUBINS = ".cubins"
-
-
-class Parts(NamedTuple):
-    """What a wheel is assembled from."""
-
-    pruned: Path
-    overlay: Overlay
-    built: list[Overlay]
-    suffix: str  # Ends the version, where the same patches can give other bytes.
+from enginekiln.pipeline.graph import Graph
+from enginekiln.pipeline.runner import local_runner
+from enginekiln.pipeline.selection import Series
 
 
 def build_wheel(spec: Spec, patches: list[Patch], archs: Archs, out: Path) -> Path:
+    """Build one package's patched wheel, and return its path."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is not a folder. Give -o the folder to write the wheel into.")
-    warn_of_no_machine(spec, archs)
-    with open_release(spec.release) as tree:
-        return assemble_wheel(spec, parts_of(spec, tree, patches, archs), archs, out)
+    _warn_of_wrong_cpu(spec, archs)
+    with local_runner() as runner:
+        runner.prepare(step := Graph([Series(spec, patches)], runner).wheel(archs))
+        # The wheel appears in `out` only once it has passed its audit.
+        with atomic.scratch_beside(out / "wheel") as scratch:
+            runner.call(step, scratch)
+            return (scratch / step.output.file).replace(out / step.output.file)
 
 
-def warn_of_no_machine(spec: Spec, archs: Archs) -> None:
-    is_pure = spec.release.wheel.file.endswith("-any.whl")
-    for arch in archs:
-        if (cpu := REQUIRED_CPU.get(arch.name)) and cpu != spec.target.cpu and not is_pure:
+def build_bundle(all_series: list[Series], archs: Archs, out: Path) -> None:
+    """Build a lane's bundle. The first series is the engine's."""
+    from enginekiln.steps.wheelhouse import earlier_wheels
+
+    earlier_wheels(out)  # Refuses a folder with the user's files, before any work is done.
+    _warn_of_wrong_cpu(all_series[0].spec, archs)
+    with local_runner() as runner:
+        runner.prepare(step := Graph(all_series, runner).bundle(archs))
+        with exclusive_folder(out):
+            runner.call(step, out)
+
+
+def build_image(
+    all_series: list[Series], archs: Archs, base: str | None, out: Path
+) -> tuple[str, str]:
+    """Build a lane's image as an OCI layout, and return its digest and its name in Docker."""
+    from enginekiln.steps.image.layout import require_replaceable
+
+    require_replaceable(out)
+    _warn_of_wrong_cpu(all_series[0].spec, archs)
+    with local_runner() as runner:
+        step = Graph(all_series, runner, base).image(archs)
+        if (used := step.arguments.get("base")) and Path(str(used)).resolve() == out.resolve():
+            raise UsageError(f"{out} is the base. Give -o another folder.")
+        runner.prepare(step)
+        digest, tag = runner.call(step, out, replace=True)
+        return digest, tag
+
+
+def _warn_of_wrong_cpu(spec: Spec, archs: Archs) -> None:
+    """Warn if no machine has both this CPU and one of the GPUs, such as an x86-64 DGX Spark."""
+    for arch in () if spec.release.wheel.file.endswith("-any.whl") else archs:
+        if (cpu := REQUIRED_CPU.get(arch.name, spec.target.cpu)) != spec.target.cpu:
             warn(
                 f"this is for {spec.target.cpu}, and every {arch} machine has an {cpu} CPU. "
                 f"Build for those with --cpu {cpu}."
             )
-
-
-def parts_of(spec: Spec, tree: SourceTree, patches: list[Patch], archs: Archs) -> Parts:
-    everything = spec.compiling.extensions
-    plan = make_plan(tree, patches, spec.target.on(*archs), survey=everything)
-    overlay, pruned = make_overlay(plan, spec.packages), pruned_wheel(spec, tree.wheel, archs)
-    if not plan.native:
-        return Parts(pruned, overlay, [], "")
-    from enginekiln.steps.native.local import compile_extensions  # noqa: PLC0415 - seldom needed
-
-    built = compile_extensions(plan, everything, pruned, partial(lock_of, spec, patches))
-    return Parts(pruned, overlay, built, ".compiled" if built and everything else "")
-
-
-def assemble_wheel(spec: Spec, parts: Parts, archs: Archs, out: Path) -> Path:
-    suffix = parts.suffix + CUBINS * spec.compiles_ptx
-    with Wheel(parts.pruned) as parent, atomic.scratch_beside(out / "wheel") as scratch:
-        built = patch_wheel(parent, parts.overlay, parts.built, scratch, suffix)
-        with Wheel(built) as wheel:
-            audit(wheel, parent, spec.target.on(*archs))
-        return built.replace(out / built.name)
-
-
-def pruned_wheel(spec: Spec, upstream: Wheel, archs: Archs) -> Path:
-    """The slow step is kept, so that the next patch edit does not pay for it."""
-    needs = list(map(str, spec.lane.replaced)) if spec.lane and spec.is_whole_lane else []
-    tools = [sha256_of(required_lock("ptx"))[:16]] if spec.compiles_ptx else []
-    folder = derived_folder(*spec.release) / " ".join([format_archs(archs), *needs, *tools])
-
-    def prune(folder: Path) -> None:
-        say(f"Preparing {upstream.path.name} for {format_archs(archs)}")
-        cubins = compile_cubins(upstream, archs) if spec.compiles_ptx else None
-        with Wheel(prune_wheel(upstream, archs, folder, needs, cubins=cubins)) as wheel:
-            audit(wheel, upstream, spec.target.on(*archs))
-
-    return next(cached(folder, prune).glob("*.whl"))

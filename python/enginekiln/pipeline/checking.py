@@ -53,7 +53,7 @@ class Surveyed(NamedTuple):
 def plan_for(spec: Spec, patches: list[Patch], survey: bool = False) -> Plan:
     """For reading its verdicts. The release's files are closed again."""
     with open_release(spec.release) as base:
-        return make_plan(base, patches, spec.target, survey=survey)
+        return make_plan(base, patches, spec.target, list_extensions=survey)
 
 
 def check_series(spec: Spec, patches: list[Patch], prefix: str = "") -> list[Verdict]:
@@ -66,14 +66,14 @@ def check_series(spec: Spec, patches: list[Patch], prefix: str = "") -> list[Ver
             step.compiled,
             step.ways,
         )
-        for step in plan_for(spec, patches).steps
+        for step in plan_for(spec, patches).outcomes
     ]
 
 
 def survey(spec: Spec, patches: list[Patch]) -> list[Surveyed]:
     plan = plan_for(spec, patches, survey=True).accepted()
     return [
-        Surveyed(e.name, e.sources, e.name in plan.stale, e.obstacle, list(map(str, e.lacks)))
+        Surveyed(e.name, e.sources, e.name in plan.stale, e.obstacle, list(map(str, e.missing)))
         for e in (plan.native.extensions if plan.native else ())
     ]
 

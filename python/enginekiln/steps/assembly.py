@@ -1,4 +1,4 @@
-"""The two steps from upstream's wheel to ours: the slow one ignores the patches."""
+"""Writes wheels: first upstream's without other GPUs' code, then that one with the patches."""
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,13 +13,14 @@ from enginekiln.gpu.elf import is_library
 from enginekiln.patches.series import UNPATCHED
 from enginekiln.steps.overlay import Overlay
 from enginekiln.wheels import ancestry, manifest
-from enginekiln.wheels.manifest import ChangedFile, Manifest, Upstream, packages_suffix
+from enginekiln.wheels.manifest import ChangedFile, Manifest, Upstream
 from enginekiln.wheels.wheel import Recorded, Wheel, rewrite
 
 Changes = Mapping[str, Recorded | None]
 
 
 def read_manifest(wheel: Wheel) -> Manifest | None:
+    """Return what a wheel from enginekiln says about itself, or None for any other wheel."""
     name = f"{wheel.dist_info}/{manifest.FILE}"
     return Manifest.parse(wheel.read(name), f"{wheel.path}: {name}") if name in wheel else None
 
@@ -29,13 +30,14 @@ def prune_wheel(
     archs: Archs,
     folder: Path,
     needs: Iterable[str] = (),
-    keeps_code: bool = False,
+    keep_code: bool = False,
     cubins: Mapping[str, bytes] | None = None,
 ) -> Path:
-    """Write the unpatched wheel for these architectures. `needs` replace pins of its own.
+    """Write the unpatched wheel for these architectures, with the GPU check added.
 
-    With `keeps_code`, the libraries stay whole: in an image that has them, cutting adds a copy.
-    `cubins` take the place of the PTX that they were compiled from.
+    `needs` are requirements that replace the wheel's own pins. `cubins` take the place of the PTX
+    that they were compiled from. With `keep_code` the libraries stay whole, because in an image
+    that already has them, a pruned copy would only add to the size.
     """
     if read_manifest(upstream):
         raise InputError(f"{upstream.path} was built by enginekiln. Start from upstream's wheel.")
@@ -46,7 +48,7 @@ def prune_wheel(
     if engine.is_pruned:
         libraries = filter(is_library, upstream.names)
         code: list[Container] = []
-        if keeps_code:
+        if keep_code:
             for name in libraries:
                 code += gpu_code(upstream.read(name), f"{name} in {upstream.path.name}")
         else:
@@ -69,7 +71,10 @@ def prune_wheel(
 
 
 def _deflated(upstream: Wheel, changes: Changes) -> dict[str, Recorded | None]:
-    """A copy of an install comes uncompressed, as only that has the same bytes with every zlib."""
+    """Add compressed copies of all other files, if the wheel is a copy of an installed package.
+
+    Such a copy is stored uncompressed, because only that has the same bytes with every zlib.
+    """
     names = upstream.names if ancestry.read(upstream) == [] else []
     return {
         name: Recorded.compress(name, upstream.read(name), upstream.is_executable(name))
@@ -81,9 +86,10 @@ def _deflated(upstream: Wheel, changes: Changes) -> dict[str, Recorded | None]:
 def _jit_modules(
     engine: Engine, wheel: Wheel, base: Upstream, patch_set: str, changes_kernels: bool
 ) -> dict[str, bytes]:
+    """Return the embedded modules that give these patches a JIT cache of their own."""
     if ancestry.read(wheel) is None:
         return guard.jit_modules(engine, patch_set, changes_kernels)
-    # It reports a release's version, so it would find that release's compiled code.
+    # A wheel made from a source tree reports a release's version, and would find its JIT cache.
     key = "p" + hashlib.sha256(f"{base.sha256} {patch_set}".encode()).hexdigest()[:10]
     return guard.jit_modules(engine, key, changes_kernels=True)
 
@@ -93,13 +99,16 @@ def _compressed(files: Mapping[str, bytes]) -> dict[str, Recorded]:
 
 
 def _require_code(upstream: Wheel, code: list[Container], arch: Arch) -> None:
-    """The kernels that every model runs are those compiled for the most architectures.
+    """Refuse an architecture for which the kernels that every model runs have no code.
 
-    Any other may be for one GPU alone, or reach all through PTX while those do not.
+    Those kernels are the ones compiled for the most architectures. Any other may be meant for one
+    GPU alone, or may reach all GPUs through PTX while the general ones do not.
     """
-    spreads = [{image.arch for image in container.images} for container in code]
-    widest = max(map(len, spreads), default=0)
-    general = [c for c, spread in zip(code, spreads, strict=True) if len(spread) == widest]
+    arch_sets = [{image.arch for image in container.images} for container in code]
+    widest = max(map(len, arch_sets), default=0)
+    general = [
+        c for c, archs_held in zip(code, arch_sets, strict=True) if len(archs_held) == widest
+    ]
     if widest and not any(container.serving(arch) for container in general):
         held = sorted({image for container in general for image in map(str, container.images)})
         raise InputError(
@@ -115,7 +124,7 @@ def _pruned(
     code: list[Container],
     cubins: Mapping[str, bytes] | None,
 ) -> Recorded | None:
-    """`code` gains the library's containers, as they were."""
+    """Prune one library, or return None if it stays as it is. Add its containers to `code`."""
     data, source = upstream.read(name), f"{name} in {upstream.path.name}"
     code += gpu_code(data, source)
     if not backend_of(archs).prune(data, archs, source, cubins or {}):
@@ -124,29 +133,24 @@ def _pruned(
 
 
 def patch_wheel(
-    pruned: Wheel, overlay: Overlay, built: Sequence[Overlay], folder: Path, suffix: str = ""
+    pruned: Wheel, overlay: Overlay, built: Sequence[Overlay], folder: Path, label: str
 ) -> Path:
     """Lay a series' changes, and any compiled libraries, over the result of `prune_wheel`.
 
-    `suffix` ends the version, where the same patches can give other bytes.
+    `label` follows the architectures in the new wheel's version.
     """
     base = read_manifest(pruned)
     assert base
-    compiled = {name: file for part in built for name, file in part.files.items()}
-    rebuilt = [item for part in built for item in part.rebuilt]
-    if overlay.needs_compiler and not rebuilt:
-        raise InputError(
-            "the series changes native sources, which Bazel compiles for one architecture at a "
-            "time. Build a wheel for each, or use `enginekiln build`."
-        )
+    compiled = {name: file for each in built for name, file in each.files.items()}
+    rebuilt = [item for each in built for item in each.rebuilt]
     changed = {file.path: file for file in base.changed_files}
     isolation = base.upstream[0], overlay.patch_set, overlay.changes_kernels
     guards = _compressed(_jit_modules(engine_of(pruned), pruned, *isolation))
-    kept = {name: file for name, file in compiled.items() if manifest.KEPT in name}
+    originals = {name: file for name, file in compiled.items() if manifest.KEPT in name}
     layers: dict[str, Changes] = {
         "patched": overlay.files,
         "compiled": compiled,
-        "kept": kept,
+        "kept": originals,
         "guard": guards,
     }
     for origin, files in layers.items():
@@ -154,18 +158,19 @@ def patch_wheel(
             original = changed.get(file.path, file).upstream_sha256
             changed[file.path] = file._replace(upstream_sha256=original)
     described = base._replace(
-        patch_set=overlay.patch_set + packages_suffix(overlay.packages) + suffix,
+        patch_set=label,
         upstream=list(dict.fromkeys(filter(None, [*base.upstream, overlay.sdist]))),
-        patches=overlay.patches,
+        patches=list(overlay.patches),
         changed_files=list(changed.values()),
-        requirements=overlay.requirements or None,
-        packages=overlay.packages or None,
+        requirements=overlay.requirements,
+        packages=overlay.packages,
         rebuilt=rebuilt or None,
     )
     return _write(pruned, {**overlay.files, **compiled, **guards}, described, folder)
 
 
 def _describe(source: Wheel, changes: Changes, origin: str) -> list[ChangedFile]:
+    """List changed files for the manifest, each with its hash before and after."""
     return [
         ChangedFile(
             name,
@@ -180,6 +185,7 @@ def _describe(source: Wheel, changes: Changes, origin: str) -> list[ChangedFile]
 def _write(
     source: Wheel, changes: Changes, described: Manifest, folder: Path, needs: Iterable[str] = ()
 ) -> Path:
+    """Copy a wheel with the changes and a new manifest, and return the copy's path."""
     described = described._replace(changed_files=sorted(described.changed_files))
     name = f"{source.dist_info}/{manifest.FILE}"
     path = folder / str(source.name._replace(version=described.version))

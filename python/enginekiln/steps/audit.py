@@ -1,7 +1,8 @@
-"""Checks a built wheel against everything that we promise of it."""
+"""Audits a built wheel: its names, RECORD, GPU code, library dependencies and manifest."""
 
 import posixpath
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from enginekiln.base.errors import InputError
 from enginekiln.engines import engine_of, guard
@@ -17,28 +18,28 @@ from enginekiln.wheels.wheel import Row, Wheel
 _CUDA_LIBRARIES = ("cudart", "cublas", "cublasLt", "nvrtc")
 
 
-def audit(wheel: Wheel, parent: Wheel, target: Target) -> None:
-    """Audit a wheel against the one it was made from.
+def audit(path: Path, parent: Wheel, target: Target) -> None:
+    """Check the wheel at `path` against the one that it was made from, and raise on any fault.
 
     A parent with a manifest has passed its own audit, so members copied from it are compared
     in compressed form. That keeps a patch edit from unpacking a gigabyte.
     """
-    described = read_manifest(wheel)
-    if described is None:
+    with Wheel(path) as wheel:
         findings = ["it has no manifest"]
-    else:
-        findings = [
-            *_naming(wheel, described, target.archs),
-            *_guard(wheel, described),
-            *_members(wheel, parent, described, target),
-            *_accounting(wheel, parent, described),
-        ]
+        if described := read_manifest(wheel):
+            findings = [
+                *_naming(wheel, described, target.archs),
+                *_guard(wheel, described),
+                *_members(wheel, parent, described, target),
+                *_accounting(wheel, parent, described),
+            ]
     if findings:
         listed = "".join(f"\n  {finding}" for finding in findings[:20])
-        raise InputError(f"{wheel.path.name} fails its audit, so do not install it:{listed}")
+        raise InputError(f"{path.name} fails its audit, so do not install it:{listed}")
 
 
 def _naming(wheel: Wheel, described: Manifest, archs: Archs) -> Iterator[str]:
+    """Check that the file name, the metadata and the manifest agree."""
     name = wheel.name
     for what, found, expected in (
         ("the manifest's architecture", format_archs(described.archs), format_archs(archs)),
@@ -52,6 +53,7 @@ def _naming(wheel: Wheel, described: Manifest, archs: Archs) -> Iterator[str]:
 
 
 def _guard(wheel: Wheel, described: Manifest) -> Iterator[str]:
+    """Check that importing the package runs the GPU check for its architectures."""
     if not (engine := engine_of(wheel)).is_pruned:
         return
     init, module = guard.init_path(engine), guard.module_path(engine)
@@ -62,11 +64,12 @@ def _guard(wheel: Wheel, described: Manifest) -> Iterator[str]:
 
 
 def _members(wheel: Wheel, parent: Wheel, described: Manifest, target: Target) -> Iterator[str]:
+    """Check each file against RECORD, and each library's GPU code."""
     audited = read_manifest(parent)
     trusted = parent.record if audited and audited.archs == described.archs else {}
     is_pruned = engine_of(wheel).is_pruned
     compiled = {file.path for file in described.changed_files if file.origin == "compiled"}
-    kept = [file.path for file in described.changed_files if file.origin == "kept"]
+    originals = [file.path for file in described.changed_files if file.origin == "kept"]
     for name in sorted(wheel.record.keys() ^ set(wheel.names)):
         yield f"{name} is {'missing from RECORD' if name in wheel else 'in RECORD only'}"
     for name in wheel.names:
@@ -79,32 +82,32 @@ def _members(wheel: Wheel, parent: Wheel, described: Manifest, target: Target) -
         if actual != row:
             yield f"{name} does not match its RECORD row"
         if name in compiled:
-            yield from compiled_findings(name, wheel.read(name), target, kept)
+            yield from compiled_findings(name, wheel.read(name), target, originals)
         elif is_pruned and is_library(name):
             yield from _gpu_code(name, found, parent, described.archs)
 
 
 def compiled_findings(
-    name: str, data: bytes | bytearray, target: Target, kept: Iterable[str] = ()
+    name: str, data: bytes | bytearray, target: Target, originals: Iterable[str] = ()
 ) -> Iterator[str]:
-    """What is wrong with a library that we compiled. It may load one of the `kept`."""
+    """Check a library that we compiled. It may load `originals`, upstream's libraries beside it."""
     assert target.toolchain
     major = target.toolchain.cuda.partition(".")[0]
     cuda = {"libcuda.so.1", *(f"lib{library}.so.{major}" for library in _CUDA_LIBRARIES)}
-    cuda |= {f"$ORIGIN/{posixpath.basename(path)}" for path in kept}
+    cuda |= {f"$ORIGIN/{posixpath.basename(path)}" for path in originals}
     yield from (f"{name} {finding}" for finding in foreign_needs(data, target, cuda))
     yield from _gpu_code(name, gpu_code(data, name), None, target.archs)
 
 
 def foreign_needs(data: bytes | bytearray, target: Target, provided: set[str]) -> Iterator[str]:
-    """Beyond manylinux, torch and the `provided` libraries."""
+    """Report what a library needs beyond manylinux, torch and the `provided` libraries."""
     assert target.toolchain
     provided = {"libtorch.so", target.toolchain.loader, *provided}
     return manylinux.findings(data, target.toolchain.manylinux, target.cpu, provided)
 
 
 def _read(wheel: Wheel, name: str) -> tuple[Row, list[Container]]:
-    """Drops the data on return, so that two large libraries are never held at once."""
+    """Return a file's hash and GPU code, but not its data, so that two are never held at once."""
     data = wheel.read(name)
     return Row.of(data), gpu_code(data, name) if is_library(name) else []
 
@@ -112,8 +115,10 @@ def _read(wheel: Wheel, name: str) -> tuple[Row, list[Container]]:
 def _gpu_code(
     name: str, found: list[Container], parent: Wheel | None, archs: Archs
 ) -> Iterator[str]:
+    """Check that a library has no other GPU's code, and has lost none that `archs` need."""
     if foreign := {str(i) for c in found for i in c.images if not any(map(i.runs_on, archs))}:
-        yield f"{name} holds code that {format_archs(archs)} cannot run: {' '.join(sorted(foreign))}"
+        listed = " ".join(sorted(foreign))
+        yield f"{name} holds code that {format_archs(archs)} cannot run: {listed}"
     before = gpu_code(parent.read(name), name) if parent and name in parent else []
     for arch in archs:
         served = {c.offset for c in found if c.serving(arch)}
@@ -123,7 +128,7 @@ def _gpu_code(
 
 
 def _accounting(wheel: Wheel, parent: Wheel, described: Manifest) -> Iterator[str]:
-    """The manifest lists exactly what changed."""
+    """Check that the manifest lists exactly the files that changed."""
     listed = {file.path: file.sha256 for file in described.changed_files}
     for name, sha256 in listed.items():
         if (wheel.row(name).sha256 if name in wheel else None) != sha256:
@@ -131,6 +136,6 @@ def _accounting(wheel: Wheel, parent: Wheel, described: Manifest) -> Iterator[st
     renamed = tuple(w.dist_info.removesuffix("dist-info") for w in (wheel, parent))
     for name in sorted({*wheel.names, *parent.names} - listed.keys()):
         if not name.startswith(renamed):
-            kept = name in wheel and name in parent and wheel.row(name) == parent.row(name)
-            if not kept:
+            is_same = name in wheel and name in parent and wheel.row(name) == parent.row(name)
+            if not is_same:
                 yield f"{name} changed, and the manifest does not list it"

@@ -1,23 +1,26 @@
-"""Compiles a recipe, to the same bytes wherever it runs.
+"""The step that runs nvcc and GCC, and gives the same bytes on every machine.
 
-It imports nothing from enginekiln, so that no other edit to enginekiln repeats a compile.
+Its input is a job: a zip file with sources and their commands. Compiles take minutes, so this
+file imports next to nothing, and no other edit to enginekiln repeats them.
 """
 
+import hashlib
 import json
 import os
+import re
 import subprocess
-import sys
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-# It has `units`, and the `libraries` to link them with or, for one object file, null. For errors,
-# `name` says what is compiled and `advice` what to do.
-PLAN = "plan.json"
+from enginekiln.base.errors import InputError
+
+# The member of a job's archive that holds its `Job`.
+JOB = "job.json"
 # The libraries that a module may link, which the driver or torch's packages bring.
 SONAMES = {
     "cuda": "libcuda.so.1",
@@ -30,23 +33,41 @@ PARALLEL_COMPILES = 4
 _SHOWN_LINES = 40
 
 
-class CompileError(Exception):
-    pass
+class Job(NamedTuple):
+    """What to compile. Its archive holds the sources too."""
+
+    name: str  # For errors: what is compiled.
+    advice: str  # For errors: what to do.
+    commands: list[tuple[str, list[str]]]  # Each source, with its flags.
+    libraries: list[str] | None  # To link with, or None if the result is one object file.
+
+    def render(self) -> bytes:
+        """Return the contents of the file `JOB`."""
+        return json.dumps(self._asdict()).encode()
 
 
-class Workshop(NamedTuple):
+def job_name(text: str) -> str:
+    """Name a job's files after a module or a source, whose name may be unsafe in a path."""
+    digest = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:6]
+    return re.sub(r"\W", "", text.rpartition("/")[2], flags=re.A)[:40] + "." + digest
+
+
+class BuildDirectory(NamedTuple):
     """A scratch folder in which every tool and file has the same relative path on any machine."""
 
     folder: Path
     triple: str
-    failure: str  # With {} for the tool's own lines.
+    failure: str  # An error starts with this, shows the tool's own lines, and ends with `advice`.
+    advice: str
 
     @property
     def gcc(self) -> list[str]:
+        """The start of every GCC command, which keeps absolute paths out of the output."""
         relative = ["-no-canonical-prefixes", "-fno-canonical-system-headers"]
         return [f"gcc/bin/{self.triple}-gcc", f"--sysroot=gcc/{self.triple}/sysroot", *relative]
 
     def run(self, command: list[str]) -> None:
+        """Run a tool in the folder, and report its first error if it fails."""
         variables = {"PATH": "/nonexistent", "TMPDIR": str(self.folder), "SOURCE_DATE_EPOCH": "0"}
         done = subprocess.run(
             command, cwd=self.folder, env=variables, capture_output=True, check=False
@@ -55,10 +76,10 @@ class Workshop(NamedTuple):
             lines = (done.stdout + done.stderr).decode(errors="replace").splitlines()
             first = next((at for at, line in enumerate(lines) if "error" in line), 0)
             shown = lines[first : first + _SHOWN_LINES] or [f"exit code {done.returncode}"]
-            before, _, after = self.failure.rpartition("{}")
-            raise CompileError(before + "".join(f"\n  {line}" for line in shown) + f"\n{after}")
+            raise InputError("\n  ".join([self.failure, *shown]) + f"\n{self.advice}")
 
     def compile(self, source: str, flags: list[str], out: str) -> None:
+        """Compile one source into an object file, with nvcc if it is CUDA."""
         rest = ["-I.", "-isystem", "site/nvidia/cu13/include", "-c", source, "-o", out]
         if not source.endswith(".cu"):
             return self.run([*self.gcc, *flags, "-isystem", "cuda/include/cccl", *rest])
@@ -69,7 +90,7 @@ class Workshop(NamedTuple):
         return self.run(["cuda/bin/nvcc", *host, *stable, *flags, *rest])
 
     def link(self, words: Iterable[str], needed: Iterable[str]) -> bytes:
-        """`words` are the objects, and more options."""
+        """Link a shared library from `words`, objects and options, that loads the `needed` ones."""
         link = [*self.gcc, "-shared", "-Wl,--gc-sections,-z,relro"]
         # Empty libraries only name what the result loads.
         stubs = {f"stub{index}.so": soname for index, soname in enumerate(needed)}
@@ -84,38 +105,32 @@ class Workshop(NamedTuple):
 
 
 @contextmanager
-def workshop(gcc: Path, failure: str) -> Iterator[Workshop]:
-    """The folder `gcc` holds the compiler for one CPU."""
+def build_directory(gcc: Path, failure: str, advice: str) -> Iterator[BuildDirectory]:
+    """Create a scratch build directory. The folder `gcc` holds the compiler for one CPU."""
     (triple,) = (sysroot.parent.name for sysroot in gcc.glob("*/sysroot"))
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "gcc").symlink_to(gcc.absolute())
-        yield Workshop(Path(scratch), triple, failure)
+        yield BuildDirectory(Path(scratch), triple, failure, advice)
 
 
-def compile_recipe(recipe: Path, cuda: Path, gcc: Path, out: Path, *headers: Path) -> None:
-    """An empty `out` stands for a module that the release does not have."""
-    with zipfile.ZipFile(recipe) as sources:
-        plan = json.loads(sources.read(PLAN))
-    if not plan["units"]:
-        out.write_bytes(b"")
+def compile_job(*, job: Path, headers: Sequence[Path], cuda: Path, gcc: Path, out: Path) -> None:
+    """Compile the archive `NAME.zip` into `NAME.bin`, which is empty if the job has no sources."""
+    result = out / f"{job.stem}.bin"
+    with zipfile.ZipFile(job) as archive:
+        work = Job(**json.loads(archive.read(JOB)))
+    if not work.commands:
+        result.touch()
         return
-    with workshop(gcc, f"{plan['name']} does not compile:{{}}{plan['advice']}") as shop:
-        for path in (*headers, recipe):
+    with build_directory(gcc, f"{work.name} does not compile:", work.advice) as directory:
+        for path in (*headers, job):
             with zipfile.ZipFile(path) as archive:
-                archive.extractall(shop.folder)
-        (shop.folder / "cuda").symlink_to(cuda.absolute())
-        objects = [f"{index}.o" for index in range(len(plan["units"]))]
+                archive.extractall(directory.folder)
+        (directory.folder / "cuda").symlink_to(cuda.absolute() / "nvidia/cu13")
+        objects = [f"{index}.o" for index in range(len(work.commands))]
         with ThreadPoolExecutor(min(PARALLEL_COMPILES, len(os.sched_getaffinity(0)))) as pool:
-            list(pool.map(shop.compile, *zip(*plan["units"], strict=True), objects))
-        if plan["libraries"] is None:
-            out.write_bytes((shop.folder / objects[0]).read_bytes())
+            list(pool.map(directory.compile, *zip(*work.commands, strict=True), objects))
+        if work.libraries is None:
+            result.write_bytes((directory.folder / objects[0]).read_bytes())
         else:
-            needed = [SONAMES[name] for name in plan["libraries"]]
-            out.write_bytes(shop.link(["-Wl,--strip-all", *objects], needed))
-
-
-if __name__ == "__main__":
-    try:
-        compile_recipe(*map(Path, sys.argv[1:]))
-    except CompileError as error:
-        sys.exit(f"error: {error}")
+            needed = [SONAMES[name] for name in work.libraries]
+            result.write_bytes(directory.link(["-Wl,--strip-all", *objects], needed))

@@ -1,7 +1,7 @@
 """Packs the YuE2 kernels and their runtime as a wheel, and audits its libraries."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from enginekiln.base.errors import InputError
@@ -31,7 +31,9 @@ from .entries import *
 """
 
 
-def pack_kernel_wheel(files: Mapping[str, Path], path: Path) -> None:
+def pack_kernel_wheel(*, members: Sequence[str], out: Path) -> None:
+    """Write the wheel at `out`. Each member is given as `NAME=PATH`."""
+    files = {name: Path(path) for name, _, path in (item.partition("=") for item in members)}
     contents = {member: source.read_bytes() for member, source in files.items()}
     for folder in {member.rpartition("/")[0] for member in files if is_library(member)}:
         metadata = {
@@ -44,10 +46,17 @@ def pack_kernel_wheel(files: Mapping[str, Path], path: Path) -> None:
         }
         contents[f"{folder}/metadata.json"] = json.dumps(metadata, indent=2).encode()
         contents[f"{folder}/yue2_qkv_fused/__init__.py"] = _OLD_LAYOUT.encode()
-    write_new_wheel(path, contents, _METADATA.format(version=WheelName.parse(path.name).version))
+    write_new_wheel(out, contents, _METADATA.format(version=WheelName.parse(out.name).version))
 
 
-def audit_kernel_wheel(wheel: Wheel, target: Target) -> None:
+def audit_kernel_wheel(*, wheel: Path, target: Target, out: Path) -> None:
+    """Check the wheel's RECORD and its libraries, and create the file `out` if all is well."""
+    with Wheel(wheel) as opened:
+        _audit(opened, target)
+    out.touch()
+
+
+def _audit(wheel: Wheel, target: Target) -> None:
     findings = []
     for name in wheel.names:
         data = wheel.read(name)

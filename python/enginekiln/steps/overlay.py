@@ -1,6 +1,7 @@
-"""What a series changes in a wheel, compressed once for all architectures."""
+"""An overlay: the files that patches or compiles change in a wheel, already compressed."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,44 +14,46 @@ from enginekiln.wheels.wheel import Recorded, Row
 if TYPE_CHECKING:
     from enginekiln.steps.plan import Plan
 
+OVERLAY = "overlay.zip"
 _INDEX = ".overlay"
 
 
 class Overlay(NamedTuple):
-    patch_set: str
-    sdist: Upstream | None
-    patches: list[AppliedPatch]
-    files: dict[str, Recorded | None]
-    needs_compiler: bool = False
-    changes_kernels: bool = False  # Those that the package compiles at run time.
-    requirements: Requirements = {}  # noqa: RUF012 - never changed
-    packages: Packages = {}  # noqa: RUF012 - never changed
-    rebuilt: list[Rebuilt] = []  # noqa: RUF012 - never changed
+    """Files to lay over a wheel, and what its manifest must say about them."""
 
-    @classmethod
-    def of(cls, files: dict[str, Recorded | None], *rebuilt: Rebuilt) -> "Overlay":
-        """For compiled files."""
-        return cls("", None, [], files, rebuilt=list(rebuilt))
+    files: dict[str, Recorded | None]  # None deletes a file.
+    rebuilt: Sequence[Rebuilt] = ()  # The extensions that the files replace.
+    patch_set: str = ""
+    sdist: Upstream | None = None
+    patches: Sequence[AppliedPatch] = ()
+    changes_kernels: bool = False  # Those that the package compiles at run time.
+    requirements: Requirements | None = None
+    packages: Packages | None = None
 
     def write(self, path: Path) -> None:
+        """Save the overlay as a zip file, whose members a wheel copies without recompressing."""
         rows = {name: file and file.row for name, file in self.files.items()}
-        index = json.dumps([*self[:3], rows, *self[4:]]).encode()
+        index = json.dumps(self._asdict() | {"files": rows}).encode()
         members = [file.member for file in self.files.values() if file]
         write_archive(path, [Member.compress(_INDEX, index), *members])
 
     @classmethod
     def read(cls, archive: Archive) -> "Overlay":
-        name, sdist, patches, rows, *flags, rebuilt = json.loads(archive.read(_INDEX))
-        files = {n: row and Recorded(archive.member(n), Row(*row)) for n, row in rows.items()}
-        applied = [AppliedPatch(*patch) for patch in patches]
-        read = cls(name, sdist and Upstream(*sdist), applied, files, *flags)
-        return read._replace(rebuilt=[Rebuilt(*item) for item in rebuilt])
+        """Load what `write` saved. The archive must stay open while the files are used."""
+        fields = json.loads(archive.read(_INDEX))
+        rows = fields["files"].items()
+        return cls(**fields)._replace(
+            files={name: row and Recorded(archive.member(name), Row(*row)) for name, row in rows},
+            rebuilt=[Rebuilt(*item) for item in fields["rebuilt"]],
+            sdist=fields["sdist"] and Upstream(*fields["sdist"]),
+            patches=[AppliedPatch(*patch) for patch in fields["patches"]],
+        )
 
 
 def make_overlay(plan: "Plan", packages: Packages | None = None) -> Overlay:
-    """`packages` are the lane's own choices, for a wheel that must ask for them."""
+    """Collect a plan's changes. `packages` are the lane's overrides that the wheel must require."""
     tree, changed = plan.accepted().tree, plan.files
-    engine, patches = tree.source.engine, [step.patch for step in plan.steps]
+    engine, patches = tree.source.engine, [outcome.patch for outcome in plan.outcomes]
     if engine.is_pruned and (first := changed.get(init := guard.init_path(engine))):
         changed[init] = first._replace(data=guard.with_import(first.data))
     needs = plan.requirements
@@ -59,12 +62,15 @@ def make_overlay(plan: "Plan", packages: Packages | None = None) -> Overlay:
 
         needs = needs | requirements.chosen(tree.source.wheel, packages, adds=engine.serves)
     return Overlay(
-        patch_set(patches),
-        tree.source.sdist,
-        [AppliedPatch(p.name, p.diff.subject, p.sha256, tree.localize(p).paths) for p in patches],
         {path: file and Recorded.compress(path, *file) for path, file in changed.items()},
-        bool(plan.stale),
-        any(engine.steers_jit(path, file and file.data) for path, file in changed.items()),
-        needs,
-        packages or {},
+        patch_set=patch_set(patches),
+        sdist=tree.source.sdist,
+        patches=[
+            AppliedPatch(p.name, p.diff.subject, p.sha256, tree.localize(p).paths) for p in patches
+        ],
+        changes_kernels=any(
+            engine.affects_jit(path, file and file.data) for path, file in changed.items()
+        ),
+        requirements=needs or None,
+        packages=packages or None,
     )

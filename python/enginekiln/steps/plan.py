@@ -1,6 +1,9 @@
-"""What a series does to a base. Every command and rule takes its verdict from here."""
+"""Works out what a patch series does to a release, and which of its patches must be refused.
 
-# A patch edit imports this without bytecode, so what only some series need is imported late.
+`check`, `build`, `import` and Bazel all use this plan, so they accept the same patches.
+"""
+
+# Every patch edit pays for these imports, so what only some series need is imported late.
 # ruff: noqa: PLC0415
 
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +22,7 @@ from enginekiln.patches.series import Patch
 from enginekiln.wheels.manifest import Rebuilt, Requirements
 
 if TYPE_CHECKING:
-    from enginekiln.steps.native.choice import Choice
+    from enginekiln.steps.native.changes import NativeChanges
 
 _REFUSALS = {
     Role.NATIVE: "goes into {binary}, which enginekiln cannot compile. Upstream's would be older "
@@ -33,35 +36,41 @@ _REFUSALS = {
 }
 
 
-class Step(NamedTuple):
-    """What becomes of one patch."""
+class Outcome(NamedTuple):
+    """What becomes of one patch of the series."""
 
     patch: Patch
     status: str = "applies"  # Or "merged", "upstreamed" or "conflict", none of which builds.
     refusal: str = ""
     mismatches: tuple[Mismatch, ...] = ()
-    left_out: Mapping[str, str] = {}  # Why, for each file.
-    ways: Mapping[str, list[Rebuilt]] = {}  # For each native file, what it makes stale.
+    left_out: Mapping[str, str] = {}  # The reason, for each file that no wheel gets.
+    ways: Mapping[str, list[Rebuilt]] = {}  # For each native file, the sources to recompile.
 
     @property
     def compiled(self) -> tuple[str, ...]:
+        """The extensions that must be compiled because of this patch."""
         return tuple(sorted({way.extension for ways in self.ways.values() for way in ways}))
 
-    def refused(self, cause: object) -> "Step":
+    def refused(self, cause: object) -> "Outcome":
+        """Return this patch's outcome as a conflict with that cause."""
         mismatch = Mismatch(self.patch.diff.paths[0], str(cause))
-        return Step(self.patch, "conflict", str(cause), (mismatch,))
+        return Outcome(self.patch, "conflict", str(cause), (mismatch,))
 
 
 class Plan(NamedTuple):
+    """The patched source tree, and each patch's outcome."""
+
     target: Target
     tree: PatchedTree  # With the patches that fit.
-    steps: list[Step]
+    outcomes: list[Outcome]
     requirements: Requirements
-    native: "Choice | None"  # None unless the series reaches compiled code, or it was asked for.
+    native: (
+        "NativeChanges | None"  # None unless the series reaches compiled code, or it was asked for.
+    )
 
     @property
     def files(self) -> Files:
-        """What changes in the wheel, by its names there."""
+        """The files that change in the wheel, by their names there."""
         source = self.tree.source
         return {
             path.removeprefix(SITE): file
@@ -71,24 +80,26 @@ class Plan(NamedTuple):
 
     @property
     def stale(self) -> list[str]:
-        """The extensions to compile."""
+        """The extensions that must be compiled."""
         return sorted(self.native.rebuilt) if self.native else []
 
     @property
     def refusal(self) -> str:
-        return next((step.refusal for step in self.steps if step.refusal), "")
+        """The reason why the first refused patch cannot be built, or an empty string."""
+        return next((outcome.refusal for outcome in self.outcomes if outcome.refusal), "")
 
     def accepted(self) -> "Plan":
-        """Stop at a refusal, and otherwise name what is left out."""
+        """Raise if a patch is refused. Otherwise tell the user which files are left out."""
         if self.refusal:
             raise InputError(self.refusal)
-        for step in self.steps:
-            for path, reason in step.left_out.items():
-                note(f"{step.patch.source}: {path} is left out: {reason}")
+        for outcome in self.outcomes:
+            for path, reason in outcome.left_out.items():
+                note(f"{outcome.patch.source}: {path} is left out: {reason}")
         return self
 
 
 def pinned_cmake() -> Path:
+    """Return the folder of the pinned CMake, which is downloaded on first use."""
     from enginekiln.fetch.toolchains import installed
 
     return installed("cmake")
@@ -100,16 +111,23 @@ def make_plan(
     target: Target,
     cmake: Callable[[], Path] = pinned_cmake,
     *,
-    survey: bool = False,
+    list_extensions: bool = False,
 ) -> Plan:
-    """Later patches see those that fit. With `survey`, the extensions are listed in any case."""
+    """Apply the patches in order, skipping any that does not fit, and record each outcome.
+
+    With `list_extensions`, CMake's files are read even if no patch changes native code.
+    """
     tree = PatchedTree(base)
     compiles = bool(base.engine.compiles and target.toolchain and base.get("CMakeLists.txt"))
-    steps = [_apply(tree, patch, compiles) for patch in patches]
-    requirements, listing = _requirements(tree, steps)
-    native = _native(tree, steps, cmake, target.cpu, survey) if compiles else None
+    outcomes = [_apply(tree, patch, compiles) for patch in patches]
+    requirements, listing = _requirements(tree, outcomes)
+    native = _native(tree, outcomes, cmake, target.cpu, list_extensions) if compiles else None
     return Plan(
-        target, tree, [_settle(tree, s, listing, native) for s in steps], requirements, native
+        target,
+        tree,
+        [_trace_files(tree, each, listing, native) for each in outcomes],
+        requirements,
+        native,
     )
 
 
@@ -118,12 +136,14 @@ def _paths(tree: PatchedTree, patch: Patch) -> list[str]:
 
 
 def _ships(base: SourceTree, path: str) -> bool:
+    """Say whether a file of the source tree is in the wheel, or is new and would be."""
     if base.engine.role(path) is not Role.SHIPPED:
         return False
     return path.removeprefix(SITE) in base.wheel or base.get(path) is None
 
 
-def _objections(tree: PatchedTree, patch: Patch, compiles: bool) -> Iterator[str]:
+def _refusals(tree: PatchedTree, patch: Patch, compiles: bool) -> Iterator[str]:
+    """Yield a message for each file of a patch whose change could not reach the wheel."""
     engine = tree.source.engine
     for path in _paths(tree, patch):
         role = engine.role(path)
@@ -134,8 +154,9 @@ def _objections(tree: PatchedTree, patch: Patch, compiles: bool) -> Iterator[str
             yield f"{patch.source} changes {path}, which {cause}."
 
 
-def _apply(tree: PatchedTree, patch: Patch, compiles: bool) -> Step:
-    step, objection = Step(patch), next(_objections(tree, patch, compiles), "")
+def _apply(tree: PatchedTree, patch: Patch, compiles: bool) -> Outcome:
+    """Apply one patch to the tree, unless it is refused."""
+    outcome, cause = Outcome(patch), next(_refusals(tree, patch, compiles), "")
     try:
         try:
             files = tree.result_of(patch)
@@ -143,68 +164,79 @@ def _apply(tree: PatchedTree, patch: Patch, compiles: bool) -> Step:
             from enginekiln.patches.merging import merge
 
             status, files, mismatches = merge(tree, patch)
-            step = Step(patch, status, objection or str(error), mismatches)
-        if objection and step.status != "upstreamed":
-            return step.refused(objection)
+            outcome = Outcome(patch, status, cause or str(error), mismatches)
+        if cause and outcome.status != "upstreamed":
+            return outcome.refused(cause)
         if files.get(init := guard.init_path(tree.source.engine), True) is None:
-            return step.refused(f"{patch.source} deletes {init}, which the package needs. Keep it.")
+            return outcome.refused(
+                f"{patch.source} deletes {init}, which the package needs. Keep it."
+            )
         tree.commit(patch, files)
     except InputError as error:
-        return step.refused(error)
-    return step
+        return outcome.refused(error)
+    return outcome
 
 
-def _touching(tree: PatchedTree, steps: list[Step], wanted: Callable[[str], bool]) -> list[int]:
-    fitting = (at for at, step in enumerate(steps) if step.status in ("applies", "merged"))
-    return [at for at in fitting if any(map(wanted, _paths(tree, steps[at].patch)))]
+def _touching(
+    tree: PatchedTree, outcomes: list[Outcome], wanted: Callable[[str], bool]
+) -> list[int]:
+    """Return the indexes of the applied patches that change a wanted path."""
+    fitting = (at for at, outcome in enumerate(outcomes) if outcome.status in ("applies", "merged"))
+    return [at for at in fitting if any(map(wanted, _paths(tree, outcomes[at].patch)))]
 
 
-def _requirements(tree: PatchedTree, steps: list[Step]) -> tuple[Requirements, set[str]]:
-    """The changes, and the files that list requirements. A fault refuses its step."""
+def _requirements(tree: PatchedTree, outcomes: list[Outcome]) -> tuple[Requirements, set[str]]:
+    """Return the changed requirements, and the files that list any. A fault refuses its patch."""
     role, listing = tree.source.engine.role, set[str]()
-    if touching := _touching(tree, steps, lambda path: role(path) is Role.REQUIREMENTS):
+    if touching := _touching(tree, outcomes, lambda path: role(path) is Role.REQUIREMENTS):
         from enginekiln.patches import requirements
 
         try:
             requirements.listed(tree, listing)
             return requirements.changes(tree), listing
         except InputError as error:
-            step = steps[touching[-1]]
-            steps[touching[-1]] = step.refused(f"with {step.patch.source}, {error}")
+            outcome = outcomes[touching[-1]]
+            outcomes[touching[-1]] = outcome.refused(f"with {outcome.patch.source}, {error}")
     return {}, listing
 
 
 def _native(
-    tree: PatchedTree, steps: list[Step], cmake: Callable[[], Path], cpu: str, survey: bool
-) -> "Choice | None":
-    """For the series as a whole: one patch may add a source that the next one lists."""
+    tree: PatchedTree,
+    outcomes: list[Outcome],
+    cmake: Callable[[], Path],
+    cpu: str,
+    list_extensions: bool,
+) -> "NativeChanges | None":
+    """Find what to recompile for the whole series, as one patch may add what the next one lists."""
     touched = [path for path in tree.changes if is_cmake_source(path) and not path.endswith(".md")]
-    if not touched and not survey:
+    if not touched and not list_extensions:
         return None
-    from enginekiln.steps.native import choice
+    from enginekiln.steps.native import changes
     from enginekiln.steps.native.cmake import Tools
 
-    if not survey and not choice.reaches_cuda(touched, tree):
+    if not list_extensions and not changes.reaches_cuda(touched, tree):
         return None
     tools = Tools(cmake(), cpu)
     try:
-        return choice.choose(touched, tree, tools)
+        return changes.find_changes(touched, tree, tools)
     except InputError as error:
         if not touched:
             raise
-        last = _touching(tree, steps, is_cmake_source)[-1]
-        steps[last] = steps[last].refused(f"with {steps[last].patch.source}, {error}")
+        last = _touching(tree, outcomes, is_cmake_source)[-1]
+        outcomes[last] = outcomes[last].refused(f"with {outcomes[last].patch.source}, {error}")
         return None
 
 
-def _settle(tree: PatchedTree, step: Step, listing: set[str], native: "Choice | None") -> Step:
-    """Say where each of a patch's files ends up."""
-    if step.status not in ("applies", "merged"):
-        return step
-    paths, role = _paths(tree, step.patch), tree.source.engine.role
+def _trace_files(
+    tree: PatchedTree, outcome: Outcome, listing: set[str], native: "NativeChanges | None"
+) -> Outcome:
+    """Record which of a patch's files are compiled or left out, and refuse a useless patch."""
+    if outcome.status not in ("applies", "merged"):
+        return outcome
+    paths, role = _paths(tree, outcome.patch), tree.source.engine.role
     users, refusals = (native.users, native.refusals) if native else ({}, {})
     if refused := [refusals[path] for path in paths if path in refusals]:
-        return step.refused(f"{step.patch.source} {refused[0]}")
+        return outcome.refused(f"{outcome.patch.source} {refused[0]}")
     left_out = {
         path: "it is for another device than CUDA"
         if role(path) is Role.OTHER_DEVICE
@@ -213,11 +245,11 @@ def _settle(tree: PatchedTree, step: Step, listing: set[str], native: "Choice | 
         if not (_ships(tree.source, path) or path in users or path in listing)
     }
     if left_out.keys() == set(paths):
-        return step.refused(
-            f"{step.patch.source} changes only {step.patch.diff.paths[0]} and other files that no "
-            "wheel holds. Remove it from the series."
+        return outcome.refused(
+            f"{outcome.patch.source} changes only {outcome.patch.diff.paths[0]} and other "
+            "files that no wheel holds. Remove it from the series."
         )
     ways = {path: users[path] for path in paths if users.get(path)}
     idle = (path for path in paths if path in users and path not in ways)
     left_out |= dict.fromkeys(idle, "it changes no source, and no command that compiles one")
-    return step._replace(left_out=left_out, ways=ways)
+    return outcome._replace(left_out=left_out, ways=ways)

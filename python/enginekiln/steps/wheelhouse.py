@@ -1,10 +1,13 @@
-"""A folder from which stock pip or uv installs a lane in one command."""
+"""The steps that write a folder from which stock pip or uv installs a lane in one command.
+
+A wheelhouse holds only the wheels that we build. A bundle holds the whole runtime too.
+"""
 
 import hashlib
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from enginekiln.base import atomic
@@ -16,30 +19,30 @@ from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.platforms import installs_on
 from enginekiln.steps import attestation
 from enginekiln.steps.assembly import read_manifest
-from enginekiln.wheels.wheel import Wheel, WheelName, rewrite
+from enginekiln.wheels.wheel import Wheel, rewrite
 
 _REQUIREMENTS = "requirements.txt"
 _HEADING = "and its whole runtime, for"
 
 
-def write_wheelhouse(lane: Lane, wheels: list[Path], folder: Path) -> None:
-    """The built wheels. The rest of the runtime comes from the user's index."""
-    _fill(lane, wheels, None, folder)
+def write_wheelhouse(*, lane: Lane, wheels: Sequence[Path], out: Path) -> None:
+    """Write the built wheels and a lock that takes the rest of the runtime from an index."""
+    _fill(lane, wheels, None, out)
 
 
-def write_bundle(lane: Lane, wheels: list[Path], runtime: Mapping[str, Path], folder: Path) -> None:
-    """The built wheels, and the rest of `runtime`: the lane's pinned files by their names."""
-    require_wheels(lane)
-    with atomic.scratch_beside(folder / _REQUIREMENTS) as scratch:
-        files = (pin.file for pin in lane.runtime if pin.file in runtime)
-        mended = [_mended(runtime[file], scratch / file, lane.cpu) for file in files]
-        _fill(lane, [*filter(None, mended), *wheels], runtime, folder)
+def write_bundle(
+    *, lane: Lane, wheels: Sequence[Path], runtime: Sequence[Path] = (), out: Path
+) -> None:
+    """Write the built wheels, the rest of the runtime, and a lock that needs no index."""
+    with atomic.scratch_beside(out / _REQUIREMENTS) as scratch:
+        fixed = [_with_fixed_tags(path, scratch / path.name, lane.cpu) for path in runtime]
+        _fill(lane, [*filter(None, fixed), *wheels], {path.name: path for path in runtime}, out)
 
 
-def _mended(source: Path, path: Path, cpu: str) -> Path | None:
-    """A copy with the tags of its name, if it has none for the CPU inside, which fails `pip check`.
+def _with_fixed_tags(source: Path, path: Path, cpu: str) -> Path | None:
+    """Copy a wheel whose metadata has no tag for the CPU, and give it those of its file name.
 
-    NVIDIA's cuSPARSELt for aarch64 says `sbsa` there.
+    Such a wheel fails `pip check`. NVIDIA's cuSPARSELt for aarch64 is one: it says `sbsa`.
     """
     if path.name.endswith("-any.whl"):
         return None
@@ -51,6 +54,7 @@ def _mended(source: Path, path: Path, cpu: str) -> Path | None:
 
 
 def require_wheels(lane: Lane) -> None:
+    """Refuse a lane whose runtime has an sdist, which would not install offline."""
     for pin in lane.runtime:
         if not pin.file.endswith(".whl"):
             raise InputError(
@@ -61,7 +65,7 @@ def require_wheels(lane: Lane) -> None:
 
 
 def earlier_wheels(folder: Path) -> list[Path]:
-    """Those of the bundle that is in a folder. Refuses one with the user's files in its way."""
+    """List the wheels of an earlier bundle in a folder, and refuse to overwrite a user's files."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give -o the folder to write the bundle into.")
     attestation.require_replaceable(folder)
@@ -77,15 +81,16 @@ def earlier_wheels(folder: Path) -> list[Path]:
     ]
 
 
-def _fill(lane: Lane, wheels: list[Path], runtime: Mapping[str, Path] | None, folder: Path) -> None:
-    lane.require_one_cpu()
+def _fill(
+    lane: Lane, wheels: Sequence[Path], runtime: Mapping[str, Path] | None, folder: Path
+) -> None:
+    """Write the wheels, the SBOM, the provenance and, last, the requirements file."""
     earlier = earlier_wheels(folder)
     pins = {pin.name: pin for pin in lane.runtime}
     for wheel in wheels:
-        distribution, version, _ = WheelName.parse(wheel.name)
-        name = canonical_name(distribution)
+        pin = Pin.of_wheel(wheel.name)
         require_needs(wheel, lane)
-        pins[name] = Pin(name, version, wheel.name, sha256_of(wheel))
+        pins[pin.name] = pin._replace(sha256=sha256_of(wheel))
     files = {**(runtime or {}), **{wheel.name: wheel for wheel in wheels}}
     files = {pin.file: files[pin.file] for pin in pins.values() if pin.file in files}
     requirements = _requirements(lane, pins, is_whole=runtime is not None)
@@ -97,7 +102,7 @@ def _fill(lane: Lane, wheels: list[Path], runtime: Mapping[str, Path] | None, fo
         str(lane.release), subjects, lane.target, lane.runtime, wheels, kind
     )
     for name, source in files.items():
-        _share(source, folder / name)
+        link_or_copy(source, folder / name)
     for name, data in documents.items():
         atomic.write_bytes(folder / name, data)
     # Only now does the folder stand for the new wheels, so the old ones are safe to remove.
@@ -108,6 +113,7 @@ def _fill(lane: Lane, wheels: list[Path], runtime: Mapping[str, Path] | None, fo
 
 
 def _requirements(lane: Lane, pins: Mapping[str, Pin], is_whole: bool) -> bytes:
+    """Render requirements.txt, with a hash for every package."""
     lines = [
         f"# {lane.release} {_HEADING} {lane.target}.",
         "# Install with: pip install -r requirements.txt",
@@ -123,11 +129,12 @@ def _requirements(lane: Lane, pins: Mapping[str, Pin], is_whole: bool) -> bytes:
 
 
 def require_needs(path: Path, lane: Lane) -> None:
+    """Refuse a wheel whose patches require a package that the lane does not lock."""
     with Wheel(path) as wheel:
         described = read_manifest(wheel)
     if not (described and described.requirements):
         return
-    # Seldom needed, and an action imports without bytecode.
+    # These are slow to import, and few series change a requirement.
     from packaging.requirements import Requirement  # noqa: PLC0415
 
     from enginekiln.patches.requirements import applies  # noqa: PLC0415
@@ -144,7 +151,8 @@ def require_needs(path: Path, lane: Lane) -> None:
                 )
 
 
-def _share(source: Path, target: Path) -> None:
+def link_or_copy(source: Path, target: Path) -> None:
+    """Put a hard link to a file at `target`, or a copy if it is on another file system."""
     if target.exists() and target.samefile(source):
         return
     with atomic.replacing(target) as scratch:

@@ -22,6 +22,12 @@ def packages_suffix(packages: Packages) -> str:
     return f".r{digest[:8]}" if packages else ""
 
 
+def built_version(upstream_version: str, archs: Archs, label: str) -> str:
+    """Return a built wheel's version, such as `0.28.0+sm120.p0123456789`."""
+    separator = "." if "+" in upstream_version else "+"
+    return f"{upstream_version}{separator}{format_archs(archs, '.')}.{label}"
+
+
 class Upstream(NamedTuple):
     """A file that the wheel was made from."""
 
@@ -81,9 +87,8 @@ class Manifest(NamedTuple):
 
     @property
     def version(self) -> str:
-        """The built wheel's version, such as 0.30.0+sm120.p336ccb634c."""
-        joint = "." if "+" in self.upstream_version else "+"
-        return f"{self.upstream_version}{joint}{format_archs(self.archs, '.')}.{self.patch_set}"
+        """The built wheel's version."""
+        return built_version(self.upstream_version, self.archs, self.patch_set)
 
     @classmethod
     def parse(cls, data: bytes | bytearray, source: str) -> "Manifest":

@@ -123,7 +123,9 @@ def side_of_series(all_series: list[Series], stack: ExitStack) -> Side:
     built = read_manifest(wheel)
     applied = _patches(built) | {patch.name: patch.sha256 for patch in patches}
     applied |= {f"{s.package}/{p.name}": p.sha256 for s in companions for p in s.patches}
-    needs = _requirements(wheel.header_values("METADATA", "Requires-Dist"), overlay.requirements)
+    needs = _requirements(
+        wheel.header_values("METADATA", "Requires-Dist"), overlay.requirements or {}
+    )
     runtime = {pin.name: pin.version for pin in lane.runtime} if lane else None
     return Side(
         tree.engine.name, wheel.name.version, applied, files, built, wheel.read, needs, runtime

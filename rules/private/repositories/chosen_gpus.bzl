@@ -1,4 +1,4 @@
-"""The GPU tests to run: those of GPU_ARCHS or, without it, of this machine's GPUs."""
+"""Chooses the GPU tests to run: those for GPU_ARCHS or, without it, for this machine's GPUs."""
 
 load("//rules/private:architectures.bzl", "ARCHITECTURES", "canonical_arch")
 load(":download.bzl", "abandon", "run_python")

@@ -1,4 +1,4 @@
-"""One pinned program from conda-forge, with the libraries that it loads."""
+"""The repository rule for one pinned program from conda-forge, with the libraries that it loads."""
 
 load(":download.bzl", "unpack_conda")
 

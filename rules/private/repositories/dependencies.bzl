@@ -1,10 +1,9 @@
-"""The pinned tools that the rules run."""
+"""Declares the repositories of the pinned tools that the rules run."""
 
-load("//rules/private:cpus.bzl", "CPUS", "DEFAULT_CPU", "cpu_suffix")
+load("//rules/private:cpus.bzl", "CPUS", "cpu_suffix")
 load(":conda_tool.bzl", "conda_tool")
 load(":gcc.bzl", "gcc_repository")
 load(":lanes.bzl", "lanes_repository")
-load(":pinned_files.bzl", "pinned_files")
 load(":python_packages.bzl", "python_packages")
 load(":python_runtime.bzl", "python_runtime")
 
@@ -45,7 +44,7 @@ cc_library(name = "headers", hdrs = glob(["site/torch/include/**"]), includes = 
 _PTX = 'filegroup(name = "programs", srcs = glob(["site/nvidia/cu13/bin/*"]))'
 
 def tool_repositories():
-    """The one list of them, for WORKSPACE and for the module extension."""
+    """Declares every tool's repository, for WORKSPACE and for the module extension alike."""
     python_runtime(name = "enginekiln_python", lock = _lock("python"))
     conda_tool(name = "enginekiln_git", lock = _lock("git"), program = "bin/git")
     conda_tool(name = "enginekiln_zstd", lock = _lock("zstd"), program = "bin/zstd")
@@ -54,15 +53,12 @@ def tool_repositories():
         name = "enginekiln_libraries",
         lock = _lock("libraries"),
         # An action pays for each of its files.
-        prefixes = ["auditwheel/__init__.py", "auditwheel/policy/manylinux-policy.json", "elftools/", "packaging/"],
+        prefixes = ["auditwheel/__init__.py", "auditwheel/policy/manylinux-policy.json", "elftools/", "installer/", "packaging/"],
     )
     python_packages(name = "enginekiln_cli", lock = _lock("cli"))
-    pinned_files(name = "enginekiln_ninja", lock = _lock("ninja"))
     for cpu in CPUS:
         gcc = "gcc" + cpu_suffix(cpu)
         gcc_repository(name = "enginekiln_" + gcc, cpu = cpu, lock = _lock(gcc))
-        for name in ["image", "system"]:
-            pinned_files(name = "enginekiln_" + name + cpu_suffix(cpu), cpu = cpu, lock = _lock(name))
         python_packages(
             name = "enginekiln_cudart" + cpu_suffix(cpu),
             cpu = cpu,
@@ -80,10 +76,6 @@ def tool_repositories():
         extra_build = _TORCH_ABI,
     )
     python_packages(name = "enginekiln_cmake", lock = _lock("cmake"), extra_build = 'exports_files(["site/cmake/data/bin/cmake"])')
-
-    # Headers are the same for every CPU.
-    pinned_files(name = "enginekiln_cmake_headers", cpu = DEFAULT_CPU, lock = _lock("cmake"), only = ["flashinfer-python"])
-    pinned_files(name = "enginekiln_cutlass_headers", cpu = DEFAULT_CPU, lock = _lock("cutlass"))
     python_packages(
         name = "enginekiln_ptx",
         lock = _lock("ptx"),

@@ -1,35 +1,21 @@
-"""Downloads by hash alone. The user's pip and conda settings say from where."""
+"""Reads locks, downloads their files by hash, and runs the pinned Python, for repository rules.
+
+The user's pip and conda settings say where the files come from.
+"""
 
 load("//rules/private:cpus.bzl", "DEFAULT_CPU", "host_cpu")
 load("//rules/private:declared.bzl", "declared")
 
 _FORMAT = 1
-_DEEPEST_PACKAGE = 4
-_NOT_IMPORTED = ["__pycache__", "cli", "commands"]
 
 def python_root(ctx):
-    """The folder that holds the enginekiln package."""
+    """Returns the folder that holds the enginekiln package."""
     return ctx.path(Label("//python:enginekiln/py.typed")).dirname.dirname
 
-def watch_python(ctx):
-    """Runs the repository's rule again when a module that it may import changes.
-
-    Args:
-      ctx: The repository's context.
-    """
-    waiting = [python_root(ctx).get_child("enginekiln")]
-    for _ in range(_DEEPEST_PACKAGE):
-        # Not the listing: __pycache__ comes and goes, and a new module needs an edit to import it.
-        paths = [path for folder in waiting for path in folder.readdir(watch = "no")]
-        for path in paths:
-            if path.basename.endswith((".py", ".cmake")):
-                ctx.watch(path)
-        waiting = [path for path in paths if path.basename not in _NOT_IMPORTED and path.is_dir]
-
-def abandon(ctx, message = None):
+def abandon(ctx, message = None, prefix = "error: "):
     """Fails the repository. `fail` would bury the cause under a Starlark traceback."""
     if message:
-        ctx.execute([_host_python(ctx), "-c", "import sys; sys.exit(sys.argv[1])", "error: " + message], quiet = False)
+        ctx.execute([host_python(ctx), "-c", "import sys; sys.exit(sys.argv[1])", prefix + message], quiet = False)
     ctx.delete(".")
 
 def read_document(ctx, path):
@@ -51,7 +37,7 @@ def read_document(ctx, path):
     return fields
 
 def lock_for(ctx, lock, cpu = None):
-    """As `lock_path` in enginekiln.base.folders.
+    """Finds a toolchain's lock for a CPU, as `lock_path` in enginekiln.base.folders does.
 
     Args:
       ctx: The repository's context.
@@ -92,7 +78,7 @@ def download(ctx, pins, source, folder = "."):
     ctx.report_progress("Downloading %d files" % len(missing))
     ctx.file("request.json", json.encode({"format": _FORMAT, "packages": missing}))
     result = ctx.execute(
-        [_host_python(ctx), "-B", "-m", "enginekiln.fetch", "request.json", "answer.txt", str(source), ctx.workspace_root],
+        [host_python(ctx), "-B", "-m", "enginekiln.fetch", "request.json", "answer.txt", str(source), ctx.workspace_root],
         environment = {"PYTHONPATH": str(python_root(ctx))},
         quiet = False,
         timeout = 24 * 3600,
@@ -117,7 +103,9 @@ def _from_cache(ctx, pin, folder):
         return False
     return ctx.download([], "%s/%s" % (folder, file), sha256 = sha256, allow_fail = True).success
 
-def _host_python(ctx):
+def host_python(ctx):
+    """Returns the user's Python, whose pip knows where to download from."""
+
     # Not `getenv`: which Python downloads a pinned file is no reason to fetch it again.
     return ctx.os.environ.get("ENGINEKILN_HOST_PYTHON", "python3")
 
@@ -163,7 +151,7 @@ def run_python(ctx, arguments):
         fail(result.stderr)
     return result.stdout.strip()
 
-def try_python(ctx, arguments, sites = [], variables = {}):
+def try_python(ctx, arguments, sites = [], variables = {}, folder = "."):
     """Runs the pinned Python, which may fail.
 
     Args:
@@ -171,11 +159,15 @@ def try_python(ctx, arguments, sites = [], variables = {}):
       arguments: Python's own.
       sites: More folders to import from.
       variables: More environment variables.
+      folder: The working folder.
 
     Returns:
       The result of `ctx.execute`.
     """
     python = ctx.path(Label(declared("@enginekiln_python//:bin/python3.12")))
     path = ":".join([str(site) for site in [python_root(ctx)] + sites])
-    environment = {"PYTHONHOME": "", "PYTHONPATH": path, "PYTHONUTF8": "1"} | variables
-    return ctx.execute([python, "-sSBP"] + arguments, environment = environment, timeout = 3600)
+
+    # A patch edit runs this, so the bytecode is kept, in Bazel's output base.
+    bytecode = str(ctx.path(".").dirname.dirname.get_child("enginekiln_bytecode"))
+    environment = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONHOME": "", "PYTHONPATH": path, "PYTHONPYCACHEPREFIX": bytecode, "PYTHONUTF8": "1"}
+    return ctx.execute([python, "-sSP"] + arguments, environment = environment | variables, timeout = 24 * 3600, working_directory = str(ctx.path(folder)))

@@ -1,46 +1,32 @@
-"""The repositories of one lane. They are apart so that a patch edit downloads nothing."""
+"""Declares the repositories of one lane: its build graph, and the files that it downloads."""
 
-load("//rules/private:architectures.bzl", "ARCHITECTURES")
-load("//rules/private:cpus.bzl", "CPUS", "lane_prefix")
-load(":companions.bzl", "companions_repository")
-load(":native.bzl", "native_repository")
+load("//rules/private:cpus.bzl", "CPUS")
+load("//rules/private:variants.bzl", "is_part_of", "variants")
+load(":graph.bzl", "graph_repository")
 load(":pinned_files.bzl", "pinned_files")
-load(":ptx.bzl", "ptx_repository")
-load(":release.bzl", "release_repository")
-load(":series.bzl", "series_repository")
 
-# As TORCH in enginekiln.steps.native.headers.
-_WITH_HEADERS = ["torch", "nvidia-cublas", "nvidia-curand", "nvidia-cusolver", "nvidia-cusparse"]
-
-def series_repositories(name, lane, cpu, patches):
-    """Declares `<name>_series`, and the repositories of what it compiles.
+def lane_repositories(name, base = "", **kwargs):
+    """Declares the repositories whose names start with `name`.
 
     Args:
-      name: Their prefix.
-      lane: That of the lane's repositories.
-      cpu: The lane's.
-      patches: The folder, in the main workspace.
+      name: The name that `engine_wheels` is given.
+      base: As for `engine_lane`.
+      **kwargs: The `lane`, `patches` and `workspace` of `graph_repository`.
     """
-    series_repository(name = name + "_series", prefix = name, patches = patches)
-    for arch in ARCHITECTURES:
-        for kind, everything in {"native": True, "reached": False}.items():
-            native_repository(name = "%s_%s_%s" % (name, kind, arch), arch = arch, cpu = cpu, everything = everything, lane = lane, patches = patches)
+    for cpu in CPUS:
+        for variant in variants(name, cpu):
+            shared = [json.encode(each) for each in variants(name, cpu) if is_part_of(each, variant)]
+            graph_repository(name = variant.repository, base = base if variant.product == "image" else "", cpu = cpu, variants = shared, **kwargs)
 
-def _repositories_for(name, cpu):
-    prefix, patches = lane_prefix(name, cpu), "patches/" + name
-    lock = "@%s_release//:lane.json" % prefix
-    release_repository(name = prefix + "_release", lane = name, cpu = cpu)
-    series_repositories(prefix, prefix, cpu, patches)
-    companions_repository(name = prefix + "_companions", lane = name, cpu = cpu, patches = patches)
-    pinned_files(name = prefix + "_wheels", lock = lock)
-    pinned_files(name = prefix + "_torch", lock = lock, only = _WITH_HEADERS)
-    ptx_repository(name = prefix + "_ptx", lane = prefix)
+            # The downloads are apart from the graph, so that a patch edit does not verify them again.
+            pinned_files(name = variant.repository + ".files", lock = "@%s//:downloads.json" % variant.repository)
 
-def engine_lane(name):
+def engine_lane(name, base = ""):
     """Declares the lane in `third_party/lanes/<name>.json`, with the patches in `patches/<name>`.
 
     Args:
       name: The lane's name. Give the same one to `engine_wheels` in a BUILD file.
+      base: The image that the lane's images are built on, as with `enginekiln image --base`. It is
+        a registry's image with its digest, or the path of a layout or an archive in the workspace.
     """
-    for cpu in CPUS:
-        _repositories_for(name, cpu)
+    lane_repositories(name, base, lane = name, patches = "patches/" + name)

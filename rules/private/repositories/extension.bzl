@@ -1,22 +1,24 @@
-"""Declares under Bzlmod what WORKSPACE does, by the same macros."""
+"""The module extension, which declares under Bzlmod the repositories that WORKSPACE does."""
 
 load("@enginekiln_lanes//:lanes.bzl", "LANES")
 load(":dependencies.bzl", "tool_repositories")
 load(":engine_lane.bzl", "engine_lane")
 
-def _lanes_of(module):
-    names = [tag.name for tag in module.tags.engine_lane]
-    if not module.is_root and (names or module.tags.engine_lanes):
+def _bases_by_lane(module):
+    """Returns the lanes that a module declares, each with its base image."""
+    named = {tag.name: tag.base for tag in module.tags.engine_lane}
+    if not module.is_root and (named or module.tags.engine_lanes):
         fail("the module %s declares lanes, which only the root module can. In its MODULE.bazel, give use_extension `dev_dependency = True`." % module.name)
-    for name in names:
+    for name in named:
         if not name[:1].isalpha() or not name.replace("_", "").replace("-", "").isalnum():
             fail("%r cannot name a lane. Give engine_lane the NAME of third_party/lanes/NAME.json: a letter, then letters, digits, `_` and `-`." % name)
-    return names + (LANES if module.tags.engine_lanes else [])
+    return {name: "" for name in (LANES if module.tags.engine_lanes else [])} | named
 
 def _enginekiln_impl(ctx):
     tool_repositories()
-    for name in {name: None for module in ctx.modules for name in _lanes_of(module)}:
-        engine_lane(name = name)
+    for module in ctx.modules:
+        for name, base in _bases_by_lane(module).items():
+            engine_lane(name = name, base = base)
 
     # The locks pin every file, so MODULE.bazel.lock need not.
     return ctx.extension_metadata(reproducible = True)
@@ -26,8 +28,8 @@ enginekiln = module_extension(
     doc = "Declares the tools and the root module's lanes. `engine_wheels` and `cuda_library` find them with no `use_repo`. Import `enginekiln_lanes` for its `LANES`.",
     tag_classes = {
         "engine_lane": tag_class(
-            doc = "With `name`, declares that lane, as `engine_lane` does.",
-            attrs = {"name": attr.string(mandatory = True)},
+            doc = "With `name` and any `base`, declares that lane, as `engine_lane` does.",
+            attrs = {"base": attr.string(), "name": attr.string(mandatory = True)},
         ),
         "engine_lanes": tag_class(doc = "Declares each lane of `third_party/lanes`."),
     },

@@ -1,11 +1,14 @@
-"""The pinned GCC, binutils and glibc 2.28."""
+"""The repository rule for the pinned GCC, binutils and glibc 2.28, as a C++ toolchain."""
 
 load("//rules/private:cpus.bzl", "triple")
 load(":download.bzl", "run_python", "unpack_conda")
-load(":series.bzl", "build_file")
 
 _RELOCATE = "import pathlib, enginekiln.fetch.toolchains as c; c.relocate_gcc(pathlib.Path())"
-_BUILD = """
+_BUILD = """\
+load({rules}, "gcc_config")
+
+package(default_visibility = ["//visibility:public"])
+
 filegroup(name = "compiler", srcs = glob([
     "bin/{triple}-gcc", "bin/{triple}-as", "{triple}/bin/as", "libexec/gcc/**/cc1*", "lib/libzstd.so.*",
     "lib/gcc/**/include*/**", "{triple}/include/**", "{triple}/sysroot/usr/include/**",
@@ -41,9 +44,10 @@ def _gcc_repository_impl(ctx):
     if not unpack_conda(ctx, ctx.attr.lock):
         return
     run_python(ctx, ["-c", _RELOCATE])
-    build_file(ctx, {"gcc_config.bzl": "gcc_config"}, _BUILD.format(cpu = ctx.attr.cpu, triple = triple(ctx.attr.cpu)))
+    rules = repr(str(Label("//rules/private:gcc_config.bzl")))
+    ctx.file("BUILD.bazel", _BUILD.format(cpu = ctx.attr.cpu, rules = rules, triple = triple(ctx.attr.cpu)))
 
 gcc_repository = repository_rule(
     implementation = _gcc_repository_impl,
-    attrs = {"cpu": attr.string(mandatory = True, doc = "That which it compiles for."), "lock": attr.label(mandatory = True)},
+    attrs = {"cpu": attr.string(mandatory = True, doc = "The CPU that it compiles for."), "lock": attr.label(mandatory = True)},
 )

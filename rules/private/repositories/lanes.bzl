@@ -1,4 +1,4 @@
-"""The lanes that a workspace has, so that a new one needs no edit of its Bazel files."""
+"""Lists the lanes of a workspace, so that a new one needs no edit of its Bazel files."""
 
 _LANES = """\
 load({rules}, "engine_lane")
@@ -7,13 +7,13 @@ LANES = {names}
 
 def engine_lanes():
     for name in LANES:
-        if not native.existing_rule(name + "_release"):
+        if not native.existing_rule(name + ".x86_64.wheel"):
             engine_lane(name = name)
 """
 _LETTERS = "abcdefghijklmnopqrstuvwxyz"
 
 def _is_lane(file):
-    """By the names that `enginekiln pin` takes, which leaves out editors' and other copies."""
+    """Accepts only the names that `enginekiln pin` does, which leaves out editors' copies."""
     stem = file.removesuffix(".json")
     return stem != file and file[0] in _LETTERS and not stem.strip(_LETTERS + "0123456789_")
 

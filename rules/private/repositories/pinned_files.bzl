@@ -1,4 +1,4 @@
-"""The files of a lock, or of a lane's runtime, as they are."""
+"""The repository rule that downloads the files of a lock or of a lane, and leaves them packed."""
 
 load(":download.bzl", "download", "lock_for", "read_document")
 
@@ -11,18 +11,19 @@ filegroup(name = "files", srcs = {files})
 """
 
 def _pinned_files_impl(ctx):
-    lock = lock_for(ctx, ctx.attr.lock, ctx.attr.cpu)
+    lock = lock_for(ctx, ctx.attr.lock)
     fields = lock and read_document(ctx, lock)
     if not fields:
         return
-    pins = [pin for pin in fields.get("runtime", fields.get("packages")) if not ctx.attr.only or pin["name"] in ctx.attr.only]
+    listed = [fields[ctx.attr.field]] if ctx.attr.field else fields.get("runtime", fields.get("packages"))
+    pins = [pin for pin in listed if not ctx.attr.only or pin["name"] in ctx.attr.only]
     if download(ctx, pins, lock):
         ctx.file("BUILD.bazel", _BUILD.format(files = [pin["file"] for pin in pins]))
 
 pinned_files = repository_rule(
     implementation = _pinned_files_impl,
     attrs = {
-        "cpu": attr.string(doc = "For a toolchain's lock; by default, this machine's."),
+        "field": attr.string(doc = "For a lane: `wheel` or `sdist`, to take that file alone."),
         "lock": attr.label(mandatory = True),
         "only": attr.string_list(doc = "The packages to take; by default, all."),
     },

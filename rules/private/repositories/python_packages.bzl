@@ -1,4 +1,4 @@
-"""Pinned wheels, unpacked as one python_library."""
+"""The repository rule that unpacks pinned wheels as one python_library."""
 
 load(":download.bzl", "download", "lock_for", "read_document", "run_python")
 

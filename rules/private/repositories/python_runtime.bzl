@@ -1,4 +1,4 @@
-"""The pinned Python."""
+"""The repository rule for the pinned Python, which runs every action and test."""
 
 load(":download.bzl", "unpack_conda")
 

@@ -11,10 +11,11 @@ from support.attestation import PROVENANCE, SBOM, require_valid
 from support.fork import Fork
 from support.runfiles import install
 
-from enginekiln.bazel import actions
 from enginekiln.fetch.pin import Pin
+from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.target import Target
 from enginekiln.steps.attestation import documents
+from enginekiln.steps.wheelhouse import write_wheelhouse
 from enginekiln.wheels.wheel import write_new_wheel
 
 # In git's own form, and not in the order of their names.
@@ -118,12 +119,9 @@ def test_the_provenance_has_what_was_built_and_every_input(built):
     assert digests(run["byproducts"]) == {SBOM: sha256(out / SBOM)}
 
 
-def test_bazels_actions_describe_the_same_packages(built, tmp_path):
-    lock = shutil.copy(built.root / "third_party/lanes/toy.json", tmp_path)
-    wheel = shutil.copy(next(built.root.glob("out/vllm-*")), tmp_path)
-    actions.bundle(str(built.index), lock, str(tmp_path / "bundle"), wheel)
-    assert texts(tmp_path / "bundle") == texts(built.root / "out")
-    actions.wheelhouse(lock, str(house := tmp_path / "wheelhouse"), wheel)
+def test_a_wheelhouse_describes_the_same_packages_as_its_bundle(built, tmp_path):
+    lane, house = Lane.read(built.root / "third_party/lanes/toy.json"), tmp_path / "wheelhouse"
+    write_wheelhouse(lane=lane, wheels=list(built.root.glob("out/vllm-*")), out=house)
     bill, statement = require_valid(house)
     assert bill["components"] == require_valid(built.root / "out")[0]["components"]
     assert statement["predicate"]["buildDefinition"]["buildType"] == "urn:enginekiln:wheelhouse:v1"

@@ -184,7 +184,7 @@ def built(folder, tree):
             make_plan(source, read_series(folder / "patches"), Target()).accepted()
         )
         with Wheel(prune_wheel(source.wheel, parse_archs("sm120"), folder / "pruned", [])) as base:
-            wheel = patch_wheel(base, overlay, [], folder / "out")
+            wheel = patch_wheel(base, overlay, [], folder / "out", overlay.patch_set)
     with zipfile.ZipFile(wheel) as archive:
         return {
             entry.filename: (archive.read(entry), bool(entry.external_attr >> 16 & 0o100))

@@ -23,13 +23,13 @@ def wheels(tmp_path):
     with Wheel(upstream) as wheel:
         pruned = prune_wheel(wheel, (SM120,), tmp_path / "pruned")
     with Wheel(pruned) as wheel:
-        built = patch_wheel(wheel, Overlay("p1", None, [], {}), [], tmp_path / "built")
+        built = patch_wheel(wheel, Overlay({}, patch_set="p1"), [], tmp_path / "built", "p1")
     return upstream, pruned, built
 
 
 def run_audit(path, parent, arch=SM120):
-    with Wheel(path) as wheel, Wheel(parent) as source:
-        audit(wheel, source, Target().on(arch))
+    with Wheel(parent) as source:
+        audit(path, source, Target().on(arch))
 
 
 def empty_first_container(data):

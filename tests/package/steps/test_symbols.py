@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from enginekiln.steps.native.joining import names
-from enginekiln.steps.native.joining.machines import MACHINES
+from enginekiln.steps.native.joining.machines import INSTRUCTION_SETS
 
 identifiers = st.from_regex(r"[A-Za-z_][A-Za-z0-9_]{0,20}", fullmatch=True)
 
@@ -33,10 +33,10 @@ def test_a_definition_is_told_from_a_use(text, defines):
     assert names.may_be_defined_in("_Z5scalei", names.code_of(text)) == defines
 
 
-@pytest.mark.parametrize("cpu", MACHINES)
+@pytest.mark.parametrize("cpu", INSTRUCTION_SETS)
 @given(st.integers(0, 1 << 26), st.integers(0, 1 << 26))
 def test_a_jump_uses_its_pointer(cpu, address, pointer):
-    machine = MACHINES[cpu]
+    machine = INSTRUCTION_SETS[cpu]
     assert (8 * pointer, True) in machine.uses(machine.jump(4 * address, 8 * pointer), 4 * address)
 
 
@@ -48,6 +48,6 @@ def test_a_call_is_found_in_both_directions(words):
         "aarch64": struct.pack("<I", 0x94000000 | words & 0x3FFFFFF),
     }
     for cpu, code in calls.items():
-        target, machine = start + 4 * words, MACHINES[cpu]
+        target, machine = start + 4 * words, INSTRUCTION_SETS[cpu]
         assert (target, False) in machine.uses(code, start)
         assert (target, False) in machine.uses(machine.branch(start, target), start)

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from enginekiln.cli import options, output
 from enginekiln.gpu.arch import parse_archs
-from enginekiln.pipeline.bundling import build_bundle
+from enginekiln.pipeline.build import build_bundle
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from enginekiln.cli import options, output
 from enginekiln.fetch.toolchains import find_program
 from enginekiln.gpu.arch import parse_archs
 from enginekiln.oci import registry
-from enginekiln.pipeline.imaging.workflow import build_image
+from enginekiln.pipeline.build import build_image
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -4,4 +4,5 @@ from pathlib import Path
 
 
 def path(module: str) -> Path:
+    """Return the file of one of this package's modules, to copy or to run."""
     return Path(__file__).with_name(f"{module}.py").absolute()

@@ -1,4 +1,4 @@
-"""Keeps code that was compiled from other sources away from a patched package.
+"""Gives a patched package JIT caches of its own, so that it never loads unpatched kernels.
 
 Built wheels carry a copy of this file, so it imports nothing from enginekiln.
 """
@@ -17,6 +17,7 @@ _FLASHINFER_OURS = (".cache", "flashinfer-patched")
 
 
 def isolate_flashinfer(patch_set: str, changes_kernels: bool) -> None:
+    """Move FlashInfer's cache to a folder for these patches."""
     if patch_set == _STOCK:
         return
     base = Path(os.environ.get(_FLASHINFER_BASE) or Path.home())
@@ -33,6 +34,7 @@ def isolate_flashinfer(patch_set: str, changes_kernels: bool) -> None:
 
 
 def isolate_vllm(patch_set: str) -> None:
+    """Move vLLM's cache to a folder for these patches, and fill it with what was prebuilt."""
     usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vllm")
     base = _key_on(patch_set, "VLLM_CACHE_ROOT", usual)
     if importlib.util.find_spec("vllm_prebuilt"):
@@ -41,6 +43,7 @@ def isolate_vllm(patch_set: str) -> None:
 
 
 def isolate_sglang(patch_set: str) -> None:
+    """Move SGLang's cache to a folder for these patches, and offer it the prebuilt kernels."""
     base = _key_on(patch_set, "SGLANG_CACHE_DIR", "~/.cache/sglang")
     # SGLang would move FlashInfer's cache too, which no patch to SGLang can outdate.
     os.environ.setdefault(_FLASHINFER_BASE, base)

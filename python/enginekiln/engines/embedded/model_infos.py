@@ -28,7 +28,7 @@ _IMPORTED = re.compile(r"(?!.*\.(a|h|hpp|cuh?|cubin|inl)$).*")
 
 
 class _WithoutDriver(ctypes.CDLL):
-    """So that a machine with a GPU gives the same answers as one without."""
+    """Hides the GPU driver, so that a machine with a GPU gives the same answers as one without."""
 
     def __init__(self, name: str | None, *arguments: Any, **options: Any) -> None:  # noqa: ANN401
         if re.search(r"libnvidia-ml|libcuda\.so", str(name)):
@@ -37,6 +37,7 @@ class _WithoutDriver(ctypes.CDLL):
 
 
 def _answers(folder: Path) -> dict[str, object]:
+    """Inspect every model class, and return vLLM's cache files with their sources' hashes."""
     registry = importlib.import_module(_MODELS + "registry")
     vars(registry)["_run_in_subprocess"] = lambda function: function()
     answers: dict[str, object] = {}
@@ -50,10 +51,10 @@ def _answers(folder: Path) -> dict[str, object]:
             modules = {base.__module__ for base in model.load_model_cls().__mro__}
             modules |= {model.module_name, *(_MODELS + name for name in _ASKING)}
             files = (Path(sys.modules[m].__file__ or "") for m in modules if m.startswith("vllm."))
-            kept = model._get_cache_dir() / model._get_cache_filename()
-            if kept.exists():
-                answers[kept.name] = {
-                    "text": kept.read_text(),
+            cached = model._get_cache_dir() / model._get_cache_filename()
+            if cached.exists():
+                answers[cached.name] = {
+                    "text": cached.read_text(),
                     "sources": {
                         str(file.relative_to(folder)): hashlib.sha256(file.read_bytes()).hexdigest()
                         for file in files
@@ -63,7 +64,7 @@ def _answers(folder: Path) -> dict[str, object]:
 
 
 def main(unpacking: str, out: str, *wheels: str) -> None:
-    """`unpacking` is the file of enginekiln.fetch.unpacking."""
+    """Unpack the wheels, and write the answers to `out`. `unpacking` is fetch/unpacking.py."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "site")
         ordered = map(Path, sorted(wheels, key=os.path.basename))

@@ -19,12 +19,13 @@ LOADER = "sglang.kernels.jit.utils.compile.loader"
 
 
 def key_of(spec: Any, site: Path) -> str:  # noqa: ANN401 - SGLang's BuildSpec
-    """Of all that SGLang asks for: sources, exports, flags and the architecture."""
+    """Hash all that SGLang asks of a kernel: sources, exports, flags and the architecture."""
     fields = [(name, getattr(spec, name)) for name in sorted(type(spec).__annotations__)]
     return hashlib.sha256(repr(fields).replace(f"{site}/", "").encode()).hexdigest()
 
 
 def _library_for(spec: object, site: Path) -> Path | None:
+    """Return the prebuilt library for a request, unless one of its sources has changed."""
     here = Path(__file__).parent
     entry = json.loads((here / "index.json").read_bytes()).get(key_of(spec, site))
     if entry and all(
@@ -36,6 +37,7 @@ def _library_for(spec: object, site: Path) -> Path | None:
 
 
 def _extend(loader: Any) -> None:  # noqa: ANN401 - SGLang's module
+    """Make SGLang's loader look among the prebuilt kernels first."""
     site = Path(loader.__file__).resolve().parents[LOADER.count(".")]
     find = loader._find_prebuilt
 
@@ -54,7 +56,7 @@ def _extend(loader: Any) -> None:  # noqa: ANN401 - SGLang's module
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
-    """Importing the loader now would import torch before SGLang has set its variables."""
+    """Extends the loader once SGLang imports it, as importing it now would load torch too early."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, _: object = None
@@ -73,4 +75,5 @@ class _Extending(importlib.machinery.SourceFileLoader):
 
 
 def install() -> None:
+    """Add the import hook. The patched SGLang calls this when it is imported."""
     sys.meta_path.insert(0, _AfterImport())

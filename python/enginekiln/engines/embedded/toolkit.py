@@ -20,7 +20,7 @@ _ONE_SET = ("nvidia_cuda_runtime", "nvidia_cuda_nvcc", "nvidia_cuda_crt", "nvidi
 
 
 def pips_toolkit(path: Iterable[str]) -> Path | None:
-    """The folder of pip's nvcc on an import path, if its parts work together."""
+    """Return the folder of pip's CUDA toolkit on an import path, if its parts have one version."""
     for site in path:
         for nvcc in Path(site).glob("nvidia/cu*/bin/nvcc"):
             installed = dict(
@@ -32,7 +32,7 @@ def pips_toolkit(path: Iterable[str]) -> Path | None:
 
 
 def chosen_toolkit(path: Iterable[str], variables: Mapping[str, str]) -> Path | None:
-    """The one that a variable names; else the host's, unless only pip's has the right CUDA."""
+    """Choose the toolkit that a variable names, or the host's, or pip's if only it fits."""
     if named := variables.get("CUDA_HOME") or variables.get("CUDA_PATH"):
         return Path(named)
     nvcc = shutil.which("nvcc", path=variables.get("PATH"))
@@ -45,6 +45,7 @@ def chosen_toolkit(path: Iterable[str], variables: Mapping[str, str]) -> Path | 
 
 
 def offer() -> None:
+    """Set PATH and CUDA_HOME so that the engine finds nvcc and ninja."""
     # FlashInfer and SGLang call ninja by name, and an environment need not be active.
     _reach("ninja", Path(sysconfig.get_path("scripts")))
     chosen = chosen_toolkit(sys.path, os.environ)
@@ -58,12 +59,13 @@ def offer() -> None:
 
 
 def _reach(program: str, folder: Path) -> None:
+    """Add a folder to PATH, unless the program is found already."""
     if not shutil.which(program) and (folder / program).exists():
         os.environ["PATH"] = os.environ.get("PATH", os.defpath) + os.pathsep + str(folder)
 
 
 def _laid_out_as_usual(pips: Path) -> Path:
-    """Link lines name `lib64`, its `stubs`, and libraries without a version. pip's has none."""
+    """Mirror pip's toolkit with the `lib64`, `stubs` and unversioned names that linkers expect."""
     links = {part: pips / part for part in ("bin", "include", "nvvm", "lib")}
     for library in sorted(pips.glob("lib/*")):
         links[f"lib64/{library.name}"] = library
@@ -81,7 +83,7 @@ def _laid_out_as_usual(pips: Path) -> Path:
 
 
 def _driver_library() -> Path | None:
-    """It lies beside NVML, which is safe to load before a fork."""
+    """Find libcuda without loading it. It lies beside NVML, which is safe to load before a fork."""
     with suppress(OSError):
         ctypes.CDLL("libnvidia-ml.so.1")
         mapped = re.search(r"(/.*)/libnvidia-ml\.so", Path("/proc/self/maps").read_text())

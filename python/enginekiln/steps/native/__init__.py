@@ -1,1 +1,1 @@
-"""Works out how to compile vLLM's extensions, from upstream's own build files."""
+"""Compiles the C++ and CUDA sources that patches change, and links them into an engine's wheel."""

@@ -1,4 +1,7 @@
-"""Derives a recipe by letting CMake read upstream's build files."""
+"""Runs CMake on an engine's build files, to learn which sources it compiles and how.
+
+`configure.cmake` stands in for the compilers, torch and the network, so nothing is built.
+"""
 
 import hashlib
 import os
@@ -18,15 +21,15 @@ from enginekiln.base.folders import cache_folder
 from enginekiln.base.host import DEFAULT_CPU
 from enginekiln.base.text import decode
 from enginekiln.gpu.arch import Arch
-from enginekiln.steps.native.recipe import Recipe, Unit
+from enginekiln.steps.native.configuration import CompileCommand, Configuration
 
-Sources = Mapping[str, bytes]
+SourceFiles = Mapping[str, bytes]
 Properties = dict[str, str]
 
 # Each of these builds another repository's code.
 EXTERNAL = "cmake/external_projects/"
 _SHIM = Path(__file__).with_name("configure.cmake")
-# All that the build asks of torch.
+# A stub with all that the build files ask of torch.
 _TORCH = {
     "torch/__init__.py": "from . import utils",
     "torch/utils/__init__.py": "cmake_prefix_path = ''",
@@ -37,7 +40,7 @@ _TORCH = {
 
 
 class Tools(NamedTuple):
-    """third_party/toolchains/cmake.json, unpacked, and the CPU that it configures for."""
+    """The folder of the pinned CMake and its Python packages, and the CPU to configure for."""
 
     site: Path
     cpu: str = DEFAULT_CPU
@@ -52,11 +55,12 @@ class Tools(NamedTuple):
 
 
 def is_build_file(path: str) -> bool:
+    """Say whether a file can change what CMake configures."""
     return path.endswith(("CMakeLists.txt", ".cmake", ".py"))
 
 
-def derive(sources: Sources, archs: Iterable[Arch], tools: Tools) -> Recipe:
-    """The result is kept, so that an edit of a kernel does not pay for it."""
+def configure(sources: SourceFiles, archs: Iterable[Arch], tools: Tools) -> Configuration:
+    """Configure the build for some architectures. It is cached until a build file changes."""
     numbers = [f"{arch.major}{arch.minor}" for arch in archs]
     gencodes = " ".join(f"-gencode arch=compute_{n},code=sm_{n}" for n in numbers)
     digest = hashlib.sha256(gencodes.encode() + _SHIM.read_bytes() + Path(__file__).read_bytes())
@@ -65,16 +69,17 @@ def derive(sources: Sources, archs: Iterable[Arch], tools: Tools) -> Recipe:
     for path in sorted(sources):
         digest.update(repr((path, is_build_file(path) and sources[path])).encode())
 
-    def configure(out: Path) -> None:
+    def run_cmake(out: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             out.write_bytes(_configure(sources, gencodes, tools, Path(scratch).resolve()).render())
 
-    return Recipe.parse(
-        cached(cache_folder() / "recipes" / digest.hexdigest(), configure).read_bytes()
+    return Configuration.parse(
+        cached(cache_folder() / "recipes" / digest.hexdigest(), run_cmake).read_bytes()
     )
 
 
-def _configure(sources: Sources, gencodes: str, tools: Tools, scratch: Path) -> Recipe:
+def _configure(sources: SourceFiles, gencodes: str, tools: Tools, scratch: Path) -> Configuration:
+    """Write the sources into `scratch`, run CMake there, and read what it reports."""
     root = scratch / "source"
     files = {path: b"" if path.startswith(EXTERNAL) else data for path, data in sources.items()}
     files |= {"upstream.cmake": sources["CMakeLists.txt"], "CMakeLists.txt": _SHIM.read_bytes()}
@@ -118,24 +123,30 @@ def _configure(sources: Sources, gencodes: str, tools: Tools, scratch: Path) -> 
     return _read_table(table.read_text().replace(f"{root}/", ""), generated)
 
 
-def _read_table(text: str, generated: dict[str, str]) -> Recipe:
+def _read_table(text: str, generated: dict[str, str]) -> Configuration:
+    """Parse the table of targets, sources and properties that `configure.cmake` writes."""
     rows: dict[str, dict[str, Properties]] = {}
     for line in text.splitlines():
         target, source, name, value = line.split("\t", 3)
         rows.setdefault(target, {}).setdefault(source, {})[name] = value
     project = rows.pop("")[""]
     extensions = {
-        target: [_unit(source, project, files[""], own) for source, own in files.items() if source]
+        target: [
+            _command(source, project, files[""], own) for source, own in files.items() if source
+        ]
         for target, files in rows.items()
     }
     linked = {
         target: sorted(set(files[""]["LINKED"].split(";")) - {"", "PRIVATE", "PUBLIC"})
         for target, files in rows.items()
     }
-    return Recipe(extensions, generated, project["CUTLASS_REVISION"], linked)
+    return Configuration(extensions, generated, project["CUTLASS_REVISION"], linked)
 
 
-def _unit(source: str, project: Properties, target: Properties, own: Properties) -> Unit:
+def _command(
+    source: str, project: Properties, target: Properties, own: Properties
+) -> CompileCommand:
+    """Combine the properties of the project, the target and a source into its command."""
     language = "CUDA" if source.endswith(".cu") else "CXX"
 
     def listed(name: str) -> list[str]:
@@ -159,5 +170,7 @@ def _unit(source: str, project: Properties, target: Properties, own: Properties)
         minor = int(target["LIMITED_API"].partition(".")[2] or 0)
         options.append(f"-DPy_LIMITED_API={f'0x03{minor:02x}0000' if minor else 3}")
     gpu_code = re.findall(r"-gencode[ =]arch=\w+,code=(\w+)", " ".join(options))
-    kept = [o for o in options if not o.startswith(("-gencode", "arch=compute_", "-I/cuda/"))]
-    return Unit(source, kept, listed("INCLUDE_DIRECTORIES"), list(dict.fromkeys(gpu_code)))
+    others = [o for o in options if not o.startswith(("-gencode", "arch=compute_", "-I/cuda/"))]
+    return CompileCommand(
+        source, others, listed("INCLUDE_DIRECTORIES"), list(dict.fromkeys(gpu_code))
+    )

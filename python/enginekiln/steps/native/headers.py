@@ -1,4 +1,4 @@
-"""Other projects' headers, which go whole to each compile that reads any of them."""
+"""The steps that pack the headers of Python, torch and CUTLASS, which many compiles share."""
 
 import re
 import tempfile
@@ -13,6 +13,8 @@ from enginekiln.wheels.archive import Archive, Member, write_archive
 
 
 class HeaderSet(NamedTuple):
+    """Where a project's headers come from, and where a compile finds them."""
+
     locks: tuple[str, ...]  # In third_party/toolchains. With none, the lane's.
     packages: tuple[str, ...]
     places: dict[str, str]  # Where each folder or file of theirs goes.
@@ -28,6 +30,7 @@ _EXAMPLES = {
 }
 _FOLDERS = ("include/", "tools/util/include/")
 
+ARCHIVE = "headers.zip"
 PYTHON, TORCH = "python", "torch"
 SETS = {
     PYTHON: HeaderSet((), (), {}, ("python",)),
@@ -57,21 +60,23 @@ TORCH_FIXES = "cmake/patches/pytorch"
 
 
 def sets_for(included: Iterable[str], cutlass: str | None) -> list[str]:
-    """`cutlass` is upstream's revision, for a source that reads it."""
+    """Name the sets that a source needs. `cutlass` is upstream's revision, if it uses CUTLASS."""
     torch = cutlass or any(map(_OF_TORCH.match, included))
     return [PYTHON, *[TORCH] * bool(torch), *([CUTLASS[cutlass]] if cutlass else [])]
 
 
-def pack_python(interpreter: Path, out: Path) -> None:
-    (folder,) = interpreter.parent.parent.glob("include/python3*")
+def pack_python(*, python: Path, out: Path) -> None:
+    """Write the headers of the pinned Python as an archive."""
+    (folder,) = python.glob("include/python3*")
     names = sorted(path.relative_to(folder) for path in folder.rglob("*.h"))
     write_archive(
-        out,
+        out / ARCHIVE,
         (Member.compress(f"site/python/{n}", (folder / n).read_bytes(), level=1) for n in names),
     )
 
 
-def pack(name: str, wheels: Iterable[Path], fixes: Sequence[bytes], out: Path) -> None:
+def pack(*, name: str, wheels: Sequence[Path], fixes: Sequence[Path] = (), out: Path) -> None:
+    """Copy a set's headers from wheels into an archive, and apply upstream's patches to them."""
     places = SETS[name].places
     with ExitStack() as stack:
         members = {
@@ -82,11 +87,13 @@ def pack(name: str, wheels: Iterable[Path], fixes: Sequence[bytes], out: Path) -
             if path.startswith(prefix)
         }
         for fix in fixes:
-            members |= _fixed(members, fix)
-        write_archive(out, (member._replace(name=n) for n, member in sorted(members.items())))
+            members |= _fixed(members, fix.read_bytes())
+        renamed = (member._replace(name=path) for path, member in sorted(members.items()))
+        write_archive(out / ARCHIVE, renamed)
 
 
 def _fixed(members: dict[str, Member], fix: bytes) -> Iterator[tuple[str, Member]]:
+    """Apply one patch to torch's headers, and yield those that it changes."""
     root = "site/torch/include/"
     paths = [p for p in re.findall(r"(?m)^\+\+\+ b/(\S+)", decode(fix)) if root + p in members]
     files = {path: bytes(members[root + path].unpacked()) for path in paths}

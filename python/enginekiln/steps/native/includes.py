@@ -1,4 +1,4 @@
-"""Finds the headers that a source may include. It reads no `#if`, so it errs towards more."""
+"""Finds the headers that a source may include. It ignores `#if`, so it may find too many."""
 
 import posixpath
 import re
@@ -11,24 +11,28 @@ _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)[>"]', re.M)
 _COMPUTED = re.compile(rb"^[ \t]*#[ \t]*include[ \t]+\w", re.M)
 
 
-class Closure(NamedTuple):
+class Includes(NamedTuple):
+    """What a source includes, directly or through other headers."""
+
     files: frozenset[str]  # The source, and the headers of the tree.
-    outside: frozenset[str]  # As written.
-    is_open: bool  # Whether a macro names one, which may then be any.
+    outside: frozenset[str]  # The headers that the tree lacks, as the source names them.
+    has_computed_include: bool  # A macro names a header, which could be any file.
 
     @property
     def needs_cutlass(self) -> bool:
         return any(name.startswith(("cutlass/", "cute/")) for name in self.outside)
 
 
-class Scanner:
+class IncludeScanner:
+    """Follows `#include` lines through a source tree, and reads each file once."""
+
     def __init__(self, sources: Mapping[str, bytes]) -> None:
         self._sources = sources
         self._named: dict[str, list[str]] = {}
         self._open: set[str] = set()
 
-    def closure(self, source: str, folders: list[str], forced: Iterable[str] = ()) -> Closure:
-        """`forced` count as included by the source."""
+    def includes(self, source: str, folders: list[str], forced: Iterable[str] = ()) -> Includes:
+        """Search `folders` for what a source includes. `forced` are those of `-include` options."""
         files, outside, waiting = {source}, set(), [source]
         while waiting:
             path = waiting.pop()
@@ -40,7 +44,7 @@ class Scanner:
                     files |= found
                 else:
                     outside.add(name)
-        return Closure(frozenset(files), frozenset(outside), not self._open.isdisjoint(files))
+        return Includes(frozenset(files), frozenset(outside), not self._open.isdisjoint(files))
 
     def _names_in(self, path: str) -> list[str]:
         if path not in self._named:

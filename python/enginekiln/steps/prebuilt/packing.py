@@ -1,16 +1,16 @@
-"""Puts what was built beforehand where its package looks for it."""
+"""The steps that pack prebuilt modules and warm caches where their package will find them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 
 from enginekiln.base.errors import InputError
 from enginekiln.engines import embedded
 from enginekiln.lanes.target import Target
 from enginekiln.steps.audit import compiled_findings
-from enginekiln.steps.overlay import Overlay
-from enginekiln.steps.prebuilt.choice import generators_of
-from enginekiln.steps.prebuilt.recipes import Recipe
+from enginekiln.steps.compiler import job_name
+from enginekiln.steps.overlay import OVERLAY, Overlay
+from enginekiln.steps.prebuilt.describing import Module, read_index
 from enginekiln.wheels.wheel import Recorded, Wheel, WheelName, write_new_wheel
 
 _METADATA = """\
@@ -21,43 +21,45 @@ Summary: What the engine would work out at start-up
 """
 
 
-def package_files(recipes: Mapping[str, Recipe], libraries: Mapping[str, Path]) -> Overlay:
-    """They go into the package's own wheel, so that they never outlive their sources."""
-    return Overlay.of(
-        {
-            recipe.library: Recorded.compress(recipe.library, libraries[name].read_bytes(), True)
-            for name, recipe in recipes.items()
-            if recipe.library
-        }
-    )
+def _built(index: Path, libraries: Sequence[Path]) -> list[tuple[Module, bytes]]:
+    """Pair each module that the release has with its library."""
+    by_job = {path.stem: path for path in libraries}
+    modules = read_index(index).items()
+    return [(each, by_job[job_name(name)].read_bytes()) for name, each in modules if each.library]
 
 
-def write_own_wheel(
-    package: str,
-    recipes: Mapping[str, Recipe],
-    libraries: Mapping[str, Path],
-    target: Target,
-    path: Path,
+def pack_overlay(*, index: Path, libraries: Sequence[Path], out: Path) -> None:
+    """Write modules as an overlay for their package's wheel, which also holds their sources."""
+    built = _built(index, libraries)
+    files = {each.library: Recorded.compress(each.library, data, True) for each, data in built}
+    Overlay(dict(files)).write(out / OVERLAY)
+
+
+def pack_wheel(
+    *, index: Path, libraries: Sequence[Path], lookup: str, target: Target, file: str, out: Path
 ) -> None:
-    """A wheel of its own, so that an edit to the package's waits for none of this."""
-    built = {name: recipe for name, recipe in recipes.items() if recipe.library}
-    files = {recipe.library: libraries[name].read_bytes() for name, recipe in built.items()}
-    for name, data in files.items():
-        for finding in compiled_findings(name, data, target):
-            raise InputError(f"{path.name} fails its audit: {finding}.")
-    index = {
-        recipe.key: {"library": Path(recipe.library).name, "sources": recipe.sources}
-        for recipe in built.values()
+    """Write modules as a separate wheel, so that an edit to their package need not wait for them.
+
+    `lookup` names the embedded module that hands them to the package.
+    """
+    built = _built(index, libraries)
+    for module, data in built:
+        for finding in compiled_findings(module.library, data, target):
+            raise InputError(f"{file} fails its audit: {finding}.")
+    entries = {
+        module.key: {"library": Path(module.library).name, "sources": module.sources}
+        for module, _ in built
     }
-    _write(path, generators_of(package).lookup, json.dumps(index).encode(), files)
+    files = {module.library: data for module, data in built}
+    _write(out / file, lookup, json.dumps(entries).encode(), files)
 
 
-def join_own_wheels(parts: list[Path], path: Path) -> None:
-    """For several architectures, each in a folder. A module's key holds its architecture."""
-    name = WheelName.parse(path.name)
+def merge_wheels(*, wheels: Sequence[Path], file: str, out: Path) -> None:
+    """Merge the results of `pack_wheel` for several architectures, each in a subfolder."""
+    name = WheelName.parse(file)
     package, index, files = name.distribution, dict[str, dict[str, object]](), {}
-    for number, part in enumerate(parts):
-        with Wheel(part) as wheel:
+    for number, path in enumerate(wheels):
+        with Wheel(path) as wheel:
             files[f"{package}/__init__.py"] = bytes(wheel.read(f"{package}/__init__.py"))
             for key, entry in json.loads(wheel.read(f"{package}/index.json")).items():
                 library = f"{number}/{entry['library']}"
@@ -68,14 +70,16 @@ def join_own_wheels(parts: list[Path], path: Path) -> None:
                         "apart. Build a bundle for each."
                     )
     files[f"{package}/index.json"] = json.dumps(index).encode()
-    write_new_wheel(path, files, _METADATA.format(name))
+    write_new_wheel(out / file, files, _METADATA.format(name))
 
 
-def write_seed_wheel(installer: str, index: Path, path: Path) -> None:
-    _write(path, installer, index.read_bytes(), {})
+def pack_warm_cache(*, index: Path, installer: str, file: str, out: Path) -> None:
+    """Write a warm cache as a wheel, with the embedded module `installer` that puts it in place."""
+    _write(out / file, installer, index.read_bytes(), {})
 
 
 def _write(path: Path, init: str, index: bytes, files: dict[str, bytes]) -> None:
+    """Write a wheel of one package: the embedded module `init`, an index, and more files."""
     name = WheelName.parse(path.name)
     own = {"__init__.py": embedded.path(init).read_bytes(), "index.json": index}
     files = files | {f"{name.distribution}/{file}": data for file, data in own.items()}

@@ -1,4 +1,4 @@
-"""Upstream's library, and which of its sources each of its functions may come from."""
+"""Reads upstream's extension library, and works out which source each function came from."""
 
 import posixpath
 import re
@@ -11,29 +11,31 @@ from typing import NamedTuple
 
 from enginekiln.gpu import elf
 from enginekiln.gpu.elf import Section, Symbol
-from enginekiln.steps.native.joining.machines import MACHINES
+from enginekiln.steps.native.joining.machines import INSTRUCTION_SETS
 
 _NVCC_FILE = re.compile(r"(?:tmpxft_\w+-\d+_)?(.*?)(?:\.compute_\w+)?\.cudafe1\.cpp")
 _CONTAINER = "fatbinData"
 
 
 class UnjoinableError(Exception):
-    """Its text follows "because"."""
+    """Joining is impossible. The message completes a sentence after the word "because"."""
 
 
 class Pointer(NamedTuple):
-    """What the loader writes at an address."""
+    """A relocation: the pointer that the loader writes at some address."""
 
     target: int | None  # None outside the library.
     name: str  # Empty if no other library can take the target's place.
 
 
 class Library:
+    """The symbols, relocations and code of upstream's library."""
+
     def __init__(self, data: bytearray, module: str, cpu: str, sources: Sequence[str]) -> None:
         """`sources` are upstream's, in the order of its build files."""
-        if cpu not in MACHINES:
+        if cpu not in INSTRUCTION_SETS:
             raise UnjoinableError(f"enginekiln knows no instructions of {cpu}")
-        self.data, self.machine, self.sources = data, MACHINES[cpu], list(sources)
+        self.data, self.machine, self.sources = data, INSTRUCTION_SETS[cpu], list(sources)
         try:
             self._sections, self.segments = elf.layout(data)
         except ValueError:
@@ -50,6 +52,7 @@ class Library:
         self.private = self._private_symbols()
 
     def _read_symbols(self) -> None:
+        """Sort the symbols into those that all sources share, and each source's private ones."""
         for symbol in elf.symbols(self.data, self._sections, ".symtab"):
             if symbol.kind == elf.FILE:
                 named = _NVCC_FILE.fullmatch(symbol.name)
@@ -62,6 +65,7 @@ class Library:
                 self._files[-1][1].append(symbol)
 
     def _require_plain_link(self) -> None:
+        """Refuse a library whose sources cannot be told apart, or that cannot be edited."""
         # The linker's own file, which comes last, has no name either.
         names = {name for name, _ in self._files[:-1]}
         for is_so, cause in (
@@ -75,7 +79,10 @@ class Library:
                 raise UnjoinableError(f"upstream's binary {cause}")
 
     def _private_symbols(self) -> dict[str, list[Symbol]]:
-        """By source. The table has only files' names, so their order tells equal ones apart."""
+        """Map each source to its private symbols.
+
+        The symbol table has only base names, so equal names are told apart by their order.
+        """
         found, listed = defaultdict(list), defaultdict(list)
         for name, own in sorted(self._files, key=lambda file: container_of(file[1])):
             found[name].append(own)
@@ -107,13 +114,13 @@ class Library:
 
     @cached_property
     def functions(self) -> list[Symbol]:
-        """By address."""
+        """All functions, sorted by address."""
         every = [*self.shared.values(), *(symbol for _, own in self._files for symbol in own)]
         return sorted((s for s in every if s.kind == elf.FUNCTION), key=lambda s: s.address)
 
     @cached_property
     def room(self) -> dict[int, int]:
-        """The bytes from each function's start to the next one's."""
+        """The number of bytes from each function's start to the next one's."""
         starts = sorted({function.address for function in self.functions})
         text = self.sections[".text"]
         inside = [at for at in starts if 0 <= at - text.address < text.size]
@@ -121,6 +128,7 @@ class Library:
 
     @cached_property
     def pointers(self) -> dict[int, Pointer]:
+        """The relocations, by the address that each one writes."""
         found = {}
         for name in {".rela.dyn", ".rela.plt"} & self.sections.keys():
             rows = elf.contents(self.data, self.sections[name])
@@ -132,22 +140,25 @@ class Library:
 
     @property
     def initializers(self) -> list[int]:
+        """The functions that run when the library is loaded."""
         table = self.sections[".init_array"]
         places = range(table.address, table.address + table.size, 8)
         return [target for at in places if (target := self.pointers[at].target)]
 
     def offset(self, address: int, section: Section) -> int:
+        """Convert an address in a section to a position in the file."""
         return address - section.address + section.offset
 
     def code(self, address: int, size: int, section: str = ".text") -> bytes:
+        """Return the instructions at an address."""
         start = self.offset(address, self.sections[section])
         return bytes(self.data[start : start + size])
 
     def shared_functions_near(self, sources: Collection[str]) -> set[int]:
-        """All of theirs, and some of their neighbours'.
+        """Return the non-private functions of some sources, and a few of their neighbours'.
 
-        The table names no source for these, but a linker keeps the order of its inputs, starting
-        again for each kind of code.
+        The symbol table names no source for these. But a linker keeps the order of its inputs,
+        starting again for each kind of code, so the private functions around them show the source.
         """
         wanted = [index for index, source in enumerate(self.sources) if source in sources]
         owners = {
@@ -170,5 +181,5 @@ class Library:
 
 
 def container_of(private: list[Symbol]) -> int:
-    """The address of a source's GPU code, or 0."""
+    """Return the address of a source's GPU code, given its private symbols, or 0 if it has none."""
     return next((symbol.address for symbol in private if symbol.name == _CONTAINER), 0)

@@ -1,4 +1,4 @@
-"""The little that joining must know of each CPU's instructions."""
+"""Encodes jumps, and finds the addresses that code refers to, for x86-64 and AArch64."""
 
 import re
 import struct
@@ -9,13 +9,15 @@ from typing import NamedTuple
 Uses = Iterator[tuple[int, bool]]
 
 
-class Machine(NamedTuple):
-    # At an address: code that goes where the pointer at another address points.
+class InstructionSet(NamedTuple):
+    """What joining needs to know of one CPU's instructions."""
+
+    # Given its own address and a pointer's, encodes a jump through that pointer.
     jump: Callable[[int, int], bytes]
-    branch: Callable[[int, int], bytes]  # Shorter, and straight to the other address.
+    branch: Callable[[int, int], bytes]  # Encodes a shorter, direct jump.
     trap: bytes
-    # In one function at an address: each address that it uses, and whether as an operand and
-    # not as a branch's target. It may find more than there are.
+    # Given a function's code and address, yields each address that it refers to, and whether
+    # that is an operand rather than a branch's target. It may yield too many.
     uses: Callable[[bytes, int], Uses]
 
 
@@ -46,7 +48,7 @@ def _x86_uses(code: bytes, address: int) -> Uses:
 
 
 def _arm_jump(address: int, pointer: int) -> bytes:
-    """adrp, ldr and br, through x16, which any call may overwrite."""
+    """Encode adrp, ldr and br through x16, a register that any call may overwrite."""
     pages = (pointer >> 12) - (address >> 12)
     adrp = 0x90000010 | (pages & 3) << 29 | (pages >> 2 & 0x7FFFF) << 5
     return struct.pack("<3I", adrp, 0xF9400210 | (pointer & 0xFFF) << 7, 0xD61F0200)
@@ -61,7 +63,7 @@ def _signed(value: int, bits: int) -> int:
 
 
 def _arm_uses(code: bytes, address: int) -> Uses:
-    """An address is a page and an offset, which branches may put in either order."""
+    """Find addresses. One is built from a page and an offset, which may come in either order."""
     pages: dict[int, set[int]] = defaultdict(set)
     offsets = []
     for index, (word,) in enumerate(struct.iter_unpack("<I", code[: len(code) & ~3])):
@@ -83,7 +85,7 @@ def _arm_uses(code: bytes, address: int) -> Uses:
         yield from ((page + offset, True) for page in pages.get(register, ()))
 
 
-MACHINES = {
-    "x86_64": Machine(_x86_jump, _x86_branch, b"\x0f\x0b", _x86_uses),
-    "aarch64": Machine(_arm_jump, _arm_branch, bytes(4), _arm_uses),
+INSTRUCTION_SETS = {
+    "x86_64": InstructionSet(_x86_jump, _x86_branch, b"\x0f\x0b", _x86_uses),
+    "aarch64": InstructionSet(_arm_jump, _arm_branch, bytes(4), _arm_uses),
 }

@@ -1,4 +1,4 @@
-"""What a C++ symbol's name tells of where it is defined."""
+"""Reads mangled C++ symbol names, to guess which project and which source defines them."""
 
 import re
 
@@ -11,7 +11,7 @@ _PARAMETERS = r"\((?:[^()]|\([^()]*\))*\)"
 
 
 def parts(symbol: str) -> list[str]:
-    """Its scopes and its own name, up to the first template argument."""
+    """Split a symbol into its scopes and its own name, up to the first template argument."""
     if not (start := _START.match(symbol)):
         return [symbol]
     found, at = ["std"] if start[1] else [], start.end()
@@ -22,25 +22,28 @@ def parts(symbol: str) -> list[str]:
     return found or ["operator"]
 
 
-def spelled(symbol: str) -> str:
+def readable(symbol: str) -> str:
+    """Return a readable name, such as `vllm::rms_norm`, for messages."""
     return "::".join(parts(symbol))
 
 
 def is_cutlass(symbol: str) -> bool:
+    """Say whether a symbol is in one of CUTLASS's namespaces."""
     return parts(symbol)[0] in _CUTLASS
 
 
-def is_engines(symbol: str) -> bool:
-    """Whether it is C++, and in no library's namespace."""
+def is_engine_code(symbol: str) -> bool:
+    """Say whether a symbol is C++, and outside every library's namespace."""
     return symbol.startswith("_Z") and parts(symbol)[0] not in {*_LIBRARIES, *_CUTLASS, "operator"}
 
 
 def code_of(text: str) -> str:
-    """Without comments and strings."""
+    """Remove the comments and strings from C++ source."""
     return re.sub(r'//.*|/\*[\s\S]*?\*/|\'"\'|"(?:\\.|[^"\\\n])*"', " ", text)
 
 
 def may_be_defined_in(symbol: str, text: str) -> bool:
+    """Say whether C++ source could hold a symbol's definition. It errs towards yes."""
     scope, name = parts(symbol)[0], re.escape(parts(symbol)[-1])
     if scope in _LIBRARIES | _CUTLASS and not re.search(rf"\bnamespace\s+{scope}\b", text):
         return False

@@ -1,0 +1,135 @@
+"""The steps of an image: our Python with a lane's whole runtime, or a patch to a base's engine."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+from enginekiln.base.errors import InputError
+from enginekiln.base.folders import lock_path
+from enginekiln.base.reporting import note
+from enginekiln.engines import ENGINES
+from enginekiln.fetch.image_packages import packages_in
+from enginekiln.fetch.origins.image import is_in_an_image, open_filesystem
+from enginekiln.fetch.pin import Pin, read_lock
+from enginekiln.gpu.arch import Archs
+from enginekiln.lanes.specs import Spec
+from enginekiln.oci import blobs
+from enginekiln.oci.filesystem import Filesystem
+from enginekiln.pipeline.graph.installed import patch_layer
+from enginekiln.pipeline.graph.package import step_name
+from enginekiln.pipeline.graph.prebuild import wheels_with_modules
+from enginekiln.pipeline.graph.runtime import Runtime
+from enginekiln.pipeline.runner import Runner
+from enginekiln.pipeline.selection import Series
+from enginekiln.pipeline.step import Argument, Cache, Data, Output, Step, Tool
+from enginekiln.steps.image.settings import require_cpu, require_usable, server_of
+from enginekiln.steps.image.wheels import layer_kind_of
+
+_LAYERS = Cache(lambda key: blobs.cache_path(f"layers-{key}"), is_huge=True)
+
+
+def image(
+    all_series: list[Series],
+    runner: Runner,
+    runtime: Callable[[], Runtime],
+    base: str | None,
+    archs: Archs,
+) -> Step:
+    """Return the step that writes the image. If the base has an engine, that one is patched."""
+    spec = all_series[0].spec
+    files, engine = _open_base(spec, base)
+    on_base = {"base": files.image.name, "base_sha256": files.image.sha256} if files else {}
+    arguments: dict[str, Argument]
+    if files and engine:
+        name = spec.lane.name if spec.lane else spec.release.wheel.name
+        layer = patch_layer(all_series, runner, files, engine, archs)
+        arguments = {"name": name, "target": spec.target.on(*archs), "layers": [layer]}
+    else:
+        if files:
+            require_usable(files, spec.target)
+        whole = runtime()
+        lane, name = whole.lane, whole.name
+        server_of(lane)  # Refuses a lane that cannot be an image, before any work is done.
+        layers = [*_package_layers(whole, archs), *_runtime_layers(whole.unchanged)]
+        layers += _conda_layers(lane.cpu, has_base=bool(files))
+        arguments = {"name": name, "target": lane.target.on(*archs), "layers": layers, "lane": lane}
+    return Step(
+        step_name("lane", archs, "image"),
+        "image.packing.write_image",
+        {**arguments, **on_base, "release": spec.release},
+        f"Writing the image of {name}",
+        placement="in place",
+    )
+
+
+def _open_base(spec: Spec, base: str | None) -> tuple[Filesystem | None, str]:
+    """Return the files of the base image, if any, and the name of the engine that it holds."""
+    wheel, engine = spec.release.wheel, ""
+    if is_in_an_image(wheel) and not base:
+        base, _, engine = str(wheel.location).rpartition("#")
+    if not base:
+        return None, ""
+    files = open_filesystem(base.removeprefix("oci:"), spec.target.cpu)
+    require_cpu(files.image, spec.target.cpu)
+    servers = {name for name, each in ENGINES.items() if each.serves}
+    if not engine and (found := servers & {package.name for package in packages_in(files)}):
+        engine = wheel.name if wheel.name in found else min(found)
+    return files, engine
+
+
+def _layers(name: str, function: str, arguments: Mapping[str, Argument], what: str) -> Step:
+    """Return a cached step of `steps.image.packing`."""
+    arguments = {"python": Tool("python"), **arguments}
+    message = f"Packing {what}"
+    return Step(name, f"image.packing.{function}", arguments, message, cache=_LAYERS, memory_gb=2)
+
+
+def _package_layers(runtime: Runtime, archs: Archs) -> Iterator[Output]:
+    """Give each built package a layer for its pruned wheel, and small ones for what changes."""
+
+    def changes(wheel: Output, pruned: Output | None) -> Step:
+        arguments = {"wheel": wheel, "pruned": pruned, "lane": runtime.lane}
+        what = f"the changes in {wheel.file}"
+        return _layers(f"{wheel.step.name}.layers", "pack_changes", arguments, what)
+
+    for package in runtime.packages:
+        pruned = package.prune(archs).output
+        wheel, *others = wheels_with_modules(runtime.lane, package, archs)
+        for step in (changes(wheel, pruned), *(changes(other, None) for other in others)):
+            # The engine's patches change with every edit, and would only fill the cache.
+            yield (replace(step, cache=None) if package is runtime.packages[0] else step).output
+        name, what = f"{pruned.step.name}.layers", str(package.spec.release)
+        yield _layers(name, "pack_base", {"pruned": pruned}, what).output
+    yield from (changes(wheel, None).output for wheel in runtime.warm_caches)
+
+
+def _runtime_layers(pins: list[Pin]) -> Iterator[Output]:
+    """Pack the unchanged wheels in a few layers, which all architectures share."""
+    for kind in sorted(set(map(layer_kind_of, pins))):
+        name, wheels = kind.name.lower(), [pin for pin in pins if layer_kind_of(pin) == kind]
+        step = _layers(f"lane.{name}", "pack_runtime", {"runtime": wheels}, f"the {name} layer")
+        yield replace(step, placement="in place").output
+
+
+def _conda_layers(cpu: str, has_base: bool) -> Iterator[Output]:
+    """Pack Python with its compilers and, unless a base image brings one, a root file system."""
+
+    def pack(lock: str, what: str, python: Tool | None) -> Output:
+        path = lock_path(lock, cpu)
+        arguments = {
+            "lock": Data(path.name, path.read_bytes()),
+            "archives": read_lock(path),
+            "zstd": Tool("zstd"),
+            "python": python,
+        }
+        return _layers(f"lane.conda_{lock}", "pack_conda", arguments, what).output
+
+    if not lock_path("image", cpu).exists():
+        raise InputError(f"enginekiln pins no Python for {cpu} images. Build a bundle instead.")
+    yield pack("image", "Python and the compilers", Tool("python"))
+    if not has_base:
+        yield pack("system", "the system", None)
+        if "bash" not in {pin.name for pin in read_lock(lock_path("system", cpu))}:
+            note(
+                f"no shell is pinned for {cpu}, and ninja needs one to compile a kernel that is "
+                "not prebuilt. If your model has such kernels, give --base, as in ubuntu:24.04"
+            )

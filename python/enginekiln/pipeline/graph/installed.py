@@ -1,0 +1,150 @@
+"""The steps that patch an engine where a base image has it installed, in one more layer."""
+
+import re
+from collections.abc import Iterator
+
+from packaging.requirements import Requirement
+
+from enginekiln.base.errors import InputError, UsageError
+from enginekiln.fetch.image_packages import Installed, chosen_package, packages_in
+from enginekiln.fetch.origins.image import pin_in
+from enginekiln.fetch.pin import Pin, canonical_name
+from enginekiln.gpu.arch import Archs
+from enginekiln.lanes.lane import Release
+from enginekiln.lanes.specs import Spec
+from enginekiln.lanes.target import DEFAULT_PYTHON
+from enginekiln.oci.filesystem import Filesystem
+from enginekiln.patches.requirements import applies
+from enginekiln.pipeline.graph.package import Package, step_name
+from enginekiln.pipeline.graph.runtime import require_whole_lane
+from enginekiln.pipeline.runner import Runner
+from enginekiln.pipeline.selection import Series
+from enginekiln.pipeline.step import File, Output, Step, Tool
+from enginekiln.steps.image.settings import require_glibc
+from enginekiln.steps.overlay import Overlay
+from enginekiln.wheels.archive import Archive
+from enginekiln.wheels.wheel import Wheel
+
+
+def patch_layer(
+    all_series: list[Series], runner: Runner, image: Filesystem, choice: str, archs: Archs
+) -> Output:
+    """Return the layer with the patches and the lane's overrides. `choice` names the engine."""
+    spec, engine = all_series[0].spec, chosen_package(image, choice, ())
+    _require_patchable(spec, image, engine)
+    own = {package.name: package for package in packages_in(image) if package.site == engine.site}
+    overrides = spec.lane.packages if spec.lane else {}
+    needs = [Requirement(name) for name, wanted in overrides.items() if wanted]
+    built, originals = list[Output](), list[File]()
+    for series in all_series:
+        # A companion is patched as the image has it, unless the lane brings another.
+        installed = None if series.package in overrides else own.get(series.package)
+        if not (installed or series.package in overrides):
+            raise InputError(
+                f"the image {image.image.name} has no {series.package}. Remove the series "
+                f"{series.prefix}, or add the package with "
+                f"`enginekiln pin LANE LANE --with {series.package}`."
+            )
+        if installed and series.prefix:
+            copy = series.spec._replace(release=Release(pin_in(image, installed)))
+            package = Package(series._replace(spec=copy), runner, keep_code=True)
+        else:
+            package = Package(series, runner, keep_code=True)
+        needs += _patched_requirements(package, archs)
+        built.append(package.wheel(archs).output)
+        originals += [package.upstream] if installed else []
+    added = list(_additions(spec, needs, own, image, runner))
+    patched = {series.package for series in all_series}
+    gone = {name for name, wanted in overrides.items() if not wanted or name in patched}
+    return Step(
+        step_name("lane", archs, "patch_layer"),
+        "image.packing.patch_installed",
+        {
+            "base": image.image.name,
+            "base_sha256": image.image.sha256,
+            "site": engine.site,
+            "built": built,
+            "originals": originals,
+            "added": added,
+            "removed": sorted(own.keys() & {*gone, *(pin.name for pin in added)}),
+            "lane": spec.lane,
+            "target": spec.target.on(*archs),
+            # Bytecode only serves the version of Python that wrote it.
+            "python": Tool("python") if spec.target.python == DEFAULT_PYTHON else None,
+        },
+        f"Packing the changes to {image.image.name}",
+        placement="in place",
+    ).output
+
+
+def _require_patchable(spec: Spec, image: Filesystem, engine: Installed) -> None:
+    """Refuse an image whose engine or Python is not the one that the SPEC names."""
+    name = image.image.name
+    if spec.release.source or pin_in(image, engine).sha256 != spec.release.wheel.sha256:
+        raise InputError(
+            f"the image {name} has its own {engine.name} {engine.version}, which is not the "
+            f"SPEC's {spec.release}. To patch that one, name oci:{name} as the SPEC, "
+            "or pin the lane to it. Otherwise give --base an image with no engine."
+        )
+    if any(spec.compiling):
+        raise UsageError("nothing is compiled for an image's engine. Name the release instead.")
+    require_whole_lane(spec)
+    named = re.search(r"/python(3\.\d+)/", engine.site)
+    if (python := named[1] if named else image.python) not in (None, spec.target.python):
+        fix = f"Pin the lane with --python {python}" if spec.lane else f"Give --python {python}"
+        raise InputError(
+            f"the image {name} has {engine.name} for Python {python}, and this build "
+            f"is for {spec.target.python}. {fix}."
+        )
+
+
+def _patched_requirements(package: Package, archs: Archs) -> list[Requirement]:
+    """Apply a package's patches, and return the requirements that they add or change."""
+    if package.jobs(archs) and package.native_plan:
+        patch = next(each.patch for each in package.native_plan.outcomes if each.compiled)
+        raise InputError(
+            f"{patch.source} changes native sources, which are not compiled for an image's "
+            "engine. Patch the release."
+        )
+    with Archive(package.runner.path(package.apply(archs).output)) as archive:
+        changed = Overlay.read(archive).requirements or {}
+    return [Requirement(line) for lines in changed.values() for line in lines]
+
+
+def _additions(
+    spec: Spec,
+    needs: list[Requirement],
+    own: dict[str, Installed],
+    image: Filesystem,
+    runner: Runner,
+) -> Iterator[Pin]:
+    """Yield the lane's wheels for the requirements that the image does not meet, and for theirs."""
+    lane, seen = spec.lane, {spec.release.wheel.name}
+    while needs:
+        need = needs.pop()
+        name = canonical_name(need.name)
+        pin, there = lane.pin_of(name) if lane else None, own.get(name)
+        if name in seen or not applies(need, spec.target.python, spec.target.cpu):
+            continue
+        if lane and name in lane.packages:
+            is_met = not pin or bool(there and there.version == pin.version and not pin.origin)
+        else:
+            is_met = bool(there and need.specifier.contains(there.version, prereleases=True))
+        if is_met:
+            continue
+        if not (lane and pin and need.specifier.contains(pin.version, prereleases=True)):
+            source = "LANE" if lane else f"oci:{image.image.name}"
+            raise InputError(
+                f"{need} is required, and the image {image.image.name} does not have it. Lock it "
+                f"with `enginekiln pin LANE {source}`, and build that lane."
+            )
+        seen.add(name)
+        if minors := re.findall(r"manylinux_2_(\d+)", pin.file):
+            require_glibc(image, f"2.{min(map(int, minors))}", pin.file)
+        with Wheel(runner.path(pin)) as wheel:
+            for other in map(Requirement, wheel.header_values("METADATA", "Requires-Dist")):
+                extras = ("", *lane.extras.get(name, ()))
+                if any(applies(other, lane.python, lane.cpu, extra) for extra in extras):
+                    other.marker = None
+                    needs.append(other)
+        yield pin

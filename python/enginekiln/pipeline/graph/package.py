@@ -1,0 +1,184 @@
+"""The steps that build one package's wheel, and the version that the wheel gets."""
+
+# Few builds compile anything, and the others must not pay for importing that.
+# ruff: noqa: PLC0415
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from enginekiln.base.errors import InputError
+from enginekiln.engines import engine_named
+from enginekiln.engines.engine import is_cmake_source
+from enginekiln.engines.source import open_tree
+from enginekiln.fetch.pin import Pin
+from enginekiln.gpu.arch import Archs, format_archs
+from enginekiln.lanes.releases import derived_folder, sources_folder
+from enginekiln.lanes.source_overlay import SOURCES
+from enginekiln.patches.series import UNPATCHED, patch_set
+from enginekiln.pipeline.runner import Runner
+from enginekiln.pipeline.selection import Series
+from enginekiln.pipeline.step import Argument, Cache, Output, Step, Tool
+from enginekiln.steps.overlay import OVERLAY
+from enginekiln.steps.plan import Plan, make_plan
+from enginekiln.wheels.manifest import built_version, packages_suffix
+from enginekiln.wheels.wheel import WheelName
+
+if TYPE_CHECKING:
+    from enginekiln.steps.native.jobs import ExtensionJobs
+
+SEVERAL = "several"
+
+
+def step_name(subject: str, archs: Archs, action: str) -> str:
+    """Name a step, as in `vllm.sm120.prune`. One that no architecture changes is given none."""
+    return ".".join([subject, *([SEVERAL] if archs[1:] else map(str, archs)), action])
+
+
+class Package:
+    """A release with its patches. With `keep_code`, its libraries keep all their GPU code."""
+
+    def __init__(self, series: Series, runner: Runner, keep_code: bool = False) -> None:
+        self.spec, self.patches, self.name = series.spec, series.patches, series.package
+        self.runner, self._keep_code = runner, keep_code
+        self._jobs: dict[Archs, list[ExtensionJobs]] = {}
+        release = self.spec.release
+        self._file = WheelName.parse(release.wheel.file)
+        # The unpatched wheel, and an archive of the sources that the wheel lacks.
+        self.upstream: Pin | Output = release.wheel
+        self._sources: Output | None = None
+        cache = Cache(lambda _key: sources_folder(release))
+        if release.source:
+            self._file = self._file._replace(version=release.version)
+            files = {"wheel": release.wheel, "sdist": release.sdist, "source": release.source}
+            combined = Step(
+                step_name(self.name, (), f"combine.{self.spec.target.cpu}"),
+                "sources.combine",
+                {**files, "version": release.version},
+                f"Laying {release} over the binaries of {release.wheel.file}",
+                [str(self._file), SOURCES],
+                cache,
+            )
+            self.upstream, self._sources = combined.output, Output(combined, SOURCES)
+        elif sdist := release.sdist:
+            name, message = step_name(self.name, (), "index"), f"Indexing {sdist.file}"
+            indexed = Step(name, "sources.index", {"sdist": sdist}, message, [SOURCES], cache)
+            self._sources = indexed.output
+
+    @property
+    def cache(self) -> Cache:
+        """The place for what is made from the release alone."""
+        return Cache(lambda key: derived_folder(*self.spec.release) / key)
+
+    @cached_property
+    def label(self) -> str:
+        """The part of the version that tells these patches and overrides from all others."""
+        return patch_set(self.patches) + packages_suffix(self.spec.packages)
+
+    def version(self, archs: Archs, label: str) -> str:
+        """Return the version of a wheel that is built from this release."""
+        return built_version(self._file.version, archs, label)
+
+    @cached_property
+    def native_plan(self) -> Plan | None:
+        """The series' plan, if it may need a compiler. It tells which sources to compile."""
+        engine, compile_all = engine_named(self.name), self.spec.compiling.extensions
+        paths = (path for patch in self.patches for path in patch.diff.paths)
+        if not (engine and engine.compiles and (compile_all or any(map(is_cmake_source, paths)))):
+            return None
+        files = map(self.runner.path, filter(None, [self.upstream, self._sources]))
+        with open_tree(*files) as tree:
+            return make_plan(
+                tree,
+                self.patches,
+                self.spec.target,
+                lambda: self.runner.tool("cmake"),
+                list_extensions=compile_all,
+            )
+
+    def jobs(self, archs: Archs) -> "list[ExtensionJobs]":
+        """List the extensions to rebuild, each with the sources to compile."""
+        if not (plan := self.native_plan):
+            return []
+        if plan.refusal:
+            raise InputError(plan.refusal)
+        if archs not in self._jobs:
+            from enginekiln.steps.native.jobs import jobs_of
+
+            plan = plan._replace(target=plan.target.on(*archs))
+            self._jobs[archs] = list(jobs_of(plan, self.spec.compiling.extensions))
+        return self._jobs[archs]
+
+    def apply(self, archs: Archs) -> Step:
+        """Return the step that applies the patches, and writes any compile jobs."""
+        extensions = self.jobs(archs)
+        jobs = [job.name for extension in extensions for job in extension.compiles]
+        links = [f"{extension.link.rebuilt.extension}.json" for extension in extensions]
+        reads_cmake = bool(self.native_plan and self.native_plan.native)
+        # Only compile jobs depend on the GPU. Without them, all architectures share this step.
+        archs = archs if extensions else ()
+        arguments: dict[str, Argument] = {
+            "wheel": self.upstream,
+            "sources": self._sources,
+            "patches": self.patches,
+            "target": self.spec.target.on(*archs),
+            "packages": json.dumps(self.spec.packages),
+            "cmake": Tool("cmake") if reads_cmake else None,
+            "compile_all": reads_cmake and self.spec.compiling.extensions,
+            "jobs": jobs,
+        }
+        return Step(
+            step_name(self.name, archs, "apply"),
+            "series.apply_patches",
+            arguments,
+            f"Applying the patches to {self.spec.release}",
+            [OVERLAY, *links, *(f"{job}.zip" for job in jobs)],
+        )
+
+    def prune(self, archs: Archs) -> Step:
+        """Return the step that writes the unpatched wheel for the architectures."""
+        spec, cubins = self.spec, []
+        if spec.compiles_ptx:
+            from enginekiln.pipeline.graph.compiles import compile_ptx
+
+            cubins = compile_ptx(self, archs)
+        replaced = spec.lane.replaced if spec.lane and spec.is_whole_lane else ()
+        arguments: dict[str, Argument] = {
+            "wheel": self.upstream,
+            "target": spec.target.on(*archs),
+            "requirements": [] if self._keep_code else list(map(str, replaced)),
+            "cubins": cubins,
+            "keep_code": self._keep_code,
+        }
+        return Step(
+            step_name(self.name, archs, "prune"),
+            "wheel.prune",
+            arguments,
+            f"Preparing {self._file} for {format_archs(archs)}",
+            [str(self._file._replace(version=self.version(archs, UNPATCHED)))],
+            self.cache,
+            memory_gb=2,  # The largest library has 1.1 GB.
+        )
+
+    def wheel(self, archs: Archs, modules: Sequence[Output] = (), modules_label: str = "") -> Step:
+        """Return the step that writes the patched wheel, with any prebuilt modules in it."""
+        applied, pruned, libraries = self.apply(archs), self.prune(archs).output, []
+        if self.jobs(archs):
+            from enginekiln.pipeline.graph.compiles import compile_extensions
+
+            libraries = compile_extensions(self, archs, applied, pruned)
+        # These give other bytes from the same patches, so pip must see another version.
+        label = self.label + ".compiled" * bool(libraries and self.spec.compiling.extensions)
+        label += modules_label + ".cubins" * self.spec.compiles_ptx
+        file = str(self._file._replace(version=self.version(archs, label)))
+        arguments: dict[str, Argument] = {
+            "overlay": applied.output,  # First, as a patch that does not fit is the usual fault.
+            "pruned": pruned,
+            "compiled": [*libraries, *modules],
+            "label": label,
+            "target": self.spec.target.on(*archs),
+            "keep_code": self._keep_code,
+        }
+        name = step_name(self.name, archs, "wheel_with_modules" if modules else "wheel")
+        return Step(name, "wheel.assemble", arguments, f"Assembling {file}", [file])

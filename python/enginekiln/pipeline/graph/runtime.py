@@ -1,0 +1,83 @@
+"""Chooses which packages of a lane's runtime we build, and gathers them in a bundle."""
+
+from functools import cached_property
+
+from enginekiln.base.errors import UsageError
+from enginekiln.fetch.pin import Pin
+from enginekiln.gpu.arch import ARCHITECTURES, Archs
+from enginekiln.lanes.lane import Release
+from enginekiln.lanes.specs import Spec
+from enginekiln.pipeline.graph.package import Package, step_name
+from enginekiln.pipeline.graph.prebuild import (
+    chosen_modules,
+    warm_cache_wheels,
+    wheels_with_modules,
+)
+from enginekiln.pipeline.locking import lock_of
+from enginekiln.pipeline.selection import Series
+from enginekiln.pipeline.step import Output, Step
+from enginekiln.steps.wheelhouse import require_wheels
+
+
+def require_whole_lane(spec: Spec) -> None:
+    """Refuse a SPEC that names one package of a lane, such as `vllm/flashinfer`."""
+    if spec.lane and not spec.is_whole_lane:
+        raise UsageError(f"a bundle or an image holds a whole lane. Name {spec.lane.name} alone.")
+
+
+class Runtime:
+    """An engine with all that it needs. `companions` are the series of its other packages."""
+
+    def __init__(self, engine: Package, companions: list[Series]) -> None:
+        require_whole_lane(engine.spec)
+        self.lane = lane = lock_of(engine.spec, engine.patches)
+        lane.require_one_cpu()
+        self.name = lane.name if engine.spec.lane else engine.name
+        runner, compiling = engine.runner, engine.spec.compiling
+        if not engine.spec.lane:
+            spec = engine.spec._replace(lane=lane, target=lane.target)
+            engine = Package(Series(spec, engine.patches), runner)
+        # The packages that we build, from the engine on. The others are taken as they are.
+        self.packages = [engine]
+        patches = {series.package: series.patches for series in companions}
+        names = {*lane.pruned, *lane.loosened, *patches, *chosen_modules(lane, ARCHITECTURES)}
+        for name in sorted(names - {engine.name}):
+            pin, _ = lane.companion(name)
+            spec = Spec(Release(pin), lane.target, lane, compiling=compiling)
+            self.packages.append(Package(Series(spec, patches.get(name, [])), runner))
+
+    @cached_property
+    def unchanged(self) -> list[Pin]:
+        """The wheels of the packages that we do not build."""
+        require_wheels(self.lane)
+        built = {package.name for package in self.packages}
+        return [pin for pin in self.lane.runtime if pin.name not in built]
+
+    @cached_property
+    def warm_caches(self) -> list[Output]:
+        """The wheels with what the engine would work out at its first start."""
+        return warm_cache_wheels(self.lane, self.packages[0].runner)
+
+    def _built(self, archs: Archs) -> list[Output]:
+        each = (wheels_with_modules(self.lane, package, archs) for package in self.packages)
+        return [wheel for wheels in each for wheel in wheels]
+
+    def wheelhouse(self, archs: Archs) -> Step:
+        """Return the step that writes the built wheels and a lock."""
+        return Step(
+            step_name("lane", archs, "wheelhouse"),
+            "wheelhouse.write_wheelhouse",
+            {"lane": self.lane, "wheels": self._built(archs)},
+            f"Writing the wheelhouse of {self.name}",
+        )
+
+    def bundle(self, archs: Archs) -> Step:
+        """Return the step that writes every wheel of the runtime and a lock."""
+        runtime, wheels = self.unchanged, self._built(archs) + self.warm_caches
+        return Step(
+            step_name("lane", archs, "bundle"),
+            "wheelhouse.write_bundle",
+            {"lane": self.lane, "wheels": wheels, "runtime": runtime},
+            f"Writing the bundle of {self.name}",
+            placement="in place",
+        )

@@ -1,1 +1,0 @@
-"""Builds images without Bazel, through the same steps and to the same bytes."""

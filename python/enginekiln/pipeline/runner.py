@@ -1,0 +1,173 @@
+"""Runs the build graph in this process, and reuses what the cache already holds."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from enginekiln.base import atomic, reporting
+from enginekiln.base.derived import (
+    Fingerprint,
+    cached,
+    content_hash,
+    is_cached,
+    sha256_of,
+    size_and_mtime,
+)
+from enginekiln.base.folders import cache_folder
+from enginekiln.fetch import store
+from enginekiln.fetch.pin import Pin
+from enginekiln.fetch.toolchains import installed, relocate_gcc
+from enginekiln.lanes.releases import derived_folder
+from enginekiln.pipeline.step import Data, Output, Step, Tool, Value, items_of
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+class _CacheEntry(NamedTuple):
+    path: Path
+    fingerprint: Fingerprint
+
+
+class Runner:
+    """Runs each step at most once. The outputs of uncached steps go into `scratch`."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._folders: dict[str, Path] = {}  # Of the finished steps, by key.
+        self._downloads: dict[Pin, Path] = {}
+        self._setting_up = threading.Lock()
+
+    def path(self, file: Output | Pin) -> Path:
+        """Return the path of a download or of a step's output, after fetching or building it."""
+        if isinstance(file, Pin):
+            self.download([file])
+            return self._downloads[file]
+        self._finish([file.step])
+        return self._folders[file.step.key] / file.file
+
+    def prepare(self, step: Step) -> None:
+        """Build and fetch all that a step reads."""
+        self._finish(step.inputs)
+        self.download([value for _, value in step.values() if isinstance(value, Pin)])
+
+    def call(self, step: Step, out: Path, **more: object) -> Any:  # noqa: ANN401 - the step's own
+        """Run a prepared step with `out` as its folder, and return what its function returns."""
+        arguments: dict[str, object] = {}
+        for name, argument in step.arguments.items():
+            if argument is not None:
+                values = [self._resolve(step, value) for value in items_of(argument)]
+                arguments[name] = values if isinstance(argument, list) else values[0]
+        module, _, function = step.function.rpartition(".")
+        run = getattr(import_module(f"enginekiln.steps.{module}"), function)
+        return run(out=out, **arguments, **more)
+
+    def download(self, pins: Sequence[Pin]) -> None:
+        """Fetch files, and link each under its own name, which for a wheel carries its tags."""
+        with self._setting_up:
+            missing = [pin for pin in dict.fromkeys(pins) if pin not in self._downloads]
+            for pin, stored in zip(missing, store.fetch_all(missing), strict=True):
+                link = self._scratch / f"download-{len(self._downloads)}" / pin.file
+                link.parent.mkdir(parents=True)
+                link.symlink_to(stored.resolve())
+                self._downloads[pin] = link
+
+    def tool(self, name: str) -> Path:
+        """Return the folder of a pinned tool, which is installed on first use."""
+        with self._setting_up:
+            return installed(name, finish=relocate_gcc if name.startswith("gcc") else None)
+
+    def _resolve(self, step: Step, value: Value) -> object:
+        if isinstance(value, Output | Pin):
+            return self.path(value)
+        if isinstance(value, Tool):
+            return self.tool(value.name)
+        if isinstance(value, Data):
+            atomic.write_bytes(path := self._scratch / f"{step.key}.in" / value.name, value.content)
+            return path
+        return value
+
+    def _finish(self, wanted: Sequence[Step]) -> None:
+        """Run the steps and their inputs: first all quick ones that can run, then the slow ones."""
+        waiting: dict[str, Step] = {}
+
+        def visit(step: Step) -> None:
+            if step.key in self._folders or step.key in waiting:
+                return
+            if not step.code and (entry := self._cache_entry(step)) and is_cached(*entry):
+                self._folders[step.key] = entry.path
+                return
+            for each in step.inputs:
+                visit(each)
+            waiting[step.key] = step
+
+        for step in wanted:
+            visit(step)
+        while steps := [step for key, step in waiting.items() if key not in self._folders]:
+            ready = [s for s in steps if all(each.key in self._folders for each in s.inputs)]
+            if quick := next((step for step in ready if not step.code), None):
+                self._run(quick)
+            else:
+                self._run_in_parallel(ready)
+
+    def _cache_entry(self, step: Step) -> _CacheEntry | None:
+        """Return where a step's folder is cached, and how it is verified."""
+        if not step.cache:
+            return None
+        if step.code:
+            key = step.hash(lambda output: sha256_of(self.path(output)))
+            code = "".join(sha256_of(_PACKAGE / file) for file in step.code)
+        else:
+            key, code = step.key, derived_folder().name
+        path = step.cache.path(hashlib.sha256((key + code).encode()).hexdigest()[:32])
+        return _CacheEntry(path, size_and_mtime if step.cache.is_huge else content_hash)
+
+    def _run(self, step: Step) -> None:
+        def make(folder: Path) -> None:
+            self.prepare(step)
+            (reporting.say if step.cache else reporting.detail)(step.message)
+            folder.mkdir(parents=True)
+            self.call(step, folder)
+
+        if entry := self._cache_entry(step):
+            folder = cached(entry.path, make, entry.fingerprint)
+        else:
+            make(folder := self._scratch / step.key)
+        self._folders[step.key] = folder
+
+    def _run_in_parallel(self, steps: Sequence[Step]) -> None:
+        """Run as many at a time as the cores and the memory allow. None starts after a failure."""
+        cores = len(os.sched_getaffinity(0))
+        memory_gb = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / (1 << 30)
+        # The largest start first, so that small ones fill the memory that they leave.
+        waiting = sorted(steps, key=lambda step: -step.memory_gb)
+        running: dict[Future[None], Step] = {}
+        with (
+            reporting.progress("Compiling", len(steps), "files") as advance,
+            ThreadPoolExecutor(cores) as pool,
+        ):
+            while waiting or running:
+                for step in list(waiting):
+                    together = [step, *running.values()]
+                    if not running or (
+                        sum(each.cores for each in together) <= cores
+                        and sum(each.memory_gb for each in together) <= memory_gb
+                    ):
+                        waiting.remove(step)
+                        running[pool.submit(self._run, step)] = step
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    future.result()
+                    del running[future]
+                    advance(1)
+
+
+@contextmanager
+def local_runner(kind: type[Runner] = Runner) -> Iterator[Runner]:
+    """Yield a runner whose scratch folder is in the cache, and is removed afterwards."""
+    with atomic.scratch_beside(cache_folder() / "derived/build") as scratch:
+        yield kind(scratch)

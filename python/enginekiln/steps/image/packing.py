@@ -1,0 +1,132 @@
+"""The steps of an image. Each writes some of its layers, and `write_image` puts them together."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from enginekiln.base.errors import InputError
+from enginekiln.fetch.image_packages import packages_in
+from enginekiln.fetch.origins.image import open_filesystem
+from enginekiln.fetch.pin import Pin, read_lock
+from enginekiln.lanes.lane import Lane, Release
+from enginekiln.lanes.target import DEFAULT_PYTHON, Target
+from enginekiln.oci.filesystem import Filesystem
+from enginekiln.steps.image import layout, system, wheels
+from enginekiln.steps.image.layer import LayerSet
+from enginekiln.steps.image.overlay_layer import OverlayLayer
+from enginekiln.steps.image.settings import settings
+from enginekiln.steps.wheelhouse import link_or_copy, require_needs
+from enginekiln.wheels.wheel import Wheel
+
+
+def _interpreter(python: Path) -> Path:
+    return python.absolute() / f"bin/python{DEFAULT_PYTHON}"
+
+
+def _open_base(base: str, sha256: str, cpu: str) -> Filesystem:
+    if (files := open_filesystem(base, cpu)).image.sha256 != sha256:
+        raise InputError(f"the image {base} changed during the build. Build again.")
+    return files
+
+
+def pack_conda(
+    *, lock: Path, archives: Sequence[Path], zstd: Path, python: Path | None = None, out: Path
+) -> None:
+    """Install a lock's conda packages as Python's layer or, without `python`, as the system's."""
+    os.environ["ENGINEKILN_ZSTD"] = str(zstd.absolute() / "bin/zstd")
+    files = dict(zip(read_lock(lock), archives, strict=True))
+    if python:
+        system.write_python(files, _interpreter(python), out)
+    else:
+        system.write_system(files, out)
+
+
+def pack_runtime(*, runtime: Sequence[Path], python: Path, out: Path) -> None:
+    """Install wheels that the lane takes as they are."""
+    wheels.write_runtime(runtime, _interpreter(python), out)
+
+
+def pack_base(*, pruned: Path, python: Path, out: Path) -> None:
+    """Install a pruned wheel, which no patch has changed yet."""
+    wheels.write_base(pruned, _interpreter(python), out)
+
+
+def pack_changes(
+    *, wheel: Path, pruned: Path | None = None, lane: Lane, python: Path, out: Path
+) -> None:
+    """Install the files in which a built wheel differs from the pruned one."""
+    require_needs(wheel, lane)
+    wheels.write_changes(wheel, pruned, _interpreter(python), out)
+
+
+def patch_installed(
+    *,
+    base: str,
+    base_sha256: str,
+    site: str,
+    built: Sequence[Path],
+    originals: Sequence[Path] = (),
+    added: Sequence[Path] = (),
+    removed: Sequence[str] = (),
+    lane: Lane | None = None,
+    target: Target,
+    python: Path | None = None,
+    out: Path,
+) -> None:
+    """Write one layer that changes the packages in the folder `site` of an image.
+
+    `originals` are copies of installed packages, and each is replaced by the wheel in `built`
+    that was made from it. The other wheels in `built`, and the lane's wheels in `added`, are
+    installed whole. `removed` names the packages that they replace, and those that go.
+    """
+    files = _open_base(base, base_sha256, target.cpu)
+    installed = {package.name: package for package in packages_in(files) if package.site == site}
+    layer = OverlayLayer(files, site)
+    with ExitStack() as stack:
+        ours, copies, pinned = (
+            {Pin.of_wheel(path.name).name: stack.enter_context(Wheel(path)) for path in paths}
+            for paths in (built, originals, added)
+        )
+        for name, copy in copies.items():
+            layer.patch(installed[name], copy, ours.pop(name))
+        for name in removed:
+            layer.remove(installed[name])
+        for name, wheel in sorted((pinned | ours).items()):
+            layer.add(wheel, lane.pin_of(name) if lane and name not in ours else None)
+        layer.write(python and _interpreter(python), out)
+
+
+def write_image(
+    *,
+    name: str,
+    release: Release,
+    target: Target,
+    layers: Sequence[Path],
+    lane: Lane | None = None,
+    base: str = "",
+    base_sha256: str = "",
+    replace: bool = False,
+    out: Path,
+) -> tuple[str, str]:
+    """Write an OCI layout, and return the image's digest and its name in Docker.
+
+    With a `lane`, the image has that runtime and starts its engine. Otherwise it starts as `base`
+    does. With `replace`, `out` is the user's folder, and may hold an earlier image.
+    """
+    image = _open_base(base, base_sha256, target.cpu).image if base else None
+    config = settings(lane, image) if lane else (image and image.config.get("config")) or {}
+    sets, pins = list(map(LayerSet.read, layers)), lane.runtime if lane else ()
+    contents = layout.ImageContents(name, release, target, sets, pins, config, image)
+    if replace:
+        return layout.write_layout(contents, out), contents.tag
+    own = {layer.path.name for layer in contents.layers}
+
+    def link(source: Path, blob: Path) -> None:
+        if blob.name in own:
+            # A hard link would change the file's status, and Bazel would hash it again.
+            blob.symlink_to(source)
+        else:  # The base's layers are in the cache, which the user may prune.
+            link_or_copy(source, blob)
+
+    return layout.fill(contents, out, link), contents.tag

@@ -1,0 +1,179 @@
+"""Finds the native sources that a series changes, and chooses how to get them into the wheel.
+
+A few changed sources are compiled and joined to upstream's library. Where that is impossible, the
+whole extension is compiled. Where neither works, the patch is refused.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from enginekiln.engines.engine import Role
+from enginekiln.engines.source import SourceTree
+from enginekiln.patches.patching import PatchedTree
+from enginekiln.steps.native.cmake import Tools
+from enginekiln.steps.native.cmake_targets import CMakeTargets, ExternalProject, native_sources
+from enginekiln.steps.native.configuration import LIBRARIES
+from enginekiln.steps.native.includes import IncludeScanner
+from enginekiln.steps.native.joining.library import Library, UnjoinableError
+from enginekiln.wheels.manifest import Rebuilt
+
+_ENDING = "Upstream's binary would be older than the patch, so remove that file's hunks."
+
+
+class Extension(NamedTuple):
+    """An extension module of the wheel, and whether all of it can be compiled."""
+
+    name: str
+    sources: int
+    obstacle: str | None  # Why it cannot be compiled whole.
+    missing: list[ExternalProject]  # What it would lack if it were compiled whole.
+
+
+class NativeChanges(NamedTuple):
+    """The extensions before and after the patches, and what must be rebuilt."""
+
+    stock: CMakeTargets
+    patched: CMakeTargets
+    tools: Tools
+    extensions: list[Extension]  # As the patches leave them.
+    rebuilt: dict[str, Rebuilt]
+    # For each changed file, the extensions that it goes into, with the sources that it reaches.
+    users: dict[str, list[Rebuilt]]
+    refusals: dict[str, str]  # For each changed file that cannot reach a binary, why.
+
+
+def library_path(base: SourceTree, extension: str) -> str:
+    """Return the path of an extension's library in the wheel."""
+    return f"{base.engine.package}/{extension}.abi3.so"
+
+
+def reaches_cuda(touched: Collection[str], tree: PatchedTree) -> bool:
+    """Say whether a changed file is part of the CUDA build, directly or as a header."""
+    role = tree.source.engine.role
+    if any(role(path) is not Role.OTHER_DEVICE for path in touched):
+        return True
+    sources = native_sources(tree)
+    scanner = IncludeScanner(sources)
+    ours = (path for path in sources if role(path) is not Role.OTHER_DEVICE)
+    return any(not scanner.includes(path, ["csrc"]).files.isdisjoint(touched) for path in ours)
+
+
+def find_changes(touched: Collection[str], tree: PatchedTree, tools: Tools) -> NativeChanges:
+    """Compare the stock and the patched build, and trace each changed file to its extensions."""
+    base = tree.source
+    stock, patched = (CMakeTargets(native_sources(t), tools) for t in (PatchedTree(base), tree))
+    changes = NativeChanges(stock, patched, tools, [], {}, {}, {})
+    obstacles = {}
+    for name, sources in patched.extensions.items():
+        if library_path(base, name) in base.wheel and name in stock.extensions:
+            whole = patched.obstacle(sources.values())
+            changes.extensions.append(
+                Extension(name, len(sources), whole, patched.external_projects(name))
+            )
+            if rebuilt := _rebuilt(changes, changes.extensions[-1], base):
+                changes.rebuilt[name] = rebuilt
+            obstacles[name] = _obstacle(changes, changes.extensions[-1])
+    external = stock.external_inputs() | patched.external_inputs()
+    for path in touched:
+        reached = {e.name: _reached(changes, e.name, path) for e in changes.extensions}
+        users = {name: sources for name, sources in reached.items() if sources is not None}
+        blocked = [(name, obstacles[name]) for name in users if obstacles[name]]
+        if path in external:
+            blocked.append((external[path], "its other sources are in another repository"))
+        if base.engine.role(path) is Role.OTHER_DEVICE and not any(users.values()):
+            continue
+        if blocked:
+            changes.refusals[path] = (
+                f"changes {path}, which goes into {blocked[0][0]}. That cannot be compiled: "
+                f"{blocked[0][1]}. {_ENDING}"
+            )
+        elif users:
+            changes.users[path] = [
+                rebuilt.only(sources)
+                for name, sources in users.items()
+                if sources and (rebuilt := changes.rebuilt[name])
+            ]
+        elif path not in stock.files and path.endswith((".cu", ".cpp")):
+            changes.refusals[path] = (
+                f"adds {path}, which no extension lists. Add it to CMakeLists.txt."
+            )
+        else:
+            # Not left out: the file may be in an extension that the derivation missed.
+            changes.refusals[path] = (
+                f"changes {path}, which goes into none of the extensions that the build files "
+                "describe for CUDA. Remove that file's hunks."
+            )
+    return changes
+
+
+def _differs(
+    changes: NativeChanges, extension: str, path: str, by_build_files: bool = False
+) -> bool:
+    """Say whether a source's command, or a file that it reads, differs after the patches.
+
+    With `by_build_files`, only the files that the build generates count.
+    """
+    stock, patched = changes.stock, changes.patched
+    old, new = (targets.extensions[extension].get(path) for targets in (stock, patched))
+    if not (old and new and old.command == new.command):
+        return True
+    if new.includes.needs_cutlass and stock.configuration.cutlass != patched.configuration.cutlass:
+        return True
+    read = old.includes.files | new.includes.files
+    if by_build_files:
+        read &= {*stock.configuration.generated, *patched.configuration.generated}
+    return any(stock.files.get(file) != patched.files.get(file) for file in read)
+
+
+def _rebuilt(changes: NativeChanges, extension: Extension, base: SourceTree) -> Rebuilt | None:
+    """Choose between joining and a whole compile, or return None if nothing changed."""
+    name = extension.name
+    old, new = changes.stock.extensions[name], changes.patched.extensions[name]
+    stale = [path for path in new if _differs(changes, name, path)]
+    removed = [path for path in old if path not in new]
+    if not stale and not removed:
+        return None
+    reason = ""
+    options = {option for path in stale for option in new[path].command.options}
+    if len(stale) == len(new) and not extension.missing:
+        reason = "every source of it changes"
+    elif options & {"-rdc=true", "-dc", "--relocatable-device-code=true", "-flto"}:
+        reason = "its sources are compiled to be linked with each other"
+    else:
+        try:
+            Library(base.wheel.read(library_path(base, name)), name, changes.tools.cpu, list(old))
+        except UnjoinableError as error:
+            reason = str(error)
+    return Rebuilt(name, "whole" if reason else "joined", reason, stale, removed)
+
+
+def _obstacle(changes: NativeChanges, extension: Extension) -> str | None:
+    """Say why an extension cannot be rebuilt in the chosen way, or return None if it can."""
+    name = extension.name
+    linked = set(changes.patched.configuration.linked[name]) - set(
+        changes.stock.configuration.linked[name]
+    )
+    if unknown := sorted(linked - LIBRARIES.keys()):
+        return f"it is linked with {unknown[0]}, which enginekiln cannot do"
+    if not (rebuilt := changes.rebuilt.get(name)):
+        return None
+    if rebuilt.way == "joined":
+        return changes.patched.obstacle(
+            map(changes.patched.extensions[name].__getitem__, rebuilt.sources)
+        )
+    lacking = next((f"it would be {project}" for project in extension.missing), None)
+    if cause := extension.obstacle or lacking:
+        return f"all of it would have to be, because {rebuilt.reason}, and {cause}"
+    return None
+
+
+def _reached(changes: NativeChanges, extension: str, path: str) -> set[str] | None:
+    """Return the changed sources that read a file, or None if the extension does not use it."""
+    sides, rebuilt = (changes.stock, changes.patched), changes.rebuilt.get(extension)
+    stale = {*rebuilt.sources, *rebuilt.removed} if rebuilt else set()
+    every = [source for targets in sides for source in targets.extensions[extension].values()]
+    if readers := {source.command.source for source in every if path in source.includes.files}:
+        return readers & stale
+    if any(path in targets.build_files_of(extension) for targets in sides):
+        return {source for source in stale if _differs(changes, extension, source, True)}
+    return None

@@ -1,0 +1,123 @@
+"""Describes an engine's extension modules: their sources, and the headers that each includes."""
+
+import posixpath
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from enginekiln.base.errors import InputError
+from enginekiln.base.text import decode, encode
+from enginekiln.engines.engine import is_cmake_source
+from enginekiln.gpu.arch import ARCHITECTURES, Arch
+from enginekiln.patches.patching import PatchedTree
+from enginekiln.steps.native.cmake import EXTERNAL, SourceFiles, Tools, configure, is_build_file
+from enginekiln.steps.native.configuration import CompileCommand
+from enginekiln.steps.native.headers import CUTLASS
+from enginekiln.steps.native.includes import Includes, IncludeScanner
+
+
+class ExternalProject(NamedTuple):
+    """Another repository's sources, which upstream adds to an extension and no registry has."""
+
+    project: str
+    archs: list[str]
+
+    def __str__(self) -> str:
+        return f"without the ops of {self.project} on {', '.join(self.archs)}"
+
+
+class SourceFile(NamedTuple):
+    """A source's compile command, and the files that it includes."""
+
+    command: CompileCommand
+    includes: Includes
+
+
+def native_sources(tree: PatchedTree) -> SourceFiles:
+    """Return the contents of a tree's C++, CUDA and CMake files, by path."""
+    paths = sorted(set(filter(is_cmake_source, [*tree.source.paths, *tree.changes])))
+    return {path: file.data for path in paths if (file := tree.get(path))}
+
+
+class CMakeTargets:
+    """The extensions that a tree's build files define.
+
+    They are for all architectures by default, as upstream's binary holds the host code of all.
+    """
+
+    def __init__(
+        self, written: SourceFiles, tools: Tools, archs: Iterable[Arch] = ARCHITECTURES
+    ) -> None:
+        self.written, self.configuration = written, configure(written, archs, tools)
+        self.files = {
+            **written,
+            **{p: encode(text) for p, text in self.configuration.generated.items()},
+        }
+        self._scanner = IncludeScanner(self.files)
+        self.extensions = {
+            name: {command.source: self._source(command) for command in commands}
+            for name, commands in self.configuration.extensions.items()
+        }
+
+    def _source(self, command: CompileCommand) -> SourceFile:
+        if command.source not in self.files:
+            raise InputError(f"the build files list {command.source}, which is not there. Add it.")
+        forced = re.findall(r"(?m)^(?:-include|--pre-include)[=\n](.+)", "\n".join(command.options))
+        folders = [*command.includes, *(o[2:] for o in command.options if o.startswith("-I")), "."]
+        includes = self._scanner.includes(command.source, folders, forced)
+        if includes.has_computed_include:
+            compiled = {
+                each.source
+                for commands in self.configuration.extensions.values()
+                for each in commands
+            }
+            headers = (path for path in self.files.keys() - compiled if not is_build_file(path))
+            includes = self._scanner.includes(command.source, folders, headers)
+        return SourceFile(command, includes)
+
+    def obstacle(self, sources: Iterable[SourceFile]) -> str | None:
+        """Say why some sources cannot be compiled, or return None if they can."""
+        for source in () if self.configuration.cutlass in CUTLASS else sources:
+            if source.includes.needs_cutlass:
+                revision = self.configuration.cutlass
+                return f"{source.command.source} needs CUTLASS {revision}, which no registry has"
+        return None
+
+    def build_files_of(self, extension: str) -> set[str]:
+        """Return the files that decide how an extension is compiled, or generate its sources."""
+        read = set[str]().union(*(s.includes.files for s in self.extensions[extension].values()))
+        generated = read & self.configuration.generated.keys()
+        build_files = set(filter(is_build_file, self.written))
+        scripts = {path for path in build_files if path.startswith("csrc/")}
+        # A script writes below its own folder. Those that it imports count too.
+        writers = {
+            s for s in scripts if any(g.startswith(posixpath.dirname(s) + "/") for g in generated)
+        }
+        text = b"".join(self.written[script] for script in writers)
+        writers |= {s for s in scripts if f"from {posixpath.basename(s)[:-3]} ".encode() in text}
+        return writers | {path for path in build_files - scripts if not path.startswith(EXTERNAL)}
+
+    def external_projects(self, extension: str) -> list[ExternalProject]:
+        """List the other repositories whose sources upstream compiles into an extension."""
+        projects = []
+        for path in sorted(filter(lambda path: path.startswith(EXTERNAL), self.written)):
+            text = decode(self.written[path])
+            if re.search(rf"target_sources\(\s*{extension}\s", text):
+                lists = re.findall(r'cuda_archs_loose_intersection\(\w+ "([^"]*)"', text)
+                majors = set(map(int, re.findall(r"(\d+)\.", ";".join(lists))))
+                archs = [str(arch) for arch in ARCHITECTURES if not majors or arch.major in majors]
+                projects.append(ExternalProject(_project(path), archs))
+        return projects
+
+    def external_inputs(self) -> dict[str, str]:
+        """Map each file of this tree that another repository's extension uses to that project."""
+        users = {}
+        for path in filter(lambda path: path.startswith(EXTERNAL), self.written):
+            users[path] = project = _project(path)
+            for source in re.findall(r"(?<![\w/])csrc/[\w/.]+", decode(self.written[path])):
+                users |= dict.fromkeys(self._scanner.includes(source, ["csrc"]).files, project)
+        return users
+
+
+def _project(path: str) -> str:
+    return posixpath.basename(path).removesuffix(".cmake")

@@ -1,0 +1,26 @@
+"""Names the repositories that hold a lane's build graph.
+
+There is one for each product and each choice of the compile flags. Bazel fills only those that a
+build needs, so a wheel downloads no runtime, and a Python patch no compiler.
+"""
+
+# Each builds on those before it.
+PRODUCTS = ["wheel", "wheelhouse", "bundle", "image"]
+
+def _variant(lane, cpu, product, extensions, ptx):
+    parts = [lane, cpu, product] + (["extensions"] if extensions else []) + (["ptx"] if ptx else [])
+    return struct(repository = ".".join(parts), product = product, extensions = extensions, ptx = ptx)
+
+def variants(lane, cpu):
+    """Lists a lane's variants for one CPU. Each comes after all whose steps it can share."""
+    return [
+        _variant(lane, cpu, product, extensions, ptx)
+        for ptx in [False, True]
+        for extensions in [False, True]
+        for product in PRODUCTS
+    ]
+
+def is_part_of(variant, other):
+    """Says whether `other` can share the steps of `variant`."""
+    has_flags = variant.extensions <= other.extensions and variant.ptx <= other.ptx
+    return has_flags and PRODUCTS.index(variant.product) <= PRODUCTS.index(other.product)

@@ -1,0 +1,163 @@
+"""What is derived from two real releases' build files, and what a patch then makes stale."""
+
+import functools
+import os
+import tempfile
+import zipfile
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from support import toy
+from support.runfiles import runfile
+
+from enginekiln.base.errors import InputError
+from enginekiln.engines.sdist import index_sdist
+from enginekiln.engines.source import SourceTree
+from enginekiln.gpu.arch import ARCHITECTURES, parse_arch
+from enginekiln.gpu.nvidia import fatbin
+from enginekiln.lanes.target import Target
+from enginekiln.patches.diff_reader import read_diff
+from enginekiln.patches.patching import PatchedTree
+from enginekiln.patches.series import Patch
+from enginekiln.steps.native.cmake import Tools, configure
+from enginekiln.steps.native.cmake_targets import CMakeTargets, native_sources
+from enginekiln.steps.plan import make_plan
+from enginekiln.wheels.archive import Archive
+from enginekiln.wheels.wheel import Wheel
+
+MOE_KERNEL = "csrc/moe/moe_align_sum_kernels.cu"
+
+
+@pytest.fixture(autouse=True)
+def _one_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("ENGINEKILN_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@functools.cache
+def base(lane):
+    indexed = Path(tempfile.mkdtemp(dir=os.environ["TEST_TMPDIR"]), "sdist.zip")
+    index_sdist(runfile(f"{lane}_SDIST"), indexed)
+    return SourceTree(Wheel(runfile(f"{lane}_WHEEL")), Archive(indexed))
+
+
+def sources(lane):
+    return native_sources(PatchedTree(base(lane)))
+
+
+def tools():
+    return Tools(runfile("CMAKE").parents[3])
+
+
+def plan(changes, lane="OLD"):
+    """For a patch that appends to each file."""
+    text = ""
+    for path, added in changes.items():
+        before = (file := base(lane).get(path)) and file.data.decode()
+        text += toy.diff(path, before, (before or "") + added.decode())
+    patch = Patch("my.patch", "my.patch", read_diff(text.encode(), "my.patch"))
+    return make_plan(base(lane), [patch], Target(), lambda: tools().site).accepted()
+
+
+def stale(changes, lane="OLD"):
+    return plan(changes, lane).stale
+
+
+@pytest.mark.parametrize("extension", ["_C", "_C_stable_libtorch", "_moe_C"])
+@pytest.mark.parametrize("arch", ["sm90", "sm120"])
+def test_files_get_the_targets_that_upstreams_binary_has(extension, arch):
+    gpu = parse_arch(arch)
+    with zipfile.ZipFile(runfile("OLD_WHEEL")) as wheel:
+        found = fatbin.containers(wheel.read(f"vllm/{extension}.abi3.so"), extension)
+    upstream = Counter(str(image) for c in found if (image := c.chosen(gpu)))
+    units = configure(sources("OLD"), ARCHITECTURES, tools()).extensions[extension]
+    codes = (unit.gpu_code or ["compute_75"] for unit in units if unit.source.endswith(".cu"))
+    derived = Counter(kept for code in codes if (kept := fatbin.chosen_target(code, gpu)))
+    qutlass = Counter({"sm_120f": 6 * ((extension, arch) == ("_C", "sm120"))})
+    assert derived + qutlass == upstream
+
+
+def test_the_ops_of_other_repositories_are_named_as_missing():
+    survey = CMakeTargets(sources("OLD"), tools())
+    lacks = {name: parts for name in survey.extensions if (parts := survey.external_projects(name))}
+    assert lacks == {"_C": [("qutlass", ["sm100", "sm120", "sm121"])]}
+
+
+@pytest.mark.parametrize(
+    ("path", "extensions"),
+    [
+        (MOE_KERNEL, ["_moe_C"]),
+        ("csrc/moe/moe_wna16_utils.h", ["_moe_C"]),
+        ("csrc/attention/attention_kernels.cuh", ["_C"]),
+        ("csrc/cuda_utils_kernels.cu", ["_C", "_C_stable_libtorch"]),
+        ("csrc/spinloop.cpp", ["spinloop"]),
+    ],
+)
+def test_a_source_makes_its_users_stale(path, extensions):
+    assert stale({path: b"\n// edited\n"}) == extensions
+
+
+def ways(changes, lane="OLD"):
+    return {n: (r.way, r.sources) for n, r in plan(changes, lane).native.rebuilt.items()}
+
+
+def test_a_build_file_that_adds_a_source_makes_no_other_stale():
+    listed = b"\ntarget_sources(_moe_C PRIVATE csrc/moe/new.cu)\n"
+    changes = {"CMakeLists.txt": listed, "csrc/moe/new.cu": b"// new\n"}
+    assert ways(changes) == {"_moe_C": ("joined", ["csrc/moe/new.cu"])}
+
+
+@pytest.mark.parametrize(
+    ("lane", "extension", "path"),
+    [
+        ("OLD", "_C", "csrc/sampler.cu"),
+        ("OLD", "_C_stable_libtorch", "csrc/libtorch_stable/layernorm_kernels.cu"),
+        ("NEW", "_C_stable_libtorch", "csrc/libtorch_stable/quantization/activation_kernels.cu"),
+        ("NEW", "_moe_C_stable_libtorch", "csrc/libtorch_stable/moe/moe_align_sum_kernels.cu"),
+    ],
+)
+def test_upstreams_real_binaries_can_be_joined(lane, extension, path):
+    assert ways({path: b"\n"}, lane) == {extension: ("joined", [path])}
+
+
+def test_a_header_reaches_each_source_that_includes_it():
+    users = [f"csrc/moe/dsv3_router_gemm_{part}.cu" for part in ("bf16_out", "entry", "float_out")]
+    way, reached = ways({"csrc/moe/dsv3_router_gemm_utils.h": b"\n"})["_moe_C"]
+    assert (way, sorted(reached)) == ("joined", users)
+
+
+@pytest.mark.parametrize(
+    ("lane", "path", "cause"),
+    [
+        ("OLD", "csrc/moe/new.cu", "no extension lists. Add it to CMakeLists.txt"),
+        ("OLD", "csrc/rocm/attention.cu", "only csrc/rocm/attention.cu and other files"),
+        ("OLD", "cmake/external_projects/flashmla.cmake", "into flashmla.*another repository"),
+    ],
+)
+def test_what_cannot_reach_a_binary_is_refused(lane, path, cause):
+    with pytest.raises(InputError, match=f"my.patch .*{cause}"):
+        stale({path: b"\n"}, lane)
+
+
+def test_an_unused_file_is_refused_beside_a_used_one_unless_it_is_another_devices():
+    assert stale({MOE_KERNEL: b"\n", "csrc/rocm/attention.cu": b"\n"}) == ["_moe_C"]
+    with pytest.raises(InputError, match=r"custom_all_reduce_test\.cu, which goes into none"):
+        stale({MOE_KERNEL: b"\n", "csrc/custom_all_reduce_test.cu": b"\n"})
+
+
+def test_the_extensions_without_gpu_code_can_be_compiled():
+    edited = [f"csrc/{name}.cpp" for name in ("cumem_allocator", "fs_io", "spinloop")]
+    assert stale(dict.fromkeys(edited, b"\n"), "NEW") == ["cumem_allocator", "fs_io_C", "spinloop"]
+
+
+def test_broken_build_files_are_reported_in_cmakes_words():
+    with pytest.raises(InputError, match=r"(?s)CMakeLists.txt.*no_such_command"):
+        stale({"CMakeLists.txt": b"\nno_such_command()\n"})
+
+
+def test_a_hunk_for_another_device_is_left_out_unless_cuda_code_includes_it():
+    header = "csrc/cpu/cpu_types.hpp"
+    (step,) = plan({"vllm/envs.py": b"X = 1\n", header: b"\n"}, "NEW").outcomes
+    assert (list(step.left_out), step.compiled) == ([header], ())
+    (step,) = plan({"csrc/spinloop.cpp": b'#include "cpu/cpu_types.hpp"\n', header: b"\n"}).outcomes
+    assert (step.left_out, step.compiled) == ({}, ("spinloop",))
