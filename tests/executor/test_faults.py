@@ -19,7 +19,7 @@ def remote(executor):
 
 
 def kill(executor, word):
-    (victim,) = (p for p, command in executor.processes(word).items() if "keeper" not in command)
+    (victim,) = (p for p, command in executor.processes(word).items() if "subreaper" not in command)
     os.kill(victim, signal.SIGKILL)
 
 
@@ -86,7 +86,7 @@ def test_a_full_store_drops_the_oldest_results(start, client):
     )
     assert executor.status()["refused"] is None
     assert "Error while uploading" in user.run(*remote(executor), "f", succeeds=False)
-    assert "13 MiB is too large for a store of 20 MiB" in executor.run("status").stdout
+    assert "13.8 MB is too large for a store of 21.0 MB" in executor.run("status").stdout
     executor.run("stop")
     assert start("--store", "40M").status()["refused"] is None
 

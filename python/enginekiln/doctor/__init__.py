@@ -1,1 +1,1 @@
-"""Checks an installed environment before launch, without importing from it."""
+"""Checks an installed engine before launch, without importing anything from its environment."""

@@ -1,37 +1,37 @@
-"""Whether the large packages were compiled to bytecode."""
+"""Checks that the engines and torch have bytecode, without which each process starts slowly."""
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from enginekiln.doctor.environment import Environment
 from enginekiln.doctor.finding import Finding
 
-# A launch that could write leaves bytecode for only the modules that it used, and that is enough.
-_ENOUGH = 0.1
+# An earlier launch leaves bytecode for only the modules that it used, and that share is enough.
+_ENOUGH_SHARE = 0.1
 
 
-def _lacks_bytecode(package: Path, tag: str, prefix: str | None) -> bool:
+def _lacks_bytecode(package: Path, tag: str) -> bool:
+    prefix = os.environ.get("PYTHONPYCACHEPREFIX")
     modules = compiled = 0
     for folder, _, names in os.walk(package.absolute()):
         cache = Path(prefix + folder) if prefix else Path(folder, "__pycache__")
         for stem in (name.removesuffix(".py") for name in names if name.endswith(".py")):
             modules += 1
             compiled += os.path.exists(cache / f"{stem}.{tag}.pyc")
-    return compiled < modules * _ENOUGH
+    return compiled < modules * _ENOUGH_SHARE
 
 
-def check_bytecode(environment: Environment, variables: Mapping[str, str]) -> Iterator[Finding]:
-    tag = "cpython-" + "".join(environment.version.split(".")[:2])
+def check_bytecode(environment: Environment) -> Iterator[Finding]:
     large = filter(None, (*environment.engines, environment.packages.get("torch")))
-    prefix = variables.get("PYTHONPYCACHEPREFIX")
-    if bare := [found for found in large if _lacks_bytecode(found.folder, tag, prefix)]:
+    tag = environment.bytecode_tag
+    if uncompiled := [found for found in large if _lacks_bytecode(found.folder, tag)]:
         problem = (
-            f"there is no bytecode for {', '.join(found.name for found in bare)}, "
+            f"there is no bytecode for {', '.join(found.name for found in uncompiled)}, "
             "so each process spends about 20 s on imports until some is saved"
         )
-        sites = sorted({str(found.site) for found in bare})
+        sites = sorted({str(found.site) for found in uncompiled})
         command = shlex.join([environment.python, "-m", "compileall", "-q", "-j0", *sites])
         fix = f"{command}, or give `uv pip install` --compile-bytecode"
         yield Finding("warning", "bytecode", problem, fix)

@@ -1,30 +1,42 @@
-"""The tools that the engines call at run time, against the compiles that a launch needs."""
+"""Checks the tools with which the engines and Triton compile kernels at run time."""
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
+from enginekiln.doctor import flashinfer
 from enginekiln.doctor.environment import Environment
 from enginekiln.doctor.finding import Finding
-from enginekiln.doctor.first_launch import needed_compiles
 from enginekiln.doctor.nvcc import Fault, nvcc_fault, offers_pips_tools
-from enginekiln.doctor.programs import ask
+from enginekiln.doctor.probing import probe
+from enginekiln.engines import ENGINES
+from enginekiln.engines.engine import Launch
 from enginekiln.gpu.arch import Arch
 
 
-def check_kernel_tools(
-    environment: Environment, archs: list[Arch], variables: Mapping[str, str]
-) -> Iterator[Finding]:
+def _needed_compiles(environment: Environment, archs: list[Arch]) -> Iterator[str]:
+    """Name the kernels that a launch with default settings must compile, as none is prebuilt."""
+    for arch in archs or (None,):
+        for engine in environment.servers or environment.engines:
+            launch = Launch(arch, os.environ, environment.packages, engine.read_text)
+            for kernels in ENGINES[engine.name].compiles_at_launch(launch):
+                found = (flashinfer.has_prebuilt(environment, p, arch) for p in kernels.patterns)
+                if not (kernels.patterns and all(found)):
+                    yield kernels.what
+
+
+def check_kernel_tools(environment: Environment, archs: list[Arch]) -> Iterator[Finding]:
+    """Check nvcc, the C++ compiler and ninja. A fault is an error only if a launch needs them."""
     if not environment.compiling:
         return
-    needs = " and ".join(needed_compiles(environment, archs, variables))
-    faults = [nvcc_fault(environment, archs, variables), _cxx_fault(variables)]
-    if not shutil.which("ninja", path=variables.get("PATH")):
+    needs = " and ".join(dict.fromkeys(_needed_compiles(environment, archs)))
+    faults = [nvcc_fault(environment, archs), _cxx_fault()]
+    if not shutil.which("ninja"):
         if not shutil.which("ninja", path=environment.scripts):
             faults.append(Fault("there is no ninja on PATH", "pip install ninja"))
         elif not offers_pips_tools(environment):
-            # The launch may well run in the active environment, though this does not.
+            # Only a warning, because the user may activate the environment before the launch.
             problem = f"ninja is in {environment.scripts}, which is not on PATH"
             yield Finding("warning", "compiler", problem, "activate the environment before launch")
     for fault in filter(None, faults):
@@ -37,40 +49,36 @@ def check_kernel_tools(
         yield Finding(level, "compiler", fault.problem + result, fault.fix)
 
 
-def _cxx_fault(variables: Mapping[str, str]) -> Fault | None:
-    # A shell runs it, so it may have arguments.
-    words = variables.get("CXX", "c++").split()
-    if words and shutil.which(words[0], path=variables.get("PATH")):
+def _cxx_fault() -> Fault | None:
+    # A shell runs CXX, so it may have arguments.
+    words = (cxx := os.environ.get("CXX", "c++")).split()
+    if words and shutil.which(words[0]):
         return None
-    if "CXX" in variables:
-        return Fault(
-            f"CXX is {variables['CXX']!r}, which is no C++ compiler", "correct or unset CXX"
-        )
+    if "CXX" in os.environ:
+        return Fault(f"CXX is {cxx!r}, which is no C++ compiler", "correct or unset CXX")
     return Fault("there is no C++ compiler (c++) on PATH", "install g++, or set CXX")
 
 
-def check_triton_tools(environment: Environment, variables: Mapping[str, str]) -> Iterator[Finding]:
-    """Triton compiles a Python extension before it runs its first kernel."""
+def check_triton_tools(environment: Environment) -> Iterator[Finding]:
+    """Check the C compiler and Python.h. Triton compiles an extension before its first kernel."""
     if "triton" not in environment.packages or not environment.servers:
         return
-    # No shell runs it, so CC is one program's name.
-    names = [variables["CC"]] if "CC" in variables else ["gcc", "clang"]
-    found = (shutil.which(name, path=variables.get("PATH")) for name in names)
-    if not (compiler := next(filter(None, found), None)):
+    # No shell runs CC, so it is one program's name.
+    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not (compiler := next(filter(None, map(shutil.which, names)), None)):
         cause, fix = "neither gcc nor clang is on PATH", "install gcc, or set CC"
-        if "CC" in variables:
+        if "CC" in os.environ:
             cause, fix = f"CC is {names[0]!r}, which is no program", "correct or unset CC"
         yield Finding("error", "compiler", f"Triton needs a C compiler, and {cause}", fix)
-    more = os.pathsep.join(variables.get(name, "") for name in ("CPATH", "C_INCLUDE_PATH"))
+    more = os.pathsep.join(os.environ.get(name, "") for name in ("CPATH", "C_INCLUDE_PATH"))
     folders = (str(environment.include), *filter(None, more.split(os.pathsep)))
     if not any(os.path.exists(Path(folder, "Python.h")) for folder in folders):
         problem = f"Triton needs Python.h, which is not in {environment.include}"
-        short = environment.version.rpartition(".")[0]
-        fix = f"install this Python's headers, such as python{short}-dev"
+        fix = f"install this Python's headers, such as python{environment.short_version}-dev"
         yield Finding("error", "compiler", problem, fix)
     elif compiler:
         command = [compiler, "-E", f"-I{environment.include}", "-xc", "-"]
-        if failure := ask(command, variables, "#include <Python.h>\n").failure:
+        if failure := probe(command, "#include <Python.h>\n").failure:
             problem = f"Triton needs a C compiler, and {compiler} fails on Python.h: {failure}"
             fix = "install gcc and the C library's headers, such as libc6-dev"
             yield Finding("error", "compiler", problem, fix)

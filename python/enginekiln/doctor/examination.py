@@ -1,6 +1,5 @@
-"""Runs every check that applies."""
+"""Runs all of the doctor's checks, and checks that the engine has the patches of its lane."""
 
-import os
 from collections.abc import Iterator
 
 from enginekiln.base import host
@@ -8,25 +7,27 @@ from enginekiln.doctor import (
     bytecode,
     compilers,
     files,
-    flashinfer_parts,
+    flashinfer,
     hardware,
     packages,
     torch_build,
 )
-from enginekiln.doctor.environment import Environment, Installed
+from enginekiln.doctor.environment import CudaVersion, Environment, Installed
 from enginekiln.doctor.finding import Finding
 from enginekiln.gpu.arch import Arch, format_archs
 from enginekiln.gpu.nvidia import devices
-from enginekiln.gpu.nvidia.fatbin import arch_from_number
 from enginekiln.lanes.lane import Lane, lane_files
 from enginekiln.patches.series import patch_set, read_series_if_any
-from enginekiln.wheels.manifest import Manifest
 
 
 def examine(
     environment: Environment, lane: Lane | None, lock: dict[str, str] | None, arch: Arch | None
 ) -> Iterator[Finding]:
-    """`lane` and `lock` are what the user expects. Without them, the engine's release says."""
+    """Yield every finding for an environment.
+
+    `lane` and `lock` are what the user expects to be installed. Without them, the lane is the one
+    that has the engine's release. `arch` takes the place of this machine's GPUs.
+    """
     if not environment.engines:
         fix = "give --python the interpreter that serves, or install a bundle"
         yield Finding("error", "engine", f"{environment.python} has no engine installed", fix)
@@ -34,86 +35,76 @@ def examine(
     main, strict = environment.engines[0], bool(lane or lock)
     if lane:
         main = environment.packages.get(lane.release.wheel.name, main)
-    cards = [devices.Gpu("GPU", "", str(arch))] if arch else devices.candidate_gpus()
-    driver = devices.driver_cuda_version()
-    expected, lane = lane, lane or _lane_of(main)
+    gpus = [devices.Gpu("GPU", "", str(arch))] if arch else devices.candidate_gpus()
+    driver = CudaVersion(*version) if (version := devices.driver_cuda_version()) else None
+    named_lane, lane = lane, lane or _find_lane(main)
     lane = lane and (lane.lock_for(host.cpu()) or lane)
     patched = lane.patched_companions if lane else []
     others = [p for n, p in environment.packages.items() if n in patched or "+sm" in p.version]
     for package in {p.name: p for p in (*environment.engines, *others)}.values():
-        built = package.manifest
-        yield from _check_origin(package, built, package is main, lane, bool(expected))
-        if built:
-            yield from files.check_files(environment, package, built)
+        yield from _check_patches(package, package is main, lane, bool(named_lane))
+        if manifest := package.manifest:
+            yield from files.check_files(environment, package, manifest)
     for engine in environment.engines:
-        built = engine.manifest
-        yield from hardware.check_gpu_code(engine, built, cards, driver)
+        yield from hardware.check_gpu_code(engine, gpus, driver)
     if lock is None:
         lock = {pin.name: pin.version for pin in lane.runtime} if lane else {}
-        if expected:
-            lock[expected.release.wheel.name] = expected.release.version
+        if named_lane:
+            lock[named_lane.release.wheel.name] = named_lane.release.version
     if not lock:
         problem = (
             f"no lane has {main.name} {main.version}, so only its own requirements were checked"
         )
         yield Finding("note", "packages", problem, "give --lock the bundle's requirements.txt")
     yield from packages.check_packages(environment, main, lock, strict)
-    archs = sorted({arch_from_number(int(card.arch[2:])) for card in cards})
-    # With no GPU in sight, the wheel still says which one it will serve on.
-    archs = archs or (list(built.archs) if (built := main.manifest) else [])
+    # If no GPU is visible, check for the ones that the wheel was built for.
+    archs = hardware.archs_of(gpus) or (list(manifest.archs) if (manifest := main.manifest) else [])
     yield from torch_build.check_cuda_major(environment, lock)
     yield from torch_build.check_gpu_code(environment, archs)
-    yield from flashinfer_parts.check_parts(environment, os.environ)
-    yield from compilers.check_kernel_tools(environment, archs, os.environ)
-    yield from compilers.check_triton_tools(environment, os.environ)
-    yield from bytecode.check_bytecode(environment, os.environ)
+    yield from flashinfer.check_kernel_packages(environment)
+    yield from compilers.check_kernel_tools(environment, archs)
+    yield from compilers.check_triton_tools(environment)
+    yield from bytecode.check_bytecode(environment)
     if driver:
         yield from hardware.check_driver(environment.torch_cuda, driver)
     elif arch:
         yield Finding("note", "driver", "there is no driver to check", "run this where it serves")
-    if not cards:
+    if not gpus:
         fix = "run this where it serves, or name the GPU with --arch"
         yield Finding("note", "gpu", "no GPU is visible, so the GPU code was not checked", fix)
 
 
-def _lane_of(engine: Installed) -> Lane | None:
-    """Of the lanes with this release, the one with the same patches if there is one."""
-    built = engine.manifest
-    release = f"{engine.name} {built.upstream_version if built else engine.version}"
+def _find_lane(engine: Installed) -> Lane | None:
+    """Find a lane with the engine's release. Prefer one that has the same patches too."""
+    manifest = engine.manifest
+    release = f"{engine.name} {manifest.upstream_version if manifest else engine.version}"
     lanes = [lane for lane in map(Lane.read, lane_files().values()) if str(lane.release) == release]
-    same = (lane for lane in lanes if built and _wanted(lane, engine.name) == _patches_of(built))
+    installed = manifest.patch_set.partition(".")[0] if manifest else None
+    same = (lane for lane in lanes if installed and _patch_set_in(lane, engine.name) == installed)
     return next(same, lanes[0] if lanes else None)
 
 
-def _patches_of(built: Manifest) -> str:
-    return built.patch_set.partition(".")[0]
-
-
-def _wanted(lane: Lane, name: str) -> str | None:
-    """The patch set that the lane gives a package; None if it leaves the package alone."""
+def _patch_set_in(lane: Lane, name: str) -> str | None:
+    """Return the patch set that the lane gives a package, or None if it does not build it."""
     if name == lane.release.wheel.name:
-        folder = lane.patches
-    elif name in lane.patched_companions:
-        folder = lane.companion(name)[1]
-    else:
-        return None
-    return patch_set(read_series_if_any(folder))
+        return patch_set(read_series_if_any(lane.patches))
+    if name in lane.patched_companions:
+        return patch_set(read_series_if_any(lane.companion(name)[1]))
+    return None
 
 
-def _check_origin(
-    engine: Installed, built: Manifest | None, is_main: bool, lane: Lane | None, expected: bool
+def _check_patches(
+    package: Installed, is_main: bool, lane: Lane | None, is_lane_named: bool
 ) -> Iterator[Finding]:
-    wanted = _wanted(lane, engine.name) if lane else None
-    if not built and (is_main or wanted):
-        problem = f"{engine.name} {engine.version} is upstream's wheel, with none of your patches"
-        yield Finding("error", "engine", problem, files.reinstall(engine.name))
-    elif lane and built and wanted and wanted != _patches_of(built):
-        problem = (
-            f"{engine.name} has the patch set {built.patch_set}, "
-            f"and the lane {lane.name} has {wanted}"
-        )
-        fix = (
-            f"install what `enginekiln bundle {lane.name} --arch {format_archs(built.archs)}` builds, "
-            f"if that lane is the one you mean"
-        )
-        yield Finding("error" if expected else "note", "engine", problem, fix)
+    """Check that a package was built by enginekiln, and with the lane's patches."""
+    name, manifest = package.name, package.manifest
+    wanted = _patch_set_in(lane, name) if lane else None
+    if not manifest and (is_main or wanted):
+        problem = f"{name} {package.version} is upstream's wheel, with none of your patches"
+        yield Finding("error", "engine", problem, files.reinstall_command(name))
+    elif lane and manifest and wanted and wanted != manifest.patch_set.partition(".")[0]:
+        found = f"{name} has the patch set {manifest.patch_set}"
+        problem = f"{found}, and the lane {lane.name} has {wanted}"
+        command = f"enginekiln bundle {lane.name} --arch {format_archs(manifest.archs)}"
+        fix = f"install what `{command}` builds, if that lane is the one you mean"
+        yield Finding("error" if is_lane_named else "note", "engine", problem, fix)

@@ -1,70 +1,74 @@
-"""An installed engine's files against its manifest and its RECORD."""
+"""Checks that an engine's installed files are its wheel's, and that Python will load them."""
 
 import _imp
 import base64
 import csv
-import hashlib
 import os
 import re
 from collections.abc import Collection, Iterator
 from itertools import islice, product, takewhile
 from pathlib import Path, PurePosixPath
 
+from enginekiln.base.derived import sha256_of
 from enginekiln.doctor.environment import Environment, Installed
 from enginekiln.doctor.finding import Finding
 from enginekiln.wheels.manifest import Manifest
 
-_SHOWN = 20
-_UNCHECKED_HASH = 1  # A flag of bytecode (PEP 552).
-_PYTHON_3_11 = 3495  # Its magic number. Earlier ones hash sources in another way.
+_MAX_FINDINGS = 20
+_DIGEST_LENGTH = 50  # "sha256=" and 43 characters of base64.
+_UNCHECKED_HASH = 1  # The flags of bytecode that Python runs with no look at its source (PEP 552).
+_PYTHON_3_11 = 3495  # The magic number of its bytecode. Earlier versions hash sources differently.
 
 
-def reinstall(name: str) -> str:
+def reinstall_command(name: str) -> str:
     return f"pip install --force-reinstall --no-deps <the {name} wheel that enginekiln built>"
 
 
 def _sha256(path: Path) -> str | None:
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return sha256_of(path)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         return None
 
 
-def _recorded(engine: Installed) -> dict[str, str | None]:
+def _recorded_hashes(engine: Installed) -> dict[str, str | None]:
+    """Read the hash of each file in the package's folder from its RECORD."""
     # Not `Distribution.files`: from Python 3.12 on it leaves out missing files, which we report.
     rows = csv.reader((engine.distribution.read_text("RECORD") or "").splitlines())
     return {
-        row[0]: base64.urlsafe_b64decode(row[1].removeprefix("sha256=") + "=").hex()
-        for row in rows
-        if len(row) == 3 and len(row[1]) == 50 and row[0].startswith(f"{engine.folder.name}/")
+        path: base64.urlsafe_b64decode(digest.removeprefix("sha256=") + "=").hex()
+        for path, digest, _size in (row for row in rows if len(row) == 3)
+        if len(digest) == _DIGEST_LENGTH and path.startswith(f"{engine.folder.name}/")
     }
 
 
-def _endings(environment: Environment) -> list[str]:
-    """Of a module's files, in the order in which that Python prefers them."""
-    tag = "".join(environment.version.split(".")[:2])
-    files = [f".cpython-{tag}-{os.uname().machine}-linux-gnu.so", ".abi3.so", ".so", ".py", ".pyc"]
-    return [f"/__init__{ending}" for ending in files] + files
+def _module_suffixes(environment: Environment) -> list[str]:
+    """List the suffixes that a module's file can have, in the order in which Python tries them."""
+    native = f".{environment.bytecode_tag}-{os.uname().machine}-linux-gnu.so"
+    files = [native, ".abi3.so", ".so", ".py", ".pyc"]
+    return [f"/__init__{suffix}" for suffix in files] + files
 
 
-def _hidden(environment: Environment, site: Path, present: Collection[str]) -> Iterator[str]:
-    """Where Python would import something else than the wheel's module."""
-    endings = _endings(environment)
+def _shadowed_modules(
+    environment: Environment, site: Path, present: Collection[str]
+) -> Iterator[str]:
+    """Describe each stray file that Python would import in place of one of the wheel's modules."""
+    suffixes = _module_suffixes(environment)
     modules = {re.sub(r"(/__init__)?(\.py|(\.[\w-]+)?\.so)$", "", path) for path in present}
     modules -= set(present)
     modules |= {str(parent) for name in modules for parent in PurePosixPath(name).parents[:-1]}
     for module in sorted(modules):
-        files = (module + ending for ending in endings)
+        files = (module + suffix for suffix in suffixes)
         first = next((path for path in files if path in present or os.path.isfile(site / path)), "")
         if first and first not in present:
             yield f"{site / first} is not from the wheel, and hides its {module.replace('/', '.')}"
 
 
 def _stale_bytecode(environment: Environment, source: Path) -> Path | None:
-    """Python compares other kinds of bytecode with their source itself."""
-    tag = "".join(environment.version.split(".")[:2])
-    for cached in sorted(source.parent.glob(f"__pycache__/{source.stem}.cpython-{tag}*.pyc")):
+    """Find bytecode from another version of `source`, of the kind that Python does not check."""
+    for cached in sorted(
+        source.parent.glob(f"__pycache__/{source.stem}.{environment.bytecode_tag}*.pyc")
+    ):
         head = cached.read_bytes()[:16]
         version, key, flags = (int.from_bytes(b, "little") for b in (head[:2], head[:4], head[4:8]))
         is_trusted = flags == _UNCHECKED_HASH and version >= _PYTHON_3_11
@@ -77,45 +81,46 @@ def _stale_bytecode(environment: Environment, source: Path) -> Path | None:
 def _check_imports(
     environment: Environment, engine: Installed, present: set[str], changed: Collection[str]
 ) -> Iterator[Finding]:
+    """Report whatever would make Python run other code than the wheel's."""
     earlier = takewhile(lambda f: Path(f).resolve() != engine.site.resolve(), environment.path)
     tops = {path.partition("/")[0].removesuffix(".py") for path in present}
     for folder, top in product(earlier, sorted(filter(str.isidentifier, tops))):
-        found = (Path(folder, top + ending) for ending in _endings(environment))
+        found = (Path(folder, top + suffix) for suffix in _module_suffixes(environment))
         if file := next(filter(os.path.isfile, found), None):
             first = file.parent if file.name.startswith("__init__.") else file
             name = engine.name if top == engine.folder.name else top
             fix = "remove it, or take the folder that holds it off PYTHONPATH"
             if first.resolve() != (engine.site / first.name).resolve():
                 yield Finding("error", "files", f"{first} hides the installed {name}", fix)
-    for problem in islice(_hidden(environment, engine.site, present), _SHOWN):
-        yield Finding(
-            "error", "files", problem, "remove it; pip leaves files that it did not install"
-        )
+    for problem in islice(_shadowed_modules(environment, engine.site, present), _MAX_FINDINGS):
+        fix = "remove it; pip leaves files that it did not install"
+        yield Finding("error", "files", problem, fix)
     for source in (engine.site / path for path in changed if path.endswith(".py")):
         if os.path.isfile(source) and (cached := _stale_bytecode(environment, source)):
             problem = f"{cached} is from another {source.name}, and Python runs it unchecked"
             yield Finding("error", "files", problem, "remove it")
 
 
-def check_files(environment: Environment, engine: Installed, built: Manifest) -> Iterator[Finding]:
-    changed = {file.path: file for file in built.changed_files}
-    expected = _recorded(engine) | {path: file.sha256 for path, file in changed.items()}
+def check_files(
+    environment: Environment, engine: Installed, manifest: Manifest
+) -> Iterator[Finding]:
+    """Compare each installed file with the hash in the wheel's manifest or RECORD."""
+    changed = {file.path: file for file in manifest.changed_files}
+    expected = _recorded_hashes(engine) | {path: file.sha256 for path, file in changed.items()}
     present = {path for path, sha256 in expected.items() if sha256}
     yield from _check_imports(environment, engine, present, changed)
     problems = []
     for path, sha256 in sorted(expected.items(), key=lambda item: item[0] not in changed):
         if (found := _sha256(engine.site / path)) == sha256:
             continue
-        patches = ", ".join(patch.name for patch in built.patches if path in patch.files)
+        patches = ", ".join(patch.name for patch in manifest.patches if path in patch.files)
         if path in changed and found == changed[path].upstream_sha256:
-            problems.append(
-                f"{path} is as upstream has it again" + (f", without {patches}" if patches else "")
-            )
+            state = "is as upstream has it again" + (f", without {patches}" if patches else "")
         else:
-            problems.append(
-                f"{path} was edited after it was installed" if found else f"{path} is missing"
-            )
-    fix = f"{reinstall(engine.name)}. To keep an edit, make it a patch with `enginekiln import`"
-    yield from (Finding("error", "files", problem, fix) for problem in problems[:_SHOWN])
-    if len(problems) > _SHOWN:
-        yield Finding("error", "files", f"{len(problems) - _SHOWN} more files differ", fix)
+            state = "was edited after it was installed" if found else "is missing"
+        problems.append(f"{path} {state}")
+    fix = f"{reinstall_command(engine.name)}. "
+    fix += "To keep an edit, make it a patch with `enginekiln import`"
+    yield from (Finding("error", "files", problem, fix) for problem in problems[:_MAX_FINDINGS])
+    if len(problems) > _MAX_FINDINGS:
+        yield Finding("error", "files", f"{len(problems) - _MAX_FINDINGS} more files differ", fix)

@@ -1,11 +1,11 @@
-"""One thing that is wrong, or could not be checked."""
+"""The record of one problem that the doctor found, or of a check that it could not make."""
 
 from typing import NamedTuple
 
 
 class Finding(NamedTuple):
     level: str  # "error", "warning" or "note".
-    check: str  # The guide lists them. Scripts read them, so none is renamed.
+    check: str  # One of the names in docs/doctor.md. Users' scripts read them, so keep them.
     problem: str
     fix: str
 

@@ -1,7 +1,8 @@
-"""Installed versions against the lock, and against what the engine asks for."""
+"""Checks the installed packages' versions against a lock, and against what the engine requires."""
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -14,31 +15,30 @@ from enginekiln.doctor.finding import Finding
 from enginekiln.engines import ENGINES
 from enginekiln.fetch.pin import canonical_name
 
-# The engine's binaries and kernels are built against these.
+# The engine's binaries and kernels are built against these, so any other version is an error.
 _CRITICAL = ("torch", "triton", *(name for name, engine in ENGINES.items() if not engine.serves))
 
 
 def read_requirements(path: Path) -> dict[str, str]:
+    """Read the pinned versions from a bundle's requirements.txt, or from the bundle's folder."""
     file = path / "requirements.txt" if path.is_dir() else path
-    pins = re.findall(
-        r"^([\w.-]+)(?:\[.*\])?==([\w.+!-]+)", decode_saved(file.read_bytes(), file), re.M
-    )
+    text = decode_saved(file.read_bytes(), file)
+    pins = re.findall(r"^([\w.-]+)(?:\[.*\])?==([\w.+!-]+)", text, re.M)
     if not pins:
         raise InputError(f"{file} pins no package. Give --lock a bundle's requirements.txt.")
     return {canonical_name(name): version for name, version in pins}
 
 
 def _required(environment: Environment, engine: Installed) -> dict[str, SpecifierSet]:
-    short = environment.version.rpartition(".")[0]
-    facts = {"python_version": short, "python_full_version": environment.version, "extra": ""}
+    """Return the versions of each package that the engine accepts on this Python."""
+    facts = {"python_version": environment.short_version, "extra": ""}
+    facts["python_full_version"] = environment.version
     needs = {}
     for text in engine.distribution.requires or ():
-        try:
+        with suppress(InvalidRequirement):
             need = Requirement(text)
-        except InvalidRequirement:
-            continue
-        if not need.marker or need.marker.evaluate(facts):
-            needs[canonical_name(need.name)] = need.specifier
+            if not need.marker or need.marker.evaluate(facts):
+                needs[canonical_name(need.name)] = need.specifier
     return needs
 
 
@@ -52,7 +52,10 @@ def _allows(wanted: SpecifierSet | str, version: str) -> bool:
 def check_packages(
     environment: Environment, engine: Installed, lock: dict[str, str], strict: bool
 ) -> Iterator[Finding]:
-    """Unless `strict`, a version that the engine accepts is only a warning."""
+    """Report missing packages and wrong versions.
+
+    Unless `strict` is set, a version that differs from the lock but suits the engine is a warning.
+    """
     required, drifted = _required(environment, engine), []
     for name in sorted({*required, *lock}, key=lambda name: (name not in _CRITICAL, name)):
         found = environment.packages.get(name)

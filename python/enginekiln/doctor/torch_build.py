@@ -1,4 +1,4 @@
-"""The CUDA version and the GPUs that the installed torch was built for."""
+"""Checks the CUDA version and the GPUs that the installed torch was built for."""
 
 import mmap
 import re
@@ -19,7 +19,7 @@ _LOCKED_RUNTIMES = ("nvidia-cuda-runtime", "nvidia-cuda-runtime-cu12")
 
 
 def _section(library: Path, name: str) -> bytes:
-    """Empty if it cannot be read. The rest of the library, which may be huge, stays on disk."""
+    """Read one section of a library that may be huge. Return no bytes if that fails."""
     try:
         with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             is_elf = data[: len(elf.MAGIC)] == elf.MAGIC
@@ -30,11 +30,12 @@ def _section(library: Path, name: str) -> bytes:
 
 
 def _linked_majors(engine: Installed) -> set[int]:
+    """Return the major versions of the CUDA runtime that the engine's libraries link to."""
     names = (_section(library, ".dynstr") for library in engine.folder.rglob("*.so"))
     return {int(major) for text in names for major in _RUNTIME.findall(text)}
 
 
-def _reinstall(torch: Installed, build: str) -> str:
+def _reinstall_advice(torch: Installed, build: str) -> str:
     return (
         f"pip install --force-reinstall torch=={torch.version.partition('+')[0]}, "
         f"from an index with builds for {build}, or install the bundle's requirements.txt"
@@ -42,6 +43,7 @@ def _reinstall(torch: Installed, build: str) -> str:
 
 
 def check_cuda_major(environment: Environment, lock: dict[str, str]) -> Iterator[Finding]:
+    """Check that torch has the same major version of CUDA as the engines' binaries, or the lock."""
     if not (cuda := environment.torch_cuda):
         return
     needs = {
@@ -49,21 +51,20 @@ def check_cuda_major(environment: Environment, lock: dict[str, str]) -> Iterator
         for engine in environment.engines
         if (majors := _linked_majors(engine))
     }
-    # A release has builds for several CUDA versions, so its binaries know better than a lock.
+    # A release has builds for several CUDA versions, so trust its binaries before the lock.
     locked = (re.match(r"\d+", lock.get(name, "")) for name in _LOCKED_RUNTIMES)
     if not needs and (match := next(filter(None, locked), None)):
         needs["the lock needs"] = {int(match[0])}
     torch = environment.packages["torch"]
     for who, majors in needs.items():
-        if cuda[0] not in majors:
+        if cuda.major not in majors:
             wanted = f"CUDA {max(majors)}"
-            problem = (
-                f"torch {torch.version} is built for CUDA {cuda[0]}.{cuda[1]}, and {who} {wanted}"
-            )
-            yield Finding("error", "torch", problem, _reinstall(torch, wanted))
+            problem = f"torch {torch.version} is built for CUDA {cuda}, and {who} {wanted}"
+            yield Finding("error", "torch", problem, _reinstall_advice(torch, wanted))
 
 
 def check_gpu_code(environment: Environment, archs: list[Arch]) -> Iterator[Finding]:
+    """Check that torch has code for each architecture."""
     if not (torch := environment.packages.get("torch")):
         return
     lists = _ARCH_LIST.findall(_section(torch.folder / "lib/libtorch_python.so", ".rodata"))
@@ -72,4 +73,4 @@ def check_gpu_code(environment: Environment, archs: list[Arch]) -> Iterator[Find
     for arch in unserved:
         level = "error" if unserved == archs else "warning"
         problem = f"torch {torch.version} has no GPU code for {arch}, only {' '.join(targets)}"
-        yield Finding(level, "torch", problem, _reinstall(torch, str(arch)))
+        yield Finding(level, "torch", problem, _reinstall_advice(torch, str(arch)))

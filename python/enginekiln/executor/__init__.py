@@ -1,1 +1,1 @@
-"""Runs a Remote Execution API service: BuildGrid, PostgreSQL, Redis and buildbox workers."""
+"""Runs a remote executor and cache for Bazel, out of BuildGrid, PostgreSQL, Redis and buildbox."""

@@ -1,44 +1,48 @@
-"""Tells processes that are slow from processes that are stuck."""
+"""Reads /proc to tell processes that are slow from processes that are stuck."""
 
-from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-_STATE, _PARENT, _USER_TIME, _SYSTEM_TIME = 0, 1, 11, 12
+
+class _Stat(NamedTuple):
+    """The fields of /proc/PID/stat that show whether a process or a thread is working."""
+
+    state: bytes
+    parent: int
+    cpu_ticks: int
 
 
-def _statuses(folder: Path) -> dict[int, list[bytes]]:
+def _read_stats(folder: Path) -> dict[int, _Stat]:
+    """Read every process in /proc, or every thread in /proc/PID/task, by its id."""
     found = {}
     with suppress(OSError):
         for entry in folder.iterdir():
             with suppress(OSError, ValueError):
-                found[int(entry.name)] = (entry / "stat").read_bytes().rpartition(b")")[2].split()
-    return {number: fields for number, fields in found.items() if fields}
+                state, parent, *rest = (entry / "stat").read_bytes().rpartition(b")")[2].split()
+                found[int(entry.name)] = _Stat(state, int(parent), sum(map(int, rest[9:11])))
+    return found
 
 
 class Activity:
-    """Of one process and all below it."""
+    """Watches one process and all of its descendants."""
 
     def __init__(self, root: int) -> None:
         self._root = root
-        self._times: dict[int, tuple[bytes, bytes]] = {}
+        self._ticks: dict[int, int] = {}
 
     def is_busy(self) -> bool:
-        """Whether one of them runs, or waits for a core or a disk.
+        """Say whether any of the processes is running, or is waiting for a core or a disk.
 
-        CPU time would not tell: an idle server polls, and a starved one gets next to none.
+        CPU time alone would not tell: an idle server polls, and a starved one gets almost none.
         """
-        processes, children = _statuses(Path("/proc")), defaultdict(list)
-        for number, fields in processes.items():
-            children[int(fields[_PARENT])].append(number)
+        processes = _read_stats(Path("/proc"))
         family = [self._root] if self._root in processes else []
-        for number in family:
-            family += children[number]
-        before = self._times
-        self._times = {n: (processes[n][_USER_TIME], processes[n][_SYSTEM_TIME]) for n in family}
-        # Some throttles stop a process for most of each second.
-        throttled = (n for n in family if processes[n][_STATE] == b"T")
-        threads = (f for n in family for f in _statuses(Path(f"/proc/{n}/task")).values())
-        return any(before.get(n) != self._times[n] for n in throttled) or any(
-            fields[_STATE] in (b"R", b"D") for fields in threads
-        )
+        for parent in family:
+            family += (pid for pid, stat in processes.items() if stat.parent == parent)
+        before, self._ticks = self._ticks, {pid: processes[pid].cpu_ticks for pid in family}
+        # Some CPU throttles keep a process stopped for most of each second, so count its ticks.
+        stopped = (pid for pid in family if processes[pid].state == b"T")
+        threads = (t for pid in family for t in _read_stats(Path(f"/proc/{pid}/task")).values())
+        has_advanced = any(before.get(pid) != self._ticks[pid] for pid in stopped)
+        return has_advanced or any(thread.state in (b"R", b"D") for thread in threads)

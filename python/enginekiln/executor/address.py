@@ -1,4 +1,4 @@
-"""Where a server listens."""
+"""Parses the host and port of an executor's server, and checks that the port is free."""
 
 import errno
 import ipaddress
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from enginekiln.base.errors import InputError, UsageError
 
-# rules/enginekiln.bazelrc names the same one.
+# rules/enginekiln.bazelrc names the same port.
 DEFAULT_PORT = 8980
 
 
@@ -29,13 +29,16 @@ class Address(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
-        """By its spelling: what another name resolves to can change."""
+        """Whether the host is loopback. Names are not resolved, as their addresses can change."""
         address = ip_of(self.host)
         return address.is_loopback if address else self.host == "localhost"
 
     def require_free(self) -> None:
+        """Refuse an address on which this machine cannot listen now."""
         try:
-            for family, *_, place in socket.getaddrinfo(*self, type=socket.SOCK_STREAM):
+            for family, *_, place in socket.getaddrinfo(
+                self.host, self.port, type=socket.SOCK_STREAM
+            ):
                 socket.create_server(place, family=family).close()
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
@@ -50,6 +53,7 @@ class Address(NamedTuple):
 
 
 def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """Parse an IP address. Return None for a host name."""
     try:
         return ipaddress.ip_address(host)
     except ValueError:

@@ -1,7 +1,7 @@
-"""Finds buildbox, or unpacks it from Debian sid.
+"""Finds the buildbox programs that run actions, or unpacks them from Debian sid into the cache.
 
-Sid drops a version when it gets the next, so no hash can be pinned. apt checks each package
-against the archive's signed index instead, in folders of our own and without root.
+Sid drops each version when it gets the next, so no hash can be pinned. Instead, apt checks each
+package against the archive's signed index. It works in folders of our own, and needs no root.
 """
 
 import os
@@ -15,11 +15,11 @@ from enginekiln.base.folders import cache_folder
 from enginekiln.base.locking import exclusive
 from enginekiln.base.reporting import say
 
-PROGRAMS = ("buildbox-worker", "buildbox-casd", "buildbox-run-hosttools")
-SANDBOX_RUNNER = "buildbox-run-bubblewrap"
+PLAIN_RUNNER, SANDBOX_RUNNER = "buildbox-run-hosttools", "buildbox-run-bubblewrap"
+PROGRAMS = ("buildbox-worker", "buildbox-casd", PLAIN_RUNNER)
 MIRROR_VARIABLE = "ENGINEKILN_DEBIAN_MIRROR"
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
-_INSTEAD = f"Or put {', '.join(PROGRAMS)} on PATH."
+_ALTERNATIVE = f"Or put {', '.join(PROGRAMS)} on PATH."
 # Sid's programs need sid's C library, so they start through its loader.
 _LAUNCHER = """#!/bin/sh
 root=${0%/*}/../usr
@@ -29,7 +29,7 @@ exec "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries" "$root/bin/${
 
 
 def find_buildbox() -> dict[str, str]:
-    """Those on PATH may lack the sandbox's runner."""
+    """Return each program's path by its name. A buildbox on PATH may lack the sandbox's runner."""
     names = (*PROGRAMS, SANDBOX_RUNNER)
     installed = {name: path for name in names if (path := shutil.which(name))}
     if installed.keys() >= set(PROGRAMS):
@@ -51,7 +51,7 @@ def _unpack(folder: Path) -> None:
     if not (shutil.which("apt-get") and _KEYRING.exists()):
         raise InputError(
             "buildbox comes from Debian, which needs apt-get and the package "
-            f"debian-archive-keyring. Install them. {_INSTEAD}"
+            f"debian-archive-keyring. Install them. {_ALTERNATIVE}"
         )
     mirror = os.environ.get(MIRROR_VARIABLE) or _configured_mirror()
     say(f"Setting up buildbox in {folder}")
@@ -61,6 +61,7 @@ def _unpack(folder: Path) -> None:
 
 
 def _configured_mirror() -> str:
+    """Return the Debian mirror that the system's apt uses."""
     columns = "$(LABEL)|$(REPO_URI)"
     for line in _run("apt-get", "indextargets", "--format", columns).splitlines():
         label, _, address = line.partition("|")
@@ -68,16 +69,17 @@ def _configured_mirror() -> str:
             return address
     raise InputError(
         "buildbox comes from Debian, and apt knows no Debian mirror. Run `apt-get update`, or "
-        f"set {MIRROR_VARIABLE} to a mirror's address. {_INSTEAD}"
+        f"set {MIRROR_VARIABLE} to a mirror's address. {_ALTERNATIVE}"
     )
 
 
 def _download(mirror: str, apt: Path) -> list[Path]:
+    """Download buildbox and all that it depends on, with the folder `apt` as apt's state."""
     for name in ("lists/partial", "archives/partial", "nothing"):
         (apt / name).mkdir(parents=True)
     (apt / "status").touch()
     (apt / "sources.list").write_text(f"deb [arch=amd64 signed-by={_KEYRING}] {mirror} sid main\n")
-    # The system's proxy settings stay; its hooks and its pins are for its own packages.
+    # Keep the system's proxy settings, but not its hooks and pins, which are for its own packages.
     (apt / "apt.conf").write_text(
         "#clear APT::Update;\n#clear APT::Default-Release;\n"
         'APT::Sandbox::User "";\nDebug::NoLocking "1";\nAcquire::Languages "none";\n'
@@ -92,11 +94,8 @@ def _download(mirror: str, apt: Path) -> list[Path]:
         "State::status": "status",
         "Cache": ".",
     }
-    command = [
-        "apt-get",
-        f"-c={apt}/apt.conf",
-        *(f"-oDir::{k}={apt}/{v}" for k, v in places.items()),
-    ]
+    folders = (f"-oDir::{key}={apt}/{name}" for key, name in places.items())
+    command = ["apt-get", f"-c={apt}/apt.conf", *folders]
     _run(*command, "update", "--error-on=any")
     _run(*command, "install", "--yes", "--download-only", "--no-install-recommends", "buildbox")
     return sorted(apt.glob("archives/*.deb"))
@@ -107,6 +106,6 @@ def _run(*command: str | Path) -> str:
     if result.returncode:
         raise InputError(
             f"cannot get buildbox from Debian:\n{result.stderr.strip()}\n"
-            f"Check the network, {MIRROR_VARIABLE} and the keyring's age. {_INSTEAD}"
+            f"Check the network, {MIRROR_VARIABLE} and the keyring's age. {_ALTERNATIVE}"
         )
     return result.stdout

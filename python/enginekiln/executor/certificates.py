@@ -1,70 +1,70 @@
-"""The executor's own certificate authority, and what it issues."""
+"""Issues the executor's TLS certificates from its own authority, and tests a client's link."""
 
 import re
 import shutil
 import socket
 import ssl
+from collections.abc import Iterable
 from pathlib import Path
 
 from enginekiln.base import atomic
 from enginekiln.base.errors import InputError, UsageError
+from enginekiln.executor import software
 from enginekiln.executor.address import Address, ip_of
-from enginekiln.executor.layout import Layout
+from enginekiln.executor.paths import Paths
 from enginekiln.executor.settings import Settings
-from enginekiln.executor.software import Software, install_software
 
 CLIENT_FILES = ("ca.crt", "client.crt", "client.key")
-# rules/enginekiln.bazelrc imports a client's folder from here.
+# rules/enginekiln.bazelrc looks for a client's credentials in this folder of the workspace.
 WORKSPACE_FOLDER = ".executor"
 _AUTHORITY_DAYS, _DAYS = 3650, 730
+# What an HTTP/2 client sends first: the preface, and an empty SETTINGS frame.
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 
 
-def _create(software: Software, stem: Path, subject: str, *options: str | Path) -> None:
+def _create(stem: Path, name: str, days: int, extensions: Iterable[str], *more: str | Path) -> None:
+    """Write a new key to `stem.key`, and a certificate for it to `stem.crt`."""
     software.run(
         f"make {stem.name}.crt",
-        *(software.program("openssl"), "req", "-x509", "-noenc", "-subj", f"/CN={subject}"),
-        *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"),
-        *("-keyout", f"{stem}.key", "-out", f"{stem}.crt", *options),
+        *(software.program("openssl"), "req", "-x509", "-noenc", "-subj", f"/CN={name}"),
+        *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-days", str(days)),
+        *(word for extension in extensions for word in ("-addext", extension)),
+        *("-keyout", f"{stem}.key", "-out", f"{stem}.crt", *more),
     )
 
 
-def _sign(software: Software, tls: Path, stem: Path, subject: str, *extensions: str) -> None:
-    usual = ("basicConstraints=critical,CA:FALSE", "keyUsage=critical,digitalSignature")
-    options = [word for extension in (*usual, *extensions) for word in ("-addext", extension)]
-    authority = ("-CA", tls / "ca.crt", "-CAkey", tls / "ca.key", "-days", str(_DAYS))
-    _create(software, stem, subject, *authority, *options)
+def _sign(tls: Path, stem: Path, name: str, *extensions: str) -> None:
+    """Create a key, and a certificate that the authority in the folder `tls` has signed."""
+    usage = ("basicConstraints=critical,CA:FALSE", "keyUsage=critical,digitalSignature")
+    authority = ("-CA", tls / "ca.crt", "-CAkey", tls / "ca.key")
+    _create(stem, name, _DAYS, (*usage, *extensions), *authority)
 
 
 def server_names(settings: Settings) -> list[str]:
-    """The first is the one that clients are told."""
+    """List the names in the server's certificate. Clients are told to use the first."""
     listening = ip_of(settings.address.host)
     own = [] if listening and listening.is_unspecified else [settings.address.host]
     return list(dict.fromkeys([*settings.names, *own, socket.gethostname()]))
 
 
-def certify_server(software: Software, tls: Path, settings: Settings) -> None:
-    """The authority is made once. The server's certificate is new at each start."""
+def certify_server(tls: Path, settings: Settings) -> None:
+    """Create the authority if there is none yet, and issue a new certificate for the server."""
     if not tls.is_dir():
         with atomic.replacing(tls) as scratch:
             scratch.mkdir(mode=0o700)
-            _create(
-                software,
-                scratch / "ca",
-                "enginekiln executor authority",
-                *("-days", str(_AUTHORITY_DAYS), "-addext", "basicConstraints=critical,CA:TRUE"),
-                *("-addext", "keyUsage=critical,keyCertSign"),
-            )
+            usage = ("basicConstraints=critical,CA:TRUE", "keyUsage=critical,keyCertSign")
+            _create(scratch / "ca", "enginekiln executor authority", _AUTHORITY_DAYS, usage)
     names = ",".join(f"{'IP' if ip_of(name) else 'DNS'}:{name}" for name in server_names(settings))
     extensions = ("extendedKeyUsage=serverAuth", f"subjectAltName={names}")
-    _sign(software, tls, tls / "server", "enginekiln executor", *extensions)
+    _sign(tls, tls / "server", "enginekiln executor", *extensions)
 
 
-def certify_client(layout: Layout, name: str, out: Path) -> Address:
+def certify_client(paths: Paths, name: str, out: Path) -> Address:
     """Write credentials for a client or worker into `out`, and return the server's address."""
-    settings, tls = Settings.read(layout.folder), layout.tls
+    settings, tls = Settings.read(paths.root), paths.tls
     if not (settings and settings.serves and settings.uses_tls):
         raise InputError(
-            f"{layout.folder} holds no server that uses TLS. "
+            f"{paths.root} holds no server that uses TLS. "
             "Run `enginekiln executor start --listen 0.0.0.0` first."
         )
     server = settings.address._replace(host=server_names(settings)[0])
@@ -74,7 +74,7 @@ def certify_client(layout: Layout, name: str, out: Path) -> Address:
         raise InputError(f"{out} exists already. Give -o a new folder.")
     with atomic.replacing(out.absolute()) as scratch:
         scratch.mkdir(mode=0o700)
-        _sign(install_software(), tls, scratch / "client", name, "extendedKeyUsage=clientAuth")
+        _sign(tls, scratch / "client", name, "extendedKeyUsage=clientAuth")
         shutil.copyfile(tls / "ca.crt", scratch / "ca.crt")
         flags = ("tls_certificate", "tls_client_certificate", "tls_client_key")
         files = " ".join(
@@ -90,15 +90,13 @@ def certify_client(layout: Layout, name: str, out: Path) -> Address:
 
 
 def require_reachable(server: Address, credentials: Path | None) -> None:
-    """Fail here, with the cause, what a worker would retry for ever."""
+    """Connect to the server once, and name the cause of a failure that a worker would retry."""
     context = _client_context(credentials) if credentials else None
     try:
         with socket.create_connection(server, timeout=5) as plain:
             link = context.wrap_socket(plain, server_hostname=server.host) if context else plain
             with link:
-                link.sendall(
-                    b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
-                )
+                link.sendall(_HTTP2_GREETING)
                 # An HTTP/2 server answers with a SETTINGS frame.
                 accepted = link.recv(9)[3:4] == b"\x04"
     except ssl.SSLCertVerificationError as error:

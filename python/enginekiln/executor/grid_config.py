@@ -1,24 +1,25 @@
-"""BuildGrid's configuration."""
+"""Writes the YAML configuration of the BuildGrid server."""
 
 import json
 
-from enginekiln.executor.layout import Layout
+from enginekiln.executor.paths import Paths
 from enginekiln.executor.settings import Settings
 
 
-def _public_channel(layout: Layout, settings: Settings) -> str:
+def _public_channel(paths: Paths, settings: Settings) -> str:
+    """Describe the port that clients reach. With TLS, it demands a client certificate."""
     if not settings.uses_tls:
         return f'!channel {{address: "{settings.address}", insecure-mode: true}}'
     files = {"server-key": "server.key", "server-cert": "server.crt", "client-certs": "ca.crt"}
-    credentials = json.dumps({f"tls-{key}": str(layout.tls / name) for key, name in files.items()})
+    credentials = json.dumps({f"tls-{key}": str(paths.tls / name) for key, name in files.items()})
     return f'!channel {{address: "{settings.address}", insecure-mode: false, credentials: {credentials}}}'  # noqa: E501
 
 
-def grid_config(layout: Layout, settings: Settings) -> str:
+def grid_config(paths: Paths, settings: Settings) -> str:
     return f"""\
 server:
-  - {_public_channel(layout, settings)}
-  - !channel {{address: {json.dumps(f"unix:{layout.sockets}/grid")}, insecure-mode: true}}
+  - {_public_channel(paths, settings)}
+  - !channel {{address: {json.dumps(f"unix:{paths.sockets}/grid")}, insecure-mode: true}}
 authorization: {{method: none}}
 # Each action that a client waits for holds a thread.
 thread-pool-size: 1000
@@ -28,17 +29,17 @@ grpc-server-options:
 
 connections:
   - !sql-connection &sql
-    connection-string: {json.dumps(layout.database)}
+    connection-string: {json.dumps(paths.database_url)}
     pool-size: 16
     max-overflow: 16
     pool-timeout: 120
     pool-pre-ping: true
     connection-timeout: 30
     lock-timeout: 30
-  - !redis-connection &redis {{host: {json.dumps(f"{layout.sockets}/redis")}, port: 1}}
+  - !redis-connection &redis {{host: {json.dumps(f"{paths.sockets}/redis")}, port: 1}}
 
 storages:
-  - !disk-storage &store {{path: {json.dumps(str(layout.store))}}}
+  - !disk-storage &store {{path: {json.dumps(str(paths.store))}}}
 
 caches:
   - !redis-action-cache &results

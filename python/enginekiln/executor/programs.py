@@ -1,87 +1,77 @@
-"""The command lines of an executor's processes."""
+"""Builds the command lines of an executor's databases, its server and its workers."""
 
 import hashlib
 import os
 import socket
-from pathlib import Path
 from typing import NamedTuple
 
-from enginekiln.executor.buildbox import SANDBOX_RUNNER
+from enginekiln.executor import software
+from enginekiln.executor.buildbox import PLAIN_RUNNER, SANDBOX_RUNNER
 from enginekiln.executor.certificates import CLIENT_FILES
-from enginekiln.executor.layout import Layout
+from enginekiln.executor.paths import Paths
 from enginekiln.executor.settings import NO_GPU, Settings
-from enginekiln.executor.software import SYSTEM_PATH, Software
 from enginekiln.gpu.arch import visible_gpus
 
-# A result takes about 200 bytes there.
+# One cached result takes about 200 bytes in Redis.
 _REDIS_MEMORY = "256mb"
 
 
 class Program(NamedTuple):
+    """A process that the supervisor keeps running."""
+
     name: str
     command: list[str]
     environment: dict[str, str] | None = None
 
 
-class Slot(NamedTuple):
-    """What one worker offers."""
+class Worker(NamedTuple):
+    """What one worker offers to the server: a GPU, or some CPU jobs."""
 
     name: str
-    gpu: str
+    gpu: str  # An architecture, or NO_GPU.
     jobs: int
-    device: str  # For CUDA_VISIBLE_DEVICES.
+    device: str  # The value of CUDA_VISIBLE_DEVICES.
+
+    def id(self, paths: Paths) -> str:
+        """Return an id that survives a restart, so that the server reassigns a cut-off action."""
+        folder = hashlib.sha256(os.fsencode(paths.root)).hexdigest()[:4]
+        return f"{socket.gethostname()}-{folder}-{self.name}"
 
 
-def daemon(software: Software, name: str) -> list[str]:
-    """It runs in the executor's folder, from the copy in `run`."""
-    return [software.program("python3.13"), "-EsB", "-m", f"run.{name}"]
-
-
-def daemon_sources() -> list[Path]:
-    return sorted(Path(__file__).with_name("daemons").glob("*.py"))
-
-
-def store_programs(software: Software, layout: Layout) -> list[Program]:
-    postgres = [software.program("postgres"), "-D", str(layout.folder / "postgres")]
-    postgres += ["-h", "", "-k", f'"{layout.sockets}"', "-c", "max_wal_size=256MB"]
-    # A crash may then lose the last moment's queue, which clients send again.
+def server_programs(paths: Paths, settings: Settings) -> list[Program]:
+    """Return PostgreSQL for the queue, Redis for the action cache, and the BuildGrid server."""
+    postgres = [software.program("postgres"), "-D", str(paths.root / "postgres")]
+    postgres += ["-h", "", "-k", f'"{paths.sockets}"', "-c", "max_wal_size=256MB"]
+    # Without synchronous commits, a crash may lose the newest requests. Clients send them again.
     postgres += ["-c", "synchronous_commit=off", "-c", "dynamic_shared_memory_type=mmap"]
-    redis = [software.program("redis-server"), "--port", "0", "--dir", str(layout.folder / "redis")]
-    redis += ["--unixsocket", f"{layout.sockets}/redis", "--appendonly", "yes", "--save", ""]
+    redis = [software.program("redis-server"), "--port", "0", "--dir", str(paths.root / "redis")]
+    redis += ["--unixsocket", f"{paths.sockets}/redis", "--appendonly", "yes", "--save", ""]
     redis += ["--maxmemory", _REDIS_MEMORY, "--maxmemory-policy", "allkeys-lru"]
+    grid = [*software.daemon("grid"), "server", "start", str(paths.run / "grid.yml")]
+    store = {"STORE_BYTES": str(settings.store_bytes), "LAST_REFUSAL": str(paths.last_refusal)}
     return [
-        Program("postgres", [*daemon(software, "unprivileged"), *postgres]),
+        Program("postgres", [*software.daemon("unprivileged"), *postgres]),
         Program("redis", redis),
+        Program("server", grid, store),
     ]
 
 
-def server_program(software: Software, layout: Layout, settings: Settings) -> Program:
-    command = [*daemon(software, "grid"), "server", "start", str(layout.run / "grid.yml")]
-    store = {"STORE_BYTES": str(settings.store_bytes), "LAST_REFUSAL": str(layout.last_refusal)}
-    return Program("server", command, store)
-
-
-def slots(settings: Settings) -> list[Slot]:
-    """A GPU's worker takes one test at a time and nothing else, and others see no GPU."""
+def planned_workers(settings: Settings) -> list[Worker]:
+    """Plan one worker for each GPU, which runs one action at a time, and one for the CPU jobs."""
     if settings.gpus is None:
         devices = [(gpu.arch, gpu.uuid) for gpu in visible_gpus()]
     else:
         devices = [(arch, str(index)) for index, arch in enumerate(settings.gpus)]
-    offered = [Slot(f"gpu{n}", arch, 1, device) for n, (arch, device) in enumerate(devices)]
-    return offered + ([Slot("cpu", NO_GPU, settings.cpu_jobs, "")] if settings.cpu_jobs else [])
+    workers = [Worker(f"gpu{n}", arch, 1, device) for n, (arch, device) in enumerate(devices)]
+    return workers + ([Worker("cpu", NO_GPU, settings.cpu_jobs, "")] if settings.cpu_jobs else [])
 
 
-def worker_id(layout: Layout, slot: Slot) -> str:
-    """The same after a restart, so that the server gives the old session's action out again."""
-    folder = hashlib.sha256(os.fsencode(layout.folder)).hexdigest()[:4]
-    return f"{socket.gethostname()}-{folder}-{slot.name}"
-
-
-def _connection(layout: Layout, settings: Settings, service: str) -> list[str]:
+def _connection_options(paths: Paths, settings: Settings, service: str) -> list[str]:
+    """Return buildbox's options for reaching the server's `bots` or `cas` service."""
     if settings.serves:
-        options = {"remote": f"unix:{layout.sockets}/grid"}
+        options = {"remote": f"unix:{paths.sockets}/grid"}
     elif settings.uses_tls:
-        files = (str(layout.credentials / name) for name in CLIENT_FILES)
+        files = (str(paths.credentials / name) for name in CLIENT_FILES)
         options = dict(zip(("server-cert", "client-cert", "client-key"), files, strict=True))
         options["remote"] = f"https://{settings.address}"
     else:
@@ -90,31 +80,25 @@ def _connection(layout: Layout, settings: Settings, service: str) -> list[str]:
 
 
 def worker_programs(
-    buildbox: dict[str, str], layout: Layout, settings: Settings, confined: bool
+    buildbox: dict[str, str], paths: Paths, settings: Settings, sandboxed: bool
 ) -> list[Program]:
-    local = f"unix:{layout.sockets}/cache"
-    cache = [buildbox["buildbox-casd"], f"--bind={local}", *_connection(layout, settings, "cas")]
-    cache += [f"--quota-high={settings.worker_cache_bytes}", "--shutdown-deadline=2"]
-    workers = []
-    for slot in slots(settings):
-        command = [
-            buildbox["buildbox-worker"],
-            *_connection(layout, settings, "bots"),
-            *(
-                "--bots-request-timeout=10",
-                "--graceful-shutdown-timeout=1",
-                f"--cas-remote={local}",
-            ),
-            f"--buildbox-run={buildbox[SANDBOX_RUNNER if confined else 'buildbox-run-hosttools']}",
-            "--runner-arg=--staging-mode=copy-or-link",
-            *(f"--concurrent-jobs={slot.jobs}", f"--platform=gpu={slot.gpu}"),
-            worker_id(layout, slot),
-        ]
-        environment = {"CUDA_VISIBLE_DEVICES": slot.device, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-        if confined:
-            environment["PATH"] = f"{layout.sockets}:{SYSTEM_PATH}"
-        # Containers point at the driver's libraries this way.
-        if slot.device and (libraries := os.environ.get("LD_LIBRARY_PATH")):
+    """Return the workers' shared cache of inputs, and then each worker."""
+    cache_socket = f"unix:{paths.sockets}/cache"
+    cache = [buildbox["buildbox-casd"], f"--bind={cache_socket}", "--shutdown-deadline=2"]
+    cache += _connection_options(paths, settings, "cas")
+    cache += [f"--quota-high={settings.worker_cache_bytes}", str(paths.root / "worker")]
+    shared = [buildbox["buildbox-worker"], *_connection_options(paths, settings, "bots")]
+    shared += ["--bots-request-timeout=10", "--graceful-shutdown-timeout=1"]
+    shared += [f"--cas-remote={cache_socket}", "--runner-arg=--staging-mode=copy-or-link"]
+    shared += [f"--buildbox-run={buildbox[SANDBOX_RUNNER if sandboxed else PLAIN_RUNNER]}"]
+    found = [Program("worker-cache", cache)]
+    for worker in planned_workers(settings):
+        own = [f"--concurrent-jobs={worker.jobs}", f"--platform=gpu={worker.gpu}", worker.id(paths)]
+        environment = {"CUDA_VISIBLE_DEVICES": worker.device, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        if sandboxed:  # The folder of the sockets also holds our replacement for `bwrap`.
+            environment["PATH"] = f"{paths.sockets}:{software.SYSTEM_PATH}"
+        # In a container, this variable is how programs find the GPU driver's libraries.
+        if worker.device and (libraries := os.environ.get("LD_LIBRARY_PATH")):
             environment["LD_LIBRARY_PATH"] = libraries
-        workers.append(Program(f"worker-{slot.name}", command, environment))
-    return [Program("worker-cache", [*cache, str(layout.folder / "worker")]), *workers]
+        found.append(Program(f"worker-{worker.name}", shared + own, environment))
+    return found

@@ -1,4 +1,8 @@
-"""What an action sees: the system, its inputs and its GPU. No home, network or executor."""
+"""Builds the bubblewrap sandbox in which the executor's workers run actions.
+
+An action sees the system's folders, its inputs and its GPU. It sees no home folder, no network, and
+none of the executor's own keys, data or sockets.
+"""
 
 import json
 import os
@@ -7,41 +11,39 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base import atomic
-from enginekiln.executor.layout import Layout
-from enginekiln.executor.software import SYSTEM_PATH, Software
+from enginekiln.executor import software
+from enginekiln.executor.paths import Paths
 from enginekiln.fetch.bubblewrap import NoSandboxError, find_bubblewrap, first_working
 
 _SYSTEM = ("/bin", "/etc", "/lib", "/lib32", "/lib64", "/nix", "/opt", "/sbin", "/sys", "/usr")
 _DRIVER = ("/run/nvidia", "/run/nvidia-persistenced", "/run/opengl-driver")
 _ISOLATION = ("--unshare-user", "--unshare-ipc", "--unshare-net", "--cap-drop", "ALL")
-# Containers often forbid a new /proc, and CUDA needs one that it can write to.
-_PROCESSES = (("--unshare-pid", "--proc", "/proc"), ("--bind", "/proc", "/proc"))
+# CUDA needs a writable /proc. Containers often forbid a new one, so the host's is second choice.
+_PROC_CHOICES = (("--unshare-pid", "--proc", "/proc"), ("--bind", "/proc", "/proc"))
 _NOBODY = "65534"
 
 
 class Sandbox(NamedTuple):
-    command: list[str]  # The start of a command line, or empty.
-    obstacle: str | None = None
+    command: list[str]  # The start of bubblewrap's command line. Empty if there is no sandbox.
+    obstacle: str | None = None  # Why there is no sandbox, and what to do about it.
 
     @classmethod
-    def read(cls, layout: Layout) -> "Sandbox":
-        try:
-            return cls(**json.loads((layout.run / "sandbox").read_text()))
-        except FileNotFoundError:
-            return cls([], "an earlier enginekiln started this executor. Stop it and start it")
+    def read(cls, paths: Paths) -> "Sandbox":
+        return cls(**json.loads((paths.run / "sandbox").read_text()))
 
-    def install(self, software: Software, layout: Layout) -> None:
-        """Put `bwrap` where the workers look for it."""
-        atomic.write_bytes(layout.run / "sandbox", json.dumps(self._asdict()).encode())
-        files = (str(layout.run / name) for name in ("confine.py", "sandbox"))
-        words = shlex.join([*software.python, "-S", *files])
-        (layout.run / "bwrap").write_text(f'#!/bin/sh\nexec {words} "$@"\n')
-        (layout.run / "bwrap").chmod(0o700)
-        # PATH cannot hold every folder's name.
-        (layout.sockets / "bwrap").symlink_to(layout.run / "bwrap")
+    def install(self, paths: Paths) -> None:
+        """Save this sandbox, and put a `bwrap` that uses it where the workers look for one."""
+        atomic.write_bytes(paths.run / "sandbox", json.dumps(self._asdict()).encode())
+        files = (str(paths.run / name) for name in ("confine.py", "sandbox"))
+        words = shlex.join([software.program(software.PYTHON), "-I", "-S", *files])
+        (paths.run / "bwrap").write_text(f'#!/bin/sh\nexec {words} "$@"\n')
+        (paths.run / "bwrap").chmod(0o700)
+        # The data folder's name may hold a colon, which PATH cannot, so link from the sockets'.
+        (paths.sockets / "bwrap").symlink_to(paths.run / "bwrap")
 
 
-def _view(layout: Layout) -> list[str]:
+def _mount_options(paths: Paths) -> list[str]:
+    """Return the options that mount the system read-only, and hide private folders inside it."""
     libraries = filter(os.path.isabs, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
     shown: list[Path] = []
     for path in map(Path, (*_SYSTEM, *_DRIVER, *libraries)):
@@ -50,24 +52,30 @@ def _view(layout: Layout) -> list[str]:
     options = ["--dev", "/dev"]
     for path in shown:
         options += ["--ro-bind", str(path), str(path)]
-    # These may lie in a folder that is shown, such as /opt.
-    for secret in (layout.folder, layout.sockets.resolve(), Path.home().resolve()):
+    # A private folder may lie inside a mounted one, such as /opt.
+    for secret in (paths.root, paths.sockets.resolve(), Path.home().resolve()):
         for path in shown:
             if secret.is_dir() and secret.is_relative_to(real := path.resolve()):
                 options += ["--tmpfs", str(path / secret.relative_to(real))]
     return options
 
 
-def find_sandbox(layout: Layout) -> Sandbox:
-    """The first form that this machine allows, and that does hide the executor."""
-    command = [find_bubblewrap(), *_ISOLATION, "--die-with-parent", "--new-session", *_view(layout)]
-    command += ["--setenv", "PATH", SYSTEM_PATH]
-    if os.getuid() == 0:  # Root without its rights cannot make the sandboxes that tests make.
+def find_sandbox(paths: Paths) -> Sandbox:
+    """Find options that this machine allows, and prove that they hide the executor's files."""
+    command = [
+        find_bubblewrap(),
+        *_ISOLATION,
+        "--die-with-parent",
+        "--new-session",
+        *_mount_options(paths),
+    ]
+    command += ["--setenv", "PATH", software.SYSTEM_PATH]
+    if os.getuid() == 0:  # Root without capabilities cannot create the nested sandboxes of tests.
         command += ["--uid", _NOBODY, "--gid", _NOBODY]
     script = 'for path; do if test -e "$path"; then echo "$path is visible" >&2; exit 1; fi; done'
-    secrets = (str(layout.run), f"/proc/{os.getpid()}/root{layout.run}")
+    secrets = (str(paths.run), f"/proc/{os.getpid()}/root{paths.run}")
     probe = ("/bin/sh", "-c", script, "sh", *secrets)
     try:
-        return Sandbox(command + first_working(command, _PROCESSES, *probe))
+        return Sandbox(command + first_working(command, _PROC_CHOICES, *probe))
     except NoSandboxError as error:
         return Sandbox([], f"this machine allows none ({error}). Allow user namespaces")

@@ -1,4 +1,4 @@
-"""What an executor was started with. It is kept, so that a bare `start` repeats it."""
+"""Parses and stores an executor's settings, so that `start` with no options repeats them."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -13,24 +13,24 @@ from enginekiln.gpu.arch import parse_arch
 
 NO_GPU = "none"
 _FILE = "settings.json"
-_MEMORY_A_JOB = 2 << 30  # Pruning a wheel takes most.
+_MEMORY_PER_JOB = 2 << 30  # Enough for the largest action, which prunes a wheel.
 
 
 class Settings(NamedTuple):
     address: Address = Address("127.0.0.1", DEFAULT_PORT)
-    serves: bool = True  # False for a machine that only joins.
+    serves: bool = True  # False for a machine that only runs workers for another's server.
     tls: bool = False
-    names: tuple[str, ...] = ()  # What clients call the server.
+    names: tuple[str, ...] = ()  # The host names by which clients reach the server.
     store_bytes: int = 50 << 30
     worker_cache_bytes: int = 30 << 30
     jobs: int | None = None  # None: as many as the cores and memory allow.
     gpus: tuple[str, ...] | None = None  # Architectures; None: those that the driver reports.
-    sandbox: bool = True  # Where the machine allows one.
+    sandbox: bool = True  # Whether to use one where the machine allows it.
 
     @classmethod
     def read(cls, folder: Path) -> "Settings | None":
         def build(fields: document.Fields) -> Settings:
-            gpus, fields = fields["gpus"], {"sandbox": True, **fields}
+            gpus, fields = fields["gpus"], {"sandbox": True, **fields}  # Older files lack it.
             return cls(**{name: fields[name] for name in cls._fields})._replace(
                 address=Address.parse(fields["address"]),
                 names=tuple(fields["names"]),
@@ -38,7 +38,7 @@ class Settings(NamedTuple):
             )
 
         path = folder / _FILE
-        return document.parse(path.read_bytes(), str(path), build) if path.exists() else None
+        return document.read(path, build) if path.exists() else None
 
     def updated(self, options: Mapping[str, object]) -> "Settings":
         """Apply the command line's options. One that is missing or None keeps its setting."""
@@ -55,10 +55,11 @@ class Settings(NamedTuple):
 
     @property
     def cpu_jobs(self) -> int:
+        """How many CPU actions run at a time: `jobs`, or as many as cores and memory allow."""
         if self.jobs is not None:
             return self.jobs
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        return max(min(len(os.sched_getaffinity(0)), memory // _MEMORY_A_JOB), 1)
+        return max(min(len(os.sched_getaffinity(0)), memory // _MEMORY_PER_JOB), 1)
 
 
 def _parse_jobs(text: str) -> int | None:

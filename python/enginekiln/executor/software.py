@@ -1,51 +1,37 @@
-"""The pinned programs that an executor runs, on a Python of their own."""
+"""Installs and runs the executor's pinned programs: Python, PostgreSQL, Redis and OpenSSL."""
 
 import subprocess
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
 from enginekiln.fetch.toolchains import installed
 
+PYTHON = "python3.13"
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
+# None of the user's variables is passed on: actions would inherit them, and gRPC obeys proxy ones.
+ENVIRONMENT = {"PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8", "OPENSSL_CONF": "/dev/null"}
 
 
-class Software(NamedTuple):
-    prefix: Path
-
-    def program(self, name: str) -> str:
-        return str(self.prefix / "bin" / name)
-
-    @property
-    def python(self) -> list[str]:
-        return [self.program("python3.13"), "-I"]
-
-    @property
-    def environment(self) -> dict[str, str]:
-        """None of the user's: actions inherit it, and gRPC would follow a proxy variable."""
-        return {"PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8", "OPENSSL_CONF": "/dev/null"}
-
-    def run(
-        self,
-        what: str,
-        *command: str | Path,
-        folder: Path | None = None,
-        stdin: int = subprocess.DEVNULL,
-    ) -> str:
-        result = subprocess.run(
-            command,
-            stdin=stdin,
-            cwd=folder,
-            env=self.environment,
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        if result.returncode:
-            output = (result.stdout + result.stderr).strip().splitlines()[-8:]
-            raise InputError("\n  ".join([f"cannot {what}:", *output]))
-        return result.stdout
+@cache
+def program(name: str) -> str:
+    """Return the path of a pinned program. The first call installs all of them."""
+    return str(installed("executor", site=f"lib/{PYTHON}/site-packages") / "bin" / name)
 
 
-def install_software() -> Software:
-    return Software(installed("executor", site="lib/python3.13/site-packages"))
+def daemon(name: str) -> list[str]:
+    """Return the command for a script of `daemons/`. It runs the copy in the executor's `run/`."""
+    return [program(PYTHON), "-EsB", "-m", f"run.{name}"]
+
+
+def run(
+    purpose: str, *command: str | Path, cwd: Path | None = None, stdin: int = subprocess.DEVNULL
+) -> str:
+    """Run a command and return its output. If it fails, the error says "cannot `purpose`"."""
+    result = subprocess.run(
+        command, stdin=stdin, cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True, check=False
+    )
+    if result.returncode:
+        output = (result.stdout + result.stderr).strip().splitlines()[-8:]
+        raise InputError("\n  ".join([f"cannot {purpose}:", *output]))
+    return result.stdout

@@ -7,8 +7,8 @@ from support.nvml import FakeNvml
 
 from enginekiln.executor.address import Address
 from enginekiln.executor.grid_config import grid_config
-from enginekiln.executor.layout import Layout
-from enginekiln.executor.programs import slots
+from enginekiln.executor.paths import Paths
+from enginekiln.executor.programs import planned_workers
 from enginekiln.executor.settings import Settings
 
 HOSTS = st.ip_addresses().map(str) | st.from_regex(r"[a-z][a-z0-9.-]{0,20}", fullmatch=True)
@@ -41,14 +41,14 @@ def test_settings_survive_a_round_trip(tmp_path_factory, settings):
 def test_any_address_but_loopback_asks_for_client_certificates(tmp_path, listen, secured):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/sockets").symlink_to("/nowhere")
-    channel = grid_config(Layout(tmp_path), Settings(Address.parse(listen))).splitlines()[1]
+    channel = grid_config(Paths(tmp_path), Settings(Address.parse(listen))).splitlines()[1]
     assert ("insecure-mode: false" in channel, "tls-client-certs" in channel) == (secured, secured)
 
 
 def test_each_detected_gpu_gets_a_worker_of_its_own(monkeypatch):
     monkeypatch.setattr("ctypes.CDLL", FakeNvml([90, 120]).load)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert [slot[1:] for slot in slots(Settings(jobs=3))] == [
+    assert [(w.gpu, w.jobs, w.device) for w in planned_workers(Settings(jobs=3))] == [
         ("sm90", 1, "GPU-0000"),
         ("sm120", 1, "GPU-1000"),
         ("none", 3, ""),

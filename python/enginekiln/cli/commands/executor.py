@@ -8,8 +8,8 @@ from typing import Any
 from enginekiln.base.reporting import warn
 from enginekiln.base.size import format_size
 from enginekiln.cli import output
-from enginekiln.executor import certificates, stack, status
-from enginekiln.executor.layout import Layout
+from enginekiln.executor import certificates, lifecycle, status
+from enginekiln.executor.paths import Paths
 from enginekiln.executor.settings import Settings
 
 
@@ -61,9 +61,9 @@ def _add_worker_options(parser: ArgumentParser, default_jobs: str) -> None:
 
 
 def start(arguments: Namespace) -> int:
-    layout = Layout.at(arguments.dir)
-    settings = (Settings.read(layout.folder) or Settings()).updated(vars(arguments))
-    stack.start(layout, settings)
+    paths = Paths(arguments.dir)
+    settings = (Settings.read(paths.root) or Settings()).updated(vars(arguments))
+    lifecycle.start(paths, settings)
     hints = []
     if settings.serves and settings.uses_tls:
         hints = ["Each client and worker needs `enginekiln executor certify NAME -o DIR`."]
@@ -75,36 +75,36 @@ def start(arguments: Namespace) -> int:
 
 
 def join(arguments: Namespace) -> int:
-    stack.join(Layout.at(arguments.dir), vars(arguments), arguments.credentials)
+    lifecycle.join(Paths(arguments.dir), vars(arguments), arguments.credentials)
     return show_status(arguments, has_just_started=True)
 
 
 def certify(arguments: Namespace) -> None:
     out = arguments.out
-    server = certificates.certify_client(Layout.at(arguments.dir), arguments.name, out)
+    server = certificates.certify_client(Paths(arguments.dir), arguments.name, out)
     for_bazel = f"For Bazel, copy {out} into the workspace as {certificates.WORKSPACE_FOLDER}"
     for_worker = f"For a worker: enginekiln executor join {server} --credentials {out}"
     output.report(arguments, {"credentials": out, "server": str(server)}, for_bazel, for_worker)
 
 
 def stop(arguments: Namespace) -> None:
-    stopped = stack.stop(layout := Layout.at(arguments.dir))
-    text = "Stopped." if stopped else f"No executor runs in {layout.folder}."
+    stopped = lifecycle.stop(paths := Paths(arguments.dir))
+    text = "Stopped." if stopped else f"No executor runs in {paths.root}."
     output.report(arguments, {"running": False, "stopped": stopped}, text)
 
 
 def show_status(arguments: Namespace, *hints: str, has_just_started: bool = False) -> int:
-    found = status.describe(layout := Layout.at(arguments.dir))
+    found = status.describe(paths := Paths(arguments.dir))
     if has_just_started and (sandbox := found.get("sandbox")) and not sandbox["on"]:
         danger = "actions run with no sandbox, and can read the executor's keys and data"
         warn(f"{danger}: {sandbox['obstacle']}.")
-    output.report(arguments, found, *_status_lines(layout, found), *hints)
+    output.report(arguments, found, *_status_lines(paths, found), *hints)
     return int(not found["healthy"])
 
 
-def _status_lines(layout: Layout, found: dict[str, Any]) -> Iterator[str]:
+def _status_lines(paths: Paths, found: dict[str, Any]) -> Iterator[str]:
     if not found["running"]:
-        yield f"No executor runs in {layout.folder}. Start it with `enginekiln executor start`."
+        yield f"No executor runs in {paths.root}. Start it with `enginekiln executor start`."
         return
     yield f"Server: {found['address']}"
     yield f"Processes: {', '.join(f'{name} {state}' for name, state in found['processes'].items())}"
@@ -116,4 +116,4 @@ def _status_lines(layout: Layout, found: dict[str, Any]) -> Iterator[str]:
         yield f"Store: {format_size(store['bytes'])} of {format_size(store['limit'])}"
     if refused := found.get("refused"):
         yield f"Last refused upload, at {refused}"
-    yield f"Logs: {layout.logs}"
+    yield f"Logs: {paths.logs}"

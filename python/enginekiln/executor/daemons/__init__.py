@@ -1,1 +1,1 @@
-"""Scripts for the executor's own Python. They import nothing from enginekiln."""
+"""Scripts that run on the executor's own Python, and so import nothing from enginekiln."""

@@ -1,4 +1,4 @@
-"""BuildGrid's store on disk, with a size limit and checked reads."""
+"""Adds a size limit, and a check of each blob's hash when it is read, to BuildGrid's store."""
 
 import hashlib
 import os
@@ -18,10 +18,10 @@ _BLOCK = 4096
 
 
 class BoundedStorage(DiskStorage):
-    """Drops the least recently used blobs, and any that no longer has its hash.
+    """Drops the least recently used blobs, and any blob that no longer has its hash.
 
-    A file's time is its last use. BuildGrid's SQL index does the same job, but takes ten times
-    as long for each of the 40,000 files of a GPU test.
+    A file's modification time records its last use. BuildGrid's SQL index does the same job, but
+    takes ten times as long for each of the 40,000 files of a GPU test.
     """
 
     def __init__(self, path: str, limit: int, last_refusal: Path) -> None:
@@ -30,10 +30,11 @@ class BoundedStorage(DiskStorage):
         self._used = limit  # So that the first write counts what is there.
 
     def _reserve(self, size: int) -> None:
+        """Make room for a blob of this size, or refuse it if it is over half of the store."""
         if size > self._limit // 2:
             reason = (
-                f"a file of {size >> 20} MiB is too large for a store of {self._limit >> 20} MiB. "
-                "Start the executor with a larger --store."
+                f"a file of {size / 1e6:,.1f} MB is too large for a store of "
+                f"{self._limit / 1e6:,.1f} MB. Start the executor with a larger --store."
             )
             with self._lock, suppress(OSError):  # The client gets the reason on a full disk too.
                 self._last_refusal.write_text(f"{time.strftime('%Y-%m-%d %H:%M:%S')}: {reason}")
@@ -44,6 +45,7 @@ class BoundedStorage(DiskStorage):
             self._used += -(-size // _BLOCK) * _BLOCK
 
     def _trim(self, target: int) -> int:
+        """Remove the oldest blobs until at most `target` bytes are used. Return that count."""
         blobs = []
         for path in Path(self.objects_path).glob("*/*"):
             with suppress(FileNotFoundError):
@@ -57,7 +59,8 @@ class BoundedStorage(DiskStorage):
             used -= size
         return used
 
-    def _is_whole(self, digest: Digest) -> bool:
+    def _is_intact(self, digest: Digest) -> bool:
+        """Say whether the blob is there and has its hash. Delete it if it is corrupt."""
         with suppress(FileNotFoundError), open(self._get_object_path(digest), "rb") as blob:
             if hashlib.file_digest(blob, "sha256").hexdigest() == digest.hash:
                 return self.has_blob(digest)
@@ -80,15 +83,15 @@ class BoundedStorage(DiskStorage):
         return [digest for digest in digests if not self.has_blob(digest)]
 
     def get_blob(self, digest: Digest) -> IO[bytes] | None:
-        return super().get_blob(digest) if self._is_whole(digest) else None
+        return super().get_blob(digest) if self._is_intact(digest) else None
 
     def bulk_read_blobs(self, digests: list[Digest]) -> dict[str, bytes]:
-        return super().bulk_read_blobs(list(filter(self._is_whole, digests)))
+        return super().bulk_read_blobs(list(filter(self._is_intact, digests)))
 
     def stream_read_blob(
         self, digest: Digest, chunk_size: int, offset: int = 0, limit: int = 0
     ) -> Iterator[bytes]:
-        if not self._is_whole(digest):
+        if not self._is_intact(digest):
             raise NotFoundError(f"Blob not found: {digest.hash}/{digest.size_bytes}")
         yield from super().stream_read_blob(digest, chunk_size, offset, limit)
 

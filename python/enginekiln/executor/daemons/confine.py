@@ -1,9 +1,9 @@
-"""Stands in for `bwrap`, for buildbox-run-bubblewrap.
+"""Replaces `bwrap` for buildbox-run-bubblewrap, so that actions run in the executor's sandbox.
 
-That runner makes an action's inputs the root folder, and Bazel's actions need the host's shell
-and driver there. So this keeps the inputs, the working folder, the variables and the command, and
-puts them in the executor's own sandbox. buildbox's other runner would have to be in the sandbox
-itself, and with it the socket of the cache, which reads any file that it is asked for.
+That runner makes an action's inputs the root folder, but Bazel's actions need the host's shell and
+GPU driver there. So this script takes only the inputs, the working folder, the variables and the
+command from the runner's arguments. Putting buildbox's plain runner inside the sandbox would not
+do: it needs the cache's socket, and the cache reads any file that it is asked for.
 """
 
 import ctypes
@@ -14,6 +14,7 @@ import sys
 import tempfile
 from contextlib import suppress
 
+# How many operands each of bwrap's options takes.
 _OPERANDS = {
     **dict.fromkeys(("--bind", "--dev-bind", "--ro-bind", "--setenv"), 2),
     **dict.fromkeys(("--chdir", "--dir", "--dev", "--proc", "--tmpfs", "--unsetenv"), 1),
@@ -23,7 +24,7 @@ _OPERANDS = {
 
 
 def _split(words: list[str]) -> tuple[list[list[str]], list[str]]:
-    """The runner's options, each with its operands, and the action's command."""
+    """Split bwrap's arguments into its options, each with its operands, and the command."""
     options, at = [], 0
     while words[at].startswith("--") and words[at] != "--":
         count = 0 if words[at].startswith("--unshare-") else _OPERANDS.get(words[at])
@@ -38,6 +39,7 @@ def _split(words: list[str]) -> tuple[list[list[str]], list[str]]:
 
 
 def _gpu_devices() -> list[str]:
+    """List the device files that the action needs, if its worker has a GPU."""
     if not os.environ.get("CUDA_VISIBLE_DEVICES"):
         return []
     # The driver makes its device files at first use, with a program that no sandbox lets run.
@@ -48,10 +50,11 @@ def _gpu_devices() -> list[str]:
 
 
 def command_line(sandbox: list[str], words: list[str]) -> list[str]:
+    """Build the real bwrap command from our `sandbox` command and the runner's `words`."""
     options, command = _split(words)
     root = next(option[1] for option in options if option[::2] == ["--bind", "/"])
     folder = next(option[1] for option in options if option[0] == "--chdir")
-    # On disk, as compilers fill it, and among the inputs, as those are removed after any ending.
+    # /tmp is on disk, because compilers fill it, and among the inputs, which are always removed.
     scratch = tempfile.mkdtemp(prefix=".tmp-", dir=root)
     return [
         *(sandbox[0], "--bind", scratch, "/tmp", *sandbox[1:]),

@@ -1,4 +1,4 @@
-"""BuildGrid's `bgd`, with three parts of its configuration replaced by stricter ones."""
+"""Runs BuildGrid's `bgd` command with our own store, GPU routing and connection to Redis."""
 
 import os
 from datetime import UTC, datetime
@@ -17,7 +17,7 @@ from buildgrid.server.scheduler.properties import DynamicPropertySet
 from .bounded_storage import BoundedStorage
 
 _NO_GPU = "none"
-_OFFERED = sqlalchemy.text(
+_CONNECTED_GPUS = sqlalchemy.text(
     "select distinct property_label from bots join property_labels on name = bot_name "
     "where expiry_time > :now"
 )
@@ -25,7 +25,10 @@ _load_scheduler = object_definitions["!sql-scheduler"]
 
 
 class GpuRouting(DynamicPropertySet):
-    """An action that names no GPU gets a worker without one, and none waits for no worker."""
+    """Sends each action to a worker with the GPU that it names, or else to a CPU worker.
+
+    An action for which no such worker is connected fails at once, where BuildGrid would queue it.
+    """
 
     sql: Any
 
@@ -33,7 +36,7 @@ class GpuRouting(DynamicPropertySet):
         wanted = super().execution_properties(platform)[1].get("gpu", [_NO_GPU])[0]
         with self.sql.session() as session:
             now = datetime.now(UTC).replace(tzinfo=None)
-            offered = sorted(session.scalars(_OFFERED, {"now": now}))
+            offered = sorted(session.scalars(_CONNECTED_GPUS, {"now": now}))
         if wanted not in offered:
             machine = "any machine, with --jobs," if wanted == _NO_GPU else f"an {wanted} machine,"
             raise FailedPreconditionError(
@@ -45,7 +48,7 @@ class GpuRouting(DynamicPropertySet):
 
 
 class SocketRedis(RedisProvider):
-    """Its host is a socket's path, so that Redis needs neither a port nor a password."""
+    """Reaches Redis through a Unix socket, so that it needs neither a port nor a password."""
 
     def _connect(self) -> tuple[Any, Any]:
         client = redis.Redis(unix_socket_path=self._host_infos[0][0], socket_timeout=30)

@@ -1,10 +1,13 @@
-"""Runs PostgreSQL, which refuses root. In a user namespace, root has another number."""
+"""Runs a PostgreSQL program, which refuses to run as root.
+
+If the user is root, the program runs in a user namespace where root has another user id.
+"""
 
 import os
 import sys
 from pathlib import Path
 
-_ALIAS = 65534
+_NOBODY = 65534
 
 if __name__ == "__main__":
     if os.geteuid() == 0:
@@ -12,8 +15,8 @@ if __name__ == "__main__":
         try:
             os.unshare(os.CLONE_NEWUSER)
             Path("/proc/self/setgroups").write_text("deny")
-            Path("/proc/self/uid_map").write_text(f"{_ALIAS} 0 1")
-            Path("/proc/self/gid_map").write_text(f"{_ALIAS} {group} 1")
+            Path("/proc/self/uid_map").write_text(f"{_NOBODY} 0 1")
+            Path("/proc/self/gid_map").write_text(f"{_NOBODY} {group} 1")
         except OSError:
             sys.exit("PostgreSQL does not run as root. Start the executor as another user.")
     os.execv(sys.argv[1], sys.argv[1:])

@@ -1,6 +1,7 @@
-"""Runs one supervised program, and lets nothing that it started outlive it.
+"""Runs one of the executor's programs, and kills everything that it started when it ends.
 
-A killed worker would otherwise leave its action running, and holding a GPU.
+Without this, a killed worker would leave its action running, and holding a GPU. The argument is a
+JSON file with the program's command and environment.
 """
 
 import ctypes
@@ -21,6 +22,7 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 def _children() -> list[int]:
+    """List this process's children, which include the orphans that it has adopted."""
     found = []
     for status in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError):
@@ -30,6 +32,7 @@ def _children() -> list[int]:
 
 
 def _run(command: list[str], environment: dict[str, str], failed: Path) -> None:
+    """Run the command until it ends or we are asked to stop. If it ends unasked, mark `failed`."""
     watched = {signal.SIGTERM, signal.SIGCHLD, signal.SIGALRM}
 
     def prepare() -> None:
@@ -60,9 +63,9 @@ def _run(command: list[str], environment: dict[str, str], failed: Path) -> None:
             os.waitpid(orphan, 0)
     if not stopping:
         failed.touch()
-        with failed.with_suffix(".endings").open("a") as tally:
+        with failed.with_suffix(".endings").open("a") as tally:  # Its size counts the crashes.
             tally.write("|")
-        time.sleep(1)  # The supervisor starts it again at once.
+        time.sleep(1)  # The supervisor restarts us at once, so slow a crash loop down.
 
 
 def _reaped(child: int) -> bool:
@@ -76,11 +79,12 @@ def _reaped(child: int) -> bool:
 
 def main(path: Path) -> None:
     with path.open() as file:
-        # Stopping waits for this lock.
+        # `supervision.shut_down` waits for this lock.
         fcntl.flock(file, fcntl.LOCK_EX)
         program = json.load(file)
-        kept = {key: value for key, value in os.environ.items() if "SUPERVISOR" not in key}
-        _run(program["command"], kept | (program["environment"] or {}), path.with_suffix(".failed"))
+        inherited = {key: value for key, value in os.environ.items() if "SUPERVISOR" not in key}
+        environment = inherited | (program["environment"] or {})
+        _run(program["command"], environment, path.with_suffix(".failed"))
 
 
 if __name__ == "__main__":
