@@ -1,1 +1,1 @@
-"""Turns a diff, a script or an overlay folder into the next patch of a series."""
+"""Turns a Dockerfile, a diff, a script or an overlay folder into the next patches of a series."""

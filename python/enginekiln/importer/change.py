@@ -1,4 +1,4 @@
-"""What an import found."""
+"""The result of importing one diff, script or overlay folder, before it becomes a patch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,10 +9,11 @@ _LISTED = 10
 
 
 class Change(NamedTuple):
-    files: Files  # As the source leaves them.
-    header: str = ""  # The source's own words, if it has any.
+    files: Files  # The new content of each file, or None for one that is deleted.
+    header: str = ""  # The input's own description of itself, if it has one.
 
 
 def listing(names: Sequence[str]) -> str:
+    """Join names for a message, and only count those after the first ten."""
     more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
     return ", ".join(names[:_LISTED]) + more

@@ -1,4 +1,4 @@
-"""Applies a diff as it was saved: any path prefix, wrong counts, or no line numbers."""
+"""Imports a diff as people save them: with any path prefix, wrong counts or no line numbers."""
 
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import note, warn
@@ -13,22 +13,25 @@ from enginekiln.patches.diff_reader import read_diff
 from enginekiln.patches.mismatch import places
 from enginekiln.patches.patching import Files, PatchedTree
 
+_CODE_SUFFIXES = (".py", ".pth", ".cu", ".cuh", ".h")
 
-def import_diff(tree: PatchedTree, data: bytes, source: str) -> Change:
-    diff = read_diff(data, source, recount=True)
+
+def import_diff(tree: PatchedTree, data: bytes, name: str) -> Change:
+    """Apply the diff in `data` to the tree. `name` is what messages call it."""
+    diff = read_diff(data, name, recount=True)
     applier = _Applier(tree, may_fuzz=True)
     try:
         files = applier.apply(diff.files)
     except MisfitError as error:
         if not _fits_backwards(tree, diff.files):
-            raise InputError(f"{source} does not fit {tree.source}.\n{error}") from None
+            raise InputError(f"{name} does not fit {tree.source}.\n{error}") from None
         raise InputError(
-            f"{source} is reversed, or {tree.source} and the series have it already: it fits "
+            f"{name} is reversed, or {tree.source} and the series have it already: it fits "
             "only backwards. If it is reversed, swap the two sides and make it again."
         ) from None
-    # Fuzz would forgive half a line of context.
-    if applier.last_is_fuzzy and not decode_saved(data, source).endswith(("\n", "\r")):
-        raise InputError(f"{source} is cut off in its last hunk. Get it again.")
+    # With fuzz, a diff that is cut off inside its last line of context would still apply.
+    if applier.last_is_fuzzy and not decode_saved(data, name).endswith(("\n", "\r")):
+        raise InputError(f"{name} is cut off in its last hunk. Get it again.")
     for path in applier.left_out:
         warn(f"no wheel holds {path}, so its hunks are left out")
     for remark in applier.remarks:
@@ -49,16 +52,18 @@ def _reversed(file: FileDiff) -> FileDiff:
 
 
 class _Applier:
+    """Finds the file in the tree that each part of a diff means, and applies the hunks to it."""
+
     def __init__(self, tree: PatchedTree, may_fuzz: bool) -> None:
         self._tree, self._locator, self._may_fuzz = tree, Locator(tree), may_fuzz
-        self.left_out: list[str] = []
+        self.left_out: list[str] = []  # The diff's paths that no wheel holds.
         self.remarks: list[str] = []
         self.last_is_fuzzy = self._is_for_site = False
         self._files: Files = {}
-        self._placed: dict[str, str] = {}
+        self._placed: dict[str, str] = {}  # Where each new file went, by its path in the diff.
 
     def apply(self, diffs: tuple[FileDiff, ...]) -> Files:
-        # Only in site-packages does such a file mean anything, so the diff starts there.
+        # A .pth file works only in site-packages, so a diff with one at its top starts there.
         self._is_for_site = any(d.path.endswith(".pth") and "/" not in d.path for d in diffs)
         for diff in diffs:
             if diff.old and len(found := self._locator.candidates(diff.old)) == 1:
@@ -74,50 +79,50 @@ class _Applier:
         return self._files[path] if path in self._files else self._tree.get(path)
 
     def _is_shipped(self, diff: FileDiff) -> bool:
+        """Say whether a change to this file can have any effect on a wheel."""
         engine = self._tree.source.engine
         found = self._locator.candidates(diff.paths[0])
         paths = found or [engine.tree_path(diff.path)]
         if all(reason_to_leave_out(self._tree.source, path) for path in paths):
             return False
         roles = set(map(engine.role, paths))
-        # Such as a Dockerfile.
-        loose = "/" not in diff.path and not diff.path.endswith(
-            (".py", ".pth", ".cu", ".cuh", ".h")
-        )
+        # A top-level file that is no code, such as a Dockerfile, belongs to the repository.
+        loose = "/" not in diff.path and not diff.path.endswith(_CODE_SUFFIXES)
         return not (roles == {Role.UNKNOWN} and (found or loose))
 
     def _apply(self, diff: FileDiff) -> None:
-        is_new = diff.old is None or (
-            diff.old == diff.new and _only_adds(diff) and not self._found(diff)
+        # Some tools write a new file as an edit of an empty one, with no /dev/null.
+        fills_new_file = (
+            diff.old == diff.new and _only_adds(diff) and not self._existing_files(diff)
         )
-        old = None if is_new else self._choose(diff)
-        new = old if diff.new == diff.old and old else diff.new and self._place(diff.new)
+        old = None if diff.old is None or fills_new_file else self._choose(diff)
+        new = old if diff.new == diff.old and old else diff.new and self._place_new_file(diff.new)
         file = self._get(old) if old else None
         if new and new != old and self._get(new):
             raise MisfitError(f"{new}: the patch adds this file, which exists already.")
         lines = lines_of(decode(file.data)) if file else []
-        lines, remarks, self.last_is_fuzzy = place_hunks(
-            old or new or "", lines, diff.hunks, self._may_fuzz
-        )
-        self.remarks += remarks
-        if new is None and lines and diff.hunks:
+        placed = place_hunks(old or new or "", lines, diff.hunks, self._may_fuzz)
+        self.remarks += placed.remarks
+        self.last_is_fuzzy = placed.last_is_fuzzy
+        if new is None and placed.lines and diff.hunks:
             raise MisfitError(f"{old}: the patch deletes this file, which has more lines now.")
         if old and not diff.copied:
             self._files[old] = None
         if new:
-            executable = (
-                bool(file and file.executable) if diff.executable is None else diff.executable
-            )
-            self._files[new] = File(encode("".join(lines)), executable)
+            was_executable = bool(file and file.executable)
+            executable = was_executable if diff.executable is None else diff.executable
+            self._files[new] = File(encode("".join(placed.lines)), executable)
 
-    def _found(self, diff: FileDiff) -> list[str]:
+    def _existing_files(self, diff: FileDiff) -> list[str]:
+        """List the existing files that the diff's path may mean."""
         names = list(filter(None, (diff.old, diff.alias)))
         earlier = [self._placed[name] for name in names if name in self._placed]
         found = earlier or next(filter(None, map(self._locator.candidates, names)), [])
         return [path for path in found if self._get(path)]
 
     def _choose(self, diff: FileDiff) -> str:
-        found = self._found(diff)
+        """Choose the one file that the diff edits. If its path fits several, its hunks decide."""
+        found = self._existing_files(diff)
         if not found:
             raise MisfitError(
                 f"{diff.old}: there is no such file. Import it on the release, or the package, "
@@ -136,7 +141,8 @@ class _Applier:
         lines = lines_of(decode(file.data)) if file else []
         return all(places(lines, hunk.before) for hunk in diff.hunks if hunk.before)
 
-    def _place(self, path: str) -> str:
+    def _place_new_file(self, path: str) -> str:
+        """Choose the path in the tree for a file that the diff adds."""
         if not (place := self._locator.place(path) or (SITE + path) * self._is_for_site):
             package = self._tree.source.engine.package
             raise MisfitError(

@@ -1,4 +1,4 @@
-"""Places hunks as `patch` does: at the nearest lines that fit, with fuzz if none fit exactly."""
+"""Applies hunks as `patch` does: at the nearest lines that fit, with fuzz if none fit exactly."""
 
 from itertools import takewhile
 from typing import NamedTuple
@@ -7,25 +7,30 @@ from enginekiln.patches.diff import Hunk
 from enginekiln.patches.mismatch import hunk_mismatch, places
 
 _MAX_FUZZ = 2
-# Where `patch` and `git apply` disagree, the line number must point at one place this much more.
+# Where `patch` and `git apply` would choose different places, one must be this many times nearer.
 _CLEARLY_NEARER = 4
 
 
 class MisfitError(Exception):
-    pass
+    """A diff does not fit the files. The message says where, and what to do."""
 
 
 class Placed(NamedTuple):
+    """A file's lines after its hunks are applied."""
+
     lines: list[str]
-    remarks: list[str]  # On each hunk that was not simply where it said.
+    remarks: list[str]  # One for each hunk that needed fuzz, or that fitted in several places.
     last_is_fuzzy: bool
 
 
 def place_hunks(path: str, lines: list[str], hunks: tuple[Hunk, ...], may_fuzz: bool) -> Placed:
+    """Apply each hunk to `lines`. Raise MisfitError if one fits nowhere, or is ambiguous."""
+    # `grown` is the net count of added lines. `drift` is how far the last hunk was from its stated
+    # line, and `done` is the line after it.
     remarks, grown, drift, done, fuzz = [], 0, 0, 0, 0
     for number, whole in enumerate(hunks, 1):
         name = f"{path}: hunk {number}"
-        hunk, fuzz, found = _fitting(whole, lines, done, _MAX_FUZZ if may_fuzz else 0)
+        hunk, fuzz, found = _least_fuzz(whole, lines, done, _MAX_FUZZ if may_fuzz else 0)
         stated = None if hunk.start is None else hunk.start - bool(hunk.before) + grown
         if not hunk.before:
             if lines and (stated is None or stated + drift > len(lines)):
@@ -48,8 +53,8 @@ def place_hunks(path: str, lines: list[str], hunks: tuple[Hunk, ...], may_fuzz: 
     return Placed(lines, remarks, fuzz > 0)
 
 
-def _context(hunk: Hunk) -> tuple[int, int]:
-    """How many unchanged lines it starts and ends with."""
+def _context_sizes(hunk: Hunk) -> tuple[int, int]:
+    """Count the unchanged lines at the hunk's start, and those at its end."""
     first, last = (
         len(list(takewhile(lambda line: line[0] == " ", side)))
         for side in (hunk.lines, hunk.lines[::-1])
@@ -58,34 +63,39 @@ def _context(hunk: Hunk) -> tuple[int, int]:
 
 
 def _trimmed(hunk: Hunk, fuzz: int) -> Hunk:
-    """Less its outermost context. A side that has less than the other gives up as much less."""
-    first, last = _context(hunk)
+    """Drop `fuzz` lines of outer context. A side with less context loses as many fewer."""
+    first, last = _context_sizes(hunk)
     first, last = (max(min(fuzz + size - max(first, last), size), 0) for size in (first, last))
     start = None if hunk.start is None else hunk.start + first
     return Hunk(start, hunk.lines[first : len(hunk.lines) - last])
 
 
-def _fitting(whole: Hunk, lines: list[str], done: int, most: int) -> tuple[Hunk, int, list[int]]:
-    """The hunk with the least fuzz that lets it fit, that fuzz, and the places."""
-    for fuzz in range(most + 1):
+def _least_fuzz(
+    whole: Hunk, lines: list[str], done: int, max_fuzz: int
+) -> tuple[Hunk, int, list[int]]:
+    """Find the least fuzz that fits. Return the trimmed hunk, the fuzz and the line indexes."""
+    for fuzz in range(max_fuzz + 1):
         hunk = _trimmed(whole, fuzz)
         if fuzz and not "".join(hunk.before).strip():
             break
         if found := places(lines, hunk.before):
             found = [at for at in found if at >= done] or found
-            # Both tools take short context on one side to mean the file's start or end.
-            first, last = _context(hunk)
+            # To both `patch` and git, short context on one side means the file's start or end.
+            first, last = _context_sizes(hunk)
             ends = [at for at in found if last < first and at + len(hunk.before) == len(lines)]
             starts = [at for at in found if first < last and at == 0 and hunk.start == 1]
             return hunk, fuzz, ends or starts or found
-        # With more fuzz, a hunk that is there already would go in a second time.
+        # With more fuzz, a hunk that is applied already would be applied a second time.
         if places(lines, hunk.after):
             break
     return whole, 0, []
 
 
 def _nearest(name: str, found: list[int], stated: int | None, drift: int) -> int:
-    """`patch` expects a hunk to have moved as far as the one before it, and git does not."""
+    """Choose among the places where a hunk fits, or refuse if its line number does not decide.
+
+    `patch` expects a hunk to have moved as far as the one before it, and git does not.
+    """
     if len(found) == 1:
         return found[0]
     if stated is not None:

@@ -1,8 +1,9 @@
-"""Finds the file of the source tree that a foreign path means."""
+"""Maps the paths in a user's diff to files of the engine's tree, and says which a wheel takes."""
 
 import posixpath
 import re
 from collections import Counter
+from collections.abc import Collection
 from functools import cache
 
 from enginekiln.engines import ENGINES
@@ -12,53 +13,63 @@ from enginekiln.fetch.pin import canonical_name
 from enginekiln.patches.patching import PatchedTree
 
 
+def module_of(package: str) -> str:
+    """Return the name by which a distribution is usually imported."""
+    return ENGINES[package].package if package in ENGINES else package.replace("-", "_")
+
+
 @cache
 def required_packages(source: SourceTree) -> dict[str, str]:
-    """What is installed with the engine, by the name of its module, and its version if pinned."""
+    """Map the module of each of the engine's requirements to its pinned version, or to ""."""
     found = {}
     for text in source.wheel.header_values("METADATA", "Requires-Dist"):
         need = re.match(r"([\w.-]+)(?:\[.*?\])? *(?:== *([\w.]*\w)(?![\w.*]))?", text)
         if need and not re.search(r"\bextra *==", text):
-            name = canonical_name(need[1])
-            module = ENGINES[name].package if name in ENGINES else name.replace("-", "_")
-            found[module] = need[2] or ""
+            found[module_of(canonical_name(need[1]))] = need[2] or ""
     return found
 
 
-def reason_to_leave_out(source: SourceTree, path: str) -> str | None:
-    """Why a change to this path of the tree cannot go into a patch."""
+def reason_to_leave_out(
+    source: SourceTree, path: str, installed: Collection[str] = ()
+) -> str | None:
+    """Say why a change to `path` cannot go into a patch, or return None if it can.
+
+    `installed` names the modules of more packages that are installed beside the engine.
+    """
     role = source.engine.role(path)
     if role in (Role.UNSHIPPED, Role.PACKAGING) or (role is Role.REQUIREMENTS and not source.sdist):
         return "no wheel takes it from a patch"
     top = path.removeprefix(SITE).partition("/")[0]
     others = {*required_packages(source), *(engine.package for engine in ENGINES.values())}
-    if path.startswith(SITE) and top in others:
+    if path.startswith(SITE) and (top in others or top in installed):
         return f"it belongs to {top}, which is another wheel"
     return None
 
 
 class Locator:
+    """Resolves paths that have an unknown prefix, such as `a/`, `/opt/venv/...` or none."""
+
     def __init__(self, tree: PatchedTree) -> None:
         self._engine = tree.source.engine
         present = {*tree.source.paths, *tree.changes}
         self._paths = {p for p in present if tree.changes.get(p, True) and ".dist-info/" not in p}
         self._folders = {posixpath.dirname(path) for path in self._paths}
-        # How the other paths of the same source began, and what that stood for.
+        # Counts each pair of a prefix in the diff and the prefix in the tree that it stood for.
         self._prefixes: Counter[tuple[str, str]] = Counter()
 
     def _tails(self, path: str) -> list[str]:
-        """Longest first. A path through site-packages has only one."""
+        """List the path without ever more of its leading folders, as paths in the tree."""
         parts = path.strip("/").split("/")
         installed = [at for at, part in enumerate(parts) if part.endswith("-packages")]
         starts = [installed[-1] + 1] if installed else range(len(parts))
-        # Tests and docs mirror the package's folders, and so would pass for them.
+        # Tests and docs mirror the package's folders, so their tails would match by mistake.
         if self._engine.role(path) is Role.UNSHIPPED:
             starts = [0]
         prefix = SITE if installed else ""
         return [self._engine.tree_path(prefix + "/".join(parts[start:])) for start in starts]
 
     def candidates(self, path: str) -> list[str]:
-        """The files that exist, best first."""
+        """List the existing files that a path may mean, the likeliest first."""
         package, tails = self._engine.package + "/", self._tails(path)
         inside = package + path.strip("/")
         exact = [tail for tail in tails if tail in self._paths and ("/" in tail or tail == path)]
@@ -73,11 +84,12 @@ class Locator:
         return []
 
     def is_elsewhere(self, path: str) -> bool:
-        """In the repository, but not in the package."""
+        """Say whether a path is in the engine's repository, but outside its package."""
         role = self._engine.role(self._engine.tree_path(path))
         return role not in (Role.SHIPPED, Role.UNKNOWN)
 
     def learn(self, path: str, found: str) -> None:
+        """Record that `path` meant `found`, so that new files with its prefix go there too."""
         given, known = path.split("/"), found.split("/")
         while given and known and given[-1] == known[-1]:
             given.pop()
@@ -85,7 +97,7 @@ class Locator:
         self._prefixes["".join(f"{p}/" for p in given), "".join(f"{p}/" for p in known)] += 1
 
     def place(self, path: str) -> str | None:
-        """Where a new file belongs."""
+        """Choose the path in the tree for a new file. Return None if that is ambiguous."""
         package = self._engine.package
         if self.is_elsewhere(path):
             return self._engine.tree_path(path)

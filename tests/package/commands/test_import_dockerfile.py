@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import toy
 from support.dockerfiles import FROM, SITE, engine_with, sed
 
-from enginekiln.importer.dockerfiles.recipe import Variables, version_in
+from enginekiln.importer.dockerfiles.parsing import Variables, version_in
 
 ENGINE = "vllm/engine.py"
 SCRIPT = """import pathlib, vllm

@@ -1,1 +1,1 @@
-"""Replays a Dockerfile, unedited, on a throw-away copy of the engine."""
+"""Imports a Dockerfile: replays it, unedited, on a temporary copy of the engine."""

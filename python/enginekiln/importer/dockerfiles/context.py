@@ -1,4 +1,4 @@
-"""The folder that a Dockerfile copies from."""
+"""Finds a Dockerfile's build context: the folder that its COPY instructions read from."""
 
 import os
 from pathlib import Path
@@ -6,35 +6,36 @@ from pathlib import Path
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import note
 from enginekiln.base.text import decode_saved
-from enginekiln.importer.dockerfiles.recipe import Recipe
-from enginekiln.importer.dockerfiles.volume import Volume, matcher
-from enginekiln.importer.scripts.belongings import folders_up_from
+from enginekiln.importer.dockerfiles.chroot import Chroot, matcher
+from enginekiln.importer.dockerfiles.parsing import Dockerfile
+from enginekiln.importer.scripts.script_inputs import folders_up_from
 
 _LEVELS = 3
 
 
-def open_context(recipe: Recipe, named: Path | None) -> Volume:
+def open_context(dockerfile: Dockerfile, named: Path | None) -> Chroot:
+    """Open the folder `named`, or else the likeliest one, less the files that Docker ignores."""
     if named and not named.is_dir():
         raise InputError(f"{named} is not a folder. Give --context what `docker build` gets.")
-    folder = named or _likeliest(recipe)
-    own = recipe.path.with_name(f"{recipe.path.name}.dockerignore")
+    folder = named or _likeliest(dockerfile)
+    own = dockerfile.path.with_name(f"{dockerfile.path.name}.dockerignore")
     for path in (own, folder / ".containerignore", folder / ".dockerignore"):
         if path.is_file():
             lines = decode_saved(path.read_bytes(), path).splitlines()
-            return Volume(folder.resolve(), matcher(lines, path))
-    return Volume(folder.resolve())
+            return Chroot(folder.resolve(), matcher(lines, path))
+    return Chroot(folder.resolve())
 
 
-def _likeliest(recipe: Recipe) -> Path:
-    """Its own folder, unless one above it in the same project has more of what it copies."""
-    sources = [
+def _likeliest(dockerfile: Dockerfile) -> Path:
+    """Choose the Dockerfile's folder, unless a parent in the project has more of what it copies."""
+    copied = [
         word.strip("\"'")
-        for step in recipe.instructions
+        for step in dockerfile.instructions
         if step.name in ("COPY", "ADD") and not any("--from" in flag for flag in step.flags)
         for word in step.args[:-1]
     ]
-    folders = folders_up_from(recipe.path.parent.resolve())[: _LEVELS + 1]
-    best = max(folders, key=lambda f: sum(bool(Volume(f).matches(word)) for word in sources))
+    folders = folders_up_from(dockerfile.path.parent.resolve())[: _LEVELS + 1]
+    best = max(folders, key=lambda f: sum(bool(Chroot(f).matches(word)) for word in copied))
     if best != folders[0]:
-        note(f"the context is {os.path.relpath(best)}, which has what {recipe.path} copies")
+        note(f"the context is {os.path.relpath(best)}, which has what {dockerfile.path} copies")
     return best

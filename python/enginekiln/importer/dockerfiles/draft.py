@@ -1,15 +1,16 @@
-"""The patches and the lock of an import, held in memory until all of it has worked."""
+"""Holds the patches and the lock of a Dockerfile's import in memory, until all of it has worked."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
 from enginekiln.base.transaction import Writes
-from enginekiln.engines import ENGINES, package_name
+from enginekiln.engines import package_name
 from enginekiln.engines.source import SourceTree
-from enginekiln.importer.paths import required_packages
-from enginekiln.importer.workflow import patch_text, prove
+from enginekiln.importer.paths import module_of, required_packages
+from enginekiln.importer.single_patch import patch_text, prove
 from enginekiln.lanes.lane import Lane, Release
 from enginekiln.lanes.overrides import OverrideEdits
 from enginekiln.lanes.releases import open_release
@@ -22,15 +23,22 @@ from enginekiln.patches.series_writer import new_name, rewrite
 from enginekiln.pipeline import locking
 from enginekiln.pipeline.selection import companion_release
 
-Wishes = Mapping[str, str | None]
+# By package: what `enginekiln pin --with` would take, or None to remove the package.
+Overrides = Mapping[str, str | None]
 
 
-class Series:
-    """One package's."""
+class LockPlan(NamedTuple):
+    lock: Lane  # The new lock for the target's CPU.
+    writes: Writes  # That lock's file, and those of the lane's other CPUs.
+
+
+class DraftSeries:
+    """One package's series, with the patches that this import adds to it."""
 
     def __init__(self, release: Release, source: SourceTree, folder: Path, target: Target) -> None:
         self.release, self.folder, self._target = release, folder, target
         self.earlier = read_series_if_any(folder)
+        # `start` has the series as it was found, and `tree` also has the new patches.
         self.start, self.tree = PatchedTree(source), PatchedTree(source)
         for patch in self.earlier:
             self.start.apply(patch)
@@ -38,6 +46,7 @@ class Series:
         self.added: dict[Patch, bytes] = {}
 
     def add(self, after: Files, title: str, header: str) -> Path:
+        """Add a patch that turns the tree's files into `after`, and return its future path."""
         taken = {*(path.name for path in self.folder.glob("*")), *(p.name for p in self.added)}
         data = patch_text(self.tree, after, header)
         patch = Patch(new_name(title, taken), "this step", read_diff(data, "this step"))
@@ -46,7 +55,8 @@ class Series:
         return self.folder / patch.name
 
     def writes(self) -> Writes:
-        # An editor or git takes no lock.
+        """Return the files to write for the whole series."""
+        # Our lock on the folder does not stop an editor, or git.
         if read_series_if_any(self.folder) != self.earlier:
             raise InputError(f"{self.folder} changed while this command ran. Run it again.")
         files = {patch.name: (self.folder / patch.name).read_bytes() for patch in self.earlier}
@@ -54,66 +64,70 @@ class Series:
 
 
 class Draft:
+    """The series of the engine and of each companion that the Dockerfile touches."""
+
     def __init__(
         self, spec: Spec, folder: Path, spec_for: locking.SpecFor | None, opened: ExitStack
     ) -> None:
-        """`spec_for` is given if the lane's lock is ours to change."""
+        """`spec_for` resolves SPEC again for a new lock. It is None if no lock may be changed."""
         self.spec, self._spec_for, self._opened = spec, spec_for, opened
         self.own = self._open(spec.release, folder)
         self.source = self.own.start.source
         self.series = {self.source.engine.name: self.own}
-        self._plans: dict[str, tuple[list[Lane], Writes]] = {}
+        self._plans: dict[str, LockPlan] = {}
 
     @property
     def has_lock(self) -> bool:
         return self._spec_for is not None
 
-    def _open(self, release: Release, folder: Path) -> Series:
+    def _open(self, release: Release, folder: Path) -> DraftSeries:
         source = self._opened.enter_context(open_release(release))
-        return Series(release, source, folder, self.spec.target)
+        return DraftSeries(release, source, folder, self.spec.target)
 
-    def modules(self, wishes: Wishes) -> dict[str, str]:
-        """The other packages that are installed, by their modules' names."""
+    def modules(self, overrides: Overrides) -> dict[str, str]:
+        """Map the module of each other installed package to that package's name."""
         names = {package_name(module) for module in required_packages(self.source)}
         names = {pin.name for pin in self.spec.lane.runtime} if self.spec.lane else names
-        return {
-            ENGINES[name].package if name in ENGINES else name.replace("-", "_"): name
-            for name in sorted({*names, *wishes} - {self.source.engine.name})
-            if wishes.get(name, "kept")
-        }
+        names = {*names, *overrides} - {self.source.engine.name}
+        return {module_of(name): name for name in sorted(names) if overrides.get(name, True)}
 
-    def companion(self, name: str, wishes: Wishes) -> Series:
+    def companion(self, name: str, overrides: Overrides) -> DraftSeries:
+        """Open a companion's series, at the version that is installed after `overrides`."""
         if name not in self.series:
-            if name in wishes and not self.has_lock:
+            if name in overrides and not self.has_lock:
                 raise InputError(
                     f"it works on the {name} that an earlier line installs, and only a lane can "
                     "lock that. Make one with `enginekiln pin`, and give it as SPEC."
                 )
-            if self.has_lock and wishes:
-                release = Release(self.locks(wishes)[0][0].companion(name)[0])
+            if self.has_lock and overrides:
+                release = Release(self.plan(overrides).lock.companion(name)[0])
             else:
                 release = companion_release(self.spec, self.own.earlier, name)
             folder = companion_folders(self.own.folder).get(name, self.own.folder / name)
             self.series[name] = self._open(release, folder)
         return self.series[name]
 
-    def locks(self, wishes: Wishes) -> tuple[list[Lane], Writes]:
+    def plan(self, overrides: Overrides) -> LockPlan:
+        """Resolve the lane's lock with these overrides, without writing it."""
         assert self.spec.lane
         assert self._spec_for
-        if (key := repr(sorted(wishes.items()))) not in self._plans:
-            added = [wish for wish in wishes.values() if wish]
-            changes = OverrideEdits.parse(added, [name for name in wishes if not wishes[name]], ())
+        if (key := repr(sorted(overrides.items()))) not in self._plans:
+            added = [override for override in overrides.values() if override]
+            changes = OverrideEdits.parse(
+                added, [name for name in overrides if not overrides[name]], ()
+            )
             path, target = self.spec.lane.first_path, self.spec.target
-            self._plans[key] = locking.planned(path, self.spec, target, self._spec_for, changes)
+            locks, writes = locking.planned(path, self.spec, target, self._spec_for, changes)
+            self._plans[key] = LockPlan(locks[0], writes)
         return self._plans[key]
 
-    def check_companions(self, wishes: Wishes) -> None:
-        """A patch must not be stored for a version that the lock then leaves."""
+    def check_companions(self, overrides: Overrides) -> None:
+        """Refuse a patch for a companion whose version a later instruction changes."""
         for name, series in list(self.series.items())[1:]:
-            if self.has_lock and wishes:
-                is_moved = self.locks(wishes)[0][0].pin_of(name) != series.release.wheel
+            if self.has_lock and overrides:
+                is_moved = self.plan(overrides).lock.pin_of(name) != series.release.wheel
             else:
-                is_moved = name in wishes
+                is_moved = name in overrides
             if is_moved and series.added:
                 raise InputError(
                     f"it patches {series.release}, and installs another. Lock that one first, "
@@ -124,7 +138,7 @@ class Draft:
         writes: Writes = {}
         for series in (series for series in self.series.values() if series.added):
             writes |= series.writes()
-        # So that a build takes the folder, even if the Dockerfile only installs.
+        # Write an empty series if the Dockerfile only installs, so that a build takes the folder.
         if not (self.own.earlier or self.own.added or (self.own.folder / "series").exists()):
             writes[self.own.folder / "series"] = b""
         return writes

@@ -1,35 +1,40 @@
-"""What became of each instruction."""
+"""The report of a Dockerfile's import, which says what became of each instruction."""
 
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from enginekiln.importer.dockerfiles.recipe import Instruction
+from enginekiln.importer.dockerfiles.parsing import Instruction
 
 CARRIED, NOT_NEEDED, LEFT = "carried over", "not needed", "left to you"
-_SHOWN = 40
+_SHOWN = 40  # Characters of an instruction.
 
 
 def without_logins(text: str) -> str:
+    """Remove the user name and password from each URL in a text."""
     return re.sub(r"(://)[^/\s]*@", r"\1", text)
 
 
 @dataclass
 class Entry:
+    """The report's line for one instruction."""
+
     step: Instruction
     patches: list[Path] = field(default_factory=list)
     packages: dict[str, str | None] = field(default_factory=dict)  # None removes one.
     remarks: list[str] = field(default_factory=list)
-    left: list[str] = field(default_factory=list)
+    left: list[str] = field(default_factory=list)  # What the user must still do.
 
     @property
     def line(self) -> int:
         return self.step.start_line
 
     def explain(self, text: str) -> None:
+        """Add a remark that needs no action."""
         self.remarks += [] if text in self.remarks else [text]
 
     def leave(self, text: str) -> None:
+        """Add something that was not carried over, and is left to the user."""
         self.left += [] if text in self.left else [text]
 
     @property
@@ -40,8 +45,8 @@ class Entry:
 
     @property
     def reason(self) -> str:
-        wishes = [wish or f"no {name}" for name, wish in self.packages.items()]
-        done = [*map(str, self.patches), *([f"locks {', '.join(wishes)}"] if wishes else [])]
+        overrides = [override or f"no {name}" for name, override in self.packages.items()]
+        done = [*map(str, self.patches), *([f"locks {', '.join(overrides)}"] if overrides else [])]
         left = [f"{LEFT}: {text}" if done else text for text in self.left]
         return without_logins("; ".join([*done, *left, *self.remarks]))
 
@@ -50,15 +55,16 @@ class Entry:
         return without_logins(" ".join(self.step.original.split()))
 
     def fields(self) -> dict[str, object]:
+        packages = {
+            name: override and without_logins(override) for name, override in self.packages.items()
+        }
         return {
             "line": self.line,
             "instruction": self.instruction,
             "status": self.status,
             "reason": self.reason,
             "patches": self.patches,
-            "packages": {
-                name: wish and without_logins(wish) for name, wish in self.packages.items()
-            },
+            "packages": packages,
             "left": list(map(without_logins, self.left)),
         }
 

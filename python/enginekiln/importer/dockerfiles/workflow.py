@@ -1,4 +1,4 @@
-"""From a Dockerfile to patches and a lock, which are written together or not at all."""
+"""Imports a Dockerfile as patches and a lock, which are written together or not at all."""
 
 import hashlib
 import shlex
@@ -13,22 +13,24 @@ from enginekiln.base.text import encode
 from enginekiln.base.transaction import Writes, write_all
 from enginekiln.importer.dockerfiles.context import open_context
 from enginekiln.importer.dockerfiles.draft import Draft
-from enginekiln.importer.dockerfiles.recipe import Recipe
+from enginekiln.importer.dockerfiles.instructions.installs import Installs
+from enginekiln.importer.dockerfiles.instructions.state import BuildState, StageState
+from enginekiln.importer.dockerfiles.parsing import Dockerfile
 from enginekiln.importer.dockerfiles.recording import Recorder
 from enginekiln.importer.dockerfiles.replay import FOLLOWED, replay
 from enginekiln.importer.dockerfiles.report import Entry, without_logins
-from enginekiln.importer.dockerfiles.steps.installs import Installs
-from enginekiln.importer.dockerfiles.steps.state import Build, Settings, State
+from enginekiln.importer.options import ImportOptions
 from enginekiln.lanes.specs import Spec
 from enginekiln.patches.series import companion_folders, read_series_if_any
 from enginekiln.pipeline.locking import SpecFor
 
 
 class Destination(NamedTuple):
+    """The base that a Dockerfile is imported on, and the folder of the series to add to."""
+
     spec: Spec
-    named: list[str]  # The SPEC and its options, as the user wrote them.
     folder: Path
-    spec_for: SpecFor | None  # Given if the lane's lock is ours to change.
+    spec_for: SpecFor | None  # Resolves SPEC for a new lock. None if no lock may be changed.
     resumed: bool  # Whether an interrupted change to these files was just finished.
 
 
@@ -36,21 +38,20 @@ class Imported(NamedTuple):
     entries: list[Entry]
     patches: list[Path]
     locks: list[Path]
-    command: str | None = None  # What locks its packages, if this import could not.
+    command: str | None = None  # The command that locks its packages, if this import could not.
 
 
-def import_dockerfile(path: Path, to: Destination, settings: Settings) -> Imported:
-    recipe = Recipe(path, settings.arguments, to.spec.target.cpu)
-    target, context = recipe.target(settings.target), open_context(recipe, settings.context)
-    steps = {step.start_line for step in recipe.instructions if step.name in ("RUN", "COPY", "ADD")}
-    if wrong := set(settings.skipped) - steps:
-        raise UsageError(
-            f"no RUN, COPY or ADD of {path} starts in line {min(wrong)}. Check --skip."
-        )
-    for name in recipe.unused_arguments:
+def import_dockerfile(path: Path, to: Destination, options: ImportOptions) -> Imported:
+    """Replay a Dockerfile, write its patches and its lock, and report on each instruction."""
+    dockerfile = Dockerfile(path, options.build_args, to.spec.target.cpu)
+    target, context = dockerfile.target(options.target), open_context(dockerfile, options.context)
+    skippable = (step for step in dockerfile.instructions if step.name in ("RUN", "COPY", "ADD"))
+    if wrong := sorted(set(options.skipped) - {step.start_line for step in skippable}):
+        raise UsageError(f"no RUN, COPY or ADD of {path} starts in line {wrong[0]}. Check --skip.")
+    for name in dockerfile.unused_arguments:
         warn(f"{path} has no ARG {name}")
-    state = repr((recipe.text, target.name, sorted(settings.arguments.items())))
-    origin = f"{path.name} ({hashlib.sha256(encode(state)).hexdigest()[:16]})"
+    identity = repr((dockerfile.text, target.name, sorted(options.build_args.items())))
+    origin = f"{path.name} ({hashlib.sha256(encode(identity)).hexdigest()[:16]})"
     if earlier := _imported_from(origin, to.folder):
         if to.resumed:
             return Imported([], earlier, [])
@@ -59,22 +60,23 @@ def import_dockerfile(path: Path, to: Destination, settings: Settings) -> Import
     with ExitStack() as opened:
         scratch = opened.enter_context(tempfile.TemporaryDirectory(prefix="enginekiln-import-"))
         draft = Draft(to.spec, to.folder, to.spec_for, opened)
-        build = Build(recipe, context, draft, settings, Path(scratch), replay)
-        main = replay(State(build, target, recorder := Recorder(draft, origin)))
+        build = BuildState(dockerfile, context, draft, options, Path(scratch), replay)
+        main = replay(StageState(build, target, recorder := Recorder(draft, origin)))
         recorder.warn_of_stale_copies()
-        locks = _lock_writes(recipe, draft, main.installs)
-        # The lock's folder leads, so that Bazel's copy of a series can tell a half-made change.
+        locks = _lock_writes(dockerfile, draft, main.installs)
+        # Locks come first, so that Bazel's copy of a series can detect a half-made change.
         writes = locks | draft.patch_writes()
     entries = _entries(build, main)
-    command = None if draft.has_lock else _pin_command(to, main.installs, entries)
+    command = None if draft.has_lock else _pin_command(main, entries)
     write_all(writes)
     patches = [patch for entry in entries for patch in entry.patches]
-    if not (patches or main.installs.wishes):
+    if not (patches or main.installs.overrides):
         warn(f"{path} changes nothing in {to.spec.release} or in its runtime")
     return Imported(entries, patches, [path for path in locks if locks[path]], command)
 
 
 def _imported_from(origin: str, folder: Path) -> list[Path]:
+    """List the patches of the series and its companions whose header names `origin`."""
     return [
         inner / patch.name
         for inner in (folder, *companion_folders(folder).values())
@@ -83,52 +85,54 @@ def _imported_from(origin: str, folder: Path) -> list[Path]:
     ]
 
 
-def _lock_writes(recipe: Recipe, draft: Draft, installs: Installs) -> Writes:
+def _lock_writes(dockerfile: Dockerfile, draft: Draft, installs: Installs) -> Writes:
+    """Resolve the lock with the packages that the Dockerfile installs or removes."""
     writes: Writes = {}
-    lines = sorted({installs.lines[name] for name in installs.wishes})
-    where = f"{recipe.path}:{','.join(map(str, lines))}"
-    if draft.has_lock and installs.wishes:
+    lines = sorted({installs.lines[name] for name in installs.overrides})
+    where = f"{dockerfile.path}:{','.join(map(str, lines))}"
+    if draft.has_lock and installs.overrides:
         say("Locking the runtime")
         try:
-            installs.remove_from(draft.locks(installs.wishes)[0][0])
-            writes = draft.locks(installs.wishes)[1]
+            installs.remove_from(draft.plan(installs.overrides).lock)
+            writes = draft.plan(installs.overrides).writes
         except InputError as error:
             raise InputError(
                 f"{where}: its packages cannot be locked. Change the one at fault, or leave its "
                 f"line out with --skip.\n{error}"
             ) from None
     try:
-        draft.check_companions(installs.wishes)
+        draft.check_companions(installs.overrides)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
     return writes
 
 
-def _entries(build: Build, main: State) -> list[Entry]:
-    """One for each instruction of the file."""
+def _entries(build: BuildState, main: StageState) -> list[Entry]:
+    """Collect one entry for each instruction, including those of the other stages."""
     found: dict[int, Entry] = {}
-    for side in build.sides.values():
-        name = side.stage.name
-        for line, entry in side.entries.items():
-            if (line in side.edits or entry.packages) and not side.is_taken:
+    for other in build.other_stages.values():
+        name = other.stage.name
+        for line, entry in other.entries.items():
+            if (line in other.edits or entry.packages) and not other.is_copied_from:
                 entry.leave(f"it changes packages in the stage {name}, and none is copied from it")
             entry.packages, entry.remarks = {}, [f"of the stage {name}, only what is copied counts"]
             found[line] = entry
     found |= main.entries
-    first = build.recipe.stages[0].start.start_line
-    for step in (step for step in build.recipe.instructions if step.start_line not in found):
+    first = build.dockerfile.stages[0].start.start_line
+    for step in (step for step in build.dockerfile.instructions if step.start_line not in found):
         is_outer = step.start_line < first
         why = FOLLOWED if is_outer else "the target does not use this stage"
         found[step.start_line] = Entry(step, remarks=[why])
     return [found[line] for line in sorted(found)]
 
 
-def _pin_command(to: Destination, installs: Installs, entries: list[Entry]) -> str | None:
+def _pin_command(main: StageState, entries: list[Entry]) -> str | None:
+    """Return the `enginekiln pin` command for the packages, and refer their entries to it."""
     for entry in (entry for entry in entries if entry.packages):
         entry.leave(f"lock {', '.join(entry.packages)} with the command below")
         entry.packages = {}
-    lane = to.spec.lane.name if to.spec.lane else None
-    words = ["enginekiln", "pin", lane or "mine", lane or to.named[0], *to.named[1:]]
-    for name, wish in installs.wishes.items():
-        words += ["--with", wish] if wish else ["--remove", name]
-    return without_logins(shlex.join(words)) if installs.wishes else None
+    lane, (spec, *spec_options) = main.build.draft.spec.lane, main.build.options.spec_words
+    words = ["enginekiln", "pin", *([lane.name] * 2 if lane else ["mine", spec]), *spec_options]
+    for name, override in main.installs.overrides.items():
+        words += ["--with", override] if override else ["--remove", name]
+    return without_logins(shlex.join(words)) if main.installs.overrides else None

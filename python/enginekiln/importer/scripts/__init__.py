@@ -1,1 +1,1 @@
-"""Runs a patch script, unedited, against a throw-away copy of the engine."""
+"""Runs a user's patch script, unedited, in a sandbox with a temporary copy of the engine."""

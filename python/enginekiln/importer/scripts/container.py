@@ -1,10 +1,12 @@
-"""The machine that a script sees: the engine, its own files, a Python, and room to write."""
+"""Builds the file system and environment in which a script runs, and runs commands in it.
+
+It resembles the engine's image: it has the engine at the paths that the script expects, the
+script's own files, a Python with stubs for the engine's requirements, and folders to write to.
+"""
 
 import json
-import os
 import re
 import shutil
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,21 +19,23 @@ from enginekiln.base import git
 from enginekiln.engines.source import File, SourceTree
 from enginekiln.importer.paths import required_packages
 from enginekiln.importer.scripts import sandbox
-from enginekiln.importer.scripts.belongings import Belongings
-from enginekiln.importer.scripts.expectations import OURS, PYTHON, Place
-from enginekiln.importer.scripts.stage import entries
+from enginekiln.importer.scripts.engine_copy import entries
+from enginekiln.importer.scripts.layouts import PYTHON, RUN_FOLDER, EnginePlace
+from enginekiln.importer.scripts.script_inputs import ScriptInputs
 from enginekiln.patches.patching import write_file
 
-OWN = f"{OURS}/files"
+SCRIPT_FOLDER = f"{RUN_FOLDER}/files"
 FOLDERS = ("root", "tmp", "var/tmp", "var/log", "usr/local/bin", "opt")
-KIT, _LOG, _SITE, _HOST_PYTHON = (f"{OURS}/{name}" for name in ("kit", "log", "site", "python"))
+VENV, _HOST_PYTHON = f"{RUN_FOLDER}/venv", f"{RUN_FOLDER}/python"
+_LOG, _SITE = f"{RUN_FOLDER}/log", f"{RUN_FOLDER}/site"
 _GUEST = Path(__file__).with_name("guest")
 _PROGRAM = re.compile(r"/bin/(python[\d.]*|pip3?|activate)$")
 _SCRATCH = re.compile(
     r"/(tmp|var|run|dev|proc|etc/ld\.so\.cache|(usr/)?(s?bin|lib(64|exec)?))(/|$)"
 )
-# Links are followed in there, where they mean what the script meant and reach nothing of the host.
-_LAUNCH = """
+# Runs the command, and then replaces each link in site-packages with a copy of its target. That
+# happens inside the sandbox, where a link means what the script meant and cannot reach the host.
+_WRAPPER = """
 "$@"
 status=$?
 cd "$ENGINEKILN_SITE" && find . -type l -exec sh -c '
@@ -39,6 +43,7 @@ cd "$ENGINEKILN_SITE" && find . -type l -exec sh -c '
   echo "link ${1#./}" >>"$ENGINEKILN_LOG"' sh {} ';' 2>/dev/null
 exit $status
 """
+# Shell code that replaces these programs. Each writes what it was asked to do to the log.
 _COMMANDS = {
     "sudo": 'exec "$@"',
     **dict.fromkeys(("pip", "pip3"), 'exec python3 -m pip "$@"'),
@@ -53,38 +58,42 @@ esac; done""",
 }
 
 
-class Launch(NamedTuple):
-    """Paths in the command, the variables and the folder are as `Container.path` gives them."""
+class Invocation(NamedTuple):
+    """One command to run. Paths in the first three fields have passed through `Container.path`."""
 
     command: tuple[str, ...]
     variables: tuple[tuple[str, str], ...]
-    folder: str
-    site: str
-    places: tuple[Place, ...]
+    folder: str  # The working folder.
+    site: str  # What Python reports as site-packages.
+    places: tuple[EnginePlace, ...]
 
 
 class Result(NamedTuple):
-    outcome: sandbox.Outcome
-    written: list[str]  # The files that it wrote elsewhere than in site-packages.
-    log: list[str]  # What the guest code and the launcher had to say.
+    """What a command did in the container."""
+
+    code: int | None  # The exit code, or None if the command ran out of time.
+    output: str
+    written: list[str]  # The files that it wrote outside site-packages.
+    log: list[str]  # Lines of `KIND TEXT`, from the stubs and the replaced programs.
 
     @property
     def outside(self) -> list[str]:
-        """Those of them that are no scratch files."""
+        """The written files that are not temporary or hidden, and so would stay in an image."""
         return [path for path in self.written if not _SCRATCH.match(path) and "/." not in path]
 
     def logged(self, kind: str) -> list[str]:
+        """Return the text of each distinct line of the log that is of this kind."""
         rows = (line.partition(" ") for line in dict.fromkeys(self.log))
         return [text for first, _, text in rows if first == kind]
 
 
 def programs(paths: list[str]) -> dict[str, File]:
-    """What stands for each Python, pip or `activate` that is named by a fixed path."""
+    """Return a wrapper for each of the paths that names a Python, a pip or an `activate`."""
     files = {}
     for path in paths:
         if program := _PROGRAM.search(path):
             target = "pip" if "pip" in program[1] else "python3"
-            text = f'#!/bin/sh\nexec {KIT}/bin/{target} "$@"\n'
+            text = f'#!/bin/sh\nexec {VENV}/bin/{target} "$@"\n'
             files[path] = File(b"" if program[1] == "activate" else text.encode(), True)
     return files
 
@@ -95,137 +104,145 @@ class Container:
     ) -> None:
         self._folder, self._source = folder, source
         self.confinement, self._root = confinement, folder / "root"
-        home = sandbox.python_home()
+        home = sandbox.PYTHON_HOME
         self._python_home = Path(_HOST_PYTHON) if confinement and home != Path("/usr") else home
         self.site = folder / "site"
-        self._equip(folder / "kit")
+        self._create_venv(folder / "venv")
 
     def path(self, inside: str) -> str:
-        """How the script spells a path of this machine."""
+        """Convert a path in the container to the one that the script must use.
+
+        The two differ only if there is no sandbox.
+        """
         return inside if self.confinement else f"{self._root}{inside}"
 
     @property
     def python(self) -> str:
-        return self.path(f"{KIT}/bin/python3")
+        return self.path(f"{VENV}/bin/python3")
 
     def add_commands(self, commands: Mapping[str, str]) -> None:
-        """Each is shell code, and comes before the host's program of that name."""
+        """Replace programs with shell code, by putting it first on PATH."""
         for name, code in commands.items():
-            write_file(self._folder / "kit/bin" / name, File(f"#!/bin/sh\n{code}\n".encode(), True))
+            program = File(f"#!/bin/sh\n{code}\n".encode(), executable=True)
+            write_file(self._folder / "venv/bin" / name, program)
 
-    def _equip(self, kit: Path) -> None:
-        """A virtual environment, and the modules that the script finds there."""
-        program = Path(getattr(sys, "_base_executable", sys.executable)).resolve().name
-        real = self._python_home / "bin" / program
+    def _create_venv(self, venv: Path) -> None:
+        """Create the virtual environment, with the modules of `guest/` on its path."""
+        real = self._python_home / "bin" / sandbox.PYTHON_PROGRAM.name
         self.add_commands(_COMMANDS)
         for name in {"python", "python3", PYTHON, *(f"python3.{n}" for n in range(9, 15))}:
-            (kit / "bin" / name).symlink_to(real)
+            (venv / "bin" / name).symlink_to(real)
         settings = f"home = {real.parent}\ninclude-system-site-packages = false\n"
-        (kit / "pyvenv.cfg").write_text(settings)
-        (kit / "lib" / PYTHON).mkdir(parents=True)
-        (kit / "lib" / PYTHON / "site-packages").symlink_to(self.path(_SITE))
+        (venv / "pyvenv.cfg").write_text(settings)
+        (venv / "lib" / PYTHON).mkdir(parents=True)
+        (venv / "lib" / PYTHON / "site-packages").symlink_to(self.path(_SITE))
         bytecode = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(_GUEST, kit / "guest", ignore=bytecode)
-        shutil.copytree(Path(packaging.__file__).parent, kit / "guest/packaging", ignore=bytecode)
+        shutil.copytree(_GUEST, venv / "guest", ignore=bytecode)
+        shutil.copytree(Path(packaging.__file__).parent, venv / "guest/packaging", ignore=bytecode)
         for name, version in required_packages(self._source).items():
-            fields = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
             if version:
-                write_file(
-                    kit / f"guest/{name}-{version}.dist-info/METADATA", File(fields.encode())
-                )
+                metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n".encode()
+                write_file(venv / f"guest/{name}-{version}.dist-info/METADATA", File(metadata))
 
     def run(
         self,
-        launch: Launch,
-        own: Belongings,
+        call: Invocation,
+        inputs: ScriptInputs,
         copies: dict[str, str],
         paths: list[str],
         limits: sandbox.Limits,
     ) -> Result:
-        """On a new root. `copies` puts its files at fixed paths too; it names all of `paths`."""
+        """Run a script on a fresh root folder.
+
+        `copies` maps fixed paths to the script's files that also belong there. `paths` are all the
+        absolute paths that the script names.
+        """
         with tempfile.TemporaryDirectory(dir=self._folder) as used:
-            self._furnish(launch, own, copies, paths)
-            result = self.execute(launch, limits)
+            self._fill_root(call, inputs, copies, paths)
+            result = self.execute(call, limits)
             self._root.rename(Path(used, "root"))
         return result
 
-    def execute(self, launch: Launch, limits: sandbox.Limits, mounts: Sequence[str] = ()) -> Result:
-        """On the root as it is. `mounts` are more options for bubblewrap."""
+    def execute(
+        self, call: Invocation, limits: sandbox.Limits, mounts: Sequence[str] = ()
+    ) -> Result:
+        """Run a command on the root folder as it is. `mounts` are more bubblewrap options."""
         log = self._folder / "log"
         log.write_bytes(b"")
-        command = [*self._mount(launch, log, mounts), "sh", "-c", _LAUNCH, "sh", *launch.command]
-        before = self._times()
-        folder = self._folder if self.confinement else Path(launch.folder)
-        variables = self.environment(launch) | dict(launch.variables)
-        outcome = sandbox.run(command, folder, variables, limits)
-        new = sorted(f"/{name}" for name, _ in self._times() - before)
-        return Result(outcome, new, log.read_text(errors="replace").splitlines())
+        command = [*self._mount(call, log, mounts), "sh", "-c", _WRAPPER, "sh", *call.command]
+        before = self._modification_times()
+        folder = self._folder if self.confinement else Path(call.folder)
+        variables = self.environment(call) | dict(call.variables)
+        code, output = sandbox.run(command, folder, variables, limits)
+        new = sorted(f"/{name}" for name, _ in self._modification_times() - before)
+        return Result(code, output, new, log.read_text(errors="replace").splitlines())
 
-    def _times(self) -> set[tuple[str, int]]:
+    def _modification_times(self) -> set[tuple[str, int]]:
         return {(name, status.st_mtime_ns) for name, status in entries(self._root).items()}
 
-    def _furnish(
-        self, launch: Launch, own: Belongings, copies: dict[str, str], paths: list[str]
+    def _fill_root(
+        self, call: Invocation, inputs: ScriptInputs, copies: dict[str, str], paths: list[str]
     ) -> None:
+        """Create the root folder, with the script's files in it."""
         for name in FOLDERS:
             (self._root / name).mkdir(parents=True)
-        files = {f"{OWN}/{name}": file for name, file in own.files.items()}
-        files |= {path: own.files[name] for path, name in copies.items()}
+        files = {f"{SCRIPT_FOLDER}/{name}": file for name, file in inputs.files.items()}
+        files |= {path: inputs.files[name] for path, name in copies.items()}
         files |= programs(paths)
-        mounted = tuple(f"{place.path}/" for place in launch.places)
+        mounted = tuple(f"{place.path}/" for place in call.places)
         for path, file in files.items():
-            if not f"{path}/".startswith(mounted) and not any(
-                m.startswith(f"{path}/") for m in mounted
-            ):
+            holds_a_mount = any(mount.startswith(f"{path}/") for mount in mounted)
+            if not f"{path}/".startswith(mounted) and not holds_a_mount:
                 # The script may name one path both as a file and as a folder.
                 with suppress(FileExistsError, IsADirectoryError, NotADirectoryError):
                     write_file(self._root / path[1:], file)
-        if own.in_repository and "rev-parse" in own.text:
-            git.create(self._root / OWN[1:] / own.script.partition("/")[0])
+        if inputs.in_repository and "rev-parse" in inputs.text:
+            git.create(self._root / SCRIPT_FOLDER[1:] / inputs.script.partition("/")[0])
 
-    def _mount(self, launch: Launch, log: Path, mounts: Sequence[str]) -> list[str]:
+    def _link(self, path: str, target: Path | str) -> None:
+        (link := self._root / path[1:]).parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(target)
+
+    def _mount(self, call: Invocation, log: Path, mounts: Sequence[str]) -> list[str]:
+        """Return bubblewrap's command line. With no sandbox, make links and return nothing."""
         package = self.site / self._source.engine.package
-        shared = {launch.site: self.site, _LOG: log}
-        shared |= {p.path: package if p.is_package else self.site for p in launch.places}
-        (self._root / _SITE[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shared = {call.site: self.site, _LOG: log}
+        shared |= {p.path: package if p.is_package else self.site for p in call.places}
         (self._root / _SITE[1:]).unlink(missing_ok=True)
-        os.symlink(self.path(launch.site), self._root / _SITE[1:])
+        self._link(_SITE, self.path(call.site))
         if not self.confinement:
-            for path, real in (shared | {KIT: self._folder / "kit"}).items():
-                (self._root / path[1:]).parent.mkdir(parents=True, exist_ok=True)
-                (self._root / path[1:]).symlink_to(real)
+            for path, real in (shared | {VENV: self._folder / "venv"}).items():
+                self._link(path, real)
             return []
-        options = ["--ro-bind", str(self._folder / "kit"), KIT]
+        options = ["--ro-bind", str(self._folder / "venv"), VENV]
         for name in ("bin", "lib", "lib64"):
-            options += [
-                "--ro-bind-try",
-                str(sandbox.python_home() / name),
-                f"{_HOST_PYTHON}/{name}",
-            ]
+            real = sandbox.PYTHON_HOME / name
+            options += ["--ro-bind-try", str(real), f"{_HOST_PYTHON}/{name}"]
         # `patch -d /` and `git apply` do not follow links, so these are mounts.
         for path, real in sorted(shared.items()):
             options += ["--bind", str(real), path]
-        options += [*mounts, "--chdir", launch.folder, "--"]
+        options += [*mounts, "--chdir", call.folder, "--"]
         return [*self.confinement.command(self._root), *options]
 
-    def environment(self, launch: Launch) -> dict[str, str]:
-        kit, source = self.path(KIT), self._source
+    def environment(self, call: Invocation) -> dict[str, str]:
+        """Return the variables that every command in the container gets."""
+        venv, source = self.path(VENV), self._source
         variables = {
-            "PATH": f"{kit}/bin:/usr/bin:/bin:/usr/sbin:/sbin:{self.path('/usr/local/bin')}",
+            "PATH": f"{venv}/bin:/usr/bin:/bin:/usr/sbin:/sbin:{self.path('/usr/local/bin')}",
             "HOME": self.path("/root"),
             "TMPDIR": self.path("/tmp"),
             "LC_ALL": "C.UTF-8",
-            "VIRTUAL_ENV": kit,
-            "PYTHONPATH": f"{kit}/guest",
+            "VIRTUAL_ENV": venv,
+            "PYTHONPATH": f"{venv}/guest",
             "PYTHONUNBUFFERED": "1",
             "PYTHONDONTWRITEBYTECODE": "1",
             "ENGINEKILN_PACKAGE": f"{source.engine.package} {source.wheel.name.version}",
             "ENGINEKILN_REQUIRED": json.dumps(required_packages(source)),
-            "ENGINEKILN_SITE": self.path(launch.site),
+            "ENGINEKILN_SITE": self.path(call.site),
             "ENGINEKILN_LOG": self.path(_LOG),
         }
         # A Python with a shared library finds it by an absolute path, which the sandbox lacks.
-        home = sandbox.python_home()
+        home = sandbox.PYTHON_HOME
         is_relocatable = home == Path("/usr") or (home / "conda-meta").exists()
         if not is_relocatable and any(home.glob("lib/libpython3*.so.*")):
             variables["LD_LIBRARY_PATH"] = str(self._python_home / "lib")

@@ -1,16 +1,21 @@
-"""Reads in a script's output whether it left something undone."""
+"""Reads a script's output for signs that it skipped an edit, or could not find a file."""
 
 import re
 
+from enginekiln.base.reporting import note, warn
+
+# Words that always mean trouble.
 _VERDICT = (
     r"skipp(?:ed|ing)|failed|missed|ignored|rejected|unmatched|no such|no match\w*|no-?op"
     r"|not (?:found|appl\w+|present|patched|match\w*|installed)|(?:could|did) ?n.?t"
 )
+# Words that mean trouble unless the line also reports success.
 _STATE = r"missing|unable|cannot|can.t|does not"
-# These are as often part of what an edit is about, as in "skip empty batches".
+# Words that mean trouble only as a label. They also describe edits, as in "skip empty batches".
 _LABEL = r"warn(?:ings?)?|skips?|fail(?:ures?|s)?|errors?|miss(?:es)?"
 _ANY = rf"(?:{_VERDICT}|{_STATE}|{_LABEL})"
 _NONE = r"(?:0|no|none|zero|nothing|without|\[\])"
+# A count of zero, as in "0 failed" or "skipped: none".
 _COUNTS_NONE = re.compile(
     rf"\b{_ANY}(?: \w+)? *[:=] *{_NONE}(?![\w.]| (?!{_ANY})[a-z]+\b(?![:=]))|\b{_ANY} 0(?![\w.])"
     rf"|(?<![\w#.=]){_NONE} (?:(?!{_ANY})[\w()]+ ){{0,2}}{_ANY}\b(?![:=] *[1-9])(?: or {_ANY})?",
@@ -28,10 +33,11 @@ _DONE = re.compile(
     r"(?<!already )(?<!\b0 )\b(?:applied|patched|ok|done|fixed|added)\b|[✓✔✅]", re.I
 )
 _FROM_PATCH = re.compile(r"Hunk #|\d+ out of|(Unr|R)eversed |Skipping patch|Apply anyway|The next")
+_MAX_WARNINGS = 40
 
 
 def skipped(output: str) -> list[str]:
-    """The lines that say so."""
+    """Return the lines which say that something was skipped or failed."""
     found, in_dry_run = [], False
     for line in re.sub(r"\x1b\[[\d;]*m", "", output).splitlines():
         # `patch --dry-run` is how scripts ask whether a diff is there already.
@@ -47,17 +53,21 @@ def _is_trouble(line: str) -> bool:
     return bool(_CERTAIN.search(words) or (_UNLESS_DONE.search(words) and not _DONE.search(words)))
 
 
-def fuzzy(output: str) -> list[str]:
-    """What `patch` says of hunks whose context it did not match in full."""
-    return list(dict.fromkeys(re.findall(r"Hunk #\d+ succeeded .*with fuzz.*", output)))
+def report_doubts(subject: object, output: str) -> bool:
+    """Warn of skipped work and note fuzzy hunks in an output. Say whether work was skipped."""
+    for line in (lines := skipped(output))[:_MAX_WARNINGS]:
+        warn(f"{subject} may have run only in part: {line}")
+    for line in dict.fromkeys(re.findall(r"Hunk #\d+ succeeded .*with fuzz.*", output)):
+        note(f"{subject} used fuzz, so read the patch: {line}")
+    return bool(lines)
 
 
 def missed(output: str) -> str:
-    """The lines on files that it could not open."""
+    """Return the lines about files that could not be opened."""
     return "\n".join(line for line in output.splitlines() if "No such file" in line)
 
 
-def lacks(output: str) -> int:
-    """How often it says that a file, a variable or an argument is not there."""
+def count_complaints(output: str) -> int:
+    """Count the complaints that a file, a variable or an argument is missing."""
     pattern = r"No such file|find file to patch|missing|KeyError|IndexError|unbound|usage"
     return len(re.findall(pattern, output, re.I))

@@ -1,4 +1,7 @@
-"""Runs a command with bubblewrap: no network, no home, and only scratch folders to write to."""
+"""Confines a patch script with bubblewrap, and limits its time and memory.
+
+The script gets no network and no home folder, and can write only to temporary folders.
+"""
 
 import os
 import resource
@@ -20,30 +23,25 @@ _SYSTEM = [
     for name in ("bin", "sbin", "lib", "lib64", "libexec", "share")
     for top in ("/usr", "/")
 ]
+# The running Python, outside any virtual environment, and the folder in which it is installed.
+PYTHON_PROGRAM = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
+PYTHON_HOME = PYTHON_PROGRAM.parent.parent
 LARGEST_FILE = 256 << 20
-_KEPT_OUTPUT = 1 << 20
+_MAX_OUTPUT = 1 << 20
 
 
 class Limits(NamedTuple):
-    seconds: int = 60
-    memory: int = 4 << 30  # For each process.
-
-
-class Outcome(NamedTuple):
-    code: int | None  # None if it ran out of time.
-    output: str
-
-
-def python_home() -> Path:
-    return Path(getattr(sys, "_base_executable", sys.executable)).resolve().parent.parent
+    seconds: int
+    memory: int  # In bytes, for each process.
 
 
 def system_links() -> dict[str, str]:
-    """Such as /bin, and where each leads."""
+    """Map each system folder that is a link, such as /bin, to its target."""
     return {str(path): os.readlink(path) for path in _SYSTEM if path.is_symlink()}
 
 
-def is_the_hosts(path: str) -> bool:
+def is_host_path(path: str) -> bool:
+    """Say whether the sandbox shows the host's files at this path."""
     return any(Path(path).is_relative_to(folder) for folder in _SYSTEM)
 
 
@@ -52,7 +50,7 @@ def _linking(links: Mapping[str, str]) -> list[str]:
 
 
 def _system() -> list[str]:
-    """The host's programs and libraries. /usr itself stays free for the engine's fixed paths."""
+    """Mount the host's programs and libraries. /usr itself stays free for the engine's paths."""
     options = ["--dev", "/dev"]
     for path in _SYSTEM:
         if path.is_dir() and not path.is_symlink():
@@ -63,17 +61,19 @@ def _system() -> list[str]:
 
 
 class Confinement(NamedTuple):
+    """The bubblewrap program, with options that are known to work on this machine."""
+
     program: str
     options: list[str]
 
     def command(self, root: Path) -> list[str]:
-        """The start of a command line that makes `root` the `/`. More mounts may follow."""
+        """Return the start of a command line that makes `root` the `/`. More mounts may follow."""
         new = {p: to for p, to in system_links().items() if not os.path.lexists(f"{root}{p}")}
         return [self.program, "--bind", str(root), "/", *_linking(new), *self.options]
 
 
 def _loops(folder: Path) -> list[str]:
-    """The folders below it with a link that leads up. A search that follows those never ends."""
+    """List the folders with a link to a parent, where a search that follows links never ends."""
     found = []
     for parent, folders, _ in os.walk(folder):
         links = (Path(parent, name) for name in folders if os.path.islink(f"{parent}/{name}"))
@@ -84,6 +84,11 @@ def _loops(folder: Path) -> list[str]:
 
 
 def confinement(hides_loops: bool = False, is_optional: bool = True) -> Confinement:
+    """Find options that work here, or refuse.
+
+    `hides_loops` hides the system's folders with looping links. `is_optional` says whether the
+    error may suggest --no-sandbox.
+    """
     program, options = find_bubblewrap(), [*_ISOLATION, "--cap-drop", "ALL", *_system()]
     for name in ("lib", "share") if hides_loops else ():
         options += [word for loop in _loops(Path("/usr", name)) for word in ("--tmpfs", loop)]
@@ -99,14 +104,18 @@ def confinement(hides_loops: bool = False, is_optional: bool = True) -> Confinem
     return Confinement(program, options + proc)
 
 
-def run(command: list[str], folder: Path, variables: Mapping[str, str], limits: Limits) -> Outcome:
+def run(
+    command: list[str], folder: Path, variables: Mapping[str, str], limits: Limits
+) -> tuple[int | None, str]:
+    """Run a command, and return its exit code and output. The code is None after a timeout."""
+
     def restrict() -> None:
         for kind, value in (
             (resource.RLIMIT_AS, limits.memory),
             (resource.RLIMIT_FSIZE, LARGEST_FILE),
             (resource.RLIMIT_CORE, 0),
         ):
-            with suppress(ValueError):  # It is lower already.
+            with suppress(ValueError):  # The limit is lower already.
                 resource.setrlimit(kind, (value, value))
 
     with tempfile.TemporaryFile() as log:
@@ -128,5 +137,5 @@ def run(command: list[str], folder: Path, variables: Mapping[str, str], limits: 
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-        log.seek(max(log.seek(0, os.SEEK_END) - _KEPT_OUTPUT, 0))
-        return Outcome(code, log.read().decode(errors="replace").strip())
+        log.seek(max(log.seek(0, os.SEEK_END) - _MAX_OUTPUT, 0))
+        return code, log.read().decode(errors="replace").strip()

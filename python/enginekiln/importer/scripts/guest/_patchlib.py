@@ -1,4 +1,4 @@
-"""The helper that many patch scripts import, for those that come without it."""
+"""Provides `_patchlib`, which many public patch scripts import, for those that come without it."""
 
 import ast
 import os

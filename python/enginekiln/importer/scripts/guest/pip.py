@@ -1,4 +1,4 @@
-"""Answers `pip show`, by which some scripts find the engine, and notes what they would install."""
+"""Replaces pip inside the sandbox: it answers `pip show`, and logs what would be installed."""
 
 import json
 import os
@@ -7,11 +7,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 
-from _stand_ins import log
+from _stubs import log
 from packaging.requirements import InvalidRequirement, Requirement
 
 _PACKAGE, _VERSION = os.environ["ENGINEKILN_PACKAGE"].split()
+_REINSTALLING = {"-U", "--upgrade", "--force-reinstall", "--reinstall"}
+# The options of pip and uv that take a value.
 _WITH_VALUE = (
     *("-i", "--index-url", "--extra-index-url", "--index", "--index-strategy", "--trusted-host"),
     *("-f", "--find-links", "-c", "--constraint", "--no-binary", "--only-binary", "--cache-dir"),
@@ -34,7 +37,10 @@ def _show(name: str) -> None:
 
 
 def _wanted(arguments: list[str], options: dict[str, str], folder: str = "") -> Iterator[str]:
-    """Fills `options` on the way. `folder` is that of the file which the arguments come from."""
+    """Yield the requirements in pip's arguments, and put the options into `options`.
+
+    `folder` is the folder of the requirements file that the arguments come from, if any.
+    """
     words = iter(arguments)
     for word in words:
         option, has_value, value = word.partition("=")
@@ -42,8 +48,8 @@ def _wanted(arguments: list[str], options: dict[str, str], folder: str = "") -> 
             option, has_value, value = word[:2], "=", word[2:]
         if option in ("-r", "--requirement", "--requirements"):
             path = os.path.join(folder, value if has_value else next(words))
-            with open(path, encoding="utf-8-sig") as file:
-                lines = file.read().replace("\\\n", " ").splitlines()
+            data = Path(path).read_bytes()
+            lines = re.sub(r"\\\r?\n", " ", data.decode(json.detect_encoding(data))).splitlines()
             for line in (re.sub(r"(^|\s)(#|--hash\b).*", "", line).strip() for line in lines):
                 inner = line.split() if line.startswith("-") else [line]
                 yield from _wanted(inner, options, os.path.dirname(path))
@@ -60,7 +66,7 @@ def _wanted(arguments: list[str], options: dict[str, str], folder: str = "") -> 
 
 
 def _kind(wanted: str, keeps_what_fits: bool) -> str:
-    """Whether it `installs` another package or `replaces` the engine. Empty if it does neither."""
+    """Say whether a requirement "installs" another package, "replaces" the engine, or neither."""
     with suppress(InvalidRequirement):
         need = Requirement(wanted)
         if need.name.lower().replace("_", "-").removesuffix("-python") == _PACKAGE:
@@ -79,9 +85,7 @@ def main(arguments: list[str]) -> None:
     if command == "show":
         _show(arguments[-1])
     elif command in ("install", "uninstall"):
-        keeps_what_fits = {"-U", "--upgrade", "--force-reinstall", "--reinstall"}.isdisjoint(
-            arguments
-        )
+        keeps_what_fits = _REINSTALLING.isdisjoint(arguments)
         options = {k: v for k, v in os.environ.items() if re.match(r"(PIP|UV)_.*(INDEX|LINKS)", k)}
         all_wanted = list(_wanted(arguments[arguments.index(command) + 1 :], options))
         log("pip", json.dumps([command, all_wanted, options, os.getcwd()]))

@@ -1,4 +1,4 @@
-"""Gives a script's Python the engine and its requirements, where the script expects them."""
+"""Runs when the sandbox's Python starts: sets site-packages, and installs the import hooks."""
 
 import os
 import site
@@ -6,9 +6,9 @@ import sys
 import sysconfig
 
 import _lazy_modules
-import _stand_ins
+import _stubs
 
-# Under one name, so that a script which searches in several ways edits each file once.
+# Every way to find site-packages gives one path, so a script that tries several edits a file once.
 _SITE = os.environ["ENGINEKILN_SITE"]
 sys.path[:] = [folder for folder in sys.path if not folder.endswith("-packages")] + [_SITE]
 site.getsitepackages = lambda prefixes=None: [_SITE]
@@ -16,13 +16,13 @@ _get_paths = sysconfig.get_paths
 sysconfig.get_paths = lambda *a, **k: _get_paths(*a, **k) | {"purelib": _SITE, "platlib": _SITE}
 
 sys.meta_path.insert(0, _lazy_modules.Finder)
-sys.meta_path.append(_stand_ins.Finder)
+sys.meta_path.append(_stubs.Finder)
 
 
 def _watch(event: str, arguments: tuple[object, ...]) -> None:
-    """A download that fails is noted even if the script goes on without it."""
+    """Log each attempt to reach the network, even if the script goes on after it fails."""
     if event == "socket.getaddrinfo" and arguments[0] not in (None, "localhost", "127.0.0.1"):
-        _stand_ins.log("network", "python")
+        _stubs.log("network", "python")
 
 
 sys.addaudithook(_watch)

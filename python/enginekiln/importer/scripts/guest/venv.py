@@ -1,10 +1,10 @@
-"""Makes a virtual environment that is only another name for the one that holds the engine."""
+"""Replaces `python -m venv` in the sandbox. A new environment only wraps the engine's own."""
 
 import os
 import sys
 from pathlib import Path
 
-from _stand_ins import log
+from _stubs import log
 
 
 def main(arguments: list[str]) -> None:

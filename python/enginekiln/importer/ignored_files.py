@@ -1,9 +1,11 @@
-"""What lies among a patch's files and is no part of it: backups, bytecode and secrets."""
+"""Recognises the files that an import must keep out of a patch: backups, bytecode and secrets."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
 
-SOURCES = (
+from enginekiln.base.text import encode
+
+SOURCE_SUFFIXES = (
     *(".py", ".pyi", ".pth", ".sh", ".bash", ".patch", ".diff", ".jinja"),
     *(".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl"),
 )
@@ -20,49 +22,58 @@ def is_bytecode(path: str) -> bool:
 
 
 def is_private(name: str) -> bool:
-    """Hidden, or named like a secret. Source files are often about tokens, so less counts there."""
+    """Say whether a file is hidden, or is named like a secret.
+
+    The test is narrower for source files, because in an LLM engine many are named after tokens.
+    """
     name = name.lower()
     secret = rf"^(\w+_token|{_SECRET})\.sh$|^({_SECRET})\.py$"
-    if not name.endswith(SOURCES):
+    if not name.endswith(SOURCE_SUFFIXES):
         secret = rf"(?<![a-z])({_SECRET})(?![a-z])"
     return bool(_KEY_FILE.search(name) or re.search(secret, name))
 
 
 def backups(written: Mapping[str, bytes], before: Callable[[str], bytes | None]) -> list[str]:
-    """The new files that are named after another or put aside, and that no written file names."""
+    """List the new files in `written` that are backups, and that no edited file refers to.
 
-    def is_put_aside(path: str) -> bool:
+    `before` returns a path's content before the change, or None if there was no such file.
+    """
+
+    def is_in_backup_folder(path: str) -> bool:
+        """Say whether the file is a copy of another, in a folder with a name like `orig`."""
         parts = path.split("/")
         for at in (at for at, name in enumerate(parts[:-1]) if _BACKUP_FOLDER.search(name)):
             tails = [parts[start:] for start in range(at + 1, len(parts))]
             originals = ["/".join([*top, *tail]) for tail in tails for top in (parts[:at], [])]
             if written[path] in map(before, [*originals, *written]):
                 name = re.escape(parts[at])
-                use = rf"[./]{name}\b|\b{name}[./]\w|(import|from) +{name}\b".encode(
-                    errors="replace"
-                )
+                use = rf"[./]{name}\b|\b{name}[./]\w|(import|from) +{name}\b"
                 others = (p for p in edited if parts[at] not in p.split("/"))
-                return not any(re.search(use, written[p]) for p in others)
+                return not any(re.search(encode(use), written[p]) for p in others)
         return False
 
-    def is_backup(path: str) -> bool:
-        for original, name, ending in _namings(path):
+    def has_backup_name(path: str) -> bool:
+        """Say whether the file's name extends another's, as `x.py.bak` does."""
+        for original, name, suffix in _shorter_paths(path):
             old = before(original)
             if old is None and original not in written:
                 continue
-            is_copy = path == original + ending and original in written and written[path] == old
-            if is_copy or _BACKUP.search(ending):
-                mention = re.compile(rf"(?<![\w.]){re.escape(name)}\b".encode(errors="replace"))
+            is_copy = path == original + suffix and original in written and written[path] == old
+            if is_copy or _BACKUP.search(suffix):
+                mention = re.compile(encode(rf"(?<![\w.]){re.escape(name)}\b"))
                 return not any(mention.search(written[p]) for p in edited if p != path)
         return False
 
     edited = [path for path in written if not _BACKUP.search(path) or before(path) is not None]
     new = (path for path in written if before(path) is None)
-    return [path for path in new if is_backup(path) or is_put_aside(path)]
+    return [path for path in new if has_backup_name(path) or is_in_backup_folder(path)]
 
 
-def _namings(path: str) -> Iterator[tuple[str, str, str]]:
-    """Each path that this one extends, as `a/x.py` in `a.bak/x.py`; the longer name; its ending."""
+def _shorter_paths(path: str) -> Iterator[tuple[str, str, str]]:
+    """Yield each shorter path that `path` extends, with the longer name and its suffix.
+
+    For `a.bak/x.py`, one result is `a/x.py`, `a.bak` and `.bak`.
+    """
     parts = path.split("/")
     for at, name in enumerate(parts):
         for cut in re.finditer(r"(?<=.)[._~-]", name):

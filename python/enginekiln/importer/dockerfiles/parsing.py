@@ -1,8 +1,8 @@
-"""A Dockerfile's stages and variables, as BuildKit reads them."""
+"""Parses a Dockerfile into its stages, and expands its variables as BuildKit does."""
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,47 +23,50 @@ from enginekiln.patches.series import read_patch_bytes
 Instruction = DockerfileInstruction
 
 _NAMES = re.compile(r"(?i)(docker|container)file([._-].*)?|.*\.(docker|container)file")
-_START = re.compile(rb"(\xef\xbb\xbf)?((#.*|ARG .*|[ \t\r]*)\n)*FROM +\S")
+_START = re.compile(r"((#.*|ARG .*|[ \t\r]*)\n)*FROM +\S")
 _OTHER_KINDS = (".py", ".sh", ".patch", ".diff")
 
 
 class LineError(InputError):
-    """Its message names the line already."""
+    """An error whose message names the Dockerfile's line already."""
 
 
 def is_dockerfile(path: Path) -> bool:
-    """By its name, or by how it starts."""
+    """Recognise a Dockerfile by its name, or by a first instruction of FROM."""
     if path.suffix in _OTHER_KINDS or not os.path.isfile(path):
         return False
-    with path.open("rb") as file:
-        return bool(_NAMES.fullmatch(path.name) or _START.match(file.read(1 << 16)))
+    return bool(_NAMES.fullmatch(path.name) or _START.match(_read(path)))
+
+
+def _read(path: Path) -> str:
+    return decode_saved(read_patch_bytes(path, str(path)), path).replace("\r\n", "\n")
 
 
 def body(heredoc: DockerfileHeredoc) -> str:
+    """Return a heredoc's text, without its leading tabs if it starts with `<<-`."""
     return chomp_heredoc_content(heredoc.content) if heredoc.chomp else heredoc.content
 
 
 class Variables:
-    """What ARG and ENV have set so far."""
+    """The values that ARG and ENV have set so far."""
 
     def __init__(self, escape: str, values: Mapping[str, str]) -> None:
         self._escape, self.values = escape, dict(values)
         self._declared: set[str] = set()
 
-    def _lexer(self, more: Mapping[str, str] = {}, keeps_quotes: bool = False) -> ShellLex:
-        known = {**self.values, **more}
-        return ShellLex(
-            self._escape, skip_process_quotes=keeps_quotes, env=known, skip_unset_env=False
-        )
+    def _lexer(self, more: Mapping[str, str] = {}, raw_quotes: bool = False) -> ShellLex:
+        env = {**self.values, **more}
+        return ShellLex(self._escape, skip_process_quotes=raw_quotes, env=env, skip_unset_env=False)
 
-    def expand(self, text: str, keeps_quotes: bool = False) -> str:
+    def expand(self, text: str, raw_quotes: bool = False) -> str:
+        """Replace the variables in a word. With `raw_quotes`, quotes are ordinary characters."""
         try:
-            return self._lexer(keeps_quotes=keeps_quotes).process_word(text)
+            return self._lexer(raw_quotes=raw_quotes).process_word(text)
         except ValueError as error:
             raise InputError(f"{error}. Correct it, or give the value with --build-arg.") from None
 
     def path(self, text: str) -> str:
-        """A variable of the base image would vanish from it, and so move the file."""
+        """Expand a path. Refuse a variable that only the base image sets, as it would vanish."""
         expanded = self.expand(text)
         for name in re.findall(r"\$\{?([A-Za-z_]\w*)(?![\w:+?-])", text):
             is_known = name in self.values or name in self._declared
@@ -74,7 +77,7 @@ class Variables:
         return expanded
 
     def declare(self, words: list[str], given: Mapping[str, str], outer: Mapping[str, str]) -> None:
-        """An ARG. `outer` are those before the first FROM."""
+        """Apply an ARG. `given` has the --build-arg values, and `outer` the ARGs before FROM."""
         for word in words:
             name, has_default, default = word.partition("=")
             self._declared.add(name)
@@ -86,7 +89,7 @@ class Variables:
                 self.values[name] = outer[name]
 
     def assign(self, triples: list[str]) -> list[str]:
-        """An ENV, whose values all see the variables as they were before it. Gives the names."""
+        """Apply an ENV and return its names. Its values see only the earlier variables."""
         pairs = zip(triples[::3], triples[1::3], strict=True)
         new = {self.expand(name): self.expand(value) for name, value in pairs}
         self.values |= new
@@ -95,24 +98,26 @@ class Variables:
 
 class BuildStage(NamedTuple):
     start: Instruction
-    name: str  # Its number, if it has none.
-    base: "BuildStage | str"
+    name: str  # The stage's number, if it has no name.
+    base: "BuildStage | str"  # An earlier stage, or an image's name.
     steps: list[Instruction]
 
     @property
     def chain(self) -> list["BuildStage"]:
-        """From the one that starts from an image, to itself."""
+        """The stages that this one is built on, from the first, and then this one."""
         return [self] if isinstance(self.base, str) else [*self.base.chain, self]
 
     @property
     def image(self) -> str:
+        """The name of the image at the start of the chain."""
         return self.base if isinstance(self.base, str) else self.base.image
 
 
-class Recipe:
+class Dockerfile:
+    """A parsed Dockerfile. `arguments` are the values of --build-arg."""
+
     def __init__(self, path: Path, arguments: Mapping[str, str], cpu: str) -> None:
-        self.path, self.arguments = path, arguments
-        self.text = decode_saved(read_patch_bytes(path, str(path)), path).replace("\r\n", "\n")
+        self.path, self.arguments, self.text = path, arguments, _read(path)
         if "\0" in self.text:
             raise InputError(f"{path} is binary. Name a Dockerfile.")
         try:
@@ -121,7 +126,8 @@ class Recipe:
             cause = str(error).partition(": ")[2][:200]
             raise InputError(f"{path}:{error.line}: {cause}. Correct that line.") from None
         self.instructions, self.escape = parsed.instructions, parsed.escape_token
-        self.outer = Variables(self.escape, {**_platform(cpu), **_among(arguments, _platform(cpu))})
+        platform = {name: arguments.get(name, value) for name, value in _platform(cpu).items()}
+        self.outer = Variables(self.escape, platform)  # The ARGs before the first FROM.
         self.stages: list[BuildStage] = []
         for step in self.instructions:
             try:
@@ -142,7 +148,7 @@ class Recipe:
             image = self.outer.expand(words[0])
             if len(words) != 1 and (len(words) != 3 or words[1].upper() != "AS"):
                 raise InputError("write it as FROM IMAGE, or FROM IMAGE AS NAME.")
-            # An image that is left to --build-arg is as unknown as any other: SPEC stands for it.
+            # The image may be empty if it is left to --build-arg. SPEC stands for it in any case.
             name = words[2].lower() if words[2:] else str(len(self.stages))
             earlier = (stage for stage in reversed(self.stages) if stage.name == image.lower())
             self.stages.append(BuildStage(step, name, next(earlier, image), []))
@@ -158,6 +164,7 @@ class Recipe:
         return next((s for at, s in numbered if name.lower() in (s.name, str(at))), None)
 
     def target(self, name: str | None) -> BuildStage:
+        """Return the stage that --target names, or else the last one."""
         if stage := self.stage_named(name) if name else self.stages[-1]:
             return stage
         known = " ".join(stage.name for stage in self.stages)
@@ -169,18 +176,15 @@ class Recipe:
         return sorted(self.arguments.keys() - {word.partition("=")[0] for word in words})
 
 
-def _among(values: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
-    return {name: values[name] for name in names if name in values}
-
-
 def _platform(cpu: str) -> dict[str, str]:
+    """Return the variables that BuildKit predefines, such as TARGETARCH."""
     arch = architecture(cpu)
     facts = {"PLATFORM": f"linux/{arch}", "OS": "linux", "ARCH": arch, "VARIANT": ""}
     return {side + key: value for side in ("TARGET", "BUILD") for key, value in facts.items()}
 
 
 def version_in(image: str, package: str) -> str | None:
-    """The release of the package that an image's tag names."""
+    """Return the package's version that an image's tag names, if it names one."""
     name, _, tag = image.partition("@")[0].rpartition("/")[2].lower().partition(":")
     version = r"(\d+(?:\.\d+)+(?:\.?(?:post|rc)\d+)?)"
     found = re.search(rf"{package}[-_]?v?{version}", tag)

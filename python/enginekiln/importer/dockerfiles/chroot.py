@@ -1,4 +1,4 @@
-"""An image's or a context's files, reached from outside with no link leading out of them."""
+"""Reads and writes a folder as if it were `/`, so that no path or link can lead out of it."""
 
 import os
 import posixpath
@@ -12,43 +12,47 @@ from typing import NamedTuple
 from e2b_dockerfile_utils import PatternMatcher
 
 from enginekiln.base.errors import InputError
-from enginekiln.importer.scripts.expectations import OURS
+from enginekiln.importer.scripts.layouts import RUN_FOLDER
 
 _MAX_LINKS = 40
 
 
 def joined(folder: str, path: str) -> str:
+    """Join a path to a folder, and return it as a normal absolute path."""
     return "/" + posixpath.normpath(posixpath.join("/", folder, path)).lstrip("/")
 
 
-def matcher(patterns: list[str], source: object) -> PatternMatcher:
+def matcher(patterns: list[str], where: object) -> PatternMatcher:
+    """Compile .dockerignore patterns. An error names `where` they came from."""
     try:
         return PatternMatcher(patterns)
     except ValueError as error:
-        raise InputError(f"{source}: {error}. Correct it.") from None
+        raise InputError(f"{where}: {error}. Correct it.") from None
 
 
 class Item(NamedTuple):
-    """A file, a link or a folder on its way into an image."""
+    """A file, a link or a folder that is being copied into an image."""
 
     path: str
-    real: Path
+    real: Path  # Its path on the host.
 
     @property
     def is_folder(self) -> bool:
         return self.real.is_dir() and not self.real.is_symlink()
 
 
-class Volume:
+class Chroot:
+    """A build context or an image's root. Files that match `ignored` are hidden."""
+
     def __init__(self, root: Path, ignored: PatternMatcher | None = None) -> None:
         self._root, self._ignored = root, ignored
 
     def real(self, path: str) -> Path:
-        """For a path with no link before its last part."""
+        """Return the host's path for a path that has no link before its last part."""
         return self._root / path[1:]
 
     def resolve(self, path: str) -> str:
-        """With its links followed, as if the volume were `/`."""
+        """Follow every link in a path, as if the folder were `/`."""
         done, waiting, links = "/", path.split("/"), 0
         while waiting:
             here = joined(done, waiting.pop(0))
@@ -63,11 +67,12 @@ class Volume:
         return done
 
     def at(self, path: str) -> Path:
+        """Return the host's path for any path, with its links followed."""
         return self.real(self.resolve(path))
 
     def _is_hidden(self, path: str) -> bool:
         if not self._ignored or path == "/" or not self._ignored.matches(path[1:]):
-            return path == OURS
+            return path == RUN_FOLDER
         is_searched = Item(path, self.real(path)).is_folder
         if is_searched and self._ignored.may_match_under(path[1:]):
             return not self._names(path)
@@ -78,6 +83,7 @@ class Volume:
         return [name for name in names if not self._is_hidden(joined(folder, name))]
 
     def matches(self, pattern: str) -> list[str]:
+        """List the existing paths that match a pattern of COPY."""
         found = ["/"]
         for part in filter(None, joined("/", pattern).split("/")):
             if part == "**":
@@ -92,7 +98,7 @@ class Volume:
         return [path for path in present if not self._is_hidden(self.resolve(path))]
 
     def walk(self, path: str) -> Iterator[Item]:
-        """It and all below it, by their paths from it. Only the links on the way are followed."""
+        """Yield a path and all below it, relative to it. Links below it are not followed."""
         start = self.resolve(path)
         waiting = [""]
         while waiting:
@@ -105,12 +111,12 @@ class Volume:
         try:
             self.at(path).mkdir(parents=True, exist_ok=True)
         except (FileExistsError, NotADirectoryError):
-            raise InputError(
-                f"{path} must be a folder, and a file is in its way. Move it."
-            ) from None
+            message = f"{path} must be a folder, and a file is in its way. Move it."
+            raise InputError(message) from None
         return self.at(path)
 
     def put(self, item: Item, mode: int | None = None) -> None:
+        """Copy an item to its path. `mode` replaces a file's permissions."""
         if item.is_folder:
             self.make_folder(item.path)
             return

@@ -1,4 +1,4 @@
-"""What the user names to import: a path, or the address of a diff."""
+"""Opens what the user names to import: a local path, or the URL of a diff, which it downloads."""
 
 import re
 import string
@@ -17,7 +17,8 @@ from enginekiln.patches.series import read_patch_bytes
 
 _REQUEST = r"/(?:pulls?|merge_requests)/(?P<number>\d+)"
 _COMMIT = r"(?P<commit>[0-9a-f]{7,64})"
-# Each kind of page, where GitHub, GitLab and Gitea serve its diff, and what to call the patch.
+# For each kind of page on GitHub, GitLab and Gitea: a pattern for its path, the path of its diff,
+# and a title for the patch.
 _PAGES = (
     (
         rf"(?P<top>.*?){_REQUEST}/(?:commits|changes)/{_COMMIT}",
@@ -36,8 +37,10 @@ _PAGES = (
 )
 
 
-class Source(NamedTuple):
-    path: Path
+class Input(NamedTuple):
+    """A diff, script or folder to import."""
+
+    path: Path  # For an address, the downloaded file.
     address: str = ""  # Without its login and query, so that it can be shown and stored.
 
     def __str__(self) -> str:
@@ -45,11 +48,12 @@ class Source(NamedTuple):
 
 
 @contextmanager
-def opened(named: str) -> Iterator[Source]:
+def open_input(named: str) -> Iterator[Input]:
+    """Yield the input that a path or a URL names. A download is removed when the block ends."""
     if not re.match(r"(?i)[a-z][a-z0-9+.-]*://", named):
         if not Path(named).exists():
             raise InputError(f"there is no {named}. Check the path.")
-        yield Source(Path(named))
+        yield Input(Path(named))
         return
     address, title = _diff_of(_parsed(named))
     shown = SplitResult(address.scheme, host_of(address), address.path, "", "").geturl()
@@ -67,11 +71,11 @@ def opened(named: str) -> Iterator[Source]:
                 f"{shown} is a web page. Name a pull request, a commit or a diff. If the page asks "
                 "you to sign in, save the diff and import that file."
             )
-        yield Source(path, shown)
+        yield Input(path, shown)
 
 
 def _parsed(url: str) -> SplitResult:
-    """No message quotes a bad address, where a password could be any part."""
+    """Parse an HTTP address. The error never quotes it, as any part could be a password."""
     try:
         address = urlsplit(quote(url.strip(), string.punctuation))
         _ = address.port
@@ -87,7 +91,7 @@ def _parsed(url: str) -> SplitResult:
 
 
 def _diff_of(page: SplitResult) -> tuple[SplitResult, str]:
-    """Its address, and a title."""
+    """Turn the address of a pull request, commit or file into its diff's, and give it a title."""
     if one := re.search(rf"\bcommit_id={_COMMIT}", page.query):  # GitLab's view of one commit.
         page = page._replace(path=re.sub("/diffs/?$", f"/commits/{one[1]}", page.path))
     stem = PurePosixPath(unquote(page.path)).stem or "change"
@@ -95,7 +99,7 @@ def _diff_of(page: SplitResult) -> tuple[SplitResult, str]:
         if found := re.fullmatch(pattern, page.path.rstrip("/")):
             fields = found.groupdict()
             diff = path.format(**fields)
-            # A page's query sets up its view, and a file's may hold a token.
+            # Drop the query of a page, which only sets up its view. A file's may hold a token.
             query = page.query if diff == page.path else ""
             return page._replace(path=diff, query=query), title.format(**fields) or stem
     return page, stem

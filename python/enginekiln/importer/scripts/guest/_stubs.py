@@ -1,4 +1,7 @@
-"""Stands in for the engine's requirements, and for values that only the real ones could give."""
+"""Provides stub modules for the engine's requirements, which are not installed in the sandbox.
+
+A stub knows only its path and its version. Any other attribute is an `Unknown`.
+"""
 
 from __future__ import annotations
 
@@ -12,18 +15,22 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 _REQUIRED: dict[str, str] = json.loads(os.environ["ENGINEKILN_REQUIRED"])
-# The engine's names that are being worked out. What those need is not the script's concern.
+# The engine's modules that are running a lazy statement now. Their needs are not logged.
 evaluating: list[str] = []
 
 
 def log(kind: str, name: str) -> None:
+    """Add a line to the log that enginekiln reads after the script has run."""
     if not evaluating:
         with open(os.environ["ENGINEKILN_LOG"], "a") as file:
             print(kind, name, file=file)
 
 
 class Unknown:
-    """It can be passed on and printed. Nothing can be decided by it."""
+    """A value that only a real package could give.
+
+    A script can pass it on and print it. A script that makes a decision by it is stopped.
+    """
 
     def __init__(self, name: str) -> None:
         self.__name = name
@@ -67,24 +74,25 @@ def _by_version(compare: Callable[[Any, Any], bool]) -> Callable[[str, Any], boo
 
 
 class _TorchVersion(str):
-    """Torch's own is ordered as a version, and not as text."""
+    """Compares as a version and not as text, as `torch.__version__` does."""
 
     __lt__, __le__ = _by_version(operator.lt), _by_version(operator.le)
     __gt__, __ge__ = _by_version(operator.gt), _by_version(operator.ge)
 
 
-class StandIn(Loader):
+class StubLoader(Loader):
     def exec_module(self, module: ModuleType) -> None:
         name, whole = module.__name__, Unknown(module.__name__)
-        log("stand-in", name.partition(".")[0])
+        log("stub", name.partition(".")[0])
         version = _REQUIRED.get(name) or Unknown(f"{name}.__version__")
-        vars(module)["__version__"] = (
-            _TorchVersion(version) if name == "torch" and _REQUIRED[name] else version
-        )
-        vars(module)["__getattr__"] = whole.__getattr__
+        if name == "torch" and _REQUIRED[name]:
+            version = _TorchVersion(version)
+        vars(module).update(__version__=version, __getattr__=whole.__getattr__)
 
 
 class Finder:
+    """Imports each of the engine's requirements as a stub."""
+
     @staticmethod
     def find_spec(
         name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -92,6 +100,6 @@ class Finder:
         if name.partition(".")[0] not in _REQUIRED:
             return None
         folder = os.path.join(os.environ["ENGINEKILN_SITE"], *name.split("."))
-        spec = ModuleSpec(name, StandIn(), origin=os.path.join(folder, "__init__.py"))
+        spec = ModuleSpec(name, StubLoader(), origin=os.path.join(folder, "__init__.py"))
         spec.has_location, spec.submodule_search_locations = True, [folder]
         return spec

@@ -1,4 +1,8 @@
-"""What stands for a stage's image: a root that lasts, with the engine where its steps expect it."""
+"""Simulates the root file system of one build stage, with the engine where its steps expect it.
+
+The real base image is never pulled. The root starts almost empty, lasts from one instruction to the
+next, and has the engine's files mounted into it.
+"""
 
 import os
 import posixpath
@@ -8,25 +12,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from enginekiln.base.errors import InputError
-from enginekiln.engines.source import File
-from enginekiln.importer.dockerfiles.volume import Item, Volume
-from enginekiln.importer.scripts import sandbox
-from enginekiln.importer.scripts.container import (
-    FOLDERS,
-    KIT,
-    Container,
-    Launch,
-    Result,
-    programs,
-)
-from enginekiln.importer.scripts.expectations import OURS, Place, installation
-from enginekiln.importer.scripts.stage import Stage
+from enginekiln.importer.dockerfiles.chroot import Chroot, Item
+from enginekiln.importer.scripts import container, sandbox
+from enginekiln.importer.scripts.container import Container, Invocation, Result
+from enginekiln.importer.scripts.engine_copy import EngineCopy
+from enginekiln.importer.scripts.layouts import EnginePlace, engine_place
 from enginekiln.oci.filesystem import USUAL_PATH
 from enginekiln.patches.patching import Files, PatchedTree, write_file
 
 _USUAL_SITE = "/usr/local/lib/python3.12/dist-packages"
 _SITE = re.compile(r".*?/lib(64)?/python[\d.]*/(site|dist)-packages(?=/|$)")
-# The host's programs and locales are not the image's.
+# The Dockerfile's variables that are not passed on, as the programs and locales are the host's.
 _NOT_PASSED = re.compile(r"LC_\w+|LANG|LANGUAGE|LD_PRELOAD|PYTHONHOME|TMPDIR|ENGINEKILN_\w+")
 _OFFLINE = 'echo "network {0}" >>"$ENGINEKILN_LOG"; echo "{0}: there is no network" >&2; exit 1'
 _DOWNLOADERS = ("curl", "wget", "aria2c", "hf", "huggingface-cli", "modelscope", "npm", "conda")
@@ -35,6 +31,7 @@ _ADMINISTRATION = (
     *("update-alternatives", "update-ca-certificates", "add-apt-repository", "dpkg-reconfigure"),
     *("locale-gen", "localedef"),
 )
+# Shell code that replaces these programs, beyond those that a script's container replaces.
 _COMMANDS = {
     **{name: _OFFLINE.format(name) for name in _DOWNLOADERS},
     **{name: f'echo "system {name}" >>"$ENGINEKILN_LOG"' for name in _ADMINISTRATION},
@@ -47,18 +44,19 @@ exit $status""",
 }
 
 
-class Machine(Volume):
+class RootFs(Chroot):
     def __init__(self, folder: Path, engine: PatchedTree, site: str | None) -> None:
         super().__init__(folder / "root")
         self._folder, self._source = folder, engine.source
         self.engine = engine.source.engine
         self._container: Container | None = None
-        self.stage = Stage(engine, folder / "site")
-        self._trees, self._stages = {self.engine.name: engine}, {self.engine.name: self.stage}
-        self._seen: dict[str, Files] = {}
-        self._place = Place(site or _USUAL_SITE)
-        self._others = {Place(path) for path in self.engine.image_paths[:1] if not site}
-        for name in FOLDERS:
+        self.engine_copy = EngineCopy(engine, folder / "site")
+        self._copies = {self.engine.name: self.engine_copy}  # The engine, then its companions.
+        self._seen: dict[str, Files] = {}  # Each package's changes at the last call of `changes`.
+        # The engine is mounted at one main place, and at others that upstream's image also has.
+        self._main_place = EnginePlace(site or _USUAL_SITE)
+        self._other_places = {EnginePlace(path) for path in self.engine.image_paths[:1] if not site}
+        for name in container.FOLDERS:
             (self._root / name).mkdir(parents=True)
         for path, target in sandbox.system_links().items():
             os.symlink(target, self._root / path[1:])
@@ -67,23 +65,25 @@ class Machine(Volume):
             (self._root / place.path[1:]).mkdir(parents=True, exist_ok=True)
 
     @property
-    def _places(self) -> list[Place]:
-        return [self._place, *sorted(self._others)]
+    def _places(self) -> list[EnginePlace]:
+        return [self._main_place, *sorted(self._other_places)]
 
     @property
     def site(self) -> str:
+        """The path of site-packages in the image."""
         return next((place.path for place in self._places if not place.is_package), _USUAL_SITE)
 
     @property
     def package(self) -> str:
+        """The path of the engine's package in the image."""
         return f"{self.site}/{self.engine.package}"
 
     def is_checkout(self, folder: str) -> bool:
-        """Whether upstream's image has the engine's repository there."""
+        """Say whether upstream's image has the engine's repository in this folder."""
         return folder in map(posixpath.dirname, self.engine.image_paths)
 
     def installed_name(self, path: str) -> str | None:
-        """A path's name below site-packages, if it is there."""
+        """Return a path relative to site-packages, or None if the path lies elsewhere."""
         for place in self._places:
             if f"{path}/".startswith(f"{place.path}/"):
                 rest = path.removeprefix(place.path)
@@ -93,54 +93,62 @@ class Machine(Volume):
 
     def real(self, path: str) -> Path:
         name = self.installed_name(path)
-        return super().real(path) if name is None else self.stage.folder / name
+        return super().real(path) if name is None else self.engine_copy.folder / name
 
     def has(self, name: str) -> bool:
-        return name in self._trees
+        """Say whether a package's real files are installed, and not only a stub."""
+        return name in self._copies
 
     def install(self, name: str, tree: PatchedTree) -> None:
-        """A companion, beside the engine."""
+        """Unpack a companion beside the engine."""
         if not self.has(name):
-            self._trees[name], self._stages[name] = tree, Stage(tree, self.stage.folder)
+            self._copies[name] = EngineCopy(tree, self.engine_copy.folder)
 
     def expect(self, paths: list[str]) -> None:
-        """An image holds the engine once, so it moves only if a step names other places alone."""
-        own = {name for name in self.stage.paths if name.startswith(f"{self.engine.package}/")}
-        found = (installation(self.engine, p, own) for p in paths if not p.startswith("/tmp/"))
+        """Prepare for a step that names these paths.
+
+        An image holds the engine once, so the engine moves only if the step does not name its
+        current place. Each Python or pip that the step names gets a wrapper.
+        """
+        prefix = f"{self.engine.package}/"
+        own = {name for name in self.engine_copy.paths if name.startswith(prefix)}
+        found = (engine_place(self.engine, p, own) for p in paths if not p.startswith("/tmp/"))
         places = [place for place in found if place and self._is_vacant(place)]
-        self._others |= {p for p in places if p.path in self.engine.image_paths}
-        places = [place for place in places if place not in self._others]
-        if places and self._place not in places:
+        self._other_places |= {p for p in places if p.path in self.engine.image_paths}
+        places = [place for place in places if place not in self._other_places]
+        if places and self._main_place not in places:
             self.move_to(places[0])
-        for path, file in programs(paths).items():
+        for path, file in container.programs(paths).items():
             if self.installed_name(path) is None and not os.path.lexists(self.at(path)):
                 write_file(self.at(path), file)
 
-    def _is_vacant(self, place: Place) -> bool:
-        """Otherwise the path is that of the Dockerfile's own copies of the engine's files."""
+    def _is_vacant(self, place: EnginePlace) -> bool:
+        """Say whether the engine can move there. The Dockerfile's own files may be in the way."""
         return self.installed_name(place.path) in ("", self.engine.package) or not (
             self.matches(f"{place.path}/*") or self.installed_name(place.path)
         )
 
-    def move_to(self, place: Place) -> None:
-        if not _SITE.match(self._place.path):
-            self._others.add(self._place)
-        self._place = place
-        Volume(self._root).make_folder(place.path)
+    def move_to(self, place: EnginePlace) -> None:
+        """Make `place` the main place of the engine."""
+        if not _SITE.match(self._main_place.path):
+            self._other_places.add(self._main_place)
+        self._main_place = place
+        Chroot(self._root).make_folder(place.path)
 
     def changes(self) -> dict[str, Files]:
-        """What has happened to each package's files since this was last asked."""
-        stages = list(self._stages.items())
-        owners = {n.partition("/")[0]: name for name, stage in stages[::-1] for n in stage.paths}
+        """Return each package's files that have changed since the last call."""
+        # Each top-level file or folder of site-packages belongs to the first package that has it.
+        copies = reversed(self._copies.items())
+        owners = {path.partition("/")[0]: name for name, copy in copies for path in copy.paths}
         found: dict[str, Files] = {}
-        for name, stage in stages:
+        for name, engine_copy in self._copies.items():
             touched = {
                 path: status
-                for path, status in stage.touched().items()
+                for path, status in engine_copy.touched().items()
                 if owners.get(path.partition("/")[0], self.engine.name) == name
             }
-            now, before = stage.changes(touched, "it"), self._seen.get(name, {})
-            stock = {path: self._trees[name].get(path) for path in {*now, *before}}
+            now, before = engine_copy.changes(touched, "it"), self._seen.get(name, {})
+            stock = {path: engine_copy.tree.get(path) for path in {*now, *before}}
             self._seen[name], old = now, stock | before
             files = {p: file for p, file in sorted((stock | now).items()) if file != old[p]}
             found |= {name: files} if files else {}
@@ -155,31 +163,33 @@ class Machine(Volume):
         confinement: sandbox.Confinement,
         limits: sandbox.Limits,
     ) -> Result:
+        """Run a RUN instruction's command in the sandbox. `mounts` maps targets to host paths."""
         if not self._container:
             self._container = Container(self._folder, self._source, confinement)
             self._container.add_commands(_COMMANDS)
         self._container.confinement = confinement
-        # The folders that are made for mounts are made from outside, where a link means the host.
-        outer, places = Volume(self._root), self._places
-        for path in (f"{OURS}/kit", "/usr", "/etc", *(place.path for place in places)):
+        # Mount points are created from outside the sandbox, where a link would lead into the host.
+        outer, places = Chroot(self._root), self._places
+        for path in (container.VENV, "/usr", "/etc", *(place.path for place in places)):
             if outer.resolve(path) != path:
                 raise InputError(f"an earlier step has put a link on the way to {path}. Remove it.")
         self.make_folder(folder)
-        packages = [self._trees[name].source.engine.package for name in self._stages][1:]
+        packages = [copy.tree.source.engine.package for copy in self._copies.values()][1:]
         ours = (("ENGINEKILN_COMPANIONS", " ".join(packages)),)
-        launch = Launch((), ours, folder, self.site, tuple(places))
-        base = self._container.environment(launch)
+        call = Invocation((), ours, folder, self.site, tuple(places))
+        base = self._container.environment(call)
         own = {name: value for name, value in variables.items() if not _NOT_PASSED.fullmatch(name)}
-        own["PATH"] = f"{KIT}/bin:{own.get('PATH', '')}:{USUAL_PATH}"
+        own["PATH"] = f"{container.VENV}/bin:{own.get('PATH', '')}:{USUAL_PATH}"
         for name in {"PYTHONPATH", "LD_LIBRARY_PATH"} & own.keys() & base.keys():
             own[name] = f"{base[name]}:{own[name]}"
-        # They are set inside, as bubblewrap itself would obey some.
+        # Set the variables inside the sandbox, as bubblewrap itself would obey some of them.
         words = ("env", "--", *(f"{name}={value}" for name, value in own.items()), *command)
         with self._mounted(mounts) as options:
-            return self._container.execute(launch._replace(command=words), limits, options)
+            return self._container.execute(call._replace(command=words), limits, options)
 
     @contextmanager
     def _mounted(self, mounts: Mapping[str, Path]) -> Iterator[list[str]]:
+        """Yield bubblewrap's options for the mounts, and remove their mount points afterwards."""
         options, made = [], []
         for target, real in mounts.items():
             path = self.resolve(target)
@@ -192,8 +202,3 @@ class Machine(Volume):
             real = self.at(posixpath.dirname(path)) / posixpath.basename(path)
             with suppress(OSError):  # The step has moved it.
                 real.rmdir() if real.is_dir() else real.unlink()
-
-    def write(self, name: str, file: File) -> Path:
-        """A file of our own, outside the root."""
-        write_file(path := self._folder / "own" / name, file)
-        return path

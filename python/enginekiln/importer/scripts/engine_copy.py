@@ -1,26 +1,29 @@
-"""A throw-away copy of the engine, as in site-packages, and what a script did to it."""
+"""Writes a temporary copy of the engine, as in site-packages, and finds what a script changed."""
 
 import hashlib
 import os
 import stat
 from pathlib import Path
 
+from enginekiln.base.derived import sha256_of
 from enginekiln.base.errors import InputError
+from enginekiln.base.reporting import progress
 from enginekiln.engines.engine import SITE, Role
 from enginekiln.engines.source import File
 from enginekiln.gpu.elf import is_library
-from enginekiln.importer.litter import is_bytecode
+from enginekiln.importer.ignored_files import is_bytecode
 from enginekiln.patches.patching import Files, PatchedTree, write_file
 from enginekiln.patches.series import read_patch_bytes
 
-# Libraries take gigabytes, and no patch can change one. A copy of this is refused as binary too.
+# Written in place of each library, as those take gigabytes and no patch can change one. It holds a
+# NUL, so a script's copy of it is refused as a binary file, like a copy of the real one.
 _LIBRARY = File(b"\0", executable=True)
-# What only a checkout has. Scripts that are written for one edit these too.
+# Files that only a checkout has. They are copied too, as some scripts are written for a checkout.
 _FROM_SDIST = (Role.NATIVE, Role.OTHER_DEVICE, Role.REQUIREMENTS, Role.PACKAGING)
 
 
 def entries(folder: Path) -> dict[str, os.stat_result]:
-    """All below it but folders. No link is followed."""
+    """List all files and links below a folder, and make its folders readable. Follow no link."""
     found = {}
     for parent, folders, files in os.walk(folder):
         for path in (os.path.join(parent, name) for name in folders + files):
@@ -32,13 +35,9 @@ def entries(folder: Path) -> dict[str, os.stat_result]:
     return found
 
 
-def _digest(file: File) -> tuple[bytes, bool]:
-    return hashlib.sha256(file.data).digest(), file.executable
-
-
-class Stage:
+class EngineCopy:
     def __init__(self, tree: PatchedTree, folder: Path) -> None:
-        self.folder, self._tree = folder, tree
+        self.folder, self.tree = folder, tree
         source, role = tree.source, tree.source.engine.role
         installed = (source.engine.tree_path(SITE + name) for name in source.wheel.names)
         paths = [
@@ -48,13 +47,18 @@ class Stage:
         ]
         # The tree's path for each name in the folder.
         self.paths = {p.removeprefix(SITE): p for p in paths if tree.changes.get(p, True)}
-        self._digests = {name: self._write(name) for name in self.paths}
+        self._digests = {}
+        with progress(f"Unpacking {source}", len(self.paths), "files") as advance:
+            for name in self.paths:
+                self._digests[name] = self._write(name)
+                advance(1)
 
-    def _write(self, name: str) -> tuple[bytes, bool]:
-        file = _LIBRARY if is_library(name) else self._tree.get(self.paths[name])
+    def _write(self, name: str) -> tuple[str, bool]:
+        """Write one file, and return its hash and whether it is executable."""
+        file = _LIBRARY if is_library(name) else self.tree.get(self.paths[name])
         assert file
         write_file(self.folder / name, file)
-        return _digest(file)
+        return hashlib.sha256(file.data).hexdigest(), file.executable
 
     def _read(self, name: str, status: os.stat_result) -> File:
         if not status.st_mode & stat.S_IRUSR:
@@ -63,21 +67,20 @@ class Stage:
         return File(data, bool(status.st_mode & stat.S_IXUSR))
 
     def _is_intact(self, name: str, status: os.stat_result) -> bool:
-        """By content, since a script can set a file's times."""
-        if name not in self._digests or not stat.S_ISREG(status.st_mode):
+        """Say whether a file is unchanged. Compare content, as a script can set a file's times."""
+        mode = status.st_mode
+        if name not in self._digests or not (stat.S_ISREG(mode) and mode & stat.S_IRUSR):
             return False
-        if not status.st_mode & stat.S_IRUSR:
-            return False
-        with open(self.folder / name, "rb") as file:
-            digest = hashlib.file_digest(file, "sha256").digest()
-        return (digest, bool(status.st_mode & stat.S_IXUSR)) == self._digests[name]
+        return (sha256_of(self.folder / name), bool(mode & stat.S_IXUSR)) == self._digests[name]
 
     def touched(self) -> dict[str, os.stat_result | None]:
+        """Return the status of each changed or new file, and None for each deleted one."""
         found = entries(self.folder)
         gone = dict.fromkeys(self.paths.keys() - found.keys())
         return gone | {name: s for name, s in found.items() if not self._is_intact(name, s)}
 
     def undo(self, touched: dict[str, os.stat_result | None]) -> None:
+        """Restore the files that `touched` returned."""
         for name in (name for name, status in touched.items() if status):
             (self.folder / name).unlink()
         for parent, _, _ in os.walk(self.folder, topdown=False):
@@ -87,8 +90,8 @@ class Stage:
             self._write(name)
 
     def changes(self, touched: dict[str, os.stat_result | None], script: object) -> Files:
-        """By their paths in the tree."""
-        engine = self._tree.source.engine
+        """Read the touched files, by their paths in the tree. Errors name `script`."""
+        engine = self.tree.source.engine
         files: Files = {}
         for name, status in sorted(touched.items()):
             if is_bytecode(name) and name not in self.paths:

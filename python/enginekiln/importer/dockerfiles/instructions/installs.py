@@ -1,4 +1,4 @@
-"""Turns what pip was asked into wishes for a lane's lock."""
+"""Turns the `pip install` and `pip uninstall` calls of a Dockerfile into overrides of a lock."""
 
 import json
 import os
@@ -14,9 +14,9 @@ from packaging.version import Version
 from enginekiln.base.errors import InputError
 from enginekiln.engines import package_name
 from enginekiln.engines.source import SourceTree
-from enginekiln.importer.dockerfiles.machine import Machine
+from enginekiln.importer.dockerfiles.chroot import joined
 from enginekiln.importer.dockerfiles.report import Entry
-from enginekiln.importer.dockerfiles.volume import joined
+from enginekiln.importer.dockerfiles.rootfs import RootFs
 from enginekiln.importer.scripts.container import Result
 from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.specs import Spec
@@ -25,41 +25,41 @@ from enginekiln.patches.requirements import applies, needs_of
 _ABSENT = "the lock is left with no {}"
 _INSTALLERS = ("pip", "uv")
 _UPGRADES = {"-U", "--upgrade", "-P", "--upgrade-package"}
-_REINSTALLS = {
-    "--force-reinstall",
-    "--reinstall",
-    "--reinstall-package",
-    "-I",
-    "--ignore-installed",
-}
-_ELSEWHERE = {"-t", "--target", "--prefix", "--root"}
-_BOUNDS = {"-c", "--constraint", "--constraints", "--override", "--overrides"}
+_REINSTALLS = {"--force-reinstall", "--reinstall", "--reinstall-package"}
+_REINSTALLS |= {"-I", "--ignore-installed"}
+_OTHER_FOLDER = {"-t", "--target", "--prefix", "--root"}
+_CONSTRAINTS = {"-c", "--constraint", "--constraints", "--override", "--overrides"}
 _INDEX = re.compile(
     r"-i|-f|--(extra-|default-)?index(-url)?|--find-links|\w+(?<!NO)_(URL|INDEX|LINKS)"
 )
 
 
 class Installs:
+    """The packages that one stage has added, replaced or removed so far."""
+
     def __init__(
         self, spec: Spec, source: SourceTree, wheels: Mapping[str, Path], force: bool
     ) -> None:
-        """`wheels` are those of the context, by their names."""
+        """`wheels` maps the names of the context's wheels to their paths."""
         self._spec, self._source, self._wheels, self._force = spec, source, wheels, force
         self._needs = {package_name(need.name): need for need in needs_of(source.wheel)}
         self._locked = {pin.name: pin.version for pin in spec.lane.runtime} if spec.lane else {}
-        # As `pin --with` takes each, or None to remove it.
-        self.wishes: dict[str, str | None] = {}
-        self.lines: dict[str, int] = {}
-        self.unwanted: dict[str, Entry] = {}  # Removed, but not in the lock as it was.
-        self.renewed: set[str] = set()  # Those that the last step put back to their stock files.
+        # By package: what `enginekiln pin --with` would take, or None to remove the package.
+        self.overrides: dict[str, str | None] = {}
+        self.lines: dict[str, int] = {}  # The line that last set each override.
+        self.uninstalled: dict[
+            str, Entry
+        ] = {}  # Uninstalled packages that the old lock did not have.
+        self.reinstalled: set[str] = set()  # The packages that the last step installed afresh.
 
-    def read(self, result: Result, machine: Machine, entry: Entry) -> None:
-        self.renewed = set()
+    def read(self, result: Result, rootfs: RootFs, entry: Entry) -> None:
+        """Take in the calls that the sandbox's pip logged during one RUN."""
+        self.reinstalled = set()
         rows = (json.loads(line[4:]) for line in result.log if line.startswith("pip "))
         for command, all_wanted, options, folder in rows:
             if "--dry-run" in options:
                 continue
-            if options.keys() & _BOUNDS:
+            if options.keys() & _CONSTRAINTS:
                 entry.leave("its constraints, which go under `constraints` in the lane's lock")
             for wanted in all_wanted:
                 if command == "uninstall":
@@ -67,61 +67,63 @@ class Installs:
                 elif need := _requirement(wanted):
                     self._add(need, options, entry)
                 else:
-                    self._add_file(wanted, joined(folder, wanted.partition("[")[0]), machine, entry)
+                    self._add_file(wanted, joined(folder, wanted.partition("[")[0]), rootfs, entry)
 
     def adopt(self, other: "Installs", entry: Entry) -> None:
-        """Another stage's, whose whole environment the entry copies."""
-        for name, wish in other.wishes.items():
-            self._wish(name, wish, entry)
+        """Take over the overrides of another stage, whose whole environment `entry` copies."""
+        for name, override in other.overrides.items():
+            self._override(name, override, entry)
 
     def remove_from(self, lock: Lane) -> None:
-        """What another of its wishes has brought in, and a later line removes."""
-        for name, entry in list(self.unwanted.items()):
+        """Remove the packages that an override has brought into `lock`, and a line uninstalls."""
+        for name, entry in list(self.uninstalled.items()):
             if lock.pin_of(name):
                 entry.remarks.remove(_ABSENT.format(name))
-                self._wish(name, None, entry)
+                self._override(name, None, entry)
 
-    def _wish(self, name: str, wish: str | None, entry: Entry) -> None:
-        if name in self._locked and name not in self.wishes and wish is not None:
-            is_same = wish.endswith(f"=={self._locked[name]}")
+    def _override(self, name: str, override: str | None, entry: Entry) -> None:
+        """Record an override, and whether it changes the installed version."""
+        if name in self._locked and name not in self.overrides and override is not None:
+            is_same = override.endswith(f"=={self._locked[name]}")
         else:
-            is_same = wish == self.wishes.get(name, "")
-        self.renewed |= set() if is_same else {name}
-        self.wishes[name], self.lines[name] = wish, entry.line
-        entry.packages[name] = wish
-        self.unwanted.pop(name, None)
+            is_same = override == self.overrides.get(name, "")
+        self.reinstalled |= set() if is_same else {name}
+        self.overrides[name], self.lines[name] = override, entry.line
+        entry.packages[name] = override
+        self.uninstalled.pop(name, None)
 
     def _remove(self, name: str, entry: Entry) -> None:
         if name == self._source.engine.name:
-            self.renewed.add(name)
+            self.reinstalled.add(name)
             entry.explain(f"SPEC stands for {name}")
         elif self._spec.lane and name not in self._locked:
             entry.explain(_ABSENT.format(name))
-            self.wishes.pop(name, None)
-            self.unwanted[name] = entry
+            self.overrides.pop(name, None)
+            self.uninstalled[name] = entry
         else:
-            self._wish(name, None, entry)
+            self._override(name, None, entry)
 
     def _add(self, need: Requirement, options: Mapping[str, str], entry: Entry) -> None:
+        """Handle a requirement by name: make it an override, or explain why it needs none."""
         name, target = package_name(need.name), self._spec.target
         if not applies(need, target.python, target.cpu):
             entry.explain(f"{name} is for another platform")
             return
         need.marker, is_forced = None, bool(options.keys() & _REINSTALLS)
-        self.renewed |= {name} if is_forced else set()
-        is_free = is_forced or bool(options.keys() & _UPGRADES)
+        self.reinstalled |= {name} if is_forced else set()
+        may_upgrade = is_forced or bool(options.keys() & _UPGRADES)
         if name == self._source.engine.name:
-            self._add_engine(need, is_free, entry)
+            self._add_engine(need, may_upgrade, entry)
         elif name in _INSTALLERS:
             entry.explain(f"{name} only installs")
-        elif options.keys() & _ELSEWHERE:
+        elif options.keys() & _OTHER_FOLDER:
             entry.leave(f"{need}, which it installs outside the environment")
-        elif not is_free and not need.extras and self._is_met(name, need.specifier):
+        elif not may_upgrade and not need.extras and self._is_met(name, need.specifier):
             entry.explain(f"the runtime has {name}")
         elif indexes := [v for k, v in options.items() if _INDEX.fullmatch(k) and self._is_new(v)]:
             entry.leave(f"{need} from {indexes[0]}, which needs `enginekiln pin --index`")
         else:
-            self._wish(name, str(self._merged(name, need, is_free)), entry)
+            self._override(name, str(self._merged(name, need, may_upgrade)), entry)
             if "--no-deps" in options:
                 entry.explain("a lock takes each package's requirements too, despite --no-deps")
 
@@ -129,19 +131,19 @@ class Installs:
         return index.rstrip("/") not in (known.rstrip("/") for known in self._spec.indexes)
 
     def _is_met(self, name: str, asked: SpecifierSet) -> bool:
-        """Then pip does nothing, and a wish would set the engine's own requirement aside."""
-        if name in self.wishes:
-            return self.wishes[name] is not None and not asked
+        """Say whether pip would do nothing. An override would then drop the engine's own bound."""
+        if name in self.overrides:
+            return self.overrides[name] is not None and not asked
         if name in self._locked:
             is_exact = any(one.operator in ("==", "===") for one in asked)
             return not is_exact and asked.contains(self._locked[name], prereleases=True)
         return not self._spec.lane and name in self._needs and not asked
 
-    def _merged(self, name: str, need: Requirement, is_free: bool) -> Requirement:
-        """Extras add up, and a version stays as long as it fits."""
-        earlier = _requirement(self.wishes.get(name) or "")
+    def _merged(self, name: str, need: Requirement, may_upgrade: bool) -> Requirement:
+        """Combine a requirement with the installed one: add extras, and keep a fitting version."""
+        earlier = _requirement(self.overrides.get(name) or "")
         need.extras |= earlier.extras if earlier else set()
-        if is_free or any(one.operator in ("==", "===") for one in need.specifier):
+        if may_upgrade or any(one.operator in ("==", "===") for one in need.specifier):
             return need
         if earlier:
             need.specifier = need.specifier or earlier.specifier
@@ -151,10 +153,11 @@ class Installs:
             need.specifier = need.specifier or self._needs[name].specifier
         return need
 
-    def _add_engine(self, need: Requirement, is_free: bool, entry: Entry) -> None:
+    def _add_engine(self, need: Requirement, may_upgrade: bool, entry: Entry) -> None:
+        """Handle an install of the engine itself, which must be SPEC, and add its extras."""
         version = Version(self._source.wheel.name.version)
         is_exact = str(need.specifier).startswith("==")
-        if not need.specifier.contains(version, prereleases=True) or (is_free and not is_exact):
+        if not need.specifier.contains(version, prereleases=True) or (may_upgrade and not is_exact):
             self._refuse(str(need), entry)
         entry.explain(f"SPEC stands for {need.name}")
         for other in self._needs_of_extras(need.extras):
@@ -169,31 +172,33 @@ class Installs:
                 if package_name(need.name) != self._source.engine.name:
                     yield need
 
-    def _add_file(self, wanted: str, path: str, machine: Machine, entry: Entry) -> None:
-        """A wheel, an archive, a repository or a folder."""
+    def _add_file(self, wanted: str, path: str, rootfs: RootFs, entry: Entry) -> None:
+        """Handle an install of a wheel, an archive, a repository or a folder."""
         engine = self._source.engine
         address = re.search(r"[\w+]+://[^\s;]+", wanted)
         file = posixpath.basename(re.split("[?#]", address[0])[0] if address else path)
         if file == self._spec.release.wheel.file:
             entry.explain(f"SPEC stands for {engine.name}")
-        elif not address and machine.installed_name(machine.resolve(path)) == "":
+        elif not address and rootfs.installed_name(rootfs.resolve(path)) == "":
             entry.explain(f"{engine.name} is installed from there already")
-        elif self._is_the_engine(wanted if address else path, None if address else machine):
+        elif self._is_the_engine(wanted if address else path, None if address else rootfs):
             self._refuse(wanted if address else path, entry)
         elif file.endswith(".whl") and (address or file in self._wheels):
             wheel = address[0] if address else os.path.abspath(self._wheels[file])
-            self._wish(package_name(file.partition("-")[0]), wheel, entry)
+            self._override(package_name(file.partition("-")[0]), wheel, entry)
         else:
             entry.leave(f"build a wheel of {wanted} for `enginekiln pin --with`")
 
-    def _is_the_engine(self, place: str, machine: Machine | None) -> bool:
+    def _is_the_engine(self, place: str, rootfs: RootFs | None) -> bool:
+        """Say whether a folder or a URL holds the engine, by its files or else by its name."""
         package = self._source.engine.package
-        if machine and machine.matches(f"{place}/*"):
-            return any(machine.matches(f"{place}/{up}{package}/__init__.py") for up in ("", "*/"))
+        if rootfs and rootfs.matches(f"{place}/*"):
+            return any(rootfs.matches(f"{place}/{up}{package}/__init__.py") for up in ("", "*/"))
         name = rf"(?i)(^|/){package}(-(\d|\*|src|source|fork|main)|\*|\.git|/|\[| *@|$)"
         return bool(re.search(name, place))
 
     def _refuse(self, wanted: str, entry: Entry) -> None:
+        """Refuse an install of another build of the engine, unless --force is given."""
         if not self._force:
             raise InputError(
                 f"it installs {wanted}, which may be another build than {self._source}. Name that "
@@ -204,7 +209,7 @@ class Installs:
 
 
 def _requirement(text: str) -> Requirement | None:
-    """If it asks an index for a name."""
+    """Parse a requirement that asks an index for a name. Return None for any other kind."""
     try:
         need = Requirement(text)
     except InvalidRequirement:

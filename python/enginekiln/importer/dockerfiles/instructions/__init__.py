@@ -1,0 +1,1 @@
+"""Replays the instructions that change files: COPY, ADD and RUN."""

@@ -1,1 +1,0 @@
-"""What COPY, ADD and RUN do to a stage."""

@@ -1,0 +1,153 @@
+"""Imports one diff, script or overlay folder as one more patch at the end of a series."""
+
+import re
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from enginekiln.base.derived import sha256_of
+from enginekiln.base.errors import InputError, UsageError
+from enginekiln.base.reporting import warn
+from enginekiln.base.text import decode_saved
+from enginekiln.base.transaction import write_all
+from enginekiln.engines import ENGINES
+from enginekiln.engines.source import SourceTree
+from enginekiln.importer.change import Change, listing
+from enginekiln.importer.diffs import import_diff
+from enginekiln.importer.inputs import Input
+from enginekiln.importer.options import ImportOptions
+from enginekiln.importer.overlays import import_overlay
+from enginekiln.importer.paths import reason_to_leave_out
+from enginekiln.importer.scripts import running
+from enginekiln.lanes.target import Target
+from enginekiln.patches.diff_reader import read_diff
+from enginekiln.patches.differ import diff_files
+from enginekiln.patches.patching import Files, PatchedTree
+from enginekiln.patches.series import Patch, read_patch_bytes, read_series, read_series_if_any
+from enginekiln.patches.series_writer import append, new_name, rewrite, with_header
+from enginekiln.steps.plan import make_plan
+
+# A file with such a name gives its patch the name of its folder instead.
+_GENERIC_NAMES = {"install", "run", "apply", "patch", "overlay", "files"}
+_GENERIC_NAMES |= {engine.package for engine in ENGINES.values() if engine.serves}
+
+
+def import_patch(
+    release: SourceTree, target: Target, given: Input, options: ImportOptions, folder: Path
+) -> Path:
+    """Apply the input after the series in `folder`, store its effect, and return the new file."""
+    earlier = read_series_if_any(folder)
+    tree = PatchedTree(release)
+    for patch in earlier:
+        tree.apply(patch)
+    change = _change(tree, given, options)
+    after = _shipped_changes(tree, change, given)
+    if not after:
+        raise InputError(f"{given} changes nothing in the wheel of {release} with this series.")
+    title = _title(given.path.resolve())
+    name = new_name(title, {path.name for path in folder.glob("*")})
+    data = patch_text(tree, after, _header(change, title, given, release))
+    prove(tree, target, [*earlier, Patch(name, str(given), read_diff(data, str(given)))], after)
+    append(folder, earlier, name, data)
+    return folder / name
+
+
+def import_once(given: Input, folder: Path, resumed: bool, into: Callable[[Path], Path]) -> Path:
+    """Run the import `into(folder)`, unless the series' last patch is its result already.
+
+    If `resumed` says that an interrupted command was just finished, that patch is the answer.
+    Otherwise a repeat is an error.
+    """
+    series, path = read_series_if_any(folder), given.path
+    if series and (resumed or (path.is_file() and _digest(path) in series[-1].diff.header)):
+        *earlier, last = series
+        # Compare the effect, as a script may now have other arguments, or other files beside it.
+        is_repeat = False
+        with tempfile.TemporaryDirectory() as name, suppress(InputError):
+            files = {patch.name: (folder / patch.name).read_bytes() for patch in earlier}
+            write_all(rewrite(Path(name), files))
+            into(Path(name))
+            is_repeat = read_series(Path(name))[-1].sha256 == last.sha256
+        if is_repeat and resumed:
+            return folder / last.name
+        if is_repeat:
+            cause = f"it is imported already, as {last.source}"
+            raise InputError(f"{given} changes nothing more: {cause}.")
+    return into(folder)
+
+
+def _digest(file: Path) -> str:
+    return sha256_of(file)[:16]
+
+
+def patch_text(tree: PatchedTree, after: Files, header: str) -> bytes:
+    """Format the change from the tree to `after` as a patch file."""
+    before = {path: tree.get(path) for path in after}
+    return with_header(header, diff_files(tree.source.engine, before, after))
+
+
+def prove(tree: PatchedTree, target: Target, series: list[Patch], after: Files) -> None:
+    """Check that a build accepts the last patch and gets `after`, and apply that to the tree."""
+    plan, name = make_plan(tree.source, series, target), series[-1].source
+    if refusal := plan.outcomes[-1].refusal:
+        raise InputError(refusal)
+    # The plan has applied the very bytes that will be stored, in the same way as a build.
+    tree.changes.update(after)
+    paths = sorted({*tree.changes, *plan.tree.changes})
+    if lost := [path for path in paths if plan.tree.get(path) != tree.get(path)]:
+        raise InputError(f"a diff cannot hold what {name} does to {listing(lost)}. Leave that out.")
+    for path, reason in plan.outcomes[-1].left_out.items():
+        warn(f"{path} is in the patch, but {reason}")
+
+
+def _shipped_changes(tree: PatchedTree, change: Change, given: Input) -> Files:
+    """Return the files that really change. Warn of those that no wheel can take, and drop them."""
+    changed = {path: file for path, file in change.files.items() if file != tree.get(path)}
+    reasons = {path: why for path in changed if (why := reason_to_leave_out(tree.source, path))}
+    for reason in dict.fromkeys(reasons.values()):
+        paths = [path for path in reasons if reasons[path] == reason]
+        warn(f"what {given} does to {listing(paths)} is left out: {reason}")
+    return {path: file for path, file in changed.items() if path not in reasons}
+
+
+def _change(tree: PatchedTree, given: Input, options: ImportOptions) -> Change:
+    """Tell which kind of input this is, and work out what it does to the tree."""
+    path = given.path
+    data = b"" if path.is_dir() else read_patch_bytes(path, str(given))
+    text = decode_saved(data, str(given))
+    if path.is_dir() or _is_diff(path, text):
+        if options.arguments or options.variables:
+            raise UsageError(f"{given} is no script, so it takes no arguments or variables")
+        if path.is_dir():
+            return import_overlay(tree, path, options.force)
+        return import_diff(tree, data, str(given))
+    if "\0" in text or not text.strip():
+        raise InputError(f"{given} is empty or binary. Give a diff, a script or a folder.")
+    if given.address:
+        raise InputError(f"{given} is a script. Save it, read it, and import that file.")
+    return running.import_script(tree, path.resolve(), options)
+
+
+def _is_diff(path: Path, text: str) -> bool:
+    """Tell a diff from a script. Some scripts are named .patch, and some hold a diff."""
+    if text.lstrip().startswith("#!") or path.suffix in (".py", ".sh"):
+        return False
+    start = re.search(r"(?:^|[\r\n])(diff --git |--- .*[\r\n]+\+\+\+ )", text)
+    if start:
+        return not re.search(r"<<-? *['\"]?\w+['\"]?.*\s*$", text[: start.start()])
+    is_script = re.search(r"^(set -\w|python3? |sed -i|import \w|from \w+ import)", text, re.M)
+    return path.suffix in (".patch", ".diff", ".eml", ".mbox") and not is_script
+
+
+def _title(path: Path) -> str:
+    stem = path.name if path.is_dir() else path.stem
+    return path.parent.name if stem.lower() in _GENERIC_NAMES else re.sub(r"^patch[_-]", "", stem)
+
+
+def _header(change: Change, title: str, given: Input, release: SourceTree) -> str:
+    """Write the patch's description, ending with where it was imported from."""
+    words = change.header.strip() or re.sub(r"[_-]+", " ", title).strip().capitalize()
+    path = given.path.resolve()
+    origin = (given.address or path.name) + ("" if path.is_dir() else f" (sha256 {_digest(path)})")
+    return f"{words}\n\nImported from {origin}, on {release}."
