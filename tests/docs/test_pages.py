@@ -1,3 +1,5 @@
+"""Checks the manual's links, its `enginekiln` commands and its generated references."""
+
 import re
 import shlex
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Starts and stops that are killed, and what the commands report."""
+"""Tests that an executor recovers from a killed start or stop, and what its commands report."""
 
 import json
 import os

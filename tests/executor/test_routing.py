@@ -1,3 +1,5 @@
+"""Tests that a real executor sends each action to the right worker, for many clients at once."""
+
 import itertools
 import time
 

@@ -1,4 +1,4 @@
-"""What an action can reach. Each look is also taken with no sandbox, where it must succeed."""
+"""Tests what an action can reach. Each probe also runs with no sandbox, where it must succeed."""
 
 import json
 

@@ -1,3 +1,5 @@
+"""Tests that an executor with TLS admits only clients and workers that it has certified."""
+
 import json
 import shutil
 

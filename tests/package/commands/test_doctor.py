@@ -1,4 +1,4 @@
-"""`doctor` on a real virtual environment, with a stand-in for the driver."""
+"""Tests `doctor` on a real virtual environment, with a fake GPU driver."""
 
 import json
 import py_compile
@@ -72,7 +72,7 @@ def test_a_sound_environment_passes_with_or_without_a_gpu(server):
     assert "No errors." in server.project.run("doctor", "--python", "venv/bin/python").stdout
 
 
-def test_an_engine_reinstalled_from_upstream(server):
+def test_an_engine_reinstalled_from_upstream_is_an_error(server):
     server.install(server.project.upstream)
     assert server.errors() == ["vllm 9.0 is upstream's wheel, with none of your patches"]
 
@@ -86,14 +86,14 @@ def test_an_engine_reinstalled_from_upstream(server):
         ("vllm/vendored.py", None, "is missing"),
     ],
 )
-def test_a_file_that_has_changed(server, path, text, problem):
+def test_a_changed_file_is_an_error(server, path, text, problem):
     (server.site / path).unlink()
     if text:
         (server.site / path).write_text(text)
     assert server.errors() == [f"{path} {problem}"]
 
 
-def test_files_that_python_would_import_in_place_of_the_wheels(server):
+def test_files_that_shadow_the_wheels_modules_are_reported(server):
     package, tag = server.site / "vllm", sys.implementation.cache_tag
     (package / "vendored").mkdir()  # Without an __init__.py, it hides nothing.
     (package / "mine.py").write_text("")
@@ -116,20 +116,20 @@ def test_files_that_python_would_import_in_place_of_the_wheels(server):
     ]
 
 
-def test_a_wrong_torch(server):
+def test_a_wrong_torch_is_an_error(server):
     server.install(server.publish_torch("2.11.0", "13.0"))
     assert server.errors() == ["torch 2.11.0 is installed, and the lock needs torch==2.13.0"]
     server.install(server.publish_torch("2.13.0+cpu", None))
     assert server.errors() == ["torch 2.13.0+cpu has no CUDA support"]
 
 
-def test_a_wrong_architecture(server):
+def test_a_wheel_for_another_gpu_is_reported(server):
     assert server.errors(gpus=[90]) == ["vllm holds GPU code for sm120, and the Card 0 is sm90"]
     assert len(server.errors("--arch", "8.6", gpus=[])) == 1
     assert server.errors(gpus=[90, 120]) == []
 
 
-def test_a_driver_too_old_for_torch_or_for_the_ptx(server):
+def test_a_driver_too_old_for_torch_or_for_the_ptx_is_an_error(server):
     assert server.errors(cuda=12080)[-1] == "torch is built for CUDA 13.0, and the driver runs 12.8"
     server.install(server.publish_torch("2.13.0", "12.8"))
     assert server.errors(cuda=12080) == [
@@ -137,7 +137,7 @@ def test_a_driver_too_old_for_torch_or_for_the_ptx(server):
     ]
 
 
-def test_a_stale_patch_set_a_lock_and_a_checkout_in_the_way(server):
+def test_a_stale_patch_set_a_wrong_lock_and_a_shadowing_checkout_are_reported(server):
     (server.project.root / "patches/toy/fix.patch").write_text(
         toy.engine_diff("return 5", "return 6")
     )

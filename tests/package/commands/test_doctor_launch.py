@@ -1,4 +1,4 @@
-"""What would stop a launch, on toy installs whose only programs are stand-ins."""
+"""Tests the doctor's checks of compilers and kernels, on small installs with stub programs."""
 
 import compileall
 import json
@@ -167,7 +167,9 @@ def no_nvcc(host):
     ],
     ids=lambda value: "rules" if "\n" in str(value) else None,
 )
-def test_flashinfers_parts_follow_its_own_rules(host, rules, part, version, variable, levels):
+def test_kernel_packages_are_judged_by_the_installed_flashinfers_rules(
+    host, rules, part, version, variable, levels
+):
     host.set_rules(rules)
     host.install(f"flashinfer-{part}", version)
     if variable:
@@ -187,7 +189,7 @@ def test_a_jit_cache_is_prebuilt_until_a_patch_hides_it(no_nvcc):
     assert no_nvcc.levels("flashinfer") == []
 
 
-def test_a_split_jit_cache_needs_this_gpus_part(no_nvcc):
+def test_a_split_jit_cache_needs_this_gpus_provider_package(no_nvcc):
     no_nvcc.set_rules(IGNORES)
     no_nvcc.install("flashinfer-jit-cache", "0.6.1+cu130")
     no_nvcc.install("flashinfer-jit-cache-sm90a", "0.6.1+cu130")
@@ -223,7 +225,7 @@ def test_no_nvcc_is_an_error_only_if_a_default_needs_it(no_nvcc, engine, prebuil
     assert finding.problem.partition("must compile ")[2] == (compiled or "")
 
 
-def test_a_vllm_that_samples_without_flashinfer(no_nvcc):
+def test_a_vllm_that_samples_without_flashinfer_needs_no_nvcc(no_nvcc):
     write(no_nvcc.site / "vllm/envs.py", "    VLLM_USE_FLASHINFER_SAMPLER: bool | None = None\n")
     assert no_nvcc.levels("compiler") == ["warning"]
     for value, level in (("1", "error"), ("0", "warning")):
@@ -271,7 +273,7 @@ def test_pips_nvcc_counts_only_if_a_wheel_offers_it_and_its_parts_agree(no_nvcc)
         assert "nvidia-nvvm 13.4.1" in no_nvcc.error("compiler")
 
 
-def test_the_cxx_compiler_and_ninja(host):
+def test_a_missing_cxx_compiler_or_ninja_is_reported(host):
     (host.bin / "c++").rename(host.bin / "clang++")
     assert "no C++ compiler" in host.error("compiler")
     host.set("CXX", "g++")
@@ -305,7 +307,7 @@ def test_triton_needs_a_c_compiler_and_headers_whatever_is_prebuilt(host):
     assert host.findings("compiler") == []
 
 
-def test_torchs_cuda_against_the_binaries_or_else_the_lock(host):
+def test_torchs_cuda_must_match_the_binaries_or_else_the_lock(host):
     lock = {"nvidia-cuda-runtime": "13.0.96"}
     assert host.findings("torch", lock=lock) == []
     host.install_torch("12.9")
@@ -326,14 +328,14 @@ def test_torchs_cuda_against_the_binaries_or_else_the_lock(host):
         (b"sm_90a sm_120a", "sm121", ["error"]),
     ],
 )
-def test_torchs_gpu_code(host, targets, arch, levels):
+def test_torch_must_have_code_for_the_gpu(host, targets, arch, levels):
     strings = b"\0sm_52\0" + targets + b"\0text\0"
     write(host.site / "torch/lib/libtorch_python.so", library(".rodata", strings))
     assert host.levels("torch", arch) == levels
 
 
 @pytest.mark.parametrize("content", [b"", b"text", library(".rodata", b"\0sm_80\0")[:70]])
-def test_a_library_that_cannot_be_read_tells_nothing(host, content):
+def test_an_unreadable_library_gives_no_finding(host, content):
     write(host.site / "torch/lib/libtorch_python.so", content)
     assert host.findings("torch") == []
 

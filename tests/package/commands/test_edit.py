@@ -1,4 +1,4 @@
-"""A series as a work tree, and back."""
+"""Tests `edit` and `export`, which turn a series into a git work tree and back."""
 
 import pytest
 from support import toy
@@ -48,7 +48,7 @@ def test_amended_and_new_commits_become_patches_under_their_headers(project, lan
     assert lane.files() == before
 
 
-def test_a_dropped_commit_takes_its_file_and_its_comment(project, lane):
+def test_dropping_a_commit_removes_its_file_and_its_comment(project, lane):
     lane.git("reset", "--hard", "HEAD~")
     assert "removed patches/toy/second.patch" in project.run("export", "toy").stdout
     assert (lane.patches / "series").read_text() == "# Mine.\nfirst.patch\n"

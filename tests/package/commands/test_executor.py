@@ -1,4 +1,4 @@
-"""What `enginekiln executor` refuses before it downloads or starts anything."""
+"""Tests what `enginekiln executor` refuses before it downloads or starts anything."""
 
 import socket
 

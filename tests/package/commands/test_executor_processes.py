@@ -1,4 +1,4 @@
-"""The executor's sandbox and its patience, with no server."""
+"""Tests the executor's sandbox, and how long a start waits, without running a server."""
 
 import fcntl
 import itertools
@@ -79,7 +79,7 @@ def test_only_a_gpus_worker_gets_the_devices(paths, monkeypatch, device):
     assert seen == [device or "absent"]
 
 
-def test_a_sandbox_that_hides_nothing_is_not_taken_for_one(paths, monkeypatch):
+def test_a_sandbox_that_hides_nothing_is_rejected(paths, monkeypatch):
     program = paths.run / "bwrap"
     program.write_text('#!/bin/sh\nwhile [ "$1" != /bin/sh ]; do shift; done; exec "$@"\n')
     program.chmod(0o755)

@@ -1,3 +1,5 @@
+"""Tests how an executor's settings are stored, and which workers and TLS they lead to."""
+
 import json
 
 import pytest

@@ -1,4 +1,4 @@
-"""`--without`, `diff` and `bisect`."""
+"""Tests the ways to find a faulty patch: `--without`, `diff` and `bisect`."""
 
 import json
 import sys
@@ -54,7 +54,7 @@ def test_diff_of_wheels_lanes_and_installs(project):
 
 
 @pytest.mark.parametrize("first_bad", range(32))
-def test_any_of_30_patches_or_the_base_or_none_takes_five_tries(first_bad):
+def test_bisecting_30_patches_takes_five_runs_whatever_is_at_fault(first_bad):
     names = [f"p{n}" for n in range(1, 31)]
     outcome = search(names, lambda count: count >= first_bad)
     assert outcome.patch == (f"p{first_bad}" if 0 < first_bad <= 30 else None)

@@ -1,4 +1,4 @@
-"""Pull requests, commits and diffs, from a server on loopback."""
+"""Tests the import of pull requests, commits and diffs by URL, from a server on loopback."""
 
 import base64
 
@@ -40,7 +40,7 @@ def own_pip_settings():
         ("/files/keep alive.diff?v=2", "/files/keep%20alive.diff?v=2", "keep-alive"),
     ],
 )
-def test_a_page_stands_for_its_diff(importer, site, given, served, name):
+def test_a_pages_url_downloads_its_diff(importer, site, given, served, name):
     importer.run(site({served: DIFF}).url + given)
     assert (importer.patches / "series").read_text() == f"{name}.patch\n"
     assert importer.changes() == PATCHED
@@ -51,7 +51,7 @@ def test_a_login_reaches_its_server_and_nothing_else(importer, site):
     moved = (302, {"Location": f"{files.url}/12.diff"}, b"")
     forge = site({f"{PULL}.diff?token=hunter3": [(503, {}, b""), moved, moved]})
     url = f"http://me:hunter2@{forge.host}{PULL}.diff?token=hunter3"
-    said = importer.run(url)
+    said = importer.run(url, "--verbose")
     assert "trying again" in said
     said += importer.run(url, expect=1)
     assert "imported already" in said
@@ -68,7 +68,7 @@ def test_a_login_reaches_its_server_and_nothing_else(importer, site):
 @pytest.mark.parametrize(
     "url", ["http://me:hun/ter@{}/a.diff", "http://{}/hunter@x/a.diff", "ftp://me:hunter@{}/a.diff"]
 )
-def test_a_bad_address_is_neither_asked_nor_quoted(importer, site, url):
+def test_a_bad_url_is_neither_requested_nor_quoted(importer, site, url):
     server = site()
     said = importer.run(url.format(server.host), expect=1)
     assert "no HTTP or HTTPS address" in said
@@ -86,5 +86,5 @@ def test_a_bad_address_is_neither_asked_nor_quoted(importer, site, url):
         ((401, {}, b""), "needs a login"),
     ],
 )
-def test_what_is_no_fitting_diff_is_refused(importer, site, answer, cause):
+def test_a_download_that_is_not_a_fitting_diff_is_refused(importer, site, answer, cause):
     assert cause in importer.run(site({f"{PULL}.diff": answer}).url + PULL, expect=1)

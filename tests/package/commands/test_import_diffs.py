@@ -1,4 +1,4 @@
-"""Diffs as people save them. The expected file is always written out in full."""
+"""Tests the import of diffs as people save them. Each expected file is written out in full."""
 
 import pytest
 from hypothesis import given
@@ -113,7 +113,7 @@ def test_commits_to_one_file_apply_in_order(importer):
     assert importer.changes() == {"vllm/engine.py": toy.ENGINE.replace("return 5", "return 555")}
 
 
-def test_new_files_beside_the_package(importer):
+def test_new_files_beside_the_package_reach_site_packages(importer):
     text = toy.diff("usr/lib/python3/dist-packages/hook.py", None, "ON = 1\n")
     importer.text("hook.diff", text + toy.diff("hook.pth", None, "import hook\n"))
     assert importer.changes() == {
@@ -151,7 +151,7 @@ def test_new_deleted_and_renamed_files_follow_the_diffs_prefix(project):
     }
 
 
-def test_sglangs_repository_paths(project):
+def test_sglangs_repository_paths_map_to_its_package(project):
     files = {"sglang/__init__.py": "", "sglang/srt/args.py": "A = 1\n"}
     wheel = toy.write_wheel(project.root, files, name="sglang")
     project.import_text(

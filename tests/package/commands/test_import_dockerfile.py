@@ -1,4 +1,4 @@
-"""A Dockerfile's steps as patches. Git applies what was stored."""
+"""Tests the import of a Dockerfile's steps as patches, which git then applies as a check."""
 
 import os
 import subprocess
@@ -202,7 +202,7 @@ COPY --from=builder /opt/env /opt/env
     assert importer.changes() == {ENGINE: engine_with((1, 10))}
 
 
-def test_the_context_its_ignore_file_and_mounts(importer, docker):
+def test_the_context_its_ignore_file_and_mounts_are_followed(importer, docker):
     files = {
         f"over/{name}": f"# {name}\n" for name in ("a.py", "b.py", "c.txt", "no/d.py", "no/e.py")
     }
@@ -281,7 +281,7 @@ def test_sglangs_image_starts_in_its_checkout(importer, docker):
         ("nvidia/cuda:13.0.2", None),
     ],
 )
-def test_the_release_in_a_tag(image, version):
+def test_the_release_is_read_from_an_images_tag(image, version):
     assert version_in(image, "vllm") == version
 
 
@@ -307,7 +307,7 @@ def test_a_step_that_needs_the_network_to_change_the_engine_is_refused(docker, s
     assert "COPY that" in error
 
 
-def test_so_is_one_that_goes_on_without_its_download_until_it_is_skipped(importer, docker):
+def test_an_edit_that_lacks_its_download_is_refused_until_it_is_skipped(importer, docker):
     text = f'{FROM}RUN python3 -c "{FETCH}" || true\nRUN {sed(1, 10)}\n'
     assert "needs the network" in docker.refusal(text)
     assert docker.run(text, "--skip", "2")[2]["status"] == "left to you"
@@ -338,7 +338,7 @@ def test_a_package_that_is_deleted_and_filled_again(importer, docker):
     assert importer.changes() == {"vllm/__init__.py": "NEW = 1\n", ENGINE: None}
 
 
-def test_other_steps_that_cannot_run_here_are_left(importer, docker):
+def test_other_steps_that_cannot_run_here_are_left_to_the_user(importer, docker):
     steps = {
         f"curl -o /model.bin {URL}/model.bin": "needs the network",
         "no-such-compiler --version": "needs more of the base image",
@@ -376,7 +376,7 @@ def test_bad_input_names_its_line_and_changes_nothing(docker, text, words):
     assert words in docker.refusal(text)
 
 
-def test_options_that_do_not_fit(importer, docker):
+def test_options_that_do_not_fit_the_input_are_refused(importer, docker):
     assert "need the sandbox" in docker.refusal(FROM, "--no-sandbox", expect=2)
     assert "in line 1" in docker.refusal(FROM, "--skip", "1", expect=2)
     assert "--target is for" in importer.text("a.sh", "true", "--target", "x", expect=2)

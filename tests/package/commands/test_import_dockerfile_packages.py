@@ -1,4 +1,4 @@
-"""What a Dockerfile installs, and what it does to the engine's companions."""
+"""Tests the import of what a Dockerfile installs, and of its edits to the engine's companions."""
 
 import json
 import shlex

@@ -1,3 +1,5 @@
+"""Tests the import of overlays: folders of whole files that are copied over the package."""
+
 import pytest
 from support import toy
 
@@ -49,7 +51,9 @@ NAMESAKES = {"vllm/models/registry.py": toy.ENGINE, "vllm/lora/loader.py": LOADE
         ("models", "", "loader.py"),
     ],
 )
-def test_a_new_file_leaves_its_namesake_alone(importer, folder, inside, new, loader):
+def test_a_new_file_does_not_replace_an_unrelated_file_of_its_name(
+    importer, folder, inside, new, loader
+):
     importer.release(NAMESAKES)
     importer.write({f"{inside}registry.py": PATCHED, new: loader}, folder)
     importer.run(folder)

@@ -1,4 +1,4 @@
-"""Scripts run unedited, and confined."""
+"""Tests the import of patch scripts, which run unedited in a sandbox."""
 
 import socket
 import subprocess
@@ -92,7 +92,7 @@ def test_a_cache_is_not_taken_for_the_package(importer, cache):
 
 
 @pytest.mark.parametrize("path", ["/sgl-workspace/sglang/python", "/opt/sglang/python"])
-def test_sglangs_fixed_paths(project, path):
+def test_a_script_finds_sglang_at_its_images_paths(project, path):
     wheel = toy.write_wheel(
         project.root, {"sglang/__init__.py": "", "sglang/a.py": "A = 1\n"}, name="sglang"
     )
@@ -161,6 +161,14 @@ def test_an_edit_that_hides_its_time_and_a_new_mode_are_found(importer):
     assert importer.changes() == {"vllm/engine.py": toy.ENGINE.replace("return 5", "return 6")}
 
 
+def test_each_run_of_a_script_is_announced_unless_quiet(importer):
+    code = 'test -n "$VLLM_ROOT" && echo "X = 1" > "$VLLM_ROOT/new.py"\n'
+    said = importer.text("fix/run.sh", code)
+    assert said.startswith("Running run.sh\nRunning run.sh again, in layout 2 of ")
+    assert importer.changes() == {"vllm/new.py": "X = 1\n"}
+    assert importer.run("fix/run.sh", "--quiet") == ""
+
+
 def test_links_become_copies(importer):
     importer.write({"fix/tables/a.csv": "1,2\n"})
     code = f'ln -s "$PWD/tables" {SITE}/vllm; cd {SITE}/vllm\n'
@@ -190,7 +198,7 @@ def test_files_beside_the_package_are_kept_and_those_of_others_named(importer):
     }
 
 
-def test_own_files_that_a_dockerfile_puts_in_other_folders(importer):
+def test_own_files_appear_in_the_folders_that_the_script_names(importer):
     importer.write({"a.py": "A = 1\n", "b.py": "B = 1\n"}, "fix")
     code = f"FROM=/opt/mine\nfor name in ops/a.py b.py; do cp $FROM/$name {SITE}/vllm; done"
     assert "warning" not in importer.text("fix/run.sh", code)
@@ -207,7 +215,7 @@ def test_a_script_runs_in_the_folder_that_its_relative_paths_start_at(importer, 
     assert importer.changes() == PATCHED | {"vllm/a.py": "A = 1\n"}
 
 
-def test_own_files_that_the_repositorys_recipes_rename(importer):
+def test_own_files_appear_under_the_names_that_dockerfiles_give_them(importer):
     compose = "volumes:\n  - ${ROOT}/fix/new/a.py:/etc/fixes/first.py:ro\n"
     compose += "  # - ./fix/old.py:/etc/fixes/first.py\n  - ./fix/hf_token.txt:/etc/fixes/third\n"
     files = {
@@ -354,7 +362,7 @@ cat .env hf_token.txt guarded.txt linked.py local.json ../../secrets.sh ../../un
         "checking file a.py\nReversed (or previously applied) patch detected!  Skipping patch.",
     ],
 )
-def test_output_of_a_whole_run(line):
+def test_the_output_of_a_complete_run_shows_nothing_skipped(line):
     assert skipped(line) == []
 
 
@@ -374,7 +382,7 @@ def test_output_of_a_whole_run(line):
         "Hunk #2 FAILED at 10.",
     ],
 )
-def test_output_of_a_partial_run(line):
+def test_the_output_of_a_partial_run_shows_what_was_skipped(line):
     assert skipped(f"Starting\n{line}") == [line]
 
 

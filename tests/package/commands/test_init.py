@@ -1,3 +1,5 @@
+"""Tests `init`, which creates a repository with a lane."""
+
 import os
 import subprocess
 import sys
@@ -21,7 +23,7 @@ def test_a_new_repository_takes_a_patch_and_builds(project):
     assert b"return 55" in toy.members(project.root / wheel)["vllm/engine.py"]
 
 
-def test_a_lane_gives_its_lock_and_its_patches(project):
+def test_starting_from_a_lane_copies_its_lock_and_its_patches(project):
     lane = toy.Lane(project, fix=toy.engine_diff("return 5", "return 55"))
     expected = lane.built()
     project.run("init", "copy", "toy")
@@ -29,7 +31,7 @@ def test_a_lane_gives_its_lock_and_its_patches(project):
     assert lane.built("copy") == expected
 
 
-def test_nothing_of_the_users_is_replaced(project):
+def test_no_existing_file_is_replaced(project):
     (project.root / "mine").mkdir()
     for name in ("README.md", "WORKSPACE"):
         (project.root / "mine" / name).write_text("mine")
@@ -46,7 +48,7 @@ def test_a_bad_release_leaves_no_folder(project, spec):
     assert not (project.root / "mine").exists()
 
 
-def test_its_bazel_is_that_of_the_pinned_commit(project):
+def test_the_new_repository_runs_the_bazel_of_the_pinned_commit(project):
     def git(*words):
         variables = project.environment | toy.GIT_USER
         return subprocess.check_output(["git", *words], cwd=kiln, env=variables, text=True).strip()

@@ -279,7 +279,7 @@ def test_what_is_done_after_a_killed_upgrade_is_not_lost(workspace):
     assert workspace.git("show", f"{branch}:vllm/mine.py") == "MINE = 1"
 
 
-def test_a_rebase_that_an_older_enginekiln_left_is_not_called_a_conflict(workspace):
+def test_a_killed_rebase_with_no_saved_state_is_not_called_a_conflict(workspace):
     kill_while_rebasing(workspace)
     sync = find_lane("toy").root / "worktrees/toy/.git/enginekiln.json"
     sync.write_text(sync.read_text().replace(',\n  "moving": "series"', ""))

@@ -1,4 +1,4 @@
-"""`check` and `upgrade`, against a release that has moved in every way."""
+"""Tests `check` and `upgrade` against a new release that affects each patch in another way."""
 
 import json
 import signal
