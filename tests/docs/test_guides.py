@@ -118,7 +118,7 @@ def test_an_engine_an_origin_and_a_platform_take_a_file_and_a_line(project):
         module = package / block.partition("\n")[0].removeprefix("# ")
         module.write_text(block)
         registry = module.with_name("__init__.py")
-        listed = r"(_MODULES = \([^)]*?),?\s*\)"
+        listed = r"((?:_MODULES|_FOR_SPECS) = \([^)]*?),?\s*\)"
         registry.write_text(re.sub(listed, rf'\1, "{module.stem}")', registry.read_text()))
     project.environment["PYTHONPATH"] = f"{package.parent}:{os.environ['PYTHONPATH']}"
     toy.write_wheel(project.index, {"lmdeploy/__init__.py": "X = 1\n"}, "lmdeploy", "0.9.0")
