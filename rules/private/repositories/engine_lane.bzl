@@ -26,7 +26,7 @@ def engine_lane(name, base = ""):
 
     Args:
       name: The lane's name. Give the same one to `engine_wheels` in a BUILD file.
-      base: The image that the lane's images are built on, as with `enginekiln image --base`. It is
+      base: The image that the lane's images are built on, like the command line's `--base`. It is
         a registry's image with its digest, or the path of a layout or an archive in the workspace.
     """
     lane_repositories(name, base, lane = name, patches = "patches/" + name)
