@@ -107,7 +107,8 @@ def gpu_tests(name, arch):
         **(shared | {"env": shared["env"] | pinned_variable(IMAGE_TOOLS)})
     )
 
-    # Not in the suite: it needs --compile_extensions, and hours unless the compiles are cached.
+    # This has a suite of its own: it needs --compile_extensions, and hours unless those are cached.
+    native.test_suite(name = name + "_compiled", tests = [name + "_compiled_test"], tags = ["manual"])
     pytest_test(
         name = name + "_compiled_test",
         size = "large",

@@ -14,10 +14,10 @@ ENVIRONMENT = {key: value for key, value in os.environ.items() if not key.starts
 
 
 class Checkout:
-    def __init__(self, root):
+    def __init__(self, root, cached):
         self.root = root
         self.run("git", "clone", "--quiet", WORKSPACE, root, cwd=WORKSPACE)
-        (root / "user.bazelrc").write_text("build --disk_cache=\n")
+        (root / "user.bazelrc").write_text("" if cached else "build --disk_cache=\n")
 
     def run(self, *command, expect=0, cwd=None, **variables):
         result = subprocess.run(
@@ -47,11 +47,11 @@ class Checkout:
 
 @pytest.fixture
 def clone(tmp_path):
-    """Makes clones of the last commit, with no action cache."""
+    """Makes clones of the last commit. One that is not `cached` runs every action itself."""
     made = []
 
-    def make(name="checkout"):
-        made.append(Checkout(tmp_path / name))
+    def make(name="checkout", cached=True):
+        made.append(Checkout(tmp_path / name, cached))
         return made[-1]
 
     yield make

@@ -56,7 +56,7 @@ def test_an_edit_recompiles_only_its_dependents(clone, commented):
 @pytest.mark.parametrize(("arch", "cpu"), [("sm120", "x86_64"), ("sm121", "aarch64")])
 def test_two_checkouts_and_the_command_line_give_the_same_bytes(clone, commented, arch, cpu):
     patch, wheels = commented(KERNEL), []
-    for checkout in (clone("first"), clone("somewhere else")):
+    for checkout in (clone("first"), clone("somewhere else", cached=False)):
         write_patch(checkout, patch)
         wheels.append(checkout.build(f"//:vllm_wheel_{arch}" + "_aarch64" * (cpu == "aarch64")))
     command = ("-m", "enginekiln", "build", "vllm", "--arch", arch, "--cpu", cpu, "-o", "out")

@@ -1,3 +1,5 @@
+"""Engine wheels, wheelhouses and bundles of the real lanes, from Bazel and the command line."""
+
 import filecmp
 import hashlib
 import json
@@ -27,7 +29,7 @@ def images_of(wheel):
 
 
 def test_checkouts_and_installed_clis_give_the_same_bytes(clone, tmp_path):
-    first, second = clone("first"), clone("elsewhere/second checkout")
+    first, second = clone("first"), clone("elsewhere/second checkout", cached=False)
     expected = first.build(WHEEL)
     assert filecmp.cmp(second.build(WHEEL), expected, shallow=False)
     for name, source in {"package": first.root, "git": f"git+{first.root.as_uri()}"}.items():
@@ -61,7 +63,7 @@ def test_bazel_and_the_cli_give_the_same_bundle(clone, lane):
 )
 def test_a_wheelhouse_installs_in_one_command(clone, lane, tool):
     checkout = clone()
-    requirements = checkout.build(f"//:{lane}_wheelhouse_sm120") / "requirements.txt"
+    requirements = checkout.build(f"//:{lane}_wheelhouse_sm90") / "requirements.txt"
     venv = checkout.root / "venv"
     checkout.run(os.environ.get("PYTHON_3_12", "python3.12"), "-m", "venv", venv)
     uv = [sys.executable, "-m", "uv", "--no-cache", "pip", "install", "--python", venv]
@@ -71,7 +73,7 @@ def test_a_wheelhouse_installs_in_one_command(clone, lane, tool):
     # Without a GPU, vLLM's command line must be told a device; 0.22 has no way to tell it.
     if lane != "vllm_0_22":
         version = checkout.run(venv / "bin/vllm", "--version", VLLM_TARGET_DEVICE="cpu").stdout
-        assert "+sm120.p" in version
+        assert "+sm90.p" in version
 
 
 def test_a_lane_is_fetched_alone_and_then_builds_offline(clone, tmp_path):
@@ -80,7 +82,7 @@ def test_a_lane_is_fetched_alone_and_then_builds_offline(clone, tmp_path):
     checkout.build("//:sglang_wheel_sm90", cache)
     external = checkout.root / "bazel-out/../../../external"
     assert not list(external.glob("vllm*"))
-    offline = clone("offline")
+    offline = clone("offline", cached=False)
     command = ("unshare", "-rn", "tools/bazel", "--batch", "build", cache, "//:sglang_wheel_sm90")
     offline.run(*command, ENGINEKILN_HOST_PYTHON="false")
 

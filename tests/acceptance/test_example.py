@@ -8,6 +8,8 @@ import zipfile
 
 import pytest
 
+from enginekiln.steps.compiler import job_name
+
 WAYS = {"WORKSPACE": "", "Bzlmod": "common --config=bzlmod --config=without-registry\n"}
 WHEEL = "//:my_vllm_wheel_sm120"
 LIBRARY = """
@@ -88,8 +90,12 @@ def test_a_module_builds_its_bundle(example):
 
 
 def test_both_ways_compile_the_same_bytes(example):
-    native = "vllm_0_22_native_sm120"
-    parts = ["cumem_allocator/cumem_allocator.cpp", "_moe_C/moe.moe_align_sum_kernels.cu"]
+    native = "vllm_0_22.x86_64.wheel.extensions"
+    sources = [
+        "cumem_allocator/csrc/cumem_allocator.cpp",
+        "_moe_C/csrc/moe/moe_align_sum_kernels.cu",
+    ]
+    parts = [f"vllm.sm120.apply.{job_name(source)}" for source in sources]
     for name in ("arch.cu", "second.cu", "main.cc"):
         shutil.copy(example.checkout.root / "tests/rules" / name, example.root)
     example.add_lane("vllm_0_22")
@@ -108,7 +114,7 @@ def test_both_ways_compile_the_same_bytes(example):
     assert digests[0] == digests[1]
     compiles = "mnemonic(CompileJob, deps(//:vllm_0_22_wheel_sm120))"
     assert (
-        "csrc/moe/"
+        "moe_align_sum_kernels"
         in example.bazel("aquery", "--@enginekiln//rules:compile_extensions", compiles).stdout
     )
 
@@ -129,7 +135,7 @@ def test_a_module_declares_lanes_one_by_one(example):
     module = example.root / "MODULE.bazel"
     start = module.read_text().replace("enginekiln.engine_lanes()\n", "")
     module.write_text(start)
-    assert re.search(r"my_vllm_\w+. is not defined", example.refusal())
+    assert re.search(r"my_vllm[\w.]+. is not defined", example.refusal())
     module.write_text(start + 'enginekiln.engine_lane(name = "my_vllm.json")\n')
     assert '"my_vllm.json" cannot name a lane' in example.refusal()
     module.write_text(start + 'enginekiln.engine_lane(name = "my_vllm")\n')

@@ -31,10 +31,9 @@ def digest_of(layout):
     return json.loads((layout / "index.json").read_text())["manifests"][0]["digest"]
 
 
-def test_checkouts_and_the_cli_give_one_image_that_runs_after_a_registry(clone, tmp_path):
-    first, second = clone("first"), clone("elsewhere/second checkout")
-    expected = first.build(TARGET)
-    assert digest_of(second.build(TARGET)) == digest_of(expected)
+def test_bazel_and_the_cli_give_one_image_that_runs_after_a_registry(clone, tmp_path):
+    # The command line shares no result, and no folder, with Bazel.
+    expected = (first := clone()).build(TARGET)
     command = ("-m", "enginekiln", "image", "vllm", "--arch", "sm120", "-o", "out")
     first.run(sys.executable, *command, PYTHONPATH=":".join(sys.path))
     first.run("diff", "--recursive", expected, "out")

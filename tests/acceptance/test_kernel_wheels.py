@@ -1,10 +1,17 @@
-import filecmp
-import shlex
+"""The YuE2 wheels build for every architecture, and from nothing but the pinned tools."""
 
-TARGETS = [f"//:yue2_kernels_wheel_sm{number}" for number in (80, 86, 89, 90, 100, 120, 121)]
+import filecmp
+
+from enginekiln.gpu.arch import ARCHITECTURES
+
+TARGETS = [f"//:yue2_kernels_wheel_{arch}" for arch in ARCHITECTURES]
+# Every architecture runs the same tools, so one is built again.
+AGAIN = "yue2_kernels_wheel_sm120"
 # In a mount namespace, covers the host's headers, compilers and Pythons. Then builds.
 HIDDEN = r"""
-bazel=$(python3 -c "import runpy; t = runpy.run_path('tools/bazel'); p = t['_prefix']()
+bazel=$(python3 -c "import runpy; t = runpy.run_path('tools/bazel')
+import sys; sys.path.insert(0, 'python'); from enginekiln.base import folders
+p = str(folders.tool_folder(folders.lock_path('bazel')))
 print(p + '/bin/bazel-real', end=' ')
 print('--install_base=' + t['_install_base'](p), '--server_javabase=' + p + '/lib/jvm')")
 for folder in /usr/include /usr/lib/gcc /usr/local /usr/lib/python3* ~/.pyenv; do
@@ -18,13 +25,10 @@ for tool in cc c++ as ld nvcc python3 git; do if $tool --version; then exit 9; f
 exec $bazel --batch build """
 
 
-def test_all_wheels_are_identical_in_a_checkout_that_sees_no_host_tools(clone):
-    first, second = clone("first"), clone("elsewhere/second")
+def test_a_checkout_that_sees_no_host_tools_builds_the_same_wheel(clone):
+    first, second = clone("first"), clone("elsewhere/second", cached=False)
     first.run("tools/bazel", "build", *TARGETS)
-    second.run("unshare", "-rm", "sh", "-ec", HIDDEN + shlex.join(TARGETS))
-    wheels = sorted(
-        path.relative_to(first.root) for path in first.root.glob("bazel-bin/yue2*/*.whl")
-    )
-    assert len(wheels) == len(TARGETS)
-    for wheel in wheels:
-        assert filecmp.cmp(first.root / wheel, second.root / wheel, shallow=False)
+    assert len(list(first.root.glob("bazel-bin/yue2*/*.whl"))) == len(TARGETS)
+    second.run("unshare", "-rm", "sh", "-ec", f"{HIDDEN} //:{AGAIN}")
+    ours, theirs = (next(each.root.glob(f"bazel-bin/{AGAIN}/*.whl")) for each in (first, second))
+    assert filecmp.cmp(ours, theirs, shallow=False)

@@ -19,8 +19,9 @@ def nix(clone, tmp_path):
     assert shutil.which("nix"), "these tests need nix on PATH"
     checkout = clone()
     stand_in = shutil.copytree(checkout.root / "tests/nix/stand_in", tmp_path / "nixpkgs")
-    (pin,) = read_lock(checkout.root / "third_party/toolchains/compressor.json")
-    shutil.copyfile(fetch(pin), tmp_path / pin.file)
+    for lock in ("cli", "compressor", "libraries"):
+        for pin in read_lock(checkout.root / f"third_party/toolchains/{lock}.json"):
+            shutil.copyfile(fetch(pin), tmp_path / pin.file)
     venv = tmp_path / "venv"
     checkout.run("python3", "-m", "venv", venv)
     checkout.run(venv / "bin/pip", "install", "-q", "packaging", "uv", "mypy")
@@ -52,7 +53,7 @@ def test_nix_gives_the_same_bytes_and_the_same_cache_keys(nix, clone, tmp_path):
     nix.develop("bazel", "build", cache, TARGET)
     built = nix.develop("bazel", "cquery", "--output=files", TARGET).stdout.strip()
     inside = (nix.checkout.root / built).read_bytes()
-    assert clone("uncached").build(TARGET).read_bytes() == inside
+    assert clone("uncached", cached=False).build(TARGET).read_bytes() == inside
     assert clone("outside").runners(TARGET, cache).keys() == {"disk cache hit"}
 
     nix.develop("enginekiln", "build", "vllm", "--arch", "sm120", "-o", tmp_path / "dist")
@@ -65,6 +66,6 @@ def test_nix_gives_the_same_bytes_and_the_same_cache_keys(nix, clone, tmp_path):
 def test_the_flake_has_a_package_and_a_check_that_can_fail(nix):
     nix("flake", "check")
     assert "executor" in nix("run", ".", command=("--", "--help")).stdout
-    (nix.checkout.root / "python/enginekiln/overlay.py").write_text("")
+    (nix.checkout.root / "python/enginekiln/steps/overlay.py").write_text("")
     with pytest.raises(AssertionError, match="enginekiln-builds-a-wheel"):
         nix("flake", "check")

@@ -74,7 +74,7 @@ def test_an_upgrade_shows_every_status(checkout):
     )
 
     assert (folder / "series").read_text().split() == ["clean.patch", "near.patch"]
-    assert Lane.read(lanes / "copy.json", Target()).release.wheel.version == "0.31.0"
+    assert Lane.read(lanes / "copy.json").release.wheel.version == "0.31.0"
     built = checkout.python("enginekiln", "build", "copy", "--arch", "sm120", "-o", "out").stdout
     files = members(checkout.root / built.strip())
     assert files[same].decode() == new[same] + "MINE = 1\n"
