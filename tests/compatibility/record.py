@@ -1,54 +1,63 @@
-"""Lets a released commit write what users keep, and describes its interface.
+"""Runs a released commit, to record the files that its users keep and the interface it documents.
 
-    mkdir old && git archive f822e0c | tar -x -C old
-    PYTHONPATH=$PWD/old/python:$PWD/tests python tests/compatibility/record.py old NEW_FOLDER
+    mkdir old && git archive 46859d1 | tar -x -C old
+    export PYTHONPATH=$PWD/old/python:$PWD/old/tests:$PWD/old/tools
+    python tests/compatibility/record.py old tests/compatibility/46859d1
 
-It starts a real executor, and reads the lane `vllm`, so it needs the network. What it wrote for a
-release is never edited or written again.
+It imports the released commit's modules, and starts a real executor, so it needs the network.
+A release's recording is never edited or made again.
 """
 
 import argparse
 import json
 import shutil
-import subprocess
 import sys
 import tempfile
 import venv
 from pathlib import Path
 from unittest import mock
 
-import tomllib
+from references import flags, public_symbols
 from support import toy
 from support.executor import Executor
 from support.interface import json_keys
 from support.runfiles import install
 
 from enginekiln.cli import main
+from enginekiln.commands.checking import Surveyed
 
 NEXT = toy.ENGINE.replace("return 10", "return 100")
 COMPANION = {"flashinfer/__init__.py": "", "flashinfer/engine.py": toy.ENGINE}
 SCRIPT = "import sys, pathlib\npathlib.Path(sys.argv[1], 'added.py').write_text('ADDED = 1\\n')\n"
-VALUES = {"--python": "3.12", "--timeout": "9", "--arch": "sm120", "--memory": "1G"}
+VALUES = {
+    "--python": "3.12",
+    "--timeout": "9",
+    "--arch": "sm120",
+    "--memory": "1G",
+    "--cpu": "aarch64",
+    "--skip": "3",
+}
 
 
 def command_lines(parser, words=()):
-    """The shortest line of each command, and that line with each of its flags."""
+    """Yield the shortest line of each command, and that line with each of its options."""
     groups = [a for a in parser._actions if isinstance(a, argparse._SubParsersAction)]
     for name, inner in groups[0].choices.items() if groups else ():
         yield from command_lines(inner, (*words, name))
-    if groups:
+    if groups and groups[0].required:
         return
 
-    def spelled(action, flag):
+    def with_value(action, flag):
         return [flag] if action.nargs == 0 else [flag, VALUES.get(flag, "word")]
 
-    actions = parser._actions[1:]
-    words = [*words, *("word" for action in actions if not action.option_strings)]
-    flags = [(action, flag) for action in actions for flag in action.option_strings]
-    needed = dict(reversed([(action, flag) for action, flag in flags if action.required]))
-    chosen = [needed, *(needed | {action: flag} for action, flag in flags)]
+    actions = [action for action in parser._actions[1:] if action not in groups]
+    positionals = (action for action in actions if not action.option_strings)
+    words = [*words, *(next(iter(action.choices or ["word"])) for action in positionals)]
+    options = [(action, flag) for action in actions for flag in action.option_strings]
+    needed = dict(reversed([(action, flag) for action, flag in options if action.required]))
+    chosen = [needed, *(needed | {action: flag} for action, flag in options)]
     yield from dict.fromkeys(
-        " ".join(words + [word for item in given.items() for word in spelled(*item)])
+        " ".join(words + [word for item in given.items() for word in with_value(*item)])
         for given in chosen
     )
 
@@ -62,12 +71,35 @@ def the_parser():
             return parse.call_args.args[0]
 
 
-def keep_work_tree(lane, out):
-    kept = out / "worktrees" / lane.tree.name
-    (kept / "info").mkdir(parents=True)
+def save_work_tree(lane, out):
+    copy = out / "worktrees" / lane.tree.name
+    (copy / "info").mkdir(parents=True)
     for name in ("HEAD", "config", "enginekiln.json", "info/attributes", "info/exclude"):
-        shutil.copyfile(lane.tree / ".git" / name, kept / name)
-    lane.git("bundle", "create", "--quiet", kept / "commits.bundle", "--all")
+        shutil.copyfile(lane.tree / ".git" / name, copy / name)
+    lane.git("bundle", "create", "--quiet", copy / "commits.bundle", "--all")
+
+
+def write_custom_lane(project):
+    """Pins a lane with overrides and a second CPU, and builds it for two architectures."""
+    (own := project.root / "custom").mkdir()
+    for cpu in ("x86_64", "aarch64"):
+        toy.publish(project.index, "9.2", requires=["unwanted"], cpu=cpu)
+        for name in ("unwanted", "added"):
+            toy.write_wheel(project.index, {f"{name}.py": ""}, name, "1.0", cpu=cpu)
+    project.run("pin", "custom", "vllm==9.2", "--with", "added", "--remove", "unwanted")
+    project.run("pin", "custom", "vllm==9.2", "--cpu", "aarch64")
+    project.run("build", "custom", "--arch", "sm90,sm120", "-o", own)
+
+    # These two pin the hash of a zip that enginekiln makes, so they need the same bytes from it.
+    install(project.index / "vllm-9.1-cp38-abi3-manylinux_2_28_x86_64.whl", own / "site")
+    project.run("pin", "installed", "env:custom/site")
+    for name, text in (toy.PACKAGE | toy.SDIST_ONLY | {"vllm/engine.py": NEXT}).items():
+        (own / "fork" / name).parent.mkdir(parents=True, exist_ok=True)
+        (own / "fork" / name).write_text(text)
+    project.run("pin", "fork", "custom/fork/", "--binaries", "vllm==9.0")
+    for name in ("site", "fork"):  # Archived, so that no linter or test runner takes them for ours.
+        shutil.make_archive(own / name, "gztar", own / name)
+        shutil.rmtree(own / name)
 
 
 def write_project(project, out):
@@ -90,17 +122,18 @@ def write_project(project, out):
     project.run("build", "toy", "--arch", "sm120", "-o", "built")
     lane.replace("return 5", "return -5")
     lane.git("commit", "-am", "Not exported")
-    keep_work_tree(lane, out)
+    save_work_tree(lane, out)
 
     moving = toy.Lane(project, "moving", clash=toy.engine_diff("return 10", "return -10"))
     project.run("upgrade", "moving", "9.1", expect=1)
     (moving.tree / "vllm/engine.py").write_text(NEXT.replace("return 100", "return -100"))
     moving.git("add", ".")
     moving.git("rebase", "--continue")
-    keep_work_tree(moving, out)
+    save_work_tree(moving, out)
     shutil.copy(project.root / "worktrees/moving.upgrade.json", out / "worktrees")
 
-    for name in ("index", "third_party", "patches/toy", "patches/moving", "built"):
+    write_custom_lane(project)
+    for name in ("index", "third_party", "patches/toy", "patches/moving", "built", "custom"):
         shutil.copytree(project.root / name, out / name)
 
 
@@ -142,13 +175,20 @@ def record(checkout, out):
         write_project(project, out / "project")
         running = write_executors(project.root, out / "project")
         reported = dict(reports(project))
-    command = [sys.executable, "-m", "enginekiln", "extensions", "vllm", "--json"]
+    symbols = {
+        file: {
+            name: {"parameters": list(s.parameters), "required": s.required}
+            for name, s in found.items()
+        }
+        for file, found in public_symbols(checkout).items()
+    }
     interface = {
-        "scripts": tomllib.loads((checkout / "pyproject.toml").read_text())["project"]["scripts"],
         "commands": list(command_lines(the_parser())),
         "reports": reported,
-        "extension": list(json.loads(subprocess.check_output(command))["extensions"][0]),
+        "extension": Surveyed._fields,
         "running_executor": running,
+        "symbols": symbols,
+        "flags": {name: text.partition("Default: ")[2] for name, text in flags(checkout).items()},
     }
     (out / "interface.json").write_text(json.dumps(interface, indent=1) + "\n")
 

@@ -85,7 +85,7 @@ def test_the_reports_keep_the_released_keys(executor, tmp_path, cleanup):
     assert json.loads(started) == report
     offers = sorted((worker["gpu"], worker["jobs"]) for worker in report["workers"].values())
     assert offers == [("none", 2), ("sm120", 1), ("sm90", 1)]
-    recorded = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"], "tests/compatibility/f822e0c")
+    recorded = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"], "tests/compatibility/46859d1")
     released = json.loads((recorded / "interface.json").read_text())["running_executor"]
     assert set(released) <= json_keys(report | {"workers": list(report["workers"].values())})
 
