@@ -101,8 +101,8 @@ def _nearest(name: str, found: list[int], stated: int | None, drift: int) -> int
     if stated is not None:
         best, second, *_ = sorted(found, key=lambda at: (abs(at - stated - drift), -at))
         for_git = min(found, key=lambda at: (abs(at - stated), -at))
-        distances = abs(best - stated - drift), abs(second - stated - drift)
-        if best == for_git or _CLEARLY_NEARER * distances[0] < distances[1]:
+        expected = stated + drift
+        if best == for_git or _CLEARLY_NEARER * abs(best - expected) < abs(second - expected):
             return best
     where = ", ".join(str(at + 1) for at in found[:8])
     raise MisfitError(

@@ -30,8 +30,7 @@ def without_github():
     """Lets Bazel's cc rules work where GitHub cannot be reached. Call it last in WORKSPACE.
 
     It declares stubs for those of `rules_cc`, `rules_python`, `bazel_skylib` and
-    `remote_coverage_tools` that the workspace has not declared. Only `cuda_library` and patches
-    to compiled code need them.
+    `remote_coverage_tools` that the workspace has not declared. Only `cuda_library` needs them.
     """
     for name, files in _STUBS.items():
         if not native.existing_rule(name):

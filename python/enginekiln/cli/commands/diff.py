@@ -19,8 +19,8 @@ def configure(parser: ArgumentParser) -> None:
 def _read_side(text: str, arguments: Namespace, stack: ExitStack) -> comparing.Side:
     if text.startswith("env:"):
         return comparing.side_of_install(text.removeprefix("env:"))
-    place = origin_of_spec(text)
-    binaries = arguments.binaries if place and place[0].is_source_tree else None
+    origin, _location = origin_of_spec(text) or (None, "")
+    binaries = arguments.binaries if origin and origin.is_source_tree else None
     one_side = Namespace(**vars(arguments) | {"spec": text, "binaries": binaries})
     spec = options.chosen_spec(one_side, any_lock=True)
     return comparing.side_of_series(options.chosen_series(spec, one_side), stack)

@@ -12,6 +12,7 @@ import json
 import os
 import sys
 import tempfile
+from collections import defaultdict
 from contextlib import suppress
 
 # How many operands each of bwrap's options takes.
@@ -23,9 +24,9 @@ _OPERANDS = {
 }
 
 
-def _split(words: list[str]) -> tuple[list[list[str]], list[str]]:
-    """Split bwrap's arguments into its options, each with its operands, and the command."""
-    options, at = [], 0
+def _split(words: list[str]) -> tuple[dict[str, list[list[str]]], list[str]]:
+    """Split bwrap's arguments into the operands of each use of each option, and the command."""
+    options, at = defaultdict(list), 0
     while words[at].startswith("--") and words[at] != "--":
         count = 0 if words[at].startswith("--unshare-") else _OPERANDS.get(words[at])
         if count is None:
@@ -33,7 +34,7 @@ def _split(words: list[str]) -> tuple[list[list[str]], list[str]]:
                 f"buildbox asks for `bwrap {words[at]}`, which this enginekiln does not know. "
                 "Upgrade enginekiln, or start the executor with --no-sandbox."
             )
-        options.append(words[at : at + count + 1])
+        options[words[at]].append(words[at + 1 : at + count + 1])
         at += count + 1
     return options, words[at + (words[at] == "--") :]
 
@@ -52,15 +53,15 @@ def _gpu_devices() -> list[str]:
 def command_line(sandbox: list[str], words: list[str]) -> list[str]:
     """Build the real bwrap command from our `sandbox` command and the runner's `words`."""
     options, command = _split(words)
-    root = next(option[1] for option in options if option[::2] == ["--bind", "/"])
-    folder = next(option[1] for option in options if option[0] == "--chdir")
+    root = next(source for source, target in options["--bind"] if target == "/")
+    (folder,) = options["--chdir"][0]
     # /tmp is on disk, because compilers fill it, and among the inputs, which are always removed.
     scratch = tempfile.mkdtemp(prefix=".tmp-", dir=root)
     return [
         *(sandbox[0], "--bind", scratch, "/tmp", *sandbox[1:]),
         *(word for path in _gpu_devices() for word in ("--dev-bind", path, path)),
         *("--bind", root, root, "--chdir", f"{root}/{folder}"),
-        *(word for option in options if option[0] == "--setenv" for word in option),
+        *(word for name, value in options["--setenv"] for word in ("--setenv", name, value)),
         *("--", *command),
     ]
 

@@ -33,7 +33,8 @@ class GpuRouting(DynamicPropertySet):
     sql: Any
 
     def execution_properties(self, platform: Platform) -> tuple[str, dict[str, list[str]]]:
-        wanted = super().execution_properties(platform)[1].get("gpu", [_NO_GPU])[0]
+        _label, properties = super().execution_properties(platform)
+        wanted = properties.get("gpu", [_NO_GPU])[0]
         with self.sql.session() as session:
             now = datetime.now(UTC).replace(tzinfo=None)
             offered = sorted(session.scalars(_CONNECTED_GPUS, {"now": now}))

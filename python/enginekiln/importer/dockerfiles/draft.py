@@ -100,7 +100,8 @@ class Draft:
                     "lock that. Make one with `enginekiln pin`, and give it as SPEC."
                 )
             if self.has_lock and overrides:
-                release = Release(self.plan(overrides).lock.companion(name)[0])
+                pin, _folder = self.plan(overrides).lock.companion(name)
+                release = Release(pin)
             else:
                 release = companion_release(self.spec, self.own.earlier, name)
             folder = companion_folders(self.own.folder).get(name, self.own.folder / name)
