@@ -101,7 +101,7 @@ def test_bad_input_stops_bazel_without_a_traceback(clone):
         (patch, "", "is empty"),
         (patch.with_name("stray.patch"), patch.read_text(), "stray.patch is not in"),
         (lane, lane.read_text().replace(pinned, "0" * 64), f"its sha256 is {pinned}"),
-        (lane, "{", "is not JSON"),
+        (lane, "{", "sglang.json is malformed"),
     ]:
         path.write_text(text)
         output = checkout.run("tools/bazel", "build", "//:sglang_wheel_sm120", expect=1).stderr

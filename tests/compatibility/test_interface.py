@@ -8,7 +8,7 @@ import pytest
 import tomllib
 
 import enginekiln
-from enginekiln.pipeline.checking import Surveyed
+from enginekiln.pipeline.checking import ExtensionReport
 
 VARIABLES = [
     "ENGINEKILN_CACHE",
@@ -48,4 +48,4 @@ def test_the_code_still_names_each_documented_variable():
 
 def test_an_extension_keeps_its_keys(interface):
     """The toy release has none, as they need CMake."""
-    assert set(interface["extension"]) <= set(Surveyed._fields)
+    assert set(interface["extension"]) <= set(ExtensionReport._fields)

@@ -10,7 +10,7 @@ from enginekiln.executor.buildbox import PLAIN_RUNNER, SANDBOX_RUNNER
 from enginekiln.executor.certificates import CLIENT_FILES
 from enginekiln.executor.paths import Paths
 from enginekiln.executor.settings import NO_GPU, Settings
-from enginekiln.gpu.arch import visible_gpus
+from enginekiln.gpu.arch import BACKENDS, visible_gpus
 
 # One cached result takes about 200 bytes in Redis.
 _REDIS_MEMORY = "256mb"
@@ -30,7 +30,7 @@ class Worker(NamedTuple):
     name: str
     gpu: str  # An architecture, or NO_GPU.
     jobs: int
-    device: str  # The value of CUDA_VISIBLE_DEVICES.
+    device: str  # The GPU's UUID or number; empty for a worker that sees none.
 
     def id(self, paths: Paths) -> str:
         """Return an id that survives a restart, so that the server reassigns a cut-off action."""
@@ -94,7 +94,9 @@ def worker_programs(
     found = [Program("worker-cache", cache)]
     for worker in planned_workers(settings):
         own = [f"--concurrent-jobs={worker.jobs}", f"--platform=gpu={worker.gpu}", worker.id(paths)]
-        environment = {"CUDA_VISIBLE_DEVICES": worker.device, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        environment: dict[str, str] = {}
+        for backend in BACKENDS.values():
+            environment |= backend.device_variables(worker.device)
         if sandboxed:  # The folder of the sockets also holds our replacement for `bwrap`.
             environment["PATH"] = f"{paths.sockets}:{software.SYSTEM_PATH}"
         # In a container, this variable is how programs find the GPU driver's libraries.

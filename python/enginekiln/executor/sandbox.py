@@ -14,9 +14,10 @@ from enginekiln.base import atomic
 from enginekiln.executor import software
 from enginekiln.executor.paths import Paths
 from enginekiln.fetch.bubblewrap import NoSandboxError, find_bubblewrap, first_working
+from enginekiln.gpu.arch import BACKENDS
 
 _SYSTEM = ("/bin", "/etc", "/lib", "/lib32", "/lib64", "/nix", "/opt", "/sbin", "/sys", "/usr")
-_DRIVER = ("/run/nvidia", "/run/nvidia-persistenced", "/run/opengl-driver")
+_DRIVER = [folder for backend in BACKENDS.values() for folder in backend.driver_folders]
 _ISOLATION = ("--unshare-user", "--unshare-ipc", "--unshare-net", "--cap-drop", "ALL")
 # CUDA needs a writable /proc. Containers often forbid a new one, so the host's is second choice.
 _PROC_CHOICES = (("--unshare-pid", "--proc", "/proc"), ("--bind", "/proc", "/proc"))

@@ -1,7 +1,7 @@
 """The interface that hides a GPU vendor's names, binary formats and driver from shared code."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 
@@ -65,8 +65,20 @@ class Gpu(Protocol):
         """The name of its architecture."""
 
 
+class Toolkit(NamedTuple):
+    """What a lock needs so that a vendor's packages work together."""
+
+    compiler: Sequence[str] = ()  # The packages that compile kernels at run time.
+    constraints: Sequence[str] = ()
+    advice: str = ""  # For when the constraints cannot be met.
+
+
 class Backend(ABC):
     """One vendor's GPUs. In each method, `source` names the library for error messages."""
+
+    package_prefixes: tuple[str, ...]  # How the names of its Python packages start.
+    driver_mount: str  # Where container runtimes put its driver's `bin` and `lib` folders.
+    driver_folders: tuple[str, ...]  # What its driver needs of the host, beyond the system's files.
 
     @abstractmethod
     def parse_arch(self, text: str) -> Arch | None:
@@ -103,3 +115,26 @@ class Backend(ABC):
     @abstractmethod
     def import_check(self, distribution: str, archs: Archs, supported: Archs) -> bytes:
         """Return a Python module that fails to import where no GPU is one of `archs`."""
+
+    @abstractmethod
+    def device_variables(self, device: str) -> dict[str, str]:
+        """Return the variables that show a process one GPU, or none if `device` is empty."""
+
+    @abstractmethod
+    def runtime_version(self, versions: Mapping[str, str]) -> str:
+        """Find the GPU runtime's version, such as 13.0, among locked packages. It may be empty."""
+
+    @abstractmethod
+    def toolkit(self, versions: Mapping[str, str], base: str, linked: Iterable[str]) -> Toolkit:
+        """Say how to complete a lock, and refuse one whose GPU runtime does not fit the engine.
+
+        `base` is the version of the engine's wheel, and `linked` are the libraries that it loads.
+        """
+
+    @abstractmethod
+    def runtime_libraries(self, version: str) -> set[str]:
+        """Name the libraries that the driver and this version of the runtime provide."""
+
+    @abstractmethod
+    def container_variables(self, version: str, given: Mapping[str, str]) -> dict[str, str]:
+        """Add to an image's variables those that make a container runtime pass it the GPUs."""

@@ -23,10 +23,6 @@ from enginekiln.patches.series import companion_folders
 from enginekiln.wheels.manifest import Packages
 
 LANES = Path("third_party/lanes")
-CUDA_RUNTIME = "nvidia-cuda-runtime"
-# Before CUDA 13, this package's name ended in the major version. If a lock has two of these, torch
-# uses the older one.
-CUDA_RUNTIMES = (f"{CUDA_RUNTIME}-cu11", f"{CUDA_RUNTIME}-cu12", CUDA_RUNTIME)
 
 
 class Release(NamedTuple):
@@ -166,9 +162,8 @@ class Lane(NamedTuple):
 
     @property
     def target(self) -> Target:
-        runtime = next(filter(None, map(self.pin_of, CUDA_RUNTIMES)), None)
-        cuda = ".".join(runtime.version.split(".")[:2]) if runtime else ""
-        return Target(self.cpu, self.python, cuda)
+        target, versions = Target(self.cpu, self.python), {p.name: p.version for p in self.runtime}
+        return target._replace(cuda=target.backend.runtime_version(versions))
 
     @property
     def root(self) -> Path:

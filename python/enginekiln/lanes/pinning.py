@@ -19,19 +19,16 @@ from enginekiln.fetch.origins import origin_of
 from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.fetch.pip_client import pip_client
 from enginekiln.fetch.urls import redact
-from enginekiln.lanes.lane import CUDA_RUNTIME, CUDA_RUNTIMES, Lane, Release, Replacement
+from enginekiln.lanes.lane import Lane, Release, Replacement
 from enginekiln.lanes.overrides import OverrideEdits, format_overrides
 from enginekiln.lanes.releases import base_wheel, best_wheel, named_file, open_release, runs_on
 from enginekiln.lanes.resolver import Policy, Resolution, UnresolvableError, resolve_requirements
 from enginekiln.lanes.specs import Spec
 from enginekiln.lanes.target import Target
 from enginekiln.patches.requirements import applies, needs_of, with_extras
-from enginekiln.wheels.binaries import cuda_major_of
-from enginekiln.wheels.wheel import Wheel
+from enginekiln.wheels.binaries import linked_libraries
+from enginekiln.wheels.wheel import Wheel, WheelName
 
-_COMPILER = ("nvidia-cuda-nvcc", "nvidia-cuda-cccl", "nvidia-cuda-crt", "nvidia-nvvm")
-# These packages share the toolkit's version. CCCL refuses a compiler and headers that differ.
-_TOOLKIT = (*_COMPILER, "nvidia-cuda-nvrtc", "nvidia-cuda-cupti", "nvidia-nvjitlink", "nvidia-nvtx")
 # A package that a release requires is sometimes uploaded just after the release.
 _UPLOAD_GRACE = timedelta(days=1)
 
@@ -62,7 +59,7 @@ def pin_lane(
     if earlier and earlier.constraints and not constraints:
         note(f"the constraints for {earlier.release} are dropped: {', '.join(earlier.constraints)}")
     with open_release(release) as tree:
-        needs, cuda = needs_of(tree.wheel), cuda_major_of(tree.wheel)
+        needs, base = needs_of(tree.wheel), tree.wheel.path
         known = tuple(f"{pin.name}=={pin.version}" for pin in first.runtime) if first else ()
         preferred = known or _installed_versions(release) or _tested_versions(tree)
     policy = Policy(
@@ -98,7 +95,7 @@ def pin_lane(
     }
     if removed := [name for name, override in overrides.items() if not override]:
         found = resolver.without(removed, found, wanted, edits)
-    found = resolver.with_one_toolkit(wanted, found, cuda)
+    found = resolver.with_one_toolkit(wanted, found, base)
     runtime = tuple(pin for pin in found.pins if pin.name != engine)
     # FlashInfer compiles at run time, so it has nothing to prune.
     pruned = tuple(p.name for p in runtime if p.name in ENGINES and not p.file.endswith("-any.whl"))
@@ -212,36 +209,19 @@ class _RuntimeResolver:
         self.policy = self.policy._replace(overrides=self.policy.overrides + never)
         return self.resolve(wanted)
 
-    def with_one_toolkit(
-        self, wanted: list[str], first: Resolution, cuda: int | None
-    ) -> Resolution:
-        """Resolve again, with nvcc added and all CUDA packages at one version.
-
-        That version is the one of torch's CUDA runtime. `cuda` is the major version that the base's
-        binaries need.
-        """
+    def with_one_toolkit(self, wanted: list[str], first: Resolution, base: Path) -> Resolution:
+        """Resolve again, with the GPU vendor's compiler added and its packages at one version."""
         versions = {pin.name: pin.version for pin in first.pins}
-        runtime_name = next(filter(versions.__contains__, CUDA_RUNTIMES), None)
-        if runtime_name and cuda and Version(versions[runtime_name]).major != cuda:
-            raise InputError(
-                f"the base is built for CUDA {cuda}, and the indexes give it {runtime_name} "
-                f"{versions[runtime_name]}. Give --index the one that has torch's builds for "
-                f"CUDA {cuda}."
-            )
-        if runtime_name != CUDA_RUNTIME:  # No index has nvcc for CUDA 11 or 12.
+        version = WheelName.parse(base.name).version
+        toolkit = self.target.backend.toolkit(versions, version, linked_libraries(base))
+        if not toolkit.constraints:
             return first
-        runtime = f"{CUDA_RUNTIME}=={versions[CUDA_RUNTIME]}"
-        series = "{}.{}.*".format(*Version(versions[CUDA_RUNTIME]).release)
         compiles = any(engine.jit for engine in ENGINES.values() if engine.name in versions)
-        compiler = _COMPILER if compiles else ()
-        constraints = (runtime, *(f"{name}=={series}" for name in _TOOLKIT))
         try:
-            return self.resolve([*wanted, *compiler], constraints)
+            compiler = toolkit.compiler if compiles else ()
+            return self.resolve([*wanted, *compiler], tuple(toolkit.constraints))
         except UnresolvableError as error:
-            raise InputError(
-                f"{error}\nThe release needs {runtime}, and CUDA's packages work only as one set, "
-                f"so each must be {series}. Pin another release."
-            ) from None
+            raise InputError(f"{error}\n{toolkit.advice}") from None
 
     def _replace_sdist_only_pins(self, message: str) -> bool:
         """Replace each exact requirement in uv's message that has no wheel.

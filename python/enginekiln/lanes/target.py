@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from enginekiln.base.host import DEFAULT_CPU
-from enginekiln.gpu.arch import ARCHITECTURES, Arch
+from enginekiln.gpu.arch import ARCHITECTURES, Arch, backend_of
+from enginekiln.gpu.backend import Backend
 from enginekiln.lanes.platforms import find_platform
 from enginekiln.lanes.platforms.platform import Toolchain
 
@@ -20,6 +21,11 @@ class Target(NamedTuple):
     def on(self, *archs: Arch) -> "Target":
         """Return this target for other GPU architectures."""
         return self._replace(archs=archs)
+
+    @property
+    def backend(self) -> Backend:
+        """The backend of the GPUs' vendor."""
+        return backend_of(self.archs)
 
     @property
     def arch(self) -> Arch:

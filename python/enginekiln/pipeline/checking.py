@@ -1,4 +1,4 @@
-"""Reports a plan: how each patch fits, and which extensions can be compiled."""
+"""Reports what `check` and `extensions` print: how patches fit, and what can be compiled."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from enginekiln.wheels.manifest import Rebuilt
 
 
 class Verdict(NamedTuple):
+    """How one patch fits a release. Its fields are those of `steps.plan.Outcome`."""
+
     patch: str
     status: str  # "applies", "merged", "upstreamed" or "conflict".
     mismatches: tuple[Mismatch, ...] = ()
@@ -20,6 +22,7 @@ class Verdict(NamedTuple):
     ways: Mapping[str, list[Rebuilt]] = {}
 
     def fields(self) -> dict[str, object]:
+        """Return the verdict as `--json` prints it."""
         return {
             "name": self.patch,
             "status": self.status,
@@ -36,12 +39,14 @@ class Verdict(NamedTuple):
         return "\n  ".join([f"{self.status:<10} {self.patch}", *details])
 
 
-class Surveyed(NamedTuple):
+class ExtensionReport(NamedTuple):
+    """Whether one extension module of a release can be compiled."""
+
     name: str
     sources: int
-    compiled: bool  # Because a patch touches it.
-    obstacle: str | None
-    lacks: list[str]
+    compiled: bool  # Whether the patches reach it.
+    obstacle: str | None  # Why it cannot be compiled whole.
+    lacks: list[str]  # What a whole compile would lack of upstream's library.
 
     def __str__(self) -> str:
         state = "is compiled for the patches" if self.compiled else "can be compiled"
@@ -50,35 +55,30 @@ class Surveyed(NamedTuple):
         return f"{self.name} {state}" + "".join(f"; whole, it is {part}" for part in self.lacks)
 
 
-def plan_for(spec: Spec, patches: list[Patch], survey: bool = False) -> Plan:
-    """For reading its verdicts. The release's files are closed again."""
+def _plan(spec: Spec, patches: list[Patch], list_extensions: bool = False) -> Plan:
+    """Make a plan whose outcomes can be read, though the release's files are closed again."""
     with open_release(spec.release) as base:
-        return make_plan(base, patches, spec.target, list_extensions=survey)
+        return make_plan(base, patches, spec.target, list_extensions=list_extensions)
 
 
 def check_series(spec: Spec, patches: list[Patch], prefix: str = "") -> list[Verdict]:
+    """Report how each patch fits. `prefix` goes before the names of a companion's patches."""
     return [
-        Verdict(
-            prefix + step.patch.name,
-            step.status,
-            step.mismatches,
-            step.left_out,
-            step.compiled,
-            step.ways,
-        )
-        for step in plan_for(spec, patches).outcomes
+        Verdict(prefix + o.patch.name, o.status, o.mismatches, o.left_out, o.compiled, o.ways)
+        for o in _plan(spec, patches).outcomes
     ]
 
 
-def survey(spec: Spec, patches: list[Patch]) -> list[Surveyed]:
-    plan = plan_for(spec, patches, survey=True).accepted()
+def list_extensions(spec: Spec, patches: list[Patch]) -> list[ExtensionReport]:
+    """Report which of the release's extensions can be compiled, and which the patches reach."""
+    plan = _plan(spec, patches, list_extensions=True).accepted()
     return [
-        Surveyed(e.name, e.sources, e.name in plan.stale, e.obstacle, list(map(str, e.missing)))
+        ExtensionReport(e.name, e.sources, e.name in plan.stale, e.obstacle, [*map(str, e.missing)])
         for e in (plan.native.extensions if plan.native else ())
     ]
 
 
 def patched_requirements(spec: Spec, patches: list[Patch]) -> list[str]:
-    """Those that a series adds or changes, as far as it fits."""
-    changed = plan_for(spec, patches).requirements if patches else {}
+    """List the requirements that a series adds or changes, leaving out patches that do not fit."""
+    changed = _plan(spec, patches).requirements if patches else {}
     return [line for lines in changed.values() for line in lines]

@@ -1,4 +1,4 @@
-"""Writes a lane's locks, and keeps those of all its CPUs on one release."""
+"""Resolves and writes a lane's locks: one for each CPU, all with the same release."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -25,7 +25,10 @@ SpecFor = Callable[[Target], Spec]
 def pin(
     path: Path, spec: Spec, target: Target, spec_for: SpecFor, changes: OverrideEdits
 ) -> list[Lane]:
-    """The target's lock, and then those that must move with it. `path` is the lane's first."""
+    """Lock a lane for the target, and lock its other CPUs again if they must change too.
+
+    `path` is the lane's first lock, and `spec_for` finds the release for another target.
+    """
     locks, writes = planned(path, spec, target, spec_for, changes)
     transaction.write_all(writes)
     for copied in (locks[0].release.source, locks[0].release.wheel):
@@ -37,7 +40,7 @@ def pin(
 def planned(
     path: Path, spec: Spec, target: Target, spec_for: SpecFor, changes: OverrideEdits
 ) -> tuple[list[Lane], transaction.Writes]:
-    """The locks that `pin` gives, and what it would write."""
+    """Return the locks that `pin` would change, and the files to write, without writing them."""
     later, first = later_locks(path), _readable(path)
     earlier = {lock.cpu: lock for lock in (*map(_readable, later.values()), first) if lock}
     series = read_series_if_any(next(iter(earlier.values())).patches) if earlier else []
@@ -60,7 +63,7 @@ def planned(
         lock = pin_lane(later_path(path, target.cpu), spec, own, needs, first, changes)
     else:
         first = lock = pin_lane(path, spec, own, needs, None, changes)
-        # It takes the place of a first lock that is damaged or gone.
+        # If the first lock is damaged or gone, this CPU's lock moves into its place.
         writes = {later[target.cpu]: None} if target.cpu in later else {}
     others = [first if cpu == first.cpu else follow(old, first) for cpu, old in earlier.items()]
     locks = [lock, *(other for other in others if other != earlier[other.cpu])]
@@ -74,7 +77,7 @@ def moved(
     first: Lane | None,
     changes: OverrideEdits | None = None,
 ) -> Lane:
-    """A lock that follows another of its lane."""
+    """Lock another CPU of a lane again, so that it has the same release and overrides."""
     say(f"Locking the runtime for {old.cpu} too")
     try:
         spec = for_target(spec_for(old.target), old.target)
@@ -87,14 +90,14 @@ def moved(
 
 
 def _readable(path: Path) -> Lane | None:
-    """What the user chose outlasts a new lock, but a damaged one does not stand in its way."""
+    """Read a lock for the user's choices in it, or return None if it is missing or damaged."""
     with suppress(InputError, FileNotFoundError):
         return Lane.read(path)
     return None
 
 
 def for_target(spec: Spec, target: Target) -> Spec:
-    """A lane's release for a CPU that it has no lock for."""
+    """Return the same release for another target, which may mean another wheel."""
     wheel = spec.release.wheel
     if spec.target.cpu == target.cpu:
         return spec._replace(target=target)
@@ -106,7 +109,11 @@ def for_target(spec: Spec, target: Target) -> Spec:
 
 
 def lock_of(spec: Spec, patches: list[Patch]) -> Lane:
-    """The lane that was named, or else a plain one with this release, or else a new lock."""
+    """Return the lock of a release's runtime.
+
+    It is that of the named lane, or of any lane with this release and no overrides. Otherwise a
+    new one is resolved, and cached.
+    """
     if spec.lane:
         return spec.lane
     needs = patched_requirements(spec, patches)

@@ -1,4 +1,4 @@
-"""The patches that a command works on: a package's own, its companions', less those left out."""
+"""Gathers the patches that a command works on: an engine's, and those of its companions."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,17 +16,20 @@ from enginekiln.pipeline.locking import lock_of
 
 
 class Series(NamedTuple):
+    """One package's patches, with the release that they apply to."""
+
     spec: Spec
     patches: list[Patch]
     prefix: str = ""  # Before its patches' names, for a companion: `flashinfer/`.
 
     @property
     def package(self) -> str:
+        """The package's name."""
         return self.spec.release.wheel.name
 
 
 def with_companions(spec: Spec, patches: list[Patch], folder: Path | None) -> list[Series]:
-    """`folder` is that of the patches. Its own series comes first."""
+    """Return the engine's series, and then one for each package with a subfolder in `folder`."""
     found = [Series(spec, patches)]
     for name, inner in (companion_folders(folder) if folder else {}).items():
         companion = spec._replace(release=companion_release(spec, patches, name), patches=inner)
@@ -35,6 +38,10 @@ def with_companions(spec: Spec, patches: list[Patch], folder: Path | None) -> li
 
 
 def companion_release(spec: Spec, patches: list[Patch], name: str) -> Release:
+    """Find the release of another package that goes with the engine.
+
+    It is the one in the engine's image, the one that the engine pins, or the one in its lock.
+    """
     if not spec.lane and image.is_in_an_image(spec.release.wheel):
         files, engine = image.locate(spec.release.wheel)
         return Release(image.pin_in(files, chosen_package(files, f"{engine.site}/{name}", ())))
@@ -43,7 +50,7 @@ def companion_release(spec: Spec, patches: list[Patch], name: str) -> Release:
 
 
 def without(all_series: list[Series], names: Sequence[str]) -> list[Series]:
-    """Each name is a patch's file, with or without its suffix and its folders."""
+    """Leave patches out, as `--without` asks. A name may lack its folder and its suffix."""
     dropped = set()
     for name in names:
         folder, stem = Path(name).parent.name, Path(name).name

@@ -15,8 +15,6 @@ from enginekiln.steps.assembly import read_manifest
 from enginekiln.wheels.manifest import Manifest
 from enginekiln.wheels.wheel import Row, Wheel
 
-_CUDA_LIBRARIES = ("cudart", "cublas", "cublasLt", "nvrtc")
-
 
 def audit(path: Path, parent: Wheel, target: Target) -> None:
     """Check the wheel at `path` against the one that it was made from, and raise on any fault.
@@ -92,10 +90,9 @@ def compiled_findings(
 ) -> Iterator[str]:
     """Check a library that we compiled. It may load `originals`, upstream's libraries beside it."""
     assert target.toolchain
-    major = target.toolchain.cuda.partition(".")[0]
-    cuda = {"libcuda.so.1", *(f"lib{library}.so.{major}" for library in _CUDA_LIBRARIES)}
-    cuda |= {f"$ORIGIN/{posixpath.basename(path)}" for path in originals}
-    yield from (f"{name} {finding}" for finding in foreign_needs(data, target, cuda))
+    provided = target.backend.runtime_libraries(target.toolchain.cuda)
+    provided |= {f"$ORIGIN/{posixpath.basename(path)}" for path in originals}
+    yield from (f"{name} {finding}" for finding in foreign_needs(data, target, provided))
     yield from _gpu_code(name, gpu_code(data, name), None, target.archs)
 
 

@@ -1,21 +1,16 @@
-"""Finds the major version of CUDA that a wheel's libraries were built for."""
+"""Lists the shared libraries that a wheel's own libraries load."""
 
-import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
-from enginekiln.gpu import elf
-from enginekiln.gpu.elf import is_library
+from enginekiln.gpu.elf import dynamic_needs, is_library
 from enginekiln.wheels.wheel import Wheel
 
 
-def cuda_major_of(wheel: Wheel) -> int | None:
-    """Read it from a version such as 1.0+cu129, or from a library that links libcudart."""
-    if named := re.search(r"[+.]cu(\d\d)\d\b", wheel.name.version):
-        return int(named[1])
-    for name in sorted(filter(is_library, wheel.names), key=lambda n: wheel.member(n).size):
-        try:
-            needed = " ".join(elf.dynamic_needs(wheel.read(name)).libraries)
-        except ValueError:
-            continue
-        if linked := re.search(r"libcudart[\w-]*\.so\.(\d+)", needed):
-            return int(linked[1])
-    return None
+def linked_libraries(path: Path) -> Iterator[str]:
+    """Yield their names. Small libraries are read first, so that a search can stop early."""
+    with Wheel(path) as wheel:
+        for name in sorted(filter(is_library, wheel.names), key=lambda n: wheel.member(n).size):
+            with suppress(ValueError):
+                yield from dynamic_needs(wheel.read(name)).libraries

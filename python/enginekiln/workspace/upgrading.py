@@ -20,7 +20,12 @@ from enginekiln.lanes.releases import open_release
 from enginekiln.lanes.specs import Spec, resolve
 from enginekiln.patches.series import read_series_if_any
 from enginekiln.patches.series_writer import rewrite
-from enginekiln.pipeline.checking import Surveyed, Verdict, patched_requirements, survey
+from enginekiln.pipeline.checking import (
+    ExtensionReport,
+    Verdict,
+    list_extensions,
+    patched_requirements,
+)
 from enginekiln.pipeline.locking import SpecFor, for_target, moved
 from enginekiln.workspace.editing import open_work_tree, patch_files, require_exportable
 from enginekiln.workspace.lane_series import WORK_TREES, LaneSeries, locked_lane, patched_series
@@ -40,7 +45,7 @@ class Upgraded(NamedTuple):
     summary: str
     lane: Lane
     verdicts: Sequence[Verdict] = ()
-    extensions: Sequence[Surveyed] = ()
+    extensions: Sequence[ExtensionReport] = ()
 
     def fields(self) -> dict[str, object]:
         return {
@@ -145,7 +150,7 @@ def finish(lane: Lane, pending: PendingUpgrade, force: bool = False) -> Upgraded
     write_all({**{lock.path: lock.render() for lock in locks}, **writes, _pending_file(lane): None})
     spec, extensions = Spec(new_lane.release, new_lane.target), []
     try:
-        extensions = survey(spec, read_series_if_any(new_lane.patches))
+        extensions = list_extensions(spec, read_series_if_any(new_lane.patches))
     except InputError as error:
         warn(f"a build that compiles will stop: {error}")
     return Upgraded(f"{lane.name} is now at {new_lane.release}.", new_lane, verdicts, extensions)

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from enginekiln.cli import options, output
-from enginekiln.pipeline.checking import survey
+from enginekiln.pipeline.checking import list_extensions
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -14,6 +14,6 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     spec = options.chosen_spec(arguments, any_lock=True)
-    found = survey(spec, options.chosen_patches(spec, arguments.patches))
+    found = list_extensions(spec, options.chosen_patches(spec, arguments.patches))
     lines = list(map(str, found)) or [f"No extension of {spec.release} can be compiled."]
     output.report(arguments, {"extensions": [extension._asdict() for extension in found]}, *lines)

@@ -1,15 +1,19 @@
 """NVIDIA's backend: compute capabilities, fat binaries, PTX and NVML."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from enginekiln.gpu.backend import Arch, Archs, Backend
-from enginekiln.gpu.nvidia import devices, fatbin, ptx
+from enginekiln.gpu.backend import Arch, Archs, Backend, Toolkit
+from enginekiln.gpu.nvidia import devices, fatbin, packages, ptx
 
 
 class Nvidia(Backend):
     """Implements `Backend` for CUDA GPUs."""
+
+    package_prefixes = ("nvidia-", "cuda-")
+    driver_mount = "/usr/local/nvidia"
+    driver_folders = ("/run/nvidia", "/run/nvidia-persistenced", "/run/opengl-driver")
 
     def parse_arch(self, text: str) -> Arch | None:
         match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", text)
@@ -38,3 +42,21 @@ class Nvidia(Backend):
     def import_check(self, distribution: str, archs: Archs, supported: Archs) -> bytes:
         call = f"require({distribution!r}, {[*map(str, archs)]}, {[*map(str, supported)]})"
         return Path(devices.__file__).read_bytes() + f"\n\n{call}\n".encode()
+
+    def device_variables(self, device: str) -> dict[str, str]:
+        return {"CUDA_VISIBLE_DEVICES": device, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+    def runtime_version(self, versions: Mapping[str, str]) -> str:
+        return packages.runtime_version(versions)
+
+    def toolkit(self, versions: Mapping[str, str], base: str, linked: Iterable[str]) -> Toolkit:
+        return packages.toolkit(versions, base, linked)
+
+    def runtime_libraries(self, version: str) -> set[str]:
+        names, major = ("cudart", "cublas", "cublasLt", "nvrtc"), version.partition(".")[0]
+        return {"libcuda.so.1", *(f"lib{name}.so.{major}" for name in names)}
+
+    def container_variables(self, version: str, given: Mapping[str, str]) -> dict[str, str]:
+        usual = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", "NVIDIA_VISIBLE_DEVICES": "all"}
+        required = {"NVIDIA_REQUIRE_CUDA": f"cuda>={version.partition('.')[0]}.0"}
+        return {**usual, **given, **(required if version else {})}

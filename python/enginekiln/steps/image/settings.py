@@ -12,9 +12,6 @@ from enginekiln.oci.listing import FOLDER
 from enginekiln.steps.image.installing import PREFIX
 from enginekiln.steps.image.system import HOME, SERVE_OR_RUN, USER
 
-# Where Kubernetes' device plugins mount the driver.
-_DRIVER = "/usr/local/nvidia"
-
 
 def server_of(lane: Lane) -> Server:
     """Return how a lane's engine is started. Refuse a lane that we cannot build an image for."""
@@ -33,20 +30,17 @@ def server_of(lane: Lane) -> Server:
 def settings(lane: Lane, base: Image | None) -> Fields:
     """Return the `config` section of the image, which extends that of its base."""
     server, given = server_of(lane), base.variables if base else {}
+    driver = (backend := lane.target.backend).driver_mount
     variables = {
         "LANG": "C.UTF-8",
-        "LD_LIBRARY_PATH": f"{_DRIVER}/lib:{_DRIVER}/lib64",
-        "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
-        "NVIDIA_VISIBLE_DEVICES": "all",
-        **given,
-        "PATH": f"/{PREFIX}/bin:{given.get('PATH', f'{_DRIVER}/bin:{USUAL_PATH}')}",
+        "LD_LIBRARY_PATH": f"{driver}/lib:{driver}/lib64",
+        **backend.container_variables(lane.target.cuda, given),
+        "PATH": f"/{PREFIX}/bin:{given.get('PATH', f'{driver}/bin:{USUAL_PATH}')}",
         "HOME": f"/{HOME}",
         "TORCHINDUCTOR_CACHE_DIR": f"/{HOME}/.cache/torchinductor",
         # torch asks for the user's name, and most user ids are not in /etc/passwd.
         "USER": USER,
     }
-    if cuda := lane.target.cuda:
-        variables["NVIDIA_REQUIRE_CUDA"] = f"cuda>={cuda.partition('.')[0]}.0"
     command = list(server.command)
     inherited = (base.config.get("config") or {}) if base else {}
     return {key: value for key, value in inherited.items() if key != "Cmd"} | {

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from enginekiln.fetch.pin import Pin
+from enginekiln.gpu.arch import BACKENDS
 from enginekiln.steps.image import bytecode
 from enginekiln.steps.image.installing import Scheme, install, unchanged
 from enginekiln.steps.image.layer import LayerFiles, LayerKind, whiteouts, write_layer_set
@@ -16,7 +17,7 @@ _LIBRARY = re.compile(r"\.so(\.\d+)*$")
 
 def layer_kind_of(pin: Pin) -> LayerKind:
     """Choose a package's layer, so that a change to a small one leaves CUDA and torch alone."""
-    if pin.name.startswith(("nvidia-", "cuda-")):
+    if any(pin.name.startswith(backend.package_prefixes) for backend in BACKENDS.values()):
         return LayerKind.CUDA
     is_large = pin.name.startswith(("torch", "triton", "flashinfer-"))
     return LayerKind.TORCH if is_large else LayerKind.RUNTIME
