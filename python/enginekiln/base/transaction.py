@@ -18,7 +18,7 @@ from enginekiln.base.locking import exclusive_folder
 from enginekiln.base.reporting import note
 from enginekiln.base.text import decode, encode
 
-# The name is not hidden, so that a copy of the folder, such as Bazel's, has the journal too.
+# The name is not hidden, so that a copy of the folder has the journal too.
 JOURNAL = "enginekiln.unfinished"
 
 T = TypeVar("T")

@@ -89,7 +89,7 @@ def _require_same_native_sources(wheel: Wheel, engine: Engine, differing: list[s
             f"the binaries of {engine.name} {wheel.name.version} were compiled from other native "
             f"sources than this tree's. These differ:\n  {listed}\n"
             "Give --binaries the release or the nightly that the tree branched from. The tree's "
-            "own changes to these files must be patches, which Bazel compiles."
+            "own changes to these files must be patches, which enginekiln compiles."
         )
 
 

@@ -116,12 +116,12 @@ def lock_of(spec: Spec, patches: list[Patch]) -> Lane:
     """
     if spec.lane:
         return spec.lane
-    needs = patched_requirements(spec, patches)
+    needs, machine = patched_requirements(spec, patches), (spec.target.cpu, spec.target.python)
     for lane in () if needs else all_locks():
-        is_same = (lane.release.hashes, lane.target[:2]) == (spec.release.hashes, spec.target[:2])
+        is_same = lane.release.hashes == spec.release.hashes and (lane.cpu, lane.python) == machine
         if is_same and not lane.packages:
             return lane
-    key = hashlib.sha256(repr((spec.target[:2], needs, spec.indexes)).encode()).hexdigest()[:16]
+    key = hashlib.sha256(repr((machine, needs, spec.indexes)).encode()).hexdigest()[:16]
     path = derived_folder(*spec.release) / f"lock-{key}.json"
 
     def lock(out: Path) -> None:

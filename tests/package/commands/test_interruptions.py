@@ -50,7 +50,7 @@ class Workspace:
         try:
             os.setsid()
             os.closerange(3, 1024)
-            locking._held.clear()
+            locking._locked_folders.clear()
             sys.stdout = sys.stderr = self.log.open("a", buffering=1)
             if last_step:
                 self._die_at(last_step)
@@ -120,8 +120,8 @@ def as_build_reads_it():
     return lane.path.read_bytes(), *([p.diff for p in read_series_if_any(f)] for f in folders)
 
 
-def as_bazel_reads_it():
-    """It takes the lane as it finds it, and copies the visible files of each series."""
+def as_a_copy_reads():
+    """Reads a copy of each series' visible files, such as a Docker context would hold."""
     found = [Path("third_party/lanes/toy.json").read_bytes()]
     for series in (Path("patches/toy"), Path("patches/toy/flashinfer")):
         with tempfile.TemporaryDirectory() as name:
@@ -239,7 +239,7 @@ def test_a_killed_command_leaves_the_old_state_or_the_new_and_finishes_later(wor
         workspace.restore()
         if workspace.run(*command, last_step=step) != -signal.SIGKILL:
             break
-        seen = as_bazel_reads_it()
+        seen = as_a_copy_reads()
         assert seen in (old, new) or "half changed" in seen, step
         # Reading finishes the change, so it is left to the command as well, on another copy.
         if any(Path(f, "enginekiln.unfinished").exists() for f in ("patches/toy", LANES)):

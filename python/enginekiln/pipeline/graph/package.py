@@ -33,7 +33,7 @@ SEVERAL = "several"
 
 def step_name(subject: str, archs: Archs, action: str) -> str:
     """Name a step, as in `vllm.sm120.prune`. One that no architecture changes is given none."""
-    return ".".join([subject, *([SEVERAL] if archs[1:] else map(str, archs)), action])
+    return ".".join([subject, *([SEVERAL] if len(archs) > 1 else map(str, archs)), action])
 
 
 class Package:

@@ -56,7 +56,7 @@ def chosen_modules(lane: Lane, archs: Archs) -> dict[str, Modules]:
     names = {package: set(modules) for package, modules in listed.items()}
     for step in _prebuild_steps(lane):
         if isinstance(step, JitModules):
-            for arch in ARCHITECTURES if archs[1:] else archs:
+            for arch in ARCHITECTURES if len(archs) > 1 else archs:
                 names.setdefault(step.package, set()).update(step.names(arch))
     return {name: Modules(sorted(each), listed.get(name, [])) for name, each in names.items()}
 
@@ -120,7 +120,7 @@ def _separate_wheel(lane: Lane, package: Package, archs: Archs) -> Output:
     jit, version = jit_of(package.name), package.version(archs, package.label)
     file = f"{jit.wheel}-{version}-py3-none-{lane.target.wheel_platform}.whl"
     name, message = step_name(package.name, archs, "modules_wheel"), f"Compressing {file}"
-    if archs[1:]:
+    if len(archs) > 1:
         wheels = [_separate_wheel(lane, package, (arch,)) for arch in archs]
         function = "prebuilt.packing.merge_wheels"
         return Step(name, function, {"wheels": wheels, "file": file}, message, [file]).output
