@@ -22,9 +22,8 @@ class Recorder:
         self._draft, self._origin = draft, origin
         self._contents: set[str] = set()  # The hash of each file that a step put into a package.
         self._has_copied = False
-        self._deferred: dict[
-            str, Files
-        ] = {}  # Changes that count only if a later step builds on them.
+        # Changes that count only if a later step builds on them.
+        self._deferred: dict[str, Files] = {}
 
     def record(
         self, entry: Entry, changes: Mapping[str, Files], title: str, others: Collection[str]

@@ -47,9 +47,8 @@ class Installs:
         # By package: what `enginekiln pin --with` would take, or None to remove the package.
         self.overrides: dict[str, str | None] = {}
         self.lines: dict[str, int] = {}  # The line that last set each override.
-        self.uninstalled: dict[
-            str, Entry
-        ] = {}  # Uninstalled packages that the old lock did not have.
+        # Uninstalled packages that the old lock did not have.
+        self.uninstalled: dict[str, Entry] = {}
         self.reinstalled: set[str] = set()  # The packages that the last step installed afresh.
 
     def read(self, result: Result, rootfs: RootFs, entry: Entry) -> None:
