@@ -1,3 +1,5 @@
+"""`enginekiln cache`, its pruning, and the repair of damaged files in the cache."""
+
 import fcntl
 import json
 import os
@@ -47,7 +49,7 @@ def flip(path):
 def test_each_damaged_file_of_the_cache_is_made_again(project, damage):
     project.write_series(fix=toy.engine_diff("return 5", "return 55"))
     expected = project.build().read_bytes()
-    kinds = ("derived/*/sm120/*.whl", "derived/*/sdist.zip", "derived/*/.*.sha256", "**/file")
+    kinds = ("derived/*/*/*.whl", "derived/*/*/sources.zip", "derived/*/.*.sha256", "**/file")
     for pattern in kinds:
         found = list((project.root / "cache").glob(pattern))
         assert found
