@@ -44,7 +44,7 @@ urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
 
 class _Retry(urllib3.Retry):
     def sleep(self, response: urllib3.BaseHTTPResponse | None = None) -> None:
-        reporting.detail("A request failed; trying again")
+        reporting.say("  A request failed; trying again")
         try:
             super().sleep(response)
         except urllib3.exceptions.InvalidHeader:  # A malformed Retry-After.
