@@ -77,7 +77,8 @@ def served(tmp_path_factory):
 def builder(tmp_path):
     """enginekiln, installed there with the user's pip settings."""
     machine = Emulated(tmp_path)
-    own = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    bazels = ("PYTHON", "ENGINEKILN_HOST_PYTHON")
+    own = {name: value for name, value in os.environ.items() if not name.startswith(bazels)}
     machine.variables = own | {"QEMU_LD_PREFIX": machine.variables["QEMU_LD_PREFIX"]}
     machine.run("-m", "pip", "install", Path(os.environ["BUILD_WORKSPACE_DIRECTORY"]))
     return machine

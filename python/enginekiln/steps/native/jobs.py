@@ -62,12 +62,6 @@ def write_jobs(plan: Plan, everything: bool, expected: Collection[str], out: Pat
         write_archive(out / f"{name}.zip", members)
 
 
-def torch_fixes(changes: NativeChanges) -> dict[str, bytes]:
-    """Return the patches that upstream's build applies to torch's headers."""
-    files = changes.patched.files
-    return {path: files[path] for path in files if path.startswith(headers.TORCH_FIXES)}
-
-
 def jobs_of(plan: Plan, everything: bool) -> Iterator[ExtensionJobs]:
     """Yield the work for each changed extension or, with `everything`, for all of them."""
     changes = plan.native
