@@ -121,18 +121,19 @@ def test_bash_completes(project, line, offers):
 
 
 def test_a_terminal_gets_a_bar_and_a_log_none(project):
-    words = ["build", "vllm==9.0", "--arch=sm120", "-o", "out"]
+    (project.root / "fix.py").write_text("import vllm\nopen(vllm.__file__, 'a').write('X = 1')\n")
+    words = ["import", "vllm==9.0", "fix.py", "--patches"]
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
-    command = [sys.executable, "-m", "enginekiln", *words]
+    command = [sys.executable, "-m", "enginekiln", *words, "on-a-terminal"]
     subprocess.run(command, cwd=project.root, env=project.environment, stderr=theirs, check=True)
     os.close(theirs)
     shown = b""
     with suppress(OSError):
         while chunk := os.read(ours, 1 << 16):
             shown += chunk
-    assert b"%|" in shown
-    assert "%|" not in project.run(*words).stderr
+    assert re.search(rb"Unpacking vllm 9.0: +\d+%\|", shown)
+    assert "%|" not in project.run(*words, "in-a-log").stderr
 
 
 def test_the_cache_follows_xdg(tmp_path, monkeypatch):
