@@ -7,7 +7,7 @@ from pathlib import Path
 from enginekiln.base import host
 from enginekiln.base.errors import InputError
 
-# rules/enginekiln.bazelrc names this folder too.
+# The cache's default place. tools/bazel moves Bazel's caches away from it if the user has another.
 USUAL_CACHE = "~/.cache/enginekiln"
 
 
@@ -25,11 +25,12 @@ def cache_folder() -> Path:
 
 
 def state_folder() -> Path:
+    """Return the folder for data that cannot be made again, such as an executor's."""
     return _xdg_folder("XDG_STATE_HOME", ".local/state")
 
 
 def project_folder() -> Path:
-    """Return the folder with the built-in lanes, patches and locks."""
+    """Return the folder of enginekiln's own data: the built-in lanes, patches and locks."""
     package = Path(__file__).parent.parent
     # An installed package has them in `data`, and a checkout at its root.
     return package / "data" if (package / "data").is_dir() else package.parent.parent
@@ -51,13 +52,13 @@ def required_lock(name: str) -> Path:
     if not (lock := lock_path(name)).exists():
         raise InputError(
             f"enginekiln pins no {name} for {host.cpu()} machines. Run this on {host.DEFAULT_CPU}, "
-            "which builds for every CPU. Or pin it in a checkout of enginekiln, with:\n"
+            "which can cross-compile. Or pin it in a checkout of enginekiln, with:\n"
             f"  python3 tools/relock.py {lock.relative_to(project_folder())}"
         )
     return lock
 
 
 def tool_folder(lock: Path) -> Path:
-    """Return the folder in the cache where this version of a lock is installed."""
+    """Return the folder in the cache for the tools that a lock pins, as it is now."""
     digest = hashlib.sha256(lock.read_bytes()).hexdigest()
     return cache_folder() / "tools" / f"{lock.stem}-{digest[:16]}"

@@ -1,4 +1,8 @@
-"""Arguments that several commands share: `add_*` declares one, and `chosen_*` reads its value."""
+"""Arguments that several commands share: `add_*` declares one, and `chosen_*` reads its value.
+
+The main one is SPEC, which says what to build. It names an unpatched engine, such as a release or a
+fork, or else a lane, which is such an engine together with its patches and its locked packages.
+"""
 
 import re
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
@@ -19,9 +23,9 @@ from enginekiln.pipeline.selection import Series, with_companions, without
 
 SPEC_HELP = (
     "a lane, a package in it (vllm/flashinfer), a release (vllm==0.28.0), a wheel's path or URL, "
-    "git+URL@COMMIT, a folder, env:PATH, or oci:IMAGE"
+    "git+URL@COMMIT, a folder, env:PATH for a virtual environment, or oci:IMAGE"
 )
-SERIES_HELP = "a lane, or a companion's series in it, such as vllm/flashinfer"
+SERIES_HELP = "a lane, or a package in it (vllm/flashinfer)"
 
 
 def _suggest(action: Action, choices: Callable[[], Iterable[object]]) -> None:
@@ -50,6 +54,7 @@ def add_lane(parser: ArgumentParser, text: str, name: str = "lane") -> None:
 
 
 def add_patches(parser: ArgumentParser, has_without: bool = False) -> None:
+    """Add --patches and, with `has_without`, --without."""
     text = "the folder of the series (default: the lane's)"
     parser.add_argument("--patches", type=Path, metavar="DIR", help=text)
     if has_without:
@@ -57,7 +62,7 @@ def add_patches(parser: ArgumentParser, has_without: bool = False) -> None:
 
 
 def add_base_options(parser: ArgumentParser) -> None:
-    """Add the options that say where a base and its packages come from."""
+    """Add the options that say where the unpatched engine and its packages come from."""
     text = "for a source tree: the release or wheel to take the compiled files from"
     parser.add_argument("--binaries", metavar="SPEC", help=text)
     add_repeated(parser, "--index", "URL", "a package index to search first; may be repeated")
@@ -86,9 +91,9 @@ def add_build_options(parser: ArgumentParser) -> None:
     add_arch(parser, "the GPU, or several with commas between them", required=True)
     text = "the folder to write into"
     parser.add_argument("-o", "--out", type=Path, required=True, metavar="DIR", help=text)
-    text = "compile every extension whole, not only the sources that a patch reaches"
+    text = "compile every extension whole, not only the sources that a patch affects"
     parser.add_argument("--compile-extensions", action="store_true", help=text)
-    text = "compile the code that would reach the GPU only as PTX, so that the driver need not"
+    text = "turn upstream's PTX into machine code now, so that the driver need not at run time"
     parser.add_argument("--compile-ptx", action="store_true", help=text)
 
 
@@ -98,6 +103,7 @@ def chosen_target(arguments: Namespace) -> Target:
 
 
 def chosen_indexes(arguments: Namespace) -> list[str]:
+    """Return the URLs of --index. Their credentials are kept in memory only, and never locked."""
     return [as_url(urls.set_login_aside(url)) for url in arguments.index]
 
 
@@ -139,12 +145,13 @@ def chosen_patches(spec: Spec, folder: Path | None) -> list[Patch]:
             )
         return patches
     patches = read_series_if_any(spec.patches) if spec.patches else []
+    # An `upgrade` that runs meanwhile could have paired the old release with the new patches.
     if spec.lane and Lane.read(spec.lane.path) != spec.lane:
         raise InputError(f"the lane {spec.lane.name} changed while it was read. Run this again.")
     return patches
 
 
 def chosen_series(spec: Spec, arguments: Namespace) -> list[Series]:
-    """Read the series of SPEC and of its companions, less the patches named by --without."""
+    """Read the patches of SPEC and of its lane's other packages, less those of --without."""
     patches, folder = chosen_patches(spec, arguments.patches), arguments.patches or spec.patches
     return without(with_companions(spec, patches, folder), arguments.without)

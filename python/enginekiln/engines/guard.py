@@ -3,6 +3,7 @@
 import ast
 from pathlib import Path
 
+from enginekiln.base.text import decode_saved, encode
 from enginekiln.engines import embedded
 from enginekiln.engines.engine import Engine
 from enginekiln.gpu.arch import ARCHITECTURES, Archs, backend_of
@@ -48,7 +49,7 @@ def with_import(init: bytes) -> bytes:
     module = ast.parse(init)
     preamble = int(ast.get_docstring(module) is not None)
     preamble += sum(isinstance(s, ast.ImportFrom) and s.module == "__future__" for s in module.body)
-    lines = init.removeprefix(b"\xef\xbb\xbf").splitlines(keepends=True)
+    lines = encode(decode_saved(init, "__init__.py")).splitlines(keepends=True)
     if preamble:
         at = module.body[preamble - 1].end_lineno or 0
     else:

@@ -19,11 +19,11 @@ _BRIEF_TIMEOUT_SECONDS = 5
 
 
 class TransferError(Exception):
-    """One place could not deliver a file. Another place still may."""
+    """One index or mirror could not deliver a file. Another still may."""
 
 
 class NotFoundError(TransferError):
-    """The place answered, and does not have the file."""
+    """The index or mirror answered, and does not have the file."""
 
 
 class Page(NamedTuple):
@@ -33,7 +33,7 @@ class Page(NamedTuple):
 
 
 class Transport(NamedTuple):
-    """The network settings of pip or conda, and the transfers that follow them."""
+    """The network settings of pip or conda, and methods that download with those settings."""
 
     proxies: Mapping[str, str]  # By scheme. An empty value turns off the proxy variables.
     ca_bundle: str | None = None  # Trusted in addition to the system's certificates.
@@ -42,10 +42,10 @@ class Transport(NamedTuple):
     unverified_hosts: tuple[str, ...] = ()  # "*" stands for all.
     timeout: float = 60
     retries: int = 5
-    logins: tuple[str, ...] = ()  # URLs whose login is valid for their whole server.
+    logins: tuple[str, ...] = ()  # URLs with `user:password@`, which is sent for all of that host.
 
     def brief(self) -> "Transport":
-        """Return settings that give up quickly, for a request whose last answer is cached."""
+        """Return settings that give up quickly, for a caller that can fall back on its cache."""
         return self._replace(retries=0, timeout=min(self.timeout, _BRIEF_TIMEOUT_SECONDS))
 
     def validator(self, url: str) -> str:

@@ -1,4 +1,4 @@
-"""Makes a base wheel from a source tree's Python files and the binaries of a release.
+"""Makes an unpatched wheel of a fork, from the fork's Python files and a release's binaries.
 
 This lets a user patch a fork or a commit without compiling it. It is refused if the tree's C++ or
 CUDA sources differ from those that the binaries were compiled from.
@@ -44,6 +44,7 @@ def overlay_source(
         wheel = stack.enter_context(Wheel(binaries))
         engine = engine_of(wheel)
         old, new = (_files(stack.enter_context(Archive(p)), engine) for p in (built_from, source))
+        # Only a known engine is sure to have an `__init__.py`, by which to tell its tree.
         if engine.is_pruned and guard.init_path(engine) not in new:
             raise InputError(
                 f"the source tree has no {engine.repository_path(guard.init_path(engine))}, so "
@@ -56,11 +57,13 @@ def overlay_source(
             paths = _format_paths(ignored)
             note(f"upstream's packaging is not run, so changes to {paths} have no effect")
         changes = dict(_changed_members(wheel, engine, old, new, differing))
+        # The wheel records both of its parents, for the manifest of the wheels built from it.
         release, tree = (Upstream(path.name, sha256_of(path)) for path in (binaries, source))
         ancestry_name = f"{wheel.dist_info}/{ANCESTRY}"
         changes[ancestry_name] = Recorded.compress(ancestry_name, ancestry.render([release, tree]))
         out = folder / str(wheel.name._replace(version=version))
         rewrite(wheel, changes, out, requirements=needs)
+    # Later steps read the tree in place of an sdist, so it gets the same form.
     pin = Member.compress(SDIST_PIN, f"{tree.file} {tree.sha256}".encode())
     members = (
         Member.compress(path, file.data, file.executable, level=1) for path, file in new.items()
@@ -69,7 +72,10 @@ def overlay_source(
 
 
 def _files(archive: Archive, engine: Engine) -> dict[str, File]:
-    """Read a source archive, without any libraries, which are left over from another build."""
+    """Read a source archive, without any libraries, which are left over from another build.
+
+    Paths become those of the wheel, so `python/sglang/x.py` is `sglang/x.py`.
+    """
     return {
         engine.tree_path(name): File(bytes(archive.read(name)), archive.is_executable(name))
         for name in archive.names
@@ -95,6 +101,7 @@ def _require_same_native_sources(wheel: Wheel, engine: Engine, differing: list[s
 
 def _requirements(wheel: Wheel, old: dict[str, File], new: dict[str, File]) -> Requirements:
     """Return the requirements that the tree changes. Refuse a change of torch."""
+    # `changes` compares two patched trees, so each whole tree is given as a patch to the wheel.
     before, after = (PatchedTree(SourceTree(wheel, None)) for _ in range(2))
     before.changes, after.changes = Files(old), Files(new)
     changed = requirements.changes(after, before)
@@ -126,5 +133,6 @@ def _changed_members(
         name, file = path.removeprefix(SITE), new.get(path)
         if engine.role(path) is not Role.SHIPPED or (path in old and name not in wheel):
             continue
+        # A file such as `_version.py` is in the sdist, and never in a repository.
         if file or not path.endswith(engine.generated):
             yield name, file and Recorded.compress(name, file.data, file.executable)

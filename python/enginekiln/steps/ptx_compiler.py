@@ -1,6 +1,7 @@
 """The step that compiles PTX ahead of time, as the driver would when a kernel first runs.
 
-It imports next to nothing, so that no other edit to enginekiln repeats a compile.
+A step's code is part of its cache key. So this file imports next to nothing, and no other edit to
+enginekiln repeats a compile.
 """
 
 import re
@@ -12,7 +13,10 @@ from enginekiln.base.errors import InputError
 
 
 def compile_ptx(*, ptx: Path, tools: Path, out: Path) -> None:
-    """Compile a container named `HASH.ARCH` into one of the same name that holds a cubin."""
+    """Compile a fatbin with PTX into one of the same name with a cubin.
+
+    The name is the PTX's hash, a dot, and the architecture. `tools` holds NVIDIA's programs.
+    """
     arch = ptx.suffix.removeprefix(".")
     with tempfile.TemporaryDirectory() as scratch:
 
@@ -36,7 +40,7 @@ def compile_ptx(*, ptx: Path, tools: Path, out: Path) -> None:
         (variant,) = re.findall(rb"\n\.target sm_\d+([af]?)", listing)
         number = arch.removeprefix("sm") + variant.decode()
         run("ptxas", f"-arch=sm_{number}", *options, "in.ptx", "-o", "out.cubin")
-        # A cubin only fits in the place of its PTX with the strongest compression.
+        # The cubin will overwrite the PTX in its library, and is left out if it is larger.
         packing = ("-64", "--compress-all", "--compress-mode=size", "--create=out.fatbin")
         run("fatbinary", *packing, f"--image3=kind=elf,sm={number},file=out.cubin")
         (out / ptx.name).write_bytes(Path(scratch, "out.fatbin").read_bytes())

@@ -48,11 +48,13 @@ def tool_repositories():
     python_runtime(name = "enginekiln_python", lock = _lock("python"))
     conda_tool(name = "enginekiln_git", lock = _lock("git"), program = "bin/git")
     conda_tool(name = "enginekiln_zstd", lock = _lock("zstd"), program = "bin/zstd")
+
+    # libdeflate, which compresses wheels, and the other Python packages that the steps import.
     python_packages(name = "enginekiln_compressor", lock = _lock("compressor"))
     python_packages(
         name = "enginekiln_libraries",
         lock = _lock("libraries"),
-        # An action pays for each of its files.
+        # Each file makes every action's sandbox slower to set up.
         prefixes = ["auditwheel/__init__.py", "auditwheel/policy/manylinux-policy.json", "elftools/", "installer/", "packaging/"],
     )
     python_packages(name = "enginekiln_cli", lock = _lock("cli"))
@@ -68,6 +70,8 @@ def tool_repositories():
             extra_build = _CUDART,
         )
     python_packages(name = "enginekiln_cuda", lock = _lock("cuda"), extra_build = _CUDA)
+
+    # The headers of torch's stable ABI, for `cuda_library`. Any recent lane's torch would do.
     python_packages(
         name = "enginekiln_torch_abi",
         lock = Label("//third_party:lanes/vllm.json"),
@@ -89,7 +93,7 @@ def enginekiln_dependencies():
     """Declares the tools, each of which is fetched only when a target needs it.
 
     It also declares `@enginekiln_lanes//:lanes.bzl`. There, `LANES` names the files of
-    `third_party/lanes`, and `engine_lanes()` calls `engine_lane` for each.
+    `third_party/lanes`, and `engine_lanes()` declares each one's repositories with `engine_lane`.
     """
     tool_repositories()
     native.register_toolchains(str(Label("//rules/private:all")))

@@ -30,8 +30,7 @@ def read_document(ctx, path):
     """
     if not ctx.path(path).exists:
         return abandon(ctx, "there is no %s. Write a lane with `enginekiln pin`." % path)
-    text = ctx.read(path, watch = "yes")
-    fields = json.decode(text[text.find("{"):], default = None)
+    fields = json.decode(ctx.read(path, watch = "yes"), default = None)
     if type(fields) != "dict" or fields.get("format") != _FORMAT:
         return abandon(ctx, "%s is not JSON in format %d. Restore it, or upgrade enginekiln." % (path, _FORMAT))
     return fields

@@ -1,6 +1,7 @@
 """Runs a PostgreSQL program, which refuses to run as root.
 
-If the user is root, the program runs in a user namespace where root has another user id.
+The executor, our remote execution server for Bazel, keeps its queue of actions in PostgreSQL. If
+the user is root, the program runs in a user namespace where root has another user id.
 """
 
 import os

@@ -1,7 +1,9 @@
-"""Builds the file system and environment in which a script runs, and runs commands in it.
+"""Runs a user's patch script in a sandbox, so that `enginekiln import` can record its edits.
 
-It resembles the engine's image: it has the engine at the paths that the script expects, the
-script's own files, a Python with stubs for the engine's requirements, and folders to write to.
+Such a script was written for the engine's Docker image, and the sandbox resembles that image. It
+has the engine at the paths that the script expects, the script's own files, a Python with stubs for
+the engine's requirements, and folders to write to. A path that is a `str` is one inside the
+sandbox, and a `Path` is one on the host.
 """
 
 import json
@@ -43,7 +45,7 @@ cd "$ENGINEKILN_SITE" && find . -type l -exec sh -c '
   echo "link ${1#./}" >>"$ENGINEKILN_LOG"' sh {} ';' 2>/dev/null
 exit $status
 """
-# Shell code that replaces these programs. Each writes what it was asked to do to the log.
+# Shell code that replaces these programs. Most only write to the log what they were asked to do.
 _COMMANDS = {
     "sudo": 'exec "$@"',
     **dict.fromkeys(("pip", "pip3"), 'exec python3 -m pip "$@"'),
@@ -65,7 +67,7 @@ class Invocation(NamedTuple):
     variables: tuple[tuple[str, str], ...]
     folder: str  # The working folder.
     site: str  # What Python reports as site-packages.
-    places: tuple[EnginePlace, ...]
+    places: tuple[EnginePlace, ...]  # The other paths at which the engine is mounted.
 
 
 class Result(NamedTuple):
@@ -74,11 +76,11 @@ class Result(NamedTuple):
     code: int | None  # The exit code, or None if the command ran out of time.
     output: str
     written: list[str]  # The files that it wrote outside site-packages.
-    log: list[str]  # Lines of `KIND TEXT`, from the stubs and the replaced programs.
+    log: list[str]  # Lines of `KIND TEXT`. `log` in guest/_stubs.py lists the kinds.
 
     @property
     def outside(self) -> list[str]:
-        """The written files that are not temporary or hidden, and so would stay in an image."""
+        """The written files, except those in temporary, hidden or system folders."""
         return [path for path in self.written if not _SCRATCH.match(path) and "/." not in path]
 
     def logged(self, kind: str) -> list[str]:
@@ -99,6 +101,8 @@ def programs(paths: list[str]) -> dict[str, File]:
 
 
 class Container:
+    """One sandbox, with a copy of the engine. It lives in the host's `folder`."""
+
     def __init__(
         self, folder: Path, source: SourceTree, confinement: sandbox.Confinement | None
     ) -> None:
@@ -154,12 +158,13 @@ class Container:
     ) -> Result:
         """Run a script on a fresh root folder.
 
-        `copies` maps fixed paths to the script's files that also belong there. `paths` are all the
-        absolute paths that the script names.
+        `paths` are all the absolute paths that the script names. Where one means a file of its
+        own, such as `/opt/fix.diff`, `copies` maps that path to the file, and a copy is put there.
         """
         with tempfile.TemporaryDirectory(dir=self._folder) as used:
             self._fill_root(call, inputs, copies, paths)
             result = self.execute(call, limits)
+            # This deletes the root folder, along with the temporary one.
             self._root.rename(Path(used, "root"))
         return result
 
@@ -196,6 +201,7 @@ class Container:
                 # The script may name one path both as a file and as a folder.
                 with suppress(FileExistsError, IsADirectoryError, NotADirectoryError):
                     write_file(self._root / path[1:], file)
+        # Some scripts find their own folder with `git rev-parse --show-toplevel`.
         if inputs.in_repository and "rev-parse" in inputs.text:
             git.create(self._root / SCRIPT_FOLDER[1:] / inputs.script.partition("/")[0])
 
@@ -243,7 +249,7 @@ class Container:
         }
         # A Python with a shared library finds it by an absolute path, which the sandbox lacks.
         home = sandbox.PYTHON_HOME
-        is_relocatable = home == Path("/usr") or (home / "conda-meta").exists()
-        if not is_relocatable and any(home.glob("lib/libpython3*.so.*")):
+        finds_its_library = home == Path("/usr") or (home / "conda-meta").exists()
+        if not finds_its_library and any(home.glob("lib/libpython3*.so.*")):
             variables["LD_LIBRARY_PATH"] = str(self._python_home / "lib")
         return variables

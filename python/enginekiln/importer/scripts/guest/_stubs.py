@@ -15,12 +15,23 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 _REQUIRED: dict[str, str] = json.loads(os.environ["ENGINEKILN_REQUIRED"])
-# The engine's modules that are running a lazy statement now. Their needs are not logged.
+# `_lazy_modules` runs a top-level statement of one of the engine's modules only when a script needs
+# its result, and lists that module here meanwhile. Such a statement may fail harmlessly, so nothing
+# is logged for it, and it may not turn an unknown value into text.
 evaluating: list[str] = []
 
 
 def log(kind: str, name: str) -> None:
-    """Add a line to the log that enginekiln reads after the script has run."""
+    """Add a line to the log, from which enginekiln warns of a script's effects or refuses them.
+
+    The kinds are:
+    - `stub`: a package was imported as a stub. `absent`: one was asked for and is not installed.
+    - `needs`, `text`: an unknown value was used for a decision, or was turned into text.
+    - `installs`: a package would be added or removed. `replaces`: that package may be the engine.
+    - `pip`, `apt`, `venv`: the details of such a request, for importing a Dockerfile.
+    - `network`, `system`: a command would need the network, or would only configure the system.
+    - `link`: a link in site-packages was replaced with a copy.
+    """
     if not evaluating:
         with open(os.environ["ENGINEKILN_LOG"], "a") as file:
             print(kind, name, file=file)
@@ -36,7 +47,7 @@ class Unknown:
         self.__name = name
 
     def __getattr__(self, name: str) -> Unknown:
-        if name.startswith(("__", "_Unknown")):
+        if name.startswith(("__", "_Unknown")):  # The second is our own name, mangled.
             raise AttributeError(name)
         return Unknown(f"{self.__name}.{name}")
 
@@ -82,12 +93,12 @@ class _TorchVersion(str):
 
 class StubLoader(Loader):
     def exec_module(self, module: ModuleType) -> None:
-        name, whole = module.__name__, Unknown(module.__name__)
+        name, unknown = module.__name__, Unknown(module.__name__)
         log("stub", name.partition(".")[0])
         version = _REQUIRED.get(name) or Unknown(f"{name}.__version__")
         if name == "torch" and _REQUIRED[name]:
             version = _TorchVersion(version)
-        vars(module).update(__version__=version, __getattr__=whole.__getattr__)
+        vars(module).update(__version__=version, __getattr__=unknown.__getattr__)
 
 
 class Finder:

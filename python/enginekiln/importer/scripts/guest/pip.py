@@ -65,19 +65,23 @@ def _wanted(arguments: list[str], options: dict[str, str], folder: str = "") -> 
             yield word
 
 
-def _kind(wanted: str, keeps_what_fits: bool) -> str:
-    """Say whether a requirement "installs" another package, "replaces" the engine, or neither."""
+def _kind(wanted: str, is_plain_install: bool) -> str:
+    """Say whether a requirement "installs" another package, "replaces" the engine, or neither.
+
+    A plain install has no flag such as --upgrade, so it keeps an engine that meets the requirement.
+    """
     with suppress(InvalidRequirement):
         need = Requirement(wanted)
+        # The package `flashinfer` is published as flashinfer-python.
         if need.name.lower().replace("_", "-").removesuffix("-python") == _PACKAGE:
             is_pinned = str(need.specifier).startswith("==")
             fits = not need.url and need.specifier.contains(_VERSION, prereleases=True)
-            return "" if fits and (keeps_what_fits or is_pinned) else "replaces"
+            return "" if fits and (is_plain_install or is_pinned) else "replaces"
         if not wanted.endswith((".whl", ".tar.gz")) and not need.url:
             return "installs"
-    # Only its name can show that an archive or a repository is not a fork of the engine.
-    is_named = "://" in wanted or wanted.endswith((".whl", ".tar.gz"))
-    return "installs" if is_named and _PACKAGE not in wanted.lower() else "replaces"
+    # A URL or an archive counts as the engine if it has the engine's name. A folder always does.
+    is_url_or_archive = "://" in wanted or wanted.endswith((".whl", ".tar.gz"))
+    return "installs" if is_url_or_archive and _PACKAGE not in wanted.lower() else "replaces"
 
 
 def main(arguments: list[str]) -> None:
@@ -85,13 +89,13 @@ def main(arguments: list[str]) -> None:
     if command == "show":
         _show(arguments[-1])
     elif command in ("install", "uninstall"):
-        keeps_what_fits = _REINSTALLING.isdisjoint(arguments)
+        is_plain_install = _REINSTALLING.isdisjoint(arguments)
         options = {k: v for k, v in os.environ.items() if re.match(r"(PIP|UV)_.*(INDEX|LINKS)", k)}
         all_wanted = list(_wanted(arguments[arguments.index(command) + 1 :], options))
         log("pip", json.dumps([command, all_wanted, options, os.getcwd()]))
         for wanted in all_wanted:
-            if kind := _kind(wanted, keeps_what_fits):
-                log(kind, wanted.rpartition("/")[2] or wanted)  # An address may hold a login.
+            if kind := _kind(wanted, is_plain_install):
+                log(kind, wanted.rpartition("/")[2] or wanted)  # A URL may contain credentials.
     elif command in ("list", "freeze", "tree"):
         joint = "==" if command == "freeze" else " "
         for found in metadata.distributions():
