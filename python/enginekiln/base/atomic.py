@@ -40,10 +40,15 @@ def sweep(folder: Path) -> None:
             _remove(path.with_suffix(".part"))
 
 
+def remove(path: Path) -> None:
+    """Remove a file, a link or a whole folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
 def _remove(scratch: Path) -> None:
-    if scratch.is_dir() and not scratch.is_symlink():
-        shutil.rmtree(scratch)
-    scratch.unlink(missing_ok=True)
+    remove(scratch)
     scratch.with_suffix(".live").unlink(missing_ok=True)
 
 

@@ -50,6 +50,13 @@ def decompressed(stream: IO[bytes], find_program: FindProgram) -> Iterator[IO[by
         yield stream
 
 
+@contextmanager
+def open_tar(stream: IO[bytes], find_program: FindProgram) -> Iterator[tarfile.TarFile]:
+    """Open a tar file that may be compressed. Its members must be read in order."""
+    with decompressed(stream, find_program) as plain, tarfile.open(fileobj=plain, mode="r|") as tar:
+        yield tar
+
+
 def _feed(stream: IO[bytes], pipe: IO[bytes]) -> None:
     with suppress(BrokenPipeError), pipe:
         shutil.copyfileobj(stream, pipe)

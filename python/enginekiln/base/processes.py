@@ -1,14 +1,12 @@
-"""Runs other programs, and turns their failures into messages for the user."""
+"""Runs other programs, which inherit our folder locks."""
 
 import os
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from enginekiln.base.errors import InputError
 from enginekiln.base.locking import held_descriptors
 from enginekiln.base.reporting import detail
-from enginekiln.base.text import decode
 
 Command = Sequence[str | Path]
 # Returns the path of a program such as "zstd", and may download it first.
@@ -34,18 +32,3 @@ def run(
         check=False,
         pass_fds=held_descriptors(),
     )
-
-
-def output(
-    command: Command,
-    failure: str,
-    *,
-    stdin: bytes = b"",
-    cwd: Path | None = None,
-    env: Mapping[str, str] | None = None,
-) -> bytes:
-    """Return a program's standard output. If it fails, raise `failure` with its error output."""
-    result = run(command, stdin=stdin, cwd=cwd, env=env)
-    if result.returncode:
-        raise InputError(f"{failure}: {decode(result.stderr).strip()}")
-    return result.stdout

@@ -14,7 +14,7 @@ from enginekiln import __version__
 from enginekiln.base import reporting
 from enginekiln.base.errors import exit_code_of
 from enginekiln.cli.commands import GROUPS, SUMMARIES
-from enginekiln.cli.output import add_output_options
+from enginekiln.cli.output import add_output_options, set_runner
 
 # These pass the words after `--` on to the user's script or command.
 _PASS_THROUGH = ("import", "bisect")
@@ -46,7 +46,10 @@ def make_parser(loaded: Collection[str] = SUMMARIES) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
         if name in loaded:
             module_name = "import_" if name == "import" else name
-            importlib.import_module(f"{__name__}.commands.{module_name}").configure(command)
+            module = importlib.import_module(f"{__name__}.commands.{module_name}")
+            module.configure(command)
+            if hasattr(module, "run"):
+                set_runner(command, module.run)
     return parser
 
 

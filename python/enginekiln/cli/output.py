@@ -4,6 +4,7 @@ import json
 import os
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from enginekiln.base.document import FORMAT
 from enginekiln.base.reporting import Level
@@ -13,14 +14,10 @@ def add_output_options(parser: ArgumentParser, has_json: bool = True) -> None:
     """Add --quiet, --verbose and --json."""
     # None has a default, which would undo the same flag given before the command's name.
     group = parser.add_argument_group("output", argument_default=SUPPRESS)
-    text = "print only the result, warnings and errors"
-    group.add_argument(
-        "-q", "--quiet", action="store_const", dest="level", const=Level.QUIET, help=text
-    )
+    add_level = partial(group.add_argument, action="store_const", dest="level")
+    add_level("-q", "--quiet", const=Level.QUIET, help="print only the result, warnings and errors")
     text = "also name each download and each program that is run"
-    group.add_argument(
-        "-v", "--verbose", action="store_const", dest="level", const=Level.VERBOSE, help=text
-    )
+    add_level("-v", "--verbose", const=Level.VERBOSE, help=text)
     if has_json:
         group.add_argument("--json", action="store_true", help="print the result as JSON")
 

@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING
 
 from enginekiln.base import plugins
-from enginekiln.base.errors import InputError
 from enginekiln.engines.engine import Engine, Jit
 from enginekiln.fetch.pin import canonical_name
 
@@ -22,16 +21,9 @@ def engine_named(name: str) -> Engine | None:
     return next((e for e in ENGINES.values() if name in (e.name, *e.aliases)), None)
 
 
-def find_engine(name: str) -> Engine:
-    """Return the engine with this name or alias, and refuse any other name."""
-    if engine := engine_named(name):
-        return engine
-    raise InputError(f"{canonical_name(name)} is not an engine. Choose one of: {' '.join(ENGINES)}")
-
-
 def jit_of(name: str) -> Jit:
     """Return how the modules of a package that compiles at run time are prebuilt."""
-    jit = find_engine(name).jit
+    jit = ENGINES[name].jit
     assert jit
     return jit
 

@@ -1,11 +1,11 @@
 """Repacks an sdist as a zip file, from which a patch's few files are read in a millisecond."""
 
-import hashlib
 import tarfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from enginekiln.base.derived import sha256_of
 from enginekiln.base.errors import InputError
 from enginekiln.engines.source import SDIST_PIN
 from enginekiln.wheels.archive import Member, check_limits, check_name, write_archive
@@ -20,9 +20,7 @@ def index_sdist(sdist: Path, out: Path) -> None:
 
 
 def _members(sdist: Path) -> Iterator[Member]:
-    with sdist.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    yield Member.compress(SDIST_PIN, f"{sdist.name} {digest}".encode())
+    yield Member.compress(SDIST_PIN, f"{sdist.name} {sha256_of(sdist)}".encode())
     total = 0
     with tarfile.open(sdist, "r|*") as tar:
         for count, entry in enumerate(tar, 1):

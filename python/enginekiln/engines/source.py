@@ -39,12 +39,10 @@ class SourceTree:
     @property
     def paths(self) -> list[str]:
         """The paths of all files, sorted."""
+        own = self.wheel.names
         # An engine's wheel is one folder. Another package's may have modules beside its own.
-        own = (
-            self.wheel.names
-            if self.engine.is_pruned
-            else map(self.engine.tree_path, self.wheel.names)
-        )
+        if not self.engine.is_pruned:
+            own = list(map(self.engine.tree_path, own))
         names = {*own, *(self._sdist.names if self._sdist else ())}
         return sorted(names - {SDIST_PIN})
 

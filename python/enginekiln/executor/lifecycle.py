@@ -25,7 +25,6 @@ from enginekiln.executor.settings import Settings
 
 _IDLE_SECONDS = 90  # How long a start waits while no process does any work.
 _SECONDS_BETWEEN_NOTES = 60
-_MAX_CRASHES = 3  # On a slow machine, one program may give up waiting for another, and restart.
 # The socket on which each of these programs listens once it is ready.
 _SOCKETS = {"redis": "redis", "server": "grid", "worker-cache": "cache"}
 
@@ -195,11 +194,7 @@ def _wait_until(paths: Paths, name: str, ready: Callable[[], bool]) -> None:
     activity, idle = Activity(supervision.supervisor_pid(paths) or 0), 0.0
     last_look = last_note = time.monotonic()
     while not ready():
-        failing = [
-            other
-            for other, count in supervision.crash_counts(paths).items()
-            if count >= _MAX_CRASHES
-        ]
+        failing = supervision.crashing(paths)
         if failing or idle > _IDLE_SECONDS or not supervision.is_running(paths):
             name = min(failing, default=name)
             raise InputError(f"{name} did not start: {supervision.log_tail(paths, name)}")

@@ -63,14 +63,8 @@ def _mount_options(paths: Paths) -> list[str]:
 
 def find_sandbox(paths: Paths) -> Sandbox:
     """Find options that this machine allows, and prove that they hide the executor's files."""
-    command = [
-        find_bubblewrap(),
-        *_ISOLATION,
-        "--die-with-parent",
-        "--new-session",
-        *_mount_options(paths),
-    ]
-    command += ["--setenv", "PATH", software.SYSTEM_PATH]
+    command = [find_bubblewrap(), *_ISOLATION, "--die-with-parent", "--new-session"]
+    command += [*_mount_options(paths), "--setenv", "PATH", software.SYSTEM_PATH]
     if os.getuid() == 0:  # Root without capabilities cannot create the nested sandboxes of tests.
         command += ["--uid", _NOBODY, "--gid", _NOBODY]
     script = 'for path; do if test -e "$path"; then echo "$path is visible" >&2; exit 1; fi; done'

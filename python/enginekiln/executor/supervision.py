@@ -20,6 +20,7 @@ from enginekiln.executor.paths import Paths
 from enginekiln.executor.programs import Program
 
 _STOP_SECONDS = 60
+_MAX_CRASHES = 3  # On a slow machine, one program may give up waiting for another, and restart.
 
 
 def _escaped(text: str) -> str:
@@ -118,9 +119,10 @@ def states(paths: Paths) -> dict[str, str]:
     return {name: "restarting" if name in failed else s.lower() for name, s in listed.items()}
 
 
-def crash_counts(paths: Paths) -> dict[str, int]:
-    """Count how often each program has ended without being asked to."""
-    return {path.stem: path.stat().st_size for path in paths.run.glob("*.endings")}
+def crashing(paths: Paths) -> list[str]:
+    """List the programs that keep ending without being asked to."""
+    tallies = paths.run.glob("*.endings")
+    return [tally.stem for tally in tallies if tally.stat().st_size >= _MAX_CRASHES]
 
 
 def run_once(paths: Paths, purpose: str, *command: str | Path) -> None:

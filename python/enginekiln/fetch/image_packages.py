@@ -45,12 +45,16 @@ class InstallRecord(NamedTuple):
 @functools.cache
 def packages_in(files: Filesystem) -> Sequence[Installed]:
     """List an image's packages. The result is cached, because this walks the whole image."""
-    found = (
-        _DIST_INFO.fullmatch(path) for path, node in files.walk() if "METADATA" in node.children
-    )
+    folders = (path for path, node in files.walk() if "METADATA" in node.children)
+    found = map(_DIST_INFO.fullmatch, folders)
     return sorted(
         Installed(canonical_name(m["name"]), m["version"], m["site"], m[0]) for m in found if m
     )
+
+
+def packages_at(files: Filesystem, site: str) -> dict[str, Installed]:
+    """Return the packages in one site-packages folder of an image, by name."""
+    return {package.name: package for package in packages_in(files) if package.site == site}
 
 
 def chosen_package(files: Filesystem, choice: str, engines: Sequence[str]) -> Installed:
@@ -90,8 +94,9 @@ def install_record(files: Filesystem, installed: Installed) -> InstallRecord:
     return InstallRecord(package, rows, next(checkouts, None))
 
 
-def paths_of(files: Filesystem, installed: Installed, record: InstallRecord) -> list[str]:
+def paths_of(files: Filesystem, installed: Installed) -> list[str]:
     """Return the paths that a package's RECORD lists, and all others in its folders."""
+    record = install_record(files, installed)
     listed = record.recorded_paths(installed.site)
     tops = {f"{installed.site}/{path.partition('/')[0]}" for path, *_ in record.rows}
     folders = [top for top in tops if files.is_file(f"{top}/__init__.py")]

@@ -33,9 +33,8 @@ def link_to(url: str, sha256: str | None = None) -> Link:
     names = [quote(unquote_to_bytes(name), safe="@") for name in address.path.split("/")]
     digest = (sha256 or parse_qs(address.fragment).get("sha256", [""])[-1]).lower()
     quoted = address._replace(path="/".join(names)).geturl()
-    return Link(
-        unquote(names[-1]), quoted, digest if re.fullmatch("[0-9a-f]{64}", digest) else None
-    )
+    is_valid = re.fullmatch("[0-9a-f]{64}", digest)
+    return Link(unquote(names[-1]), quoted, digest if is_valid else None)
 
 
 def read_links(page: Page) -> list[Link]:
@@ -63,14 +62,11 @@ class _Listing(HTMLParser):
 
     def add(self, file: Fields) -> None:
         if url := file.get("url"):
-            link = link_to(
-                urljoin(self._base or self._url, url), file.get("hashes", {}).get("sha256")
-            )
+            address, python = urljoin(self._base or self._url, url), file.get("requires-python")
+            link = link_to(address, file.get("hashes", {}).get("sha256"))
             yanked = file.get("yanked") or None  # A reason, or just `true`.
             reason = "" if yanked is True else yanked
-            self.links.append(
-                link._replace(yanked=reason, requires_python=file.get("requires-python"))
-            )
+            self.links.append(link._replace(yanked=reason, requires_python=python))
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         given = dict(attrs)

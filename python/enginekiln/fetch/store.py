@@ -41,15 +41,14 @@ def fetch(pin: Pin) -> Path:
 
 def fetch_all(pins: Iterable[Pin]) -> list[Path]:
     """Fetch several files in parallel, and report them in one line."""
-    pins, pool = list(pins), ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
-    try:
+    pins = list(pins)
+    # After a failure, `map` cancels the downloads that have not started.
+    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
         intact = pool.map(is_intact, (pin.sha256 for pin in pins))
         if missing := [pin for pin, is_stored in zip(pins, intact, strict=True) if not is_stored]:
             others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
             say(f"Downloading {missing[0].file}{others}")
             list(pool.map(_download, missing))
-    finally:
-        pool.shutdown(cancel_futures=True)
     return [stored_path(pin.sha256) for pin in pins]
 
 

@@ -12,6 +12,7 @@ from enginekiln.patches.diff import FileDiff
 from enginekiln.patches.diff_reader import read_diff
 from enginekiln.patches.mismatch import places
 from enginekiln.patches.patching import Files, PatchedTree
+from enginekiln.patches.replay import store_result
 
 _CODE_SUFFIXES = (".py", ".pth", ".cu", ".cuh", ".h")
 
@@ -92,10 +93,8 @@ class _Applier:
 
     def _apply(self, diff: FileDiff) -> None:
         # Some tools write a new file as an edit of an empty one, with no /dev/null.
-        fills_new_file = (
-            diff.old == diff.new and _only_adds(diff) and not self._existing_files(diff)
-        )
-        old = None if diff.old is None or fills_new_file else self._choose(diff)
+        is_new = diff.old == diff.new and _only_adds(diff) and not self._existing_files(diff)
+        old = None if diff.old is None or is_new else self._choose(diff)
         new = old if diff.new == diff.old and old else diff.new and self._place_new_file(diff.new)
         file = self._get(old) if old else None
         if new and new != old and self._get(new):
@@ -106,12 +105,8 @@ class _Applier:
         self.last_is_fuzzy = placed.last_is_fuzzy
         if new is None and placed.lines and diff.hunks:
             raise MisfitError(f"{old}: the patch deletes this file, which has more lines now.")
-        if old and not diff.copied:
-            self._files[old] = None
-        if new:
-            was_executable = bool(file and file.executable)
-            executable = was_executable if diff.executable is None else diff.executable
-            self._files[new] = File(encode("".join(placed.lines)), executable)
+        located = diff._replace(old=old, new=new)
+        store_result(located, file, encode("".join(placed.lines)), self._files)
 
     def _existing_files(self, diff: FileDiff) -> list[str]:
         """List the existing files that the diff's path may mean."""

@@ -69,23 +69,16 @@ class _Placer:
         engine, name = self._engine, self._folder.resolve().name
         if installed := re.search(r"(?:.*/)?(?:site|dist)-packages/(.*)", f"{name}/{path}"):
             return engine.tree_path(SITE + installed[1])
-        if name == engine.package and not any(p.startswith(self._package) for p in self._contents):
+        has_package = any(p.startswith(self._package) for p in self._contents)
+        is_about = _ABOUT_THE_OVERLAY.search(path)
+        if name == engine.package and not has_package:
             inside = self._package + path
-            return (
-                inside
-                if not _ABOUT_THE_OVERLAY.search(path) or self._is_edit(path, inside)
-                else None
-            )
+            return inside if not is_about or self._is_edit(path, inside) else None
         parts = path.split("/")
         tails = [engine.tree_path("/".join(parts[at:])) for at in range(len(parts))]
         if engine.role(tails[0]) not in (Role.SHIPPED, Role.UNKNOWN):
             is_the_packages = f"{self._package}{parts[0]}/" in self._folders
-            has_package = any(p.startswith(self._package) for p in self._contents)
-            return (
-                None
-                if _ABOUT_THE_OVERLAY.search(path) or (is_the_packages and not has_package)
-                else tails[0]
-            )
+            return None if is_about or (is_the_packages and not has_package) else tails[0]
         inside_package = [tail for tail in tails if tail.startswith(self._package)]
         known = (tail for tail in inside_package if f"{posixpath.dirname(tail)}/" in self._folders)
         return next(known, inside_package[-1] if inside_package else None)
@@ -98,11 +91,8 @@ class _Placer:
     def beside(self, explicit: dict[str, str]) -> dict[str, str]:
         """Place the files next to the package's folder that Python or the overlay would import."""
         root = next((p.removesuffix(to) for p, to in explicit.items() if p.endswith(to)), "")
-        loose = {
-            p.removeprefix(root): p
-            for p in self._contents
-            if p not in explicit and p.startswith(root)
-        }
+        unplaced = (path for path in self._contents if path not in explicit)
+        loose = {path.removeprefix(root): path for path in unplaced if path.startswith(root)}
         found: dict[str, str] = {}
         size = -1
         while size < (size := len(found)):
@@ -125,21 +115,14 @@ class _Placer:
         folder_roots = {
             root for path, root in by_content.items() if "/" in path.removeprefix(root.in_overlay)
         }
-        name = self._folder.resolve().name
-        folder_roots |= {
-            root
-            for root in by_content.values()
-            if not folder_roots and root.in_tree.endswith(f"/{name}/")
-        }
+        if not folder_roots:
+            ending = f"/{self._folder.resolve().name}/"
+            folder_roots = {root for root in by_content.values() if root.in_tree.endswith(ending)}
         places = {}
         for path in paths:
             roots = [root for root in folder_roots if path.startswith(root.in_overlay)]
             if len(roots) != 1:
-                roots = (
-                    [by_content[path]]
-                    if path in by_content
-                    else self._likely_roots(path, by_content)
-                )
+                roots = self._likely_roots(path, by_content)
             is_inside = len(roots) == 1 and "/" in path.removeprefix(roots[0].in_overlay)
             is_edit = any(self._is_edit(path, root.place(path)) for root in roots)
             if _ABOUT_THE_OVERLAY.search(path) and not is_inside and not is_edit:
@@ -155,12 +138,13 @@ class _Placer:
         return places
 
     def _likely_roots(self, path: str, by_content: dict[str, _Root]) -> list[_Root]:
-        """List a new file's possible roots: its neighbours', or else folders with like names."""
+        """List a file's possible roots: its own, its neighbours', or folders with like names."""
+        if path in by_content:
+            return [by_content[path]]
         folder = posixpath.dirname(path)
         near = {root for other, root in by_content.items() if posixpath.dirname(other) == folder}
-        if roots := near or {
-            root for root in by_content.values() if path.startswith(root.in_overlay)
-        }:
+        above = {root for root in by_content.values() if path.startswith(root.in_overlay)}
+        if roots := near or above:
             return list(roots)
         named = posixpath.join(self._folder.resolve().name, folder).rstrip("/")
         if ends := [known for known in self._folders if known.endswith(f"/{named}/")]:
@@ -185,9 +169,8 @@ class _Placer:
                 nearest = min(distances, key=distances.__getitem__)
                 least = distances.pop(nearest)
                 is_clear = all(2 * least < other for other in distances.values())
-                return (
-                    _Root(path.removesuffix(tail), nearest.removesuffix(tail)) if is_clear else None
-                )
+                root = _Root(path.removesuffix(tail), nearest.removesuffix(tail))
+                return root if is_clear else None
             # Skip only outer folders such as `files/`, and never a folder that the package has.
             if any(known.endswith(f"/{parts[at]}/") for known in self._folders):
                 break

@@ -15,18 +15,16 @@ from enginekiln.engines import ENGINES
 from enginekiln.engines.source import SourceTree
 from enginekiln.importer.change import Change, listing
 from enginekiln.importer.diffs import import_diff
+from enginekiln.importer.draft_series import DraftSeries
 from enginekiln.importer.inputs import Input
 from enginekiln.importer.options import ImportOptions
 from enginekiln.importer.overlays import import_overlay
 from enginekiln.importer.paths import reason_to_leave_out
 from enginekiln.importer.scripts import running
-from enginekiln.lanes.target import Target
-from enginekiln.patches.diff_reader import read_diff
-from enginekiln.patches.differ import diff_files
+from enginekiln.lanes.specs import Spec
 from enginekiln.patches.patching import Files, PatchedTree
-from enginekiln.patches.series import Patch, read_patch_bytes, read_series, read_series_if_any
-from enginekiln.patches.series_writer import append, new_name, rewrite, with_header
-from enginekiln.steps.plan import make_plan
+from enginekiln.patches.series import read_patch_bytes, read_series, read_series_if_any
+from enginekiln.patches.series_writer import rewrite
 
 # A file with such a name gives its patch the name of its folder instead.
 _GENERIC_NAMES = {"install", "run", "apply", "patch", "overlay", "files"}
@@ -34,23 +32,18 @@ _GENERIC_NAMES |= {engine.package for engine in ENGINES.values() if engine.serve
 
 
 def import_patch(
-    release: SourceTree, target: Target, given: Input, options: ImportOptions, folder: Path
+    spec: Spec, release: SourceTree, given: Input, options: ImportOptions, folder: Path
 ) -> Path:
     """Apply the input after the series in `folder`, store its effect, and return the new file."""
-    earlier = read_series_if_any(folder)
-    tree = PatchedTree(release)
-    for patch in earlier:
-        tree.apply(patch)
-    change = _change(tree, given, options)
-    after = _shipped_changes(tree, change, given)
+    series = DraftSeries(spec.release, release, folder, spec.target)
+    change = _change(series.tree, given, options)
+    after = _shipped_changes(series.tree, change, given)
     if not after:
         raise InputError(f"{given} changes nothing in the wheel of {release} with this series.")
     title = _title(given.path.resolve())
-    name = new_name(title, {path.name for path in folder.glob("*")})
-    data = patch_text(tree, after, _header(change, title, given, release))
-    prove(tree, target, [*earlier, Patch(name, str(given), read_diff(data, str(given)))], after)
-    append(folder, earlier, name, data)
-    return folder / name
+    path = series.add(after, title, _header(change, title, given, release), str(given))
+    write_all(series.writes())
+    return path
 
 
 def import_once(given: Input, folder: Path, resumed: bool, into: Callable[[Path], Path]) -> Path:
@@ -79,26 +72,6 @@ def import_once(given: Input, folder: Path, resumed: bool, into: Callable[[Path]
 
 def _digest(file: Path) -> str:
     return sha256_of(file)[:16]
-
-
-def patch_text(tree: PatchedTree, after: Files, header: str) -> bytes:
-    """Format the change from the tree to `after` as a patch file."""
-    before = {path: tree.get(path) for path in after}
-    return with_header(header, diff_files(tree.source.engine, before, after))
-
-
-def prove(tree: PatchedTree, target: Target, series: list[Patch], after: Files) -> None:
-    """Check that a build accepts the last patch and gets `after`, and apply that to the tree."""
-    plan, name = make_plan(tree.source, series, target), series[-1].source
-    if refusal := plan.outcomes[-1].refusal:
-        raise InputError(refusal)
-    # The plan has applied the very bytes that will be stored, in the same way as a build.
-    tree.changes.update(after)
-    paths = sorted({*tree.changes, *plan.tree.changes})
-    if lost := [path for path in paths if plan.tree.get(path) != tree.get(path)]:
-        raise InputError(f"a diff cannot hold what {name} does to {listing(lost)}. Leave that out.")
-    for path, reason in plan.outcomes[-1].left_out.items():
-        warn(f"{path} is in the patch, but {reason}")
 
 
 def _shipped_changes(tree: PatchedTree, change: Change, given: Input) -> Files:

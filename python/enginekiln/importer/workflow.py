@@ -40,7 +40,7 @@ class Importer:
         with open_input(name) as given, transaction.changing(*self._locked) as resumed:
             spec = self._current_spec()
             with open_release(spec.release) as release:
-                into = partial(import_patch, release, spec.target, given, options)
+                into = partial(import_patch, spec, release, given, options)
                 return import_once(given, self.folder, resumed, into)
 
     def add_dockerfile(self, path: Path, options: ImportOptions, spec_for: SpecFor) -> Imported:

@@ -88,9 +88,7 @@ class Lane(NamedTuple):
     runtime: tuple[Pin, ...]
     extras: dict[str, list[str]]  # For each runtime package, the extras that others require.
     replaced: tuple[Replacement, ...] = ()
-    modules: tuple[
-        str, ...
-    ] = ()  # FlashInfer modules to prebuild, in addition to the default ones.
+    modules: tuple[str, ...] = ()  # FlashInfer modules to prebuild, besides the default ones.
     constraints: Mapping[str, str] = {}  # The user's version constraints, each with its reason.
     cpu: str = DEFAULT_CPU
     indexes: tuple[str, ...] = ()  # Searched before the user's own.
@@ -129,10 +127,9 @@ class Lane(NamedTuple):
         for key, names in named.items():
             if unknown := set(names) - {pin.name for pin in self.runtime}:
                 raise ValueError(f"{min(unknown)} is in {key!r} but not in 'runtime'")
+        locked = {(pin.name, pin.version) for pin in self.runtime}
         for item in self.replaced:
-            if not any(
-                (pin.name, pin.version) == (item.name, item.version) for pin in self.runtime
-            ):
+            if (item.name, item.version) not in locked:
                 raise ValueError(f"'replaced' has a {item.name} that 'runtime' lacks")
 
     @classmethod

@@ -36,9 +36,7 @@ class OverrideEdits(NamedTuple):
         overrides: dict[str, Override] = {}
         for name, text in lane.packages.items() if lane else ():
             overrides[name] = lane.pin_of(name) if lane and text and text.endswith(".whl") else text
-        remaining = {
-            name: override for name, override in overrides.items() if name not in self.reset
-        }
+        remaining = {name: overrides[name] for name in overrides if name not in self.reset}
         return dict(sorted({**remaining, **self.overrides}.items()))
 
 

@@ -62,18 +62,14 @@ def pin_lane(
         needs, base = needs_of(tree.wheel), tree.wheel.path
         known = tuple(f"{pin.name}=={pin.version}" for pin in first.runtime) if first else ()
         preferred = known or _installed_versions(release) or _tested_versions(tree)
-    policy = Policy(
-        preferred, _parse_constraints(constraints, path), wheels_only=True, indexes=spec.indexes
-    )
+    bounds = _parse_constraints(constraints, path)
+    policy = Policy(preferred, bounds, wheels_only=True, indexes=spec.indexes)
     if files := tuple(pip_client().constraints):
         note(f"pip's constraints bind this lock: {' '.join(map(redact, files))}")
     policy = policy._replace(before=_release_date(spec), constraint_files=files, given=given)
-    asked = [
-        _requirement(name, override, needs) for name, override in overrides.items() if override
-    ]
-    from_patches = [
-        text for text in patched if canonical_name(Requirement(text).name) not in overrides
-    ]
+    asked = [_requirement(name, each, needs) for name, each in overrides.items() if each]
+    from_patches = [t for t in patched if canonical_name(Requirement(t).name) not in overrides]
+    kept = [need for need in needs if canonical_name(need.name) not in overrides]
     if release.is_on_an_index:
         wanted = [f"{engine}=={release.version}"]
         # `==` also matches a local version such as +cu129, whose requirements may differ.
@@ -82,17 +78,12 @@ def pin_lane(
         wanted = [f"{engine} @ {base_wheel(release).absolute().as_uri()}"]
         policy = policy._replace(given=(*given, release.wheel), overrides=tuple(wanted))
     # uv allows a pre-release only where a direct requirement names one.
-    prereleases = (need for need in needs if need.specifier.prereleases)
-    wanted += [str(need) for need in prereleases if canonical_name(need.name) not in overrides]
+    wanted += [str(need) for need in kept if need.specifier.prereleases]
     wanted += [*from_patches, *asked]
     policy = policy._replace(overrides=(*policy.overrides, *from_patches, *asked))
-    resolver = _RuntimeResolver(
-        [n for n in needs if canonical_name(n.name) not in overrides], target, policy
-    )
+    resolver = _RuntimeResolver(kept, target, policy)
     found = resolver.resolve(wanted)
-    dependents = {package for name in overrides for package in found.required_by.get(name, ())} - {
-        engine
-    }
+    dependents = {package for name in overrides for package in found.required_by.get(name, ())}
     if removed := [name for name, override in overrides.items() if not override]:
         found = resolver.without(removed, found, wanted, edits)
     found = resolver.with_one_toolkit(wanted, found, base)
@@ -198,9 +189,8 @@ class _RuntimeResolver:
         self, names: list[str], first: Resolution, wanted: list[str], edits: OverrideEdits
     ) -> Resolution:
         """Resolve again, with the named packages removed from the runtime."""
-        if absent := [
-            name for name in names if name not in first.required_by and name in edits.overrides
-        ]:
+        asked = (name for name in names if name in edits.overrides)
+        if absent := [name for name in asked if name not in first.required_by]:
             raise InputError(
                 f"the runtime has no {absent[0]} to remove. Check the name. To undo --with, give "
                 "--reset."

@@ -101,9 +101,8 @@ def pinned_companion(
     """Return the release of the package `name`, if `release` requires it with `==`."""
     with Wheel(base_wheel(release)) as wheel:
         needs = "\n".join(wheel.header_values("METADATA", "Requires-Dist"))
-    for needed, version in re.findall(
-        r"^([\w.-]+)(?:\[.*\])? *== *([\w.+]+) *(?:;|$)", needs, re.M
-    ):
+    exact = re.findall(r"^([\w.-]+)(?:\[.*\])? *== *([\w.+]+) *(?:;|$)", needs, re.M)
+    for needed, version in exact:
         if canonical_name(needed) == name:
             return find_release(name, version, target, indexes)
     return None
@@ -120,10 +119,9 @@ def cached_releases(engine: Engine) -> list[Release]:
 def best_wheel(files: Iterable[str], target: Target) -> str | None:
     """Choose the wheel for a target that needs the oldest glibc, and of those the last build."""
     major, minor = map(int, target.python.split("."))
-    platforms = [f"manylinux_2_{n}_{target.cpu}" for n in range(_OLDEST_GLIBC, _NEWEST_GLIBC + 1)]
-    platforms += [
-        f"{p}_{target.cpu}" for p in ("manylinux2014", "manylinux2010", "manylinux1", "linux")
-    ]
+    systems = [f"manylinux_2_{n}" for n in range(_OLDEST_GLIBC, _NEWEST_GLIBC + 1)]
+    systems += ["manylinux2014", "manylinux2010", "manylinux1", "linux"]
+    platforms = [f"{system}_{target.cpu}" for system in systems]
     supported = [
         *tags.cpython_tags((major, minor), [f"cp{major}{minor}"], platforms),
         *tags.compatible_tags((major, minor), f"cp{major}{minor}", platforms),

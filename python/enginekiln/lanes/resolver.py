@@ -88,31 +88,20 @@ def resolve_requirements(requirements: list[str], target: Target, policy: Policy
                     f"a requirement or a constraint names {name} by its address. Name its version, "
                     "or give `enginekiln pin` its wheel with --with."
                 )
-        exact = [
-            f"{name}=={entry['version']}" for name, entry in entries.items() if entry["version"]
-        ]
+        exact = [f"{name}=={e['version']}" for name, e in entries.items() if e["version"]]
         lock = _compile(exact, target, policy, [*binary_only, "--no-deps", "--format=pylock.toml"])
     packages = tomllib.loads(lock).get("packages", [])
     files = [(package, _file_of(package, target)) for package in packages]
-    annotations = {
-        name: re.findall(r"# +(?:via |from )?(\S+)$", entry["comments"], re.M)
-        for name, entry in entries.items()
-    }
+    extras, annotations, required_by = {}, {}, {}
+    for name, entry in entries.items():
+        annotations[name] = re.findall(r"# +(?:via |from )?(\S+)$", entry["comments"], re.M)
+        required_by[name] = [word for word in annotations[name] if word in entries]
+        if entry["extras"]:
+            extras[name] = entry["extras"].replace(" ", "").split(",")
     pins = [_pin_of(p, file, _index_of(annotations[p["name"]], policy)) for p, file in files]
     pins += [pin for name, pin in given.items() if name in entries]
-    return Resolution(
-        sorted(pins, key=lambda pin: pin.name),
-        {
-            name: e["extras"].replace(" ", "").split(",")
-            for name, e in entries.items()
-            if e["extras"]
-        },
-        {p["name"]: file["upload-time"] for p, file in files if "upload-time" in file},
-        {
-            name: [word for word in words if word in annotations]
-            for name, words in annotations.items()
-        },
-    )
+    uploaded = {p["name"]: file["upload-time"] for p, file in files if "upload-time" in file}
+    return Resolution(sorted(pins, key=lambda pin: pin.name), extras, uploaded, required_by)
 
 
 def _index_of(annotations: list[str], policy: Policy) -> str | None:
@@ -170,9 +159,8 @@ def _compile(requirements: list[str], target: Target, policy: Policy, options: l
         *([] if pip.indexes or policy.indexes else ["--no-index"]),
     ]
     environment = _environment(pip, policy.indexes)
-    result = processes.run(
-        [*command, *options], stdin=encode("\n".join(requirements)), env=environment
-    )
+    listed = encode("\n".join(requirements))
+    result = processes.run([*command, *options], stdin=listed, env=environment)
     if result.returncode:
         message = re.sub(r"(?m)^warning: .*\n", "", decode(result.stderr)).strip()
         if "matching platform tag" in " ".join(message.split()):

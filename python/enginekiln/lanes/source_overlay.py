@@ -53,7 +53,8 @@ def overlay_source(
         differing = [path for path in sorted({*old, *new}) if old.get(path) != new.get(path)]
         _require_same_native_sources(wheel, engine, differing)
         needs = _requirements(wheel, old, new)
-        if ignored := [path for path in differing if _is_packaging_change(engine, path, new)]:
+        # A packaging file that only the sdist has, such as PKG-INFO, does not count.
+        if ignored := [p for p in differing if engine.role(p) is Role.PACKAGING and p in new]:
             paths = _format_paths(ignored)
             note(f"upstream's packaging is not run, so changes to {paths} have no effect")
         changes = dict(_changed_members(wheel, engine, old, new, differing))
@@ -111,14 +112,6 @@ def _requirements(wheel: Wheel, old: dict[str, File], new: dict[str, File]) -> R
             f"{wheel.path.name} was linked against another. Give --binaries a release with it."
         )
     return changed
-
-
-def _is_packaging_change(engine: Engine, path: str, new: dict[str, File]) -> bool:
-    """Say whether the tree changes a packaging file, such as setup.py.
-
-    A file that only the sdist has, such as PKG-INFO, does not count.
-    """
-    return engine.role(path) is Role.PACKAGING and path in new
 
 
 def _changed_members(

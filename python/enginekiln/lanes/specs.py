@@ -53,10 +53,8 @@ class Spec(NamedTuple):
     @property
     def compiles_ptx(self) -> bool:
         """Whether PTX is compiled. Of a lane's companions, only the pruned ones are."""
-        is_pruned = (
-            not self.lane or self.is_whole_lane or self.release.wheel.name in self.lane.pruned
-        )
-        return self.compiling.ptx and is_pruned
+        is_listed = not self.lane or self.release.wheel.name in self.lane.pruned
+        return self.compiling.ptx and (self.is_whole_lane or is_listed)
 
     @property
     def packages(self) -> Packages:

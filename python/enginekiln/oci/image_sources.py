@@ -5,13 +5,12 @@ import json
 import os
 import posixpath
 import shutil
-import tarfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from enginekiln.base.decompressing import DAMAGE_ERRORS, decompressed
+from enginekiln.base.decompressing import DAMAGE_ERRORS, open_tar
 from enginekiln.base.derived import cached, sha256_of, size_and_mtime
 from enginekiln.base.document import Fields
 from enginekiln.base.errors import InputError
@@ -111,11 +110,7 @@ def _unpack(archive: Path, layout: Path, find_program: FindProgram) -> None:
     (folder := layout / "blobs/sha256").mkdir(parents=True)
     files: dict[str, Path] = {}
     links = {}
-    with (
-        archive.open("rb") as raw,
-        decompressed(raw, find_program) as stream,
-        tarfile.open(fileobj=stream, mode="r|") as tar,
-    ):
+    with archive.open("rb") as raw, open_tar(raw, find_program) as tar:
         for member in tar:
             name = posixpath.normpath(member.name)
             if member.issym():

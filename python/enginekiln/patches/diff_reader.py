@@ -196,10 +196,9 @@ class _Reader(HunkReader):
             self._advance()
         old = fields.get("rename from", fields.get("copy from", path))
         new = fields.get("rename to", fields.get("copy to", path))
-        ids = re.match(r"(?P<old>\w+)\.\.(?P<new>\w+)", fields.get("index", ""))
-        file = FileDiff(
-            old, new, old_blob=ids["old"] if ids else "", new_blob=ids["new"] if ids else ""
-        )
+        ids = re.match(r"(\w+)\.\.(\w+)", fields.get("index", ""))
+        old_blob, new_blob = ids.groups() if ids else ("", "")
+        file = FileDiff(old, new, old_blob=old_blob, new_blob=new_blob)
         mode = fields.get("new file mode", fields.get("new mode", ""))
         executable = bool(int(mode, 8) & 0o100) if re.fullmatch("[0-7]{6}", mode) else None
         if "new file mode" in fields:
@@ -212,9 +211,8 @@ class _Reader(HunkReader):
         is_complete = is_named if old != new else executable is not None
         # If the text ends inside the new name, the `diff --git` line shows whether that is whole.
         if is_named and self._at >= len(self._lines) and not self._has_final_newline:
-            is_complete = self._lines[-1].partition(" to ")[2].lstrip('"') in (
-                names[at:] for at in range(len(names))
-            )
+            last = self._lines[-1].partition(" to ")[2].lstrip('"')
+            is_complete = bool(last) and names.endswith(last)
         has_edits = "index" in fields or fields.get("similarity index", "100%") != "100%"
         file = file._replace(executable=executable, copied="copy to" in fields)
         return file, is_complete and not has_edits
@@ -291,6 +289,5 @@ def _unquote(name: str) -> str:
     """Undo git's C-style quoting of a path."""
     if not re.fullmatch(_QUOTED, name):
         return name
-    return decode(
-        codecs.decode(encode(name[1:-1]), "unicode_escape", "replace").encode("latin-1", "replace")
-    )
+    unescaped = codecs.decode(encode(name[1:-1]), "unicode_escape", "replace")
+    return decode(unescaped.encode("latin-1", "replace"))

@@ -102,10 +102,9 @@ class HunkReader:
             at += 1
         following = next((i for i in range(at, len(self._lines)) if self._lines[i]), at)
         is_mail_signature = self._in_mail and self._line(following) == "-- "
-        ends = (
-            is_mail_signature or self._starts_names(following) or self._starts_signature(following)
-        )
-        if before or after or (self._line(following).startswith(_MARKERS) and not ends):
+        ends = self._starts_names(following) or self._starts_signature(following)
+        goes_on = self._line(following).startswith(_MARKERS) and not (is_mail_signature or ends)
+        if before or after or goes_on:
             return None
         self._at = following
         return lines
@@ -154,11 +153,8 @@ class HunkReader:
             is_short = min(missing) >= 0 and max(missing) > 0
             in_change = lacks_final_newline and self._lines[-1].startswith(("+", "-"))
             looks_cut = in_change or (not self._miscounted and _looks_cut_off(body, *missing))
-            if (
-                not lines
-                or (is_short and looks_cut)
-                or (counts and lacks_final_newline and _ends_in_dashes(lines))
-            ):
+            in_header = lines and counts and lacks_final_newline and _ends_in_dashes(lines)
+            if not lines or (is_short and looks_cut) or in_header:
                 raise self._error(
                     f"the patch is cut off in this hunk of {path}. Get it again. If it is whole "
                     "and was edited by hand, correct this line's counts, or leave only `@@`",

@@ -8,15 +8,9 @@ from typing import NamedTuple
 from enginekiln.base import git
 from enginekiln.base.text import decode, encode, lines_of
 from enginekiln.patches.diff import FileDiff, Hunk
-from enginekiln.patches.mismatch import (
-    Mismatch,
-    find_mismatch,
-    hunk_mismatch,
-    nearest_start,
-    places,
-)
+from enginekiln.patches.mismatch import Mismatch, hunk_mismatch, nearest_start, places
 from enginekiln.patches.patching import Files, PatchedTree
-from enginekiln.patches.replay import store_result
+from enginekiln.patches.replay import path_mismatch, store_result
 from enginekiln.patches.series import Patch
 
 # How many lines around its best match are searched for the rest of a hunk.
@@ -40,11 +34,9 @@ def merge(tree: PatchedTree, patch: Patch) -> MergeResult:
         _merge_file(file, files, drifted, conflicts)
     if conflicts:
         return MergeResult("conflict", {}, tuple(conflicts))
-    return (
-        MergeResult("upstreamed", {})
-        if files == before
-        else MergeResult("merged", files, tuple(drifted))
-    )
+    if files == before:
+        return MergeResult("upstreamed", {})
+    return MergeResult("merged", files, tuple(drifted))
 
 
 def _merge_file(
@@ -62,8 +54,7 @@ def _merge_file(
         return
     if diff.old and old is None and new:  # Upstream has renamed it too.
         diff, old = diff._replace(old=diff.new), new
-    without_hunks = diff._replace(hunks=())
-    if mismatch := find_mismatch(without_hunks, old.data if old else None, new is not None):
+    if mismatch := path_mismatch(diff, files):
         conflicts.append(mismatch)
         return
     lines = lines_of(decode(old.data)) if old else []

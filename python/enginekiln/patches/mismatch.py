@@ -4,8 +4,7 @@ import difflib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from enginekiln.base.text import decode, lines_of
-from enginekiln.patches.diff import FileDiff, Hunk
+from enginekiln.patches.diff import Hunk
 
 
 class Mismatch(NamedTuple):
@@ -41,25 +40,6 @@ def allowed_places(hunk: Hunk, found: list[int], file_length: int) -> list[int]:
         found = [at for at in found if at + len(hunk.before) == file_length]
     # A hunk that names line 1 must start the file.
     return [at for at in found if at == 0 or (hunk.start or 0) > 1]
-
-
-def find_mismatch(diff: FileDiff, data: bytes | None, target_exists: bool) -> Mismatch | None:
-    """Return the first reason why a diff does not apply, if there is one.
-
-    `data` is the content at the diff's old path. `target_exists` says whether its new path is
-    taken.
-    """
-    if diff.old and data is None:
-        return Mismatch(diff.old, "there is no such file")
-    if diff.new and diff.new != diff.old and target_exists:
-        return Mismatch(diff.new, "the patch adds this file, which exists already")
-    if data is None:
-        return None
-    lines = lines_of(decode(data))
-    for number, hunk in enumerate(diff.hunks, 1):
-        if mismatch := hunk_mismatch(diff.path, number, hunk, lines):
-            return mismatch
-    return None
 
 
 def hunk_mismatch(path: str, number: int, hunk: Hunk, lines: list[str]) -> Mismatch | None:

@@ -28,7 +28,6 @@ class PatchConflictError(InputError):
             f"{patch.source} does not apply to {tree}.\n{mismatch}\n"
             "`enginekiln check` shows how every patch fits, and `upgrade` merges a lane's patches."
         )
-        self.mismatch = mismatch
 
 
 class PatchedTree:
@@ -162,8 +161,7 @@ def read_file(path: Path) -> File | None:
 
 
 def _syntax_error(path: str, file: File) -> str | None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"):
         try:
             compile(file.data, path, "exec", dont_inherit=True)
         except SyntaxError as error:

@@ -8,13 +8,7 @@ from enginekiln.base.text import decode, encode, lines_of
 from enginekiln.engines.source import File
 from enginekiln.patches.diff import FileDiff, Hunk, is_blob
 from enginekiln.patches.hunk_reader import MAX_STRIPPED_CONTEXT
-from enginekiln.patches.mismatch import (
-    Mismatch,
-    allowed_places,
-    find_mismatch,
-    hunk_mismatch,
-    places,
-)
+from enginekiln.patches.mismatch import Mismatch, allowed_places, hunk_mismatch, places
 
 # Files by path. None stands for a file that does not exist.
 Files = dict[str, File | None]
@@ -25,8 +19,7 @@ def replay(diffs: tuple[FileDiff, ...], before: Files) -> Files | Mismatch:
     files = dict(before)
     for diff in diffs:
         old = files[diff.old] if diff.old else None
-        exists = files[diff.path] is not None
-        if mismatch := find_mismatch(diff._replace(hunks=()), old.data if old else None, exists):
+        if mismatch := path_mismatch(diff, files):
             return mismatch
         data = _apply_hunks(diff, old.data if old else b"")
         if isinstance(data, Mismatch):
@@ -35,6 +28,15 @@ def replay(diffs: tuple[FileDiff, ...], before: Files) -> Files | Mismatch:
             return Mismatch(diff.path, "the patch deletes this file, but not all of its lines")
         store_result(diff, old, data, files)
     return files
+
+
+def path_mismatch(diff: FileDiff, files: Files) -> Mismatch | None:
+    """Return a mismatch if the diff's old file is missing, or its new path is taken."""
+    if diff.old and not files[diff.old]:
+        return Mismatch(diff.old, "there is no such file")
+    if diff.new and diff.new != diff.old and files[diff.new]:
+        return Mismatch(diff.new, "the patch adds this file, which exists already")
+    return None
 
 
 def store_result(diff: FileDiff, old: File | None, data: bytes, files: Files) -> None:
@@ -54,9 +56,7 @@ def cut_off(diff: FileDiff, before: bytes, after: bytes | None) -> Mismatch | No
     """
     if not (diff.open_ended and diff.hunks):
         return None
-    has_blob_id = bool(diff.new_blob and diff.new) and (
-        not diff.old or is_blob(before, diff.old_blob)
-    )
+    has_blob_id = diff.new_blob and diff.new and (not diff.old or is_blob(before, diff.old_blob))
     if has_blob_id and not (after is not None and is_blob(after, diff.new_blob)):
         return Mismatch(
             diff.path,

@@ -55,22 +55,19 @@ def read_patch_bytes(path: Path, source: str) -> bytes:
     return path.read_bytes()
 
 
-def read_series(folder: Path, shown_as: str | None = None) -> list[Patch]:
-    """Read a folder's patches in order. Messages call the folder `shown_as`."""
-    shown = shown_as or str(folder)
+def read_series(folder: Path) -> list[Patch]:
+    """Read a folder's patches in order."""
 
     def read(name: str) -> Patch:
-        source = f"{shown}/{name}"
+        source = f"{folder}/{name}"
         return Patch(name, source, read_diff(read_patch_bytes(folder / name, source), source))
 
-    return transaction.read_whole(folder, lambda: list(map(read, patch_names(folder, shown))))
+    return transaction.read_whole(folder, lambda: list(map(read, patch_names(folder, str(folder)))))
 
 
-def read_series_if_any(folder: Path, shown_as: str | None = None) -> list[Patch]:
+def read_series_if_any(folder: Path) -> list[Patch]:
     """Read a lane's series, whose folder does not exist until it has a patch."""
-    return transaction.read_whole(
-        folder, lambda: read_series(folder, shown_as) if folder.exists() else []
-    )
+    return transaction.read_whole(folder, lambda: read_series(folder) if folder.exists() else [])
 
 
 def patch_names(folder: Path, shown: str) -> list[str]:
@@ -133,11 +130,7 @@ def _is_companion_folder(folder: Path) -> bool:
 
 def companion_folders(folder: Path) -> dict[str, Path]:
     """Return the subfolders that hold companions' series, by package name."""
-    found = [
-        path
-        for path in sorted(folder.glob("[!.]*"))
-        if path.is_dir() and _is_companion_folder(path)
-    ]
+    found = filter(_is_companion_folder, filter(Path.is_dir, sorted(folder.glob("[!.]*"))))
     series = folder / "series"
     lines = decode_saved(series.read_bytes(), series).splitlines() if series.is_file() else []
     return {

@@ -5,10 +5,9 @@ import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 
-from enginekiln.base.errors import InputError
 from enginekiln.base.text import decode_saved, encode
-from enginekiln.base.transaction import Writes, write_all
-from enginekiln.patches.series import Patch, comments_out, entry_of, patch_names, read_series_if_any
+from enginekiln.base.transaction import Writes
+from enginekiln.patches.series import comments_out, entry_of, patch_names
 
 
 def new_name(title: str, taken: Collection[str]) -> str:
@@ -23,15 +22,6 @@ def with_header(header: str, edits: bytes) -> bytes:
     """Put a description above a diff. A line of it that looks like a diff is indented."""
     text = re.sub(r"^(?=--- |diff -|@@|Index: |Binary files |GIT binary)", " ", header, flags=re.M)
     return encode(text.rstrip() + "\n\n" if text.strip() else "") + edits
-
-
-def append(folder: Path, earlier: list[Patch], name: str, data: bytes) -> None:
-    """Add a patch to a series, unless the series is no longer the `earlier` one."""
-    # Our lock does not stop an editor or git from changing the folder.
-    if read_series_if_any(folder) != earlier or (folder / name).exists():
-        raise InputError(f"{folder} changed while this command ran. Run it again.")
-    files = {patch.name: (folder / patch.name).read_bytes() for patch in earlier}
-    write_all(rewrite(folder, files | {name: data}))
 
 
 def rewrite(folder: Path, patches: dict[str, bytes]) -> Writes:

@@ -2,11 +2,11 @@
 
 import fcntl
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from enginekiln.base import atomic
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder, tool_folder, toolchains_folder
 from enginekiln.fetch.pin import read_lock
@@ -99,8 +99,5 @@ def prune(everything: bool, dry_run: bool) -> dict[str, int]:
         freed[section] = sum(map(size_of, unneeded))
         for path in () if dry_run else unneeded:
             # Rename it first, so that a half-removed tool is never taken for a whole one.
-            renamed = path.replace(path.with_name(f".{os.urandom(8).hex()}.pruned"))
-            if renamed.is_dir() and not renamed.is_symlink():
-                shutil.rmtree(renamed)
-            renamed.unlink(missing_ok=True)
+            atomic.remove(path.replace(path.with_name(f".{os.urandom(8).hex()}.pruned")))
     return freed

@@ -49,10 +49,8 @@ def planned(
         raise UsageError(f"the lane has no choice of its own for {min(unknown)}. Check the name.")
 
     def follow(old: Lane, first: Lane | None) -> Lane:
-        if (
-            str(old.release) == str(spec.release)
-            and format_overrides(changes.over(old)) == old.packages
-        ):
+        is_same_release = str(old.release) == str(spec.release)
+        if is_same_release and format_overrides(changes.over(old)) == old.packages:
             return old
         return moved(old, spec_for, needs, first, changes)
 

@@ -8,30 +8,18 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from enginekiln.base import atomic, reporting
-from enginekiln.base.derived import (
-    Fingerprint,
-    cached,
-    content_hash,
-    is_cached,
-    sha256_of,
-    size_and_mtime,
-)
+from enginekiln.base.derived import cached, is_cached, sha256_of
 from enginekiln.base.folders import cache_folder
 from enginekiln.fetch import store
 from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.toolchains import installed, relocate_gcc
 from enginekiln.lanes.releases import derived_folder
-from enginekiln.pipeline.step import Data, Output, Step, Tool, Value, items_of
+from enginekiln.pipeline.step import Cache, Data, Output, Step, Tool, Value, items_of
 
 _PACKAGE = Path(__file__).parents[1]
-
-
-class _CacheEntry(NamedTuple):
-    path: Path
-    fingerprint: Fingerprint
 
 
 class Runner:
@@ -99,9 +87,11 @@ class Runner:
         def visit(step: Step) -> None:
             if step.key in self._folders or step.key in waiting:
                 return
-            if not step.code and (entry := self._cache_entry(step)) and is_cached(*entry):
-                self._folders[step.key] = entry.path
-                return
+            if (cache := step.cache) and not step.code:
+                folder = self._cached_folder(step, cache)
+                if is_cached(folder, cache.fingerprint):
+                    self._folders[step.key] = folder
+                    return
             for each in step.inputs:
                 visit(each)
             waiting[step.key] = step
@@ -115,17 +105,14 @@ class Runner:
             else:
                 self._run_in_parallel(ready)
 
-    def _cache_entry(self, step: Step) -> _CacheEntry | None:
-        """Return where a step's folder is cached, and how it is verified."""
-        if not step.cache:
-            return None
+    def _cached_folder(self, step: Step, cache: Cache) -> Path:
+        """Return where a step's folder is in its cache."""
         if step.code:
             key = step.hash(lambda output: sha256_of(self.path(output)))
             code = "".join(sha256_of(_PACKAGE / file) for file in step.code)
         else:
             key, code = step.key, derived_folder().name
-        path = step.cache.path(hashlib.sha256((key + code).encode()).hexdigest()[:32])
-        return _CacheEntry(path, size_and_mtime if step.cache.is_huge else content_hash)
+        return cache.path(hashlib.sha256((key + code).encode()).hexdigest()[:32])
 
     def _run(self, step: Step) -> None:
         def make(folder: Path) -> None:
@@ -134,8 +121,8 @@ class Runner:
             folder.mkdir(parents=True)
             self.call(step, folder)
 
-        if entry := self._cache_entry(step):
-            folder = cached(entry.path, make, entry.fingerprint)
+        if cache := step.cache:
+            folder = cached(self._cached_folder(step, cache), make, cache.fingerprint)
         else:
             make(folder := self._scratch / step.key)
         self._folders[step.key] = folder
@@ -167,7 +154,7 @@ class Runner:
 
 
 @contextmanager
-def local_runner(kind: type[Runner] = Runner) -> Iterator[Runner]:
+def local_runner() -> Iterator[Runner]:
     """Yield a runner whose scratch folder is in the cache, and is removed afterwards."""
     with atomic.scratch_beside(cache_folder() / "derived/build") as scratch:
-        yield kind(scratch)
+        yield Runner(scratch)

@@ -66,8 +66,6 @@ def without(all_series: list[Series], names: Sequence[str]) -> list[Series]:
             raise UsageError(f"there is no patch {name} to leave out. There are: {known or 'none'}")
         dropped.update(meant)
     return [
-        series._replace(
-            patches=[p for p in series.patches if (series.package, p.name) not in dropped]
-        )
-        for series in all_series
+        each._replace(patches=[p for p in each.patches if (each.package, p.name) not in dropped])
+        for each in all_series
     ]

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from enginekiln.base.derived import sha256_of
+from enginekiln.base.derived import Fingerprint, content_hash, sha256_of
 from enginekiln.base.folders import lock_path
 from enginekiln.fetch.pin import Pin
 from enginekiln.lanes.lane import Lane, Release
@@ -50,7 +50,7 @@ class Cache(NamedTuple):
     """Where the command line keeps a step's folder. Bazel has a cache of its own."""
 
     path: Callable[[str], Path]  # Takes the step's cache key.
-    is_huge: bool = False  # If so, it is verified by sizes and times, and not read again.
+    fingerprint: Fingerprint = content_hash  # How its files are verified before each use.
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from enginekiln.base.derived import sha256_of
 from enginekiln.base.errors import InputError
 from enginekiln.engines import engine_of, guard
 from enginekiln.engines.engine import Engine
@@ -42,29 +43,24 @@ def prune_wheel(
     if read_manifest(upstream):
         raise InputError(f"{upstream.path} was built by enginekiln. Start from upstream's wheel.")
     engine, pruned, guards = engine_of(upstream), {}, {}
-    with upstream.path.open("rb") as data:
-        origin = Upstream(upstream.path.name, hashlib.file_digest(data, "sha256").hexdigest())
+    origin = Upstream(upstream.path.name, sha256_of(upstream.path))
     sources = [origin, *(ancestry.read(upstream) or ())]
     if engine.is_pruned:
-        libraries = filter(is_library, upstream.names)
         code: list[Container] = []
-        if keep_code:
-            for name in libraries:
-                code += gpu_code(upstream.read(name), f"{name} in {upstream.path.name}")
-        else:
-            pruned = {
-                n: file for n in libraries if (file := _pruned(upstream, n, archs, code, cubins))
-            }
+        for name in filter(is_library, upstream.names):
+            data, source = upstream.read(name), f"{name} in {upstream.path.name}"
+            code += gpu_code(data, source)
+            if not keep_code and backend_of(archs).prune(data, archs, source, cubins or {}):
+                pruned[name] = Recorded.compress(name, data, upstream.is_executable(name))
+            del data  # A library can have a gigabyte, so never hold two at once.
         for arch in archs:
             _require_code(upstream, code, arch)
         init = guard.init_path(engine)
-        guards = _compressed(
-            {
-                init: guard.with_import(bytes(upstream.read(init))),
-                guard.module_path(engine): guard.module_source(engine, archs),
-                **_jit_modules(engine, upstream, origin, UNPATCHED, False),
-            }
-        )
+        checks = {
+            init: guard.with_import(bytes(upstream.read(init))),
+            guard.module_path(engine): guard.module_source(engine, archs),
+        }
+        guards = _compressed(checks | _jit_modules(engine, upstream, origin, UNPATCHED, False))
     changed = _describe(upstream, pruned, "pruned") + _describe(upstream, guards, "guard")
     described = Manifest(engine.name, upstream.name.version, archs, UNPATCHED, sources, [], changed)
     return _write(upstream, _deflated(upstream, pruned) | guards, described, folder, needs)
@@ -104,32 +100,15 @@ def _require_code(upstream: Wheel, code: list[Container], arch: Arch) -> None:
     Those kernels are the ones compiled for the most architectures. Any other may be meant for one
     GPU alone, or may reach all GPUs through PTX while the general ones do not.
     """
-    arch_sets = [{image.arch for image in container.images} for container in code]
-    widest = max(map(len, arch_sets), default=0)
-    general = [
-        c for c, archs_held in zip(code, arch_sets, strict=True) if len(archs_held) == widest
-    ]
+    widths = [len({image.arch for image in container.images}) for container in code]
+    widest = max(widths, default=0)
+    general = [each for each, width in zip(code, widths, strict=True) if width == widest]
     if widest and not any(container.serving(arch) for container in general):
         held = sorted({image for container in general for image in map(str, container.images)})
         raise InputError(
             f"{upstream.path.name} has no GPU code for {arch} in its general kernels, only for "
             f"{' '.join(held)}. Choose one of those, or a release that supports {arch}."
         )
-
-
-def _pruned(
-    upstream: Wheel,
-    name: str,
-    archs: Archs,
-    code: list[Container],
-    cubins: Mapping[str, bytes] | None,
-) -> Recorded | None:
-    """Prune one library, or return None if it stays as it is. Add its containers to `code`."""
-    data, source = upstream.read(name), f"{name} in {upstream.path.name}"
-    code += gpu_code(data, source)
-    if not backend_of(archs).prune(data, archs, source, cubins or {}):
-        return None
-    return Recorded.compress(name, data, upstream.is_executable(name))
 
 
 def patch_wheel(
@@ -171,15 +150,9 @@ def patch_wheel(
 
 def _describe(source: Wheel, changes: Changes, origin: str) -> list[ChangedFile]:
     """List changed files for the manifest, each with its hash before and after."""
-    return [
-        ChangedFile(
-            name,
-            origin,
-            file.row.sha256 if file else None,
-            source.row(name).sha256 if name in source else None,
-        )
-        for name, file in changes.items()
-    ]
+    before = {name: source.row(name).sha256 for name in changes if name in source}
+    after = {name: file.row.sha256 for name, file in changes.items() if file}
+    return [ChangedFile(name, origin, after.get(name), before.get(name)) for name in changes]
 
 
 def _write(

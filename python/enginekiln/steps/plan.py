@@ -64,9 +64,7 @@ class Plan(NamedTuple):
     tree: PatchedTree  # With the patches that fit.
     outcomes: list[Outcome]
     requirements: Requirements
-    native: (
-        "NativeChanges | None"  # None unless the series reaches compiled code, or it was asked for.
-    )
+    native: "NativeChanges | None"  # Only if the series reaches compiled code, or on request.
 
     @property
     def files(self) -> Files:
@@ -122,13 +120,8 @@ def make_plan(
     outcomes = [_apply(tree, patch, compiles) for patch in patches]
     requirements, listing = _requirements(tree, outcomes)
     native = _native(tree, outcomes, cmake, target.cpu, list_extensions) if compiles else None
-    return Plan(
-        target,
-        tree,
-        [_trace_files(tree, each, listing, native) for each in outcomes],
-        requirements,
-        native,
-    )
+    traced = [_trace_files(tree, each, listing, native) for each in outcomes]
+    return Plan(target, tree, traced, requirements, native)
 
 
 def _paths(tree: PatchedTree, patch: Patch) -> list[str]:

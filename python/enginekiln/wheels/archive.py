@@ -6,7 +6,7 @@ archive's directory, and each edit of a patch reads five directories.
 
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
@@ -253,6 +253,11 @@ def write_archive(path: Path, members: Iterable[Member]) -> None:
         start, listing = out.tell(), b"".join(directory)
         count = len(directory)
         out.write(listing + _END.pack(b"PK\5\6", 0, 0, count, count, len(listing), start, 0))
+
+
+def write_files(path: Path, files: Mapping[str, bytes]) -> None:
+    """Write an archive for a later step, at the fastest level of compression."""
+    write_archive(path, (Member.compress(name, data, level=1) for name, data in files.items()))
 
 
 def _write_member(out: BinaryIO, member: Member, path: Path) -> bytes:

@@ -167,11 +167,9 @@ def rewrite(
     changes = dict(changes)
     metadata, tags = f"{old_info}/METADATA", f"{old_info}/WHEEL"
     versioned = _with_header(source.read(metadata), "Version", [target.version])
-    for name, data in {
-        metadata: _with_requirements(versioned, needs, requirements or {}),
-        tags: _with_header(source.read(tags), "Tag", target.tags),
-    }.items():
-        changes[name] = Recorded.compress(name, data)
+    edited = _with_requirements(versioned, needs, requirements or {})
+    changes[metadata] = Recorded.compress(metadata, edited)
+    changes[tags] = Recorded.compress(tags, _with_header(source.read(tags), "Tag", target.tags))
     # A signature of the old RECORD would be false.
     changes.update({f"{old_info}/RECORD{suffix}": None for suffix in ("", ".jws", ".p7s")})
     old_stem, new_stem = (d.removesuffix("dist-info") for d in (old_info, target.dist_info))

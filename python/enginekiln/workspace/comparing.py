@@ -88,13 +88,10 @@ class Comparison(NamedTuple):
         }
         lines = [f"- {self.a}", f"+ {self.b}"]
         for title, items in sections.items():
-            more = (
-                [f"and {len(items) - _MAX_LINES} more; see --json"]
-                if len(items) > _MAX_LINES
-                else []
-            )
             lines += [f"{title}:{'' if items else ' the same'}"]
-            lines += [f"  {line}" for line in [*items[:_MAX_LINES], *more]]
+            lines += [f"  {line}" for line in items[:_MAX_LINES]]
+            if len(items) > _MAX_LINES:
+                lines += [f"  and {len(items) - _MAX_LINES} more; see --json"]
         return "\n".join(lines)
 
 
@@ -123,13 +120,11 @@ def side_of_series(all_series: list[Series], stack: ExitStack) -> Side:
     built = read_manifest(wheel)
     applied = _patches(built) | {patch.name: patch.sha256 for patch in patches}
     applied |= {f"{s.package}/{p.name}": p.sha256 for s in companions for p in s.patches}
-    needs = _requirements(
-        wheel.header_values("METADATA", "Requires-Dist"), overlay.requirements or {}
-    )
+    listed = wheel.header_values("METADATA", "Requires-Dist")
+    needs = _requirements(listed, overlay.requirements or {})
     runtime = {pin.name: pin.version for pin in lane.runtime} if lane else None
-    return Side(
-        tree.engine.name, wheel.name.version, applied, files, built, wheel.read, needs, runtime
-    )
+    name, version = tree.engine.name, wheel.name.version
+    return Side(name, version, applied, files, built, wheel.read, needs, runtime)
 
 
 def side_of_install(place: str) -> Side:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import toy
 
-from enginekiln.importer import single_patch
+from enginekiln.importer import draft_series
 from enginekiln.importer.hunks import place_hunks
 from enginekiln.patches.diff_reader import read_diff
 
@@ -131,8 +131,8 @@ def test_changes_to_requirements_reach_the_wheel(project):
 
 
 def test_a_stored_patch_that_gives_other_files_is_refused(importer, monkeypatch):
-    whole = single_patch.diff_files
-    monkeypatch.setattr(single_patch, "diff_files", lambda *a: whole(*a).replace(b"55", b"56"))
+    whole = draft_series.diff_files
+    monkeypatch.setattr(draft_series, "diff_files", lambda *a: whole(*a).replace(b"55", b"56"))
     assert "cannot hold what fix.diff does to vllm/engine.py" in importer.text(
         "fix.diff", CLEAN, expect=1
     )

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pip._internal.index.collector import IndexContent, parse_links
 
 from enginekiln.base.errors import InputError
-from enginekiln.engines import find_engine
+from enginekiln.engines import ENGINES
 from enginekiln.fetch import pip_client as pip_module
 from enginekiln.fetch import store
 from enginekiln.fetch.index_page import read_links
@@ -188,9 +188,9 @@ def test_a_damaged_cached_answer_is_fetched_again(indexes, tmp_path):
     release()
     (answer,) = tmp_path.glob("cache/releases/*")
     answer.write_text('{"format": 1, "whe')
-    assert cached_releases(find_engine("vllm")) == []
+    assert cached_releases(ENGINES["vllm"]) == []
     assert release() == {WHEEL: b"first"}
-    assert len(cached_releases(find_engine("vllm"))) == 1
+    assert len(cached_releases(ENGINES["vllm"])) == 1
 
 
 def test_the_latest_build_wins_unless_it_was_withdrawn(indexes, capsys):

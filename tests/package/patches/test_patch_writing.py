@@ -4,7 +4,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from enginekiln.base import transaction
-from enginekiln.engines import find_engine
+from enginekiln.engines import ENGINES
 from enginekiln.engines.source import File
 from enginekiln.patches.diff_reader import read_diff
 from enginekiln.patches.differ import diff_files
@@ -30,7 +30,7 @@ HEADERS = st.lists(
 @given(TREES, TREES, HEADERS)
 def test_a_written_patch_turns_one_tree_into_the_other(before, after, header):
     assume(before != after)
-    data = with_header(header, diff_files(find_engine("vllm"), before, after))
+    data = with_header(header, diff_files(ENGINES["vllm"], before, after))
     assert git_apply(read_diff(data, "written"), before) == after
 
 

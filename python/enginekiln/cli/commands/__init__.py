@@ -1,5 +1,8 @@
 """The list of commands. Each has a module of its name here, whose `configure` fills its parser.
 
+The module's `run` is the command, and gets the output options. A module without one, such as a
+command with several actions, sets its functions in `configure`.
+
 This file imports none of them, so that `--help` and `--version` load no command's code.
 """
 

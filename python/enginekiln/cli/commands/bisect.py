@@ -17,7 +17,6 @@ def configure(parser: ArgumentParser) -> None:
     options.add_spec(parser)
     options.add_patches(parser, has_without=True)
     options.add_arch(parser, "the GPUs (default: this machine's)")
-    output.set_runner(parser, run)
 
 
 def run(arguments: Namespace) -> int:

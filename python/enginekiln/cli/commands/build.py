@@ -12,7 +12,6 @@ from enginekiln.pipeline.selection import Series, without
 
 def configure(parser: ArgumentParser) -> None:
     options.add_build_options(parser)
-    output.set_runner(parser, run)
 
 
 def run(arguments: Namespace) -> None:

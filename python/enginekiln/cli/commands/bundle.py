@@ -9,7 +9,6 @@ from enginekiln.pipeline.build import build_bundle
 
 def configure(parser: ArgumentParser) -> None:
     options.add_build_options(parser)
-    output.set_runner(parser, run)
 
 
 def run(arguments: Namespace) -> None:

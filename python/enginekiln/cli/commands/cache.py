@@ -9,11 +9,9 @@ from enginekiln.pipeline import caching
 
 
 def configure(parser: ArgumentParser) -> None:
-    output.set_runner(parser, show)
     text = "remove the downloads, derived files and tools that no lane here needs"
-    pruner = parser.add_subparsers(metavar="ACTION").add_parser(
-        "prune", help=text, description=text
-    )
+    actions = parser.add_subparsers(metavar="ACTION")
+    pruner = actions.add_parser("prune", help=text, description=text)
     pruner.add_argument("--all", action="store_true", help="remove all but the tools that run now")
     pruner.add_argument("--dry-run", action="store_true", help="only say how much would go")
     pruner.set_defaults(needs_cache_alone=True)
@@ -25,7 +23,7 @@ def _table(sizes: dict[str, int]) -> list[str]:
     return [f"  {section:<10} {format_size(size):>13}" for section, size in rows.items()]
 
 
-def show(arguments: Namespace) -> None:
+def run(arguments: Namespace) -> None:
     folder, sizes = cache_folder(), caching.sizes()
     fields = {"path": folder, "bytes": sum(sizes.values()), "parts": sizes}
     output.report(arguments, fields, folder, *_table(sizes))

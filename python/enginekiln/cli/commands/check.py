@@ -10,7 +10,6 @@ from enginekiln.pipeline.checking import check_series
 def configure(parser: ArgumentParser) -> None:
     options.add_spec(parser)
     options.add_patches(parser, has_without=True)
-    output.set_runner(parser, run)
 
 
 def run(arguments: Namespace) -> int:

@@ -13,7 +13,6 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("b", help="what to compare it with, in any of the same forms")
     options.add_spec_options(parser)
     parser.set_defaults(patches=None, without=[])
-    output.set_runner(parser, run)
 
 
 def _read_side(text: str, arguments: Namespace, stack: ExitStack) -> comparing.Side:

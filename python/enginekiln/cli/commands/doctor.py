@@ -16,7 +16,6 @@ def configure(parser: ArgumentParser) -> None:
     options.add_lane(parser, "require this lane's release, patches and lock", "--lane")
     parser.add_argument("--lock", type=Path, metavar="FILE", help="a bundle's requirements.txt")
     options.add_arch(parser, "the GPU to check for, in place of this machine's")
-    output.set_runner(parser, run)
 
 
 def run(arguments: Namespace) -> int:

@@ -10,7 +10,6 @@ from enginekiln.workspace.lane_series import LaneSeries, locked_lane
 
 def configure(parser: ArgumentParser) -> None:
     options.add_lane(parser, options.SERIES_HELP)
-    output.set_runner(parser, run)
 
 
 def run(arguments: Namespace) -> None:

@@ -12,7 +12,6 @@ def configure(parser: ArgumentParser) -> None:
     options.add_lane(parser, options.SERIES_HELP)
     text = "export even if the series has changed since `edit`"
     parser.add_argument("--force", action="store_true", help=text)
-    output.set_runner(parser, run)
 
 
 def run(arguments: Namespace) -> None:

@@ -9,7 +9,6 @@ from enginekiln.pipeline.checking import list_extensions
 def configure(parser: ArgumentParser) -> None:
     options.add_spec(parser)
     options.add_patches(parser)
-    output.set_runner(parser, run)
 
 
 def run(arguments: Namespace) -> None:

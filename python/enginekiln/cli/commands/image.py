@@ -16,7 +16,6 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--base", metavar="IMAGE", help=text)
     text = "also push the image to this name in a registry, with Docker's or Podman's login"
     parser.add_argument("--push", metavar="IMAGE", help=text)
-    output.set_runner(parser, run)
 
 
 def run(arguments: Namespace) -> None:

@@ -45,7 +45,6 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--site", metavar="PATH", help=text)
     text = "for a Dockerfile: leave out the RUN, COPY or ADD that starts on this line"
     parser.add_argument("--skip", action="append", default=[], type=int, metavar="LINE", help=text)
-    output.set_runner(parser, run)
 
 
 def _assignments(option: str, texts: list[str]) -> dict[str, str]:

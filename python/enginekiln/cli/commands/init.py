@@ -15,7 +15,6 @@ def configure(parser: ArgumentParser) -> None:
     options.add_spec(parser, default=next(iter(ENGINES)))
     text = "git+URL@COMMIT, for Bazel and CI (default: where this enginekiln was installed from)"
     parser.add_argument("--enginekiln", metavar="PIN", help=text)
-    output.set_runner(parser, run)
 
 
 def run(arguments: Namespace) -> None:

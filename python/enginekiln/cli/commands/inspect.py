@@ -11,7 +11,6 @@ from enginekiln.workspace.inspection import inspect_wheel
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("wheel", type=Path, help="any wheel, built by enginekiln or by upstream")
     options.add_arch(parser, "the GPU to count code for (default: the wheel's)")
-    output.set_runner(parser, run)
 
 
 def run(arguments: Namespace) -> None:

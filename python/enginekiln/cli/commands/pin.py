@@ -20,7 +20,6 @@ def configure(parser: ArgumentParser) -> None:
     options.add_repeated(parser, "--with", "PACKAGE", text)
     options.add_repeated(parser, "--remove", "NAME", "take a package out of the runtime")
     options.add_repeated(parser, "--reset", "NAME", "undo an earlier --with or --remove")
-    output.set_runner(parser, run)
 
 
 def run(arguments: Namespace) -> None:

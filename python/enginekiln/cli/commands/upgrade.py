@@ -10,7 +10,6 @@ def configure(parser: ArgumentParser) -> None:
     options.add_lane(parser, "a lane of this workspace")
     parser.add_argument("version", help="a version such as 0.31.0, or any other base")
     options.add_base_options(parser)
-    output.set_runner(parser, run)
 
 
 def run(arguments: Namespace) -> None:

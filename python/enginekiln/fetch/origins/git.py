@@ -146,11 +146,9 @@ def _identify(location: str, _: PackageQuery) -> Pin:
         raise InputError(f"cannot read {error}\nCheck the address and the login.") from None
     for known_as in (name, resolved.revision):
         resolved_refs.record(f"{url}@{known_as}", resolved)
-    place = f"{url}@{resolved.revision}"
-    file = f"{resolved.revision}.zip"
-    return Pin(
-        "source", f"g{resolved.revision[:12]}", file, resolved.sha256, origin="git", location=place
-    )
+    commit = resolved.revision
+    pin = Pin("source", f"g{commit[:12]}", f"{commit}.zip", resolved.sha256)
+    return pin._replace(origin=ORIGIN.name, location=f"{url}@{commit}")
 
 
 ORIGIN = Origin(

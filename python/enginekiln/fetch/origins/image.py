@@ -42,9 +42,8 @@ def locate(pin: Pin) -> tuple[Filesystem, Installed]:
 
 def pin_in(files: Filesystem, installed: Installed) -> Pin:
     """Repack an installed package into the download store, and return its pin."""
-    named = Pin.of_wheel(
-        install.wheel_name(image_packages.install_record(files, installed).package)
-    )
+    package = image_packages.install_record(files, installed).package
+    named = Pin.of_wheel(install.wheel_name(package))
     key = image_packages.cache_key(files, installed)
 
     def hash_copy(path: Path) -> None:
@@ -58,9 +57,7 @@ def pin_in(files: Filesystem, installed: Installed) -> Pin:
 
 
 def _repack(files: Filesystem, installed: Installed, path: Path) -> None:
-    paths = image_packages.paths_of(
-        files, installed, image_packages.install_record(files, installed)
-    )
+    paths = image_packages.paths_of(files, installed)
     with atomic.scratch_beside(blobs.cache_path("files")) as root:
         files.extract((path for path in paths if "/__pycache__/" not in path), root)
         package = metadata.PathDistribution(root / installed.dist_info)
@@ -80,9 +77,7 @@ def _neighbours(pin: Pin) -> dict[str, str]:
     """Return the version of each package in the same site-packages folder."""
     files, own = locate(pin)
     return {
-        package.name: package.version
-        for package in image_packages.packages_in(files)
-        if package.site == own.site
+        name: each.version for name, each in image_packages.packages_at(files, own.site).items()
     }
 
 

@@ -8,18 +8,13 @@ from typing import NamedTuple
 from enginekiln.base.errors import InputError
 from enginekiln.base.transaction import Writes
 from enginekiln.engines import package_name
-from enginekiln.engines.source import SourceTree
+from enginekiln.importer.draft_series import DraftSeries
 from enginekiln.importer.paths import module_of, required_packages
-from enginekiln.importer.single_patch import patch_text, prove
 from enginekiln.lanes.lane import Lane, Release
 from enginekiln.lanes.overrides import OverrideEdits
 from enginekiln.lanes.releases import open_release
 from enginekiln.lanes.specs import Spec
-from enginekiln.lanes.target import Target
-from enginekiln.patches.diff_reader import read_diff
-from enginekiln.patches.patching import Files, PatchedTree
-from enginekiln.patches.series import Patch, companion_folders, read_series_if_any
-from enginekiln.patches.series_writer import new_name, rewrite
+from enginekiln.patches.series import companion_folders
 from enginekiln.pipeline import locking
 from enginekiln.pipeline.selection import companion_release
 
@@ -30,37 +25,6 @@ Overrides = Mapping[str, str | None]
 class LockPlan(NamedTuple):
     lock: Lane  # The new lock for the target's CPU.
     writes: Writes  # That lock's file, and those of the lane's other CPUs.
-
-
-class DraftSeries:
-    """One package's series, with the patches that this import adds to it."""
-
-    def __init__(self, release: Release, source: SourceTree, folder: Path, target: Target) -> None:
-        self.release, self.folder, self._target = release, folder, target
-        self.earlier = read_series_if_any(folder)
-        # `start` has the series as it was found, and `tree` also has the new patches.
-        self.start, self.tree = PatchedTree(source), PatchedTree(source)
-        for patch in self.earlier:
-            self.start.apply(patch)
-        self.tree.changes.update(self.start.changes)
-        self.added: dict[Patch, bytes] = {}
-
-    def add(self, after: Files, title: str, header: str) -> Path:
-        """Add a patch that turns the tree's files into `after`, and return its future path."""
-        taken = {*(path.name for path in self.folder.glob("*")), *(p.name for p in self.added)}
-        data = patch_text(self.tree, after, header)
-        patch = Patch(new_name(title, taken), "this step", read_diff(data, "this step"))
-        prove(self.tree, self._target, [*self.earlier, *self.added, patch], after)
-        self.added[patch] = data
-        return self.folder / patch.name
-
-    def writes(self) -> Writes:
-        """Return the files to write for the whole series."""
-        # Our lock on the folder does not stop an editor, or git.
-        if read_series_if_any(self.folder) != self.earlier:
-            raise InputError(f"{self.folder} changed while this command ran. Run it again.")
-        files = {patch.name: (self.folder / patch.name).read_bytes() for patch in self.earlier}
-        return rewrite(self.folder, files | {p.name: data for p, data in self.added.items()})
 
 
 class Draft:
@@ -114,9 +78,8 @@ class Draft:
         assert self._spec_for
         if (key := repr(sorted(overrides.items()))) not in self._plans:
             added = [override for override in overrides.values() if override]
-            changes = OverrideEdits.parse(
-                added, [name for name in overrides if not overrides[name]], ()
-            )
+            removed = [name for name, override in overrides.items() if not override]
+            changes = OverrideEdits.parse(added, removed, ())
             path, target = self.spec.lane.first_path, self.spec.target
             locks, writes = locking.planned(path, self.spec, target, self._spec_for, changes)
             self._plans[key] = LockPlan(locks[0], writes)

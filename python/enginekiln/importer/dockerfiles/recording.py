@@ -8,8 +8,9 @@ from pathlib import Path
 from enginekiln.base.derived import sha256_of
 from enginekiln.base.reporting import warn
 from enginekiln.importer.change import listing
-from enginekiln.importer.dockerfiles.draft import Draft, DraftSeries
+from enginekiln.importer.dockerfiles.draft import Draft
 from enginekiln.importer.dockerfiles.report import Entry
+from enginekiln.importer.draft_series import DraftSeries
 from enginekiln.importer.paths import reason_to_leave_out
 from enginekiln.importer.scripts.running import backups_among
 from enginekiln.importer.staleness import signs_of_another_release
@@ -32,11 +33,8 @@ class Recorder:
         for name, files in changes.items():
             series = self._draft.series[name]
             self._contents |= {hashlib.sha256(f.data).hexdigest() for f in files.values() if f}
-            if not (
-                after := _patchable(
-                    entry, series, files, self._deferred.setdefault(name, {}), others
-                )
-            ):
+            deferred = self._deferred.setdefault(name, {})
+            if not (after := _patchable(entry, series, files, deferred, others)):
                 continue
             self._has_copied |= entry.step.name != "RUN" and series is self._draft.own
             edited = posixpath.splitext(posixpath.basename(min(after)))[0]
@@ -46,7 +44,7 @@ class Recorder:
                 f"{words.replace('-', ' ').capitalize()}\n\n"
                 f"Imported from line {entry.line} of {self._origin}, on {series.release}."
             )
-            entry.patches.append(series.add(after, words, header))
+            entry.patches.append(series.add(after, words, header, "this step"))
 
     def is_in_a_package(self, file: Path) -> bool:
         """Say whether a step has put a copy of this file into a package."""

@@ -165,7 +165,7 @@ class RootFs(Chroot):
     ) -> Result:
         """Run a RUN instruction's command in the sandbox. `mounts` maps targets to host paths."""
         if not self._container:
-            self._container = Container(self._folder, self._source, confinement)
+            self._container = Container(self._folder, self._source, confinement, limits)
             self._container.add_commands(_COMMANDS)
         self._container.confinement = confinement
         # Mount points are created from outside the sandbox, where a link would lead into the host.
@@ -185,7 +185,7 @@ class RootFs(Chroot):
         # Set the variables inside the sandbox, as bubblewrap itself would obey some of them.
         words = ("env", "--", *(f"{name}={value}" for name, value in own.items()), *command)
         with self._mounted(mounts) as options:
-            return self._container.execute(call._replace(command=words), limits, options)
+            return self._container.execute(call._replace(command=words), options)
 
     @contextmanager
     def _mounted(self, mounts: Mapping[str, Path]) -> Iterator[list[str]]:

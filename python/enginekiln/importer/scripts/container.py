@@ -23,6 +23,7 @@ from enginekiln.importer.paths import required_packages
 from enginekiln.importer.scripts import sandbox
 from enginekiln.importer.scripts.engine_copy import entries
 from enginekiln.importer.scripts.layouts import PYTHON, RUN_FOLDER, EnginePlace
+from enginekiln.importer.scripts.sandbox import Confinement, Limits
 from enginekiln.importer.scripts.script_inputs import ScriptInputs
 from enginekiln.patches.patching import write_file
 
@@ -104,9 +105,9 @@ class Container:
     """One sandbox, with a copy of the engine. It lives in the host's `folder`."""
 
     def __init__(
-        self, folder: Path, source: SourceTree, confinement: sandbox.Confinement | None
+        self, folder: Path, source: SourceTree, confinement: Confinement | None, limits: Limits
     ) -> None:
-        self._folder, self._source = folder, source
+        self._folder, self._source, self._limits = folder, source, limits
         self.confinement, self._root = confinement, folder / "root"
         home = sandbox.PYTHON_HOME
         self._python_home = Path(_HOST_PYTHON) if confinement and home != Path("/usr") else home
@@ -119,10 +120,6 @@ class Container:
         The two differ only if there is no sandbox.
         """
         return inside if self.confinement else f"{self._root}{inside}"
-
-    @property
-    def python(self) -> str:
-        return self.path(f"{VENV}/bin/python3")
 
     def add_commands(self, commands: Mapping[str, str]) -> None:
         """Replace programs with shell code, by putting it first on PATH."""
@@ -149,12 +146,7 @@ class Container:
                 write_file(venv / f"guest/{name}-{version}.dist-info/METADATA", File(metadata))
 
     def run(
-        self,
-        call: Invocation,
-        inputs: ScriptInputs,
-        copies: dict[str, str],
-        paths: list[str],
-        limits: sandbox.Limits,
+        self, call: Invocation, inputs: ScriptInputs, copies: dict[str, str], paths: list[str]
     ) -> Result:
         """Run a script on a fresh root folder.
 
@@ -163,14 +155,12 @@ class Container:
         """
         with tempfile.TemporaryDirectory(dir=self._folder) as used:
             self._fill_root(call, inputs, copies, paths)
-            result = self.execute(call, limits)
+            result = self.execute(call)
             # This deletes the root folder, along with the temporary one.
             self._root.rename(Path(used, "root"))
         return result
 
-    def execute(
-        self, call: Invocation, limits: sandbox.Limits, mounts: Sequence[str] = ()
-    ) -> Result:
+    def execute(self, call: Invocation, mounts: Sequence[str] = ()) -> Result:
         """Run a command on the root folder as it is. `mounts` are more bubblewrap options."""
         log = self._folder / "log"
         log.write_bytes(b"")
@@ -178,7 +168,7 @@ class Container:
         before = self._modification_times()
         folder = self._folder if self.confinement else Path(call.folder)
         variables = self.environment(call) | dict(call.variables)
-        code, output = sandbox.run(command, folder, variables, limits)
+        code, output = sandbox.run(command, folder, variables, self._limits)
         new = sorted(f"/{name}" for name, _ in self._modification_times() - before)
         return Result(code, output, new, log.read_text(errors="replace").splitlines())
 

@@ -16,7 +16,7 @@ from enginekiln.importer.change import Change, listing
 from enginekiln.importer.ignored_files import SOURCE_SUFFIXES, backups
 from enginekiln.importer.options import ImportOptions, expand_places
 from enginekiln.importer.scripts import layouts, output, sandbox
-from enginekiln.importer.scripts.container import SCRIPT_FOLDER, Container, Invocation, Result
+from enginekiln.importer.scripts.container import SCRIPT_FOLDER, VENV, Container, Invocation, Result
 from enginekiln.importer.scripts.engine_copy import EngineCopy
 from enginekiln.importer.scripts.layouts import RUN_FOLDER, Layout
 from enginekiln.importer.scripts.script_inputs import find_script_inputs
@@ -61,7 +61,7 @@ class _ScriptImport:
             inputs.files[inputs.script] = File(encode(text.replace("\r\n", "\n")), executable=True)
         follows_links = bool(FOLLOWS_LINKS.search(inputs.text))
         confinement = sandbox.confinement(follows_links) if options.sandboxed else None
-        self._container = Container(scratch, tree.source, confinement)
+        self._container = Container(scratch, tree.source, confinement, options.limits)
 
     def run(self) -> Change:
         attempts = self._try_layouts()
@@ -96,11 +96,11 @@ class _ScriptImport:
         for number, (call, layout) in enumerate(calls.items(), 1):
             again = f" again, in layout {number} of {len(calls)}" if attempts else ""
             say(f"Running {self._script.name}{again}")
-            result = self._container.run(call, inputs, copies, paths, limits)
+            result = self._container.run(call, inputs, copies, paths)
             more = layouts.paths_for_missed_files(paths, inputs, output.missed(result.output))
             if (wider := layouts.expected_copies(engine, more, inputs) | copies) != copies:
                 engine_copy.undo(engine_copy.touched())
-                result = self._container.run(call, inputs, copies := wider, paths, limits)
+                result = self._container.run(call, inputs, copies := wider, paths)
             if result.code is None:
                 fix = "If it needs longer, raise --timeout"
                 raise self._error(f"was stopped after {limits.seconds} s. {fix}", result)
@@ -129,7 +129,7 @@ class _ScriptImport:
             if not arguments and layouts.TAKES_ARGUMENT.search(self._text):
                 arguments = [path(layout.passed_path)]
         variables |= self._options.expanded_variables(site, engine.package)
-        program = self._container.python if self._is_python else "bash"
+        program = path(f"{VENV}/bin/python3") if self._is_python else "bash"
         command = (program, path(f"{SCRIPT_FOLDER}/{inputs.script}"), *arguments)
         call = Invocation(command, tuple(variables.items()), "", layout.site, layout.places)
         own_folders = (f"{SCRIPT_FOLDER}/{name}" for name in layouts.working_folders(inputs))

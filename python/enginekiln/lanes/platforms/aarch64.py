@@ -2,10 +2,5 @@
 
 from enginekiln.lanes.platforms.platform import Platform, Toolchain
 
-PLATFORM = Platform(
-    "aarch64",
-    glibc="2.34",
-    toolchain=Toolchain(
-        cuda="13.0", manylinux="manylinux_2_28", loader="ld-linux-aarch64.so.1", lock="gcc_aarch64"
-    ),
-)
+_TOOLCHAIN = Toolchain(loader="ld-linux-aarch64.so.1", lock="gcc_aarch64")
+PLATFORM = Platform("aarch64", glibc="2.34", toolchain=_TOOLCHAIN)

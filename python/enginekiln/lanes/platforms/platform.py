@@ -6,10 +6,10 @@ from typing import NamedTuple
 class Toolchain(NamedTuple):
     """The pinned compilers for a CPU."""
 
-    cuda: str
-    manylinux: str  # The policy that their libraries meet, by auditwheel's name.
     loader: str  # The dynamic loader's file name.
     lock: str  # The name of GCC's lock in third_party/toolchains.
+    cuda: str = "13.0"
+    manylinux: str = "manylinux_2_28"  # The policy that their libraries meet, by auditwheel's name.
 
 
 class Platform(NamedTuple):

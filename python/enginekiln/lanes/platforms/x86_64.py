@@ -2,10 +2,5 @@
 
 from enginekiln.lanes.platforms.platform import Platform, Toolchain
 
-PLATFORM = Platform(
-    "x86_64",
-    glibc="2.34",
-    toolchain=Toolchain(
-        cuda="13.0", manylinux="manylinux_2_28", loader="ld-linux-x86-64.so.2", lock="gcc"
-    ),
-)
+_TOOLCHAIN = Toolchain(loader="ld-linux-x86-64.so.2", lock="gcc")
+PLATFORM = Platform("x86_64", glibc="2.34", toolchain=_TOOLCHAIN)

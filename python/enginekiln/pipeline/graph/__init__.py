@@ -57,4 +57,4 @@ class Graph:
         """Return the step that writes an OCI layout."""
         from enginekiln.pipeline.graph.image import image
 
-        return image(self.all_series, self.runner, lambda: self.runtime, self.base, archs)
+        return image(self, archs)

@@ -51,16 +51,10 @@ def compile_extensions(
     archives = {name: _pack_headers(package, name) for name in needed}
     for link, compiles in extensions:
         name = link.rebuilt.extension
-        objects = [
-            compile_job(
-                Output(applied, f"{job.name}.zip"),
-                [archives[each] for each in job.headers],
-                target,
-                job.source,
-                job.memory_gb,
-            )
-            for job in compiles
-        ]
+        objects = []
+        for job in compiles:
+            archive, shared = Output(applied, f"{job.name}.zip"), [archives[h] for h in job.headers]
+            objects.append(compile_job(archive, shared, target, job.source, job.memory_gb))
         step = Step(
             step_name(package.name, archs, f"link.{name}"),
             "native.linking.link_extension",

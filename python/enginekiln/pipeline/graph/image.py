@@ -1,8 +1,9 @@
 """The steps of an image: our Python with a lane's whole runtime, or a patch to a base's engine."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from enginekiln.base.derived import size_and_mtime
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import lock_path
 from enginekiln.base.reporting import note
@@ -14,39 +15,32 @@ from enginekiln.gpu.arch import Archs
 from enginekiln.lanes.specs import Spec
 from enginekiln.oci import blobs
 from enginekiln.oci.filesystem import Filesystem
+from enginekiln.pipeline.graph import Graph
 from enginekiln.pipeline.graph.installed import patch_layer
 from enginekiln.pipeline.graph.package import step_name
 from enginekiln.pipeline.graph.prebuild import wheels_with_modules
 from enginekiln.pipeline.graph.runtime import Runtime
-from enginekiln.pipeline.runner import Runner
-from enginekiln.pipeline.selection import Series
 from enginekiln.pipeline.step import Argument, Cache, Data, Output, Step, Tool
 from enginekiln.steps.image.settings import require_cpu, require_usable, server_of
 from enginekiln.steps.image.wheels import layer_kind_of
 
-_LAYERS = Cache(lambda key: blobs.cache_path(f"layers-{key}"), is_huge=True)
+_LAYERS = Cache(lambda key: blobs.cache_path(f"layers-{key}"), size_and_mtime)
 
 
-def image(
-    all_series: list[Series],
-    runner: Runner,
-    runtime: Callable[[], Runtime],
-    base: str | None,
-    archs: Archs,
-) -> Step:
+def image(graph: Graph, archs: Archs) -> Step:
     """Return the step that writes the image. If the base has an engine, that one is patched."""
-    spec = all_series[0].spec
-    files, engine = _open_base(spec, base)
+    spec = graph.engine.spec
+    files, engine = _open_base(spec, graph.base)
     on_base = {"base": files.image.name, "base_sha256": files.image.sha256} if files else {}
     arguments: dict[str, Argument]
     if files and engine:
         name = spec.lane.name if spec.lane else spec.release.wheel.name
-        layer = patch_layer(all_series, runner, files, engine, archs)
+        layer = patch_layer(graph.all_series, graph.runner, files, engine, archs)
         arguments = {"name": name, "target": spec.target.on(*archs), "layers": [layer]}
     else:
         if files:
             require_usable(files, spec.target)
-        whole = runtime()
+        whole = graph.runtime
         lane, name = whole.lane, whole.name
         server_of(lane)  # Refuses a lane that cannot be an image, before any work is done.
         layers = [*_package_layers(whole, archs), *_runtime_layers(whole.unchanged)]
@@ -77,19 +71,19 @@ def _open_base(spec: Spec, base: str | None) -> tuple[Filesystem | None, str]:
 
 
 def _layers(name: str, function: str, arguments: Mapping[str, Argument], what: str) -> Step:
-    """Return a cached step of `steps.image.packing`."""
+    """Return a cached step of `steps.image`."""
     arguments = {"python": Tool("python"), **arguments}
     message = f"Packing {what}"
-    return Step(name, f"image.packing.{function}", arguments, message, cache=_LAYERS, memory_gb=2)
+    return Step(name, f"image.{function}", arguments, message, cache=_LAYERS, memory_gb=2)
 
 
 def _package_layers(runtime: Runtime, archs: Archs) -> Iterator[Output]:
     """Give each built package a layer for its pruned wheel, and small ones for what changes."""
 
     def changes(wheel: Output, pruned: Output | None) -> Step:
-        arguments = {"wheel": wheel, "pruned": pruned, "lane": runtime.lane}
+        arguments = {"built": wheel, "pruned": pruned, "lane": runtime.lane}
         what = f"the changes in {wheel.file}"
-        return _layers(f"{wheel.step.name}.layers", "pack_changes", arguments, what)
+        return _layers(f"{wheel.step.name}.layers", "wheels.pack_changes", arguments, what)
 
     for package in runtime.packages:
         pruned = package.prune(archs).output
@@ -98,7 +92,7 @@ def _package_layers(runtime: Runtime, archs: Archs) -> Iterator[Output]:
             # The engine's patches change with every edit, and would only fill the cache.
             yield (replace(step, cache=None) if package is runtime.packages[0] else step).output
         name, what = f"{pruned.step.name}.layers", str(package.spec.release)
-        yield _layers(name, "pack_base", {"pruned": pruned}, what).output
+        yield _layers(name, "wheels.pack_base", {"pruned": pruned}, what).output
     yield from (changes(wheel, None).output for wheel in runtime.warm_caches)
 
 
@@ -106,7 +100,8 @@ def _runtime_layers(pins: list[Pin]) -> Iterator[Output]:
     """Pack the unchanged wheels in a few layers, which all architectures share."""
     for kind in sorted(set(map(layer_kind_of, pins))):
         name, wheels = kind.name.lower(), [pin for pin in pins if layer_kind_of(pin) == kind]
-        step = _layers(f"lane.{name}", "pack_runtime", {"runtime": wheels}, f"the {name} layer")
+        what = f"the {name} layer"
+        step = _layers(f"lane.{name}", "wheels.pack_runtime", {"runtime": wheels}, what)
         yield replace(step, placement="in place").output
 
 
@@ -121,7 +116,7 @@ def _conda_layers(cpu: str, has_base: bool) -> Iterator[Output]:
             "zstd": Tool("zstd"),
             "python": python,
         }
-        return _layers(f"lane.conda_{lock}", "pack_conda", arguments, what).output
+        return _layers(f"lane.conda_{lock}", "packing.pack_conda", arguments, what).output
 
     if not lock_path("image", cpu).exists():
         raise InputError(f"enginekiln pins no Python for {cpu} images. Build a bundle instead.")

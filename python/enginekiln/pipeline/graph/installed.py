@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from packaging.requirements import Requirement
 
 from enginekiln.base.errors import InputError, UsageError
-from enginekiln.fetch.image_packages import Installed, chosen_package, packages_in
+from enginekiln.fetch.image_packages import Installed, chosen_package, packages_at
 from enginekiln.fetch.origins.image import pin_in
 from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.gpu.arch import Archs
@@ -32,7 +32,7 @@ def patch_layer(
     """Return the layer with the patches and the lane's overrides. `choice` names the engine."""
     spec, engine = all_series[0].spec, chosen_package(image, choice, ())
     _require_patchable(spec, image, engine)
-    own = {package.name: package for package in packages_in(image) if package.site == engine.site}
+    own = packages_at(image, engine.site)
     overrides = spec.lane.packages if spec.lane else {}
     needs = [Requirement(name) for name, wanted in overrides.items() if wanted]
     built, originals = list[Output](), list[File]()
@@ -45,11 +45,10 @@ def patch_layer(
                 f"{series.prefix}, or add the package with "
                 f"`enginekiln pin LANE LANE --with {series.package}`."
             )
+        patched_spec = series.spec
         if installed and series.prefix:
-            copy = series.spec._replace(release=Release(pin_in(image, installed)))
-            package = Package(series._replace(spec=copy), runner, keep_code=True)
-        else:
-            package = Package(series, runner, keep_code=True)
+            patched_spec = patched_spec._replace(release=Release(pin_in(image, installed)))
+        package = Package(series._replace(spec=patched_spec), runner, keep_code=True)
         needs += _patched_requirements(package, archs)
         built.append(package.wheel(archs).output)
         originals += [package.upstream] if installed else []

@@ -3,11 +3,13 @@
 import marshal
 import os
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from enginekiln.base import processes
+from enginekiln.base.errors import InputError
+from enginekiln.base.text import decode
 from enginekiln.lanes.target import DEFAULT_PYTHON
 from enginekiln.steps.image import compile_sources
 from enginekiln.steps.image.layer import Entry, LayerFiles
@@ -22,12 +24,13 @@ def path_for(source: str) -> str:
     return f"{folder}/__pycache__/{name.removesuffix('.py')}{_SUFFIX}"
 
 
-def paths_for(paths: Iterable[str]) -> list[str]:
-    return [path_for(path) for path in paths if path.endswith(".py")]
+def with_paths(paths: Collection[str]) -> list[str]:
+    """Return the paths, followed by those of their bytecode."""
+    return [*paths, *(path_for(path) for path in paths if path.endswith(".py"))]
 
 
 def compiled(files: LayerFiles, python: Path) -> LayerFiles:
-    """Return the bytecode files for a layer. `python` is the pinned interpreter.
+    """Return the bytecode files for a layer. `python` is the folder of the pinned Python.
 
     Bytecode is the same for every CPU, so this also works for an image of another CPU.
     """
@@ -40,16 +43,15 @@ def compiled(files: LayerFiles, python: Path) -> LayerFiles:
     def compile_batch(start: int) -> LayerFiles:
         paths = list(sources)[start : start + _FILES_PER_PROCESS]
         given = marshal.dumps([(f"/{path}", bytes(sources[path].unpacked())) for path in paths])
-        command: list[str | Path] = [python, "-ISB", "-Wignore", compile_sources.__file__]
-        output = processes.output(
-            command, f"the pinned Python cannot compile {paths[0]}", stdin=given
-        )
-        results = zip(paths, marshal.loads(output), strict=True)
+        program = python.absolute() / f"bin/python{DEFAULT_PYTHON}"
+        done = processes.run([program, "-ISB", "-Wignore", compile_sources.__file__], stdin=given)
+        if done.returncode:
+            cause = decode(done.stderr).strip()
+            raise InputError(f"the pinned Python cannot compile {paths[0]}: {cause}")
+        results = zip(paths, marshal.loads(done.stdout), strict=True)
         return {path_for(path): Entry.file(code) for path, code in results if code}
 
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-    try:
+    # After a failure, `map` cancels the batches that have not started.
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         batches = pool.map(compile_batch, range(0, len(sources), _FILES_PER_PROCESS))
         return {path: entry for found in batches for path, entry in found.items()}
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -3,13 +3,12 @@
 import json
 import posixpath
 import re
-import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from enginekiln.base.decompressing import decompressed
+from enginekiln.base.decompressing import open_tar
 from enginekiln.base.text import encode
 from enginekiln.fetch.toolchains import find_program
 from enginekiln.steps.image.layer import Entry, LayerFiles
@@ -28,10 +27,7 @@ def files_of(path: Path, prefix: str, place: Callable[[str], str | None]) -> Lay
     files: LayerFiles = {}
     metadata = {}
     for raw in _tar_streams(path):
-        with (
-            decompressed(raw, find_program) as stream,
-            tarfile.open(fileobj=stream, mode="r|") as tar,
-        ):
+        with open_tar(raw, find_program) as tar:
             for member in tar:
                 name = posixpath.normpath(member.name)
                 content = tar.extractfile(member) if member.isfile() else None

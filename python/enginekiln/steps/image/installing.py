@@ -104,9 +104,8 @@ def install(
         files[path], record[path] = Entry.file(data, path in scripts), Row.of(data)
     record[f"{info}/RECORD"] = Row("", "")
     listed = [(_relative(path, scheme.site), row.digest, row.size) for path, row in record.items()]
-    return files | {
-        f"{info}/RECORD": Entry.file(_record_file(wheel, [*listed, *(launcher_rows or ())]))
-    }
+    listed_file = _record_file(wheel, [*listed, *(launcher_rows or ())])
+    return files | {f"{info}/RECORD": Entry.file(listed_file)}
 
 
 def _record_file(wheel: Wheel, rows: Iterable[Sequence[str]]) -> bytes:

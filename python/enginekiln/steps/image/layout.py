@@ -53,9 +53,7 @@ class ImageContents(NamedTuple):
             is_engine = layer.package == self.release.wheel.name
             return min(layer.kind, LayerKind.COMPILED), is_engine, layer.package, layer.kind
 
-        return sorted(
-            (layer for layer_set in self.layer_sets for layer in layer_set.layers), key=order
-        )
+        return sorted((layer for each in self.layer_sets for layer in each.layers), key=order)
 
 
 def require_replaceable(folder: Path) -> None:
@@ -165,11 +163,7 @@ def _config(contents: ImageContents, diff_ids: list[str]) -> Fields:
 
 
 def _documents(contents: ImageContents, digest: str) -> Mapping[str, bytes]:
-    built = {
-        path: sha256
-        for layer_set in contents.layer_sets
-        for path, sha256 in layer_set.built.items()
-    }
+    built = {path: sha256 for each in contents.layer_sets for path, sha256 in each.built.items()}
     return attestation.documents(
         str(contents.release),
         {contents.name: digest.partition(":")[2]},

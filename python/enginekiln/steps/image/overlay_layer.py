@@ -17,9 +17,8 @@ from enginekiln.wheels.wheel import Wheel
 
 def _is_launcher(path: str) -> bool:
     """Say whether the installer generated this file to start or find the package."""
-    return (
-        bool(INSTALLERS_OWN.match(path)) and ".dist-info/" not in path and not path.endswith(".pyc")
-    )
+    is_metadata = ".dist-info/" in path
+    return bool(INSTALLERS_OWN.match(path)) and not is_metadata and not path.endswith(".pyc")
 
 
 class OverlayLayer:
@@ -66,7 +65,7 @@ class OverlayLayer:
         self._pins += [pin] if pin else []
         self._built += [] if pin else [wheel]
 
-    def write(self, python: Path | None, folder: Path) -> None:
+    def write(self, python: Path | None, out: Path) -> None:
         """Write the layer. Pass the pinned `python` for bytecode, if its version fits."""
         files = {self._real(path): entry for path, entry in self._files.items()}
         gone = set(map(self._real, self._gone))
@@ -78,9 +77,7 @@ class OverlayLayer:
         existing = {path for path, node in self._image.walk() if not node.children}
         hidden = whiteouts(gone & existing, (existing - gone) | files.keys())
         layers = {LayerKind.PATCHED: files | hidden}
-        write_layer_set(
-            folder, layers, pins=self._pins, built=self._built, folder_at=self._folder_at
-        )
+        write_layer_set(out, layers, pins=self._pins, built=self._built, folder_at=self._folder_at)
 
     def _real(self, path: str) -> str:
         """Resolve the links in a path's folder. A folder in our layer would replace them."""

@@ -1,4 +1,7 @@
-"""The steps of an image. Each writes some of its layers, and `write_image` puts them together."""
+"""The steps that pack conda packages or a base image's changes, and that put all layers together.
+
+The steps that pack wheels are in `wheels`.
+"""
 
 import os
 from collections.abc import Sequence
@@ -6,22 +9,18 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from enginekiln.base.errors import InputError
-from enginekiln.fetch.image_packages import packages_in
+from enginekiln.fetch.image_packages import packages_at
 from enginekiln.fetch.origins.image import open_filesystem
 from enginekiln.fetch.pin import Pin, read_lock
 from enginekiln.lanes.lane import Lane, Release
-from enginekiln.lanes.target import DEFAULT_PYTHON, Target
+from enginekiln.lanes.target import Target
 from enginekiln.oci.filesystem import Filesystem
-from enginekiln.steps.image import layout, system, wheels
+from enginekiln.steps.image import layout, system
 from enginekiln.steps.image.layer import LayerSet
 from enginekiln.steps.image.overlay_layer import OverlayLayer
 from enginekiln.steps.image.settings import settings
-from enginekiln.steps.wheelhouse import link_or_copy, require_needs
+from enginekiln.steps.wheelhouse import link_or_copy
 from enginekiln.wheels.wheel import Wheel
-
-
-def _interpreter(python: Path) -> Path:
-    return python.absolute() / f"bin/python{DEFAULT_PYTHON}"
 
 
 def _open_base(base: str, sha256: str, cpu: str) -> Filesystem:
@@ -37,27 +36,9 @@ def pack_conda(
     os.environ["ENGINEKILN_ZSTD"] = str(zstd.absolute() / "bin/zstd")
     files = dict(zip(read_lock(lock), archives, strict=True))
     if python:
-        system.write_python(files, _interpreter(python), out)
+        system.write_python(files, python, out)
     else:
         system.write_system(files, out)
-
-
-def pack_runtime(*, runtime: Sequence[Path], python: Path, out: Path) -> None:
-    """Install wheels that the lane takes as they are."""
-    wheels.write_runtime(runtime, _interpreter(python), out)
-
-
-def pack_base(*, pruned: Path, python: Path, out: Path) -> None:
-    """Install a pruned wheel, which no patch has changed yet."""
-    wheels.write_base(pruned, _interpreter(python), out)
-
-
-def pack_changes(
-    *, wheel: Path, pruned: Path | None = None, lane: Lane, python: Path, out: Path
-) -> None:
-    """Install the files in which a built wheel differs from the pruned one."""
-    require_needs(wheel, lane)
-    wheels.write_changes(wheel, pruned, _interpreter(python), out)
 
 
 def patch_installed(
@@ -81,8 +62,7 @@ def patch_installed(
     installed whole. `removed` names the packages that they replace, and those that go.
     """
     files = _open_base(base, base_sha256, target.cpu)
-    installed = {package.name: package for package in packages_in(files) if package.site == site}
-    layer = OverlayLayer(files, site)
+    installed, layer = packages_at(files, site), OverlayLayer(files, site)
     with ExitStack() as stack:
         ours, copies, pinned = (
             {Pin.of_wheel(path.name).name: stack.enter_context(Wheel(path)) for path in paths}
@@ -94,7 +74,7 @@ def patch_installed(
             layer.remove(installed[name])
         for name, wheel in sorted((pinned | ours).items()):
             layer.add(wheel, lane.pin_of(name) if lane and name not in ours else None)
-        layer.write(python and _interpreter(python), out)
+        layer.write(python, out)
 
 
 def write_image(

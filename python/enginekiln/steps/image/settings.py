@@ -61,9 +61,8 @@ def require_cpu(image: Image, cpu: str) -> None:
 def library(files: Filesystem, name: str) -> str | None:
     """Find a shared library in an image's system folders."""
     folders = (f"lib/{files.image.cpu}-linux-gnu", "lib64", "lib")
-    return next(
-        filter(files.is_file, (f"{u}{f}/{name}" for u in ("", "usr/") for f in folders)), None
-    )
+    paths = (f"{top}{folder}/{name}" for top in ("", "usr/") for folder in folders)
+    return next(filter(files.is_file, paths), None)
 
 
 def require_glibc(files: Filesystem, needed: str, user: str) -> None:

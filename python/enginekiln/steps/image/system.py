@@ -88,6 +88,5 @@ def write_python(archives: Mapping[Pin, Path], python: Path, folder: Path) -> No
     script = f"#!/{Scheme().python} -IS\n".encode() + Path(serve_or_run.__file__).read_bytes()
     files[SERVE_OR_RUN] = Entry.file(script, executable=True)
     files |= dict.fromkeys((HOME, f"{HOME}/.cache"), _WORLD_WRITABLE)
-    write_layer_set(
-        folder, {LayerKind.PYTHON: files | bytecode.compiled(files, python)}, pins=archives
-    )
+    files |= bytecode.compiled(files, python)
+    write_layer_set(folder, {LayerKind.PYTHON: files}, pins=archives)

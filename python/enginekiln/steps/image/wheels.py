@@ -1,15 +1,17 @@
-"""Builds the layers that hold wheels: the runtime, each package's base, and its patched files."""
+"""The steps that pack wheels as layers: the runtime, each package's base, and its patched files."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from enginekiln.fetch.pin import Pin
 from enginekiln.gpu.arch import BACKENDS
+from enginekiln.lanes.lane import Lane
 from enginekiln.steps.image import bytecode
 from enginekiln.steps.image.installing import Scheme, install, unchanged
 from enginekiln.steps.image.layer import LayerFiles, LayerKind, whiteouts, write_layer_set
+from enginekiln.steps.wheelhouse import require_needs
 from enginekiln.wheels.wheel import Wheel
 
 _LIBRARY = re.compile(r"\.so(\.\d+)*$")
@@ -23,31 +25,33 @@ def layer_kind_of(pin: Pin) -> LayerKind:
     return LayerKind.TORCH if is_large else LayerKind.RUNTIME
 
 
-def write_runtime(paths: Iterable[Path], python: Path, folder: Path) -> None:
+def pack_runtime(*, runtime: Sequence[Path], python: Path, out: Path) -> None:
     """Write the layers of the runtime's packages that are not patched."""
     layers: dict[LayerKind, LayerFiles] = {}
     with ExitStack() as stack:
         # Where wheels share a file, the last one wins.
-        for pin, path in sorted((Pin.of_wheel(path.name), path) for path in paths):
+        for pin, path in sorted((Pin.of_wheel(path.name), path) for path in runtime):
             files = install(stack.enter_context(Wheel(path)), Scheme())
             layers.setdefault(layer_kind_of(pin), {}).update(files)
-        write_layer_set(folder, {s: f | bytecode.compiled(f, python) for s, f in layers.items()})
+        write_layer_set(out, {s: f | bytecode.compiled(f, python) for s, f in layers.items()})
 
 
-def write_base(pruned: Path, python: Path, folder: Path) -> None:
+def pack_base(*, pruned: Path, python: Path, out: Path) -> None:
     """Write the layer of a pruned wheel, before its patches."""
     with Wheel(pruned) as wheel:
         files = install(wheel, Scheme())
-        write_layer_set(
-            folder, {LayerKind.BASE: files | bytecode.compiled(files, python)}, _name(pruned)
-        )
+        files |= bytecode.compiled(files, python)
+        write_layer_set(out, {LayerKind.BASE: files}, _name(pruned))
 
 
-def write_changes(built: Path, pruned: Path | None, python: Path, folder: Path) -> None:
+def pack_changes(
+    *, built: Path, pruned: Path | None = None, lane: Lane, python: Path, out: Path
+) -> None:
     """Write the files in which a built wheel differs from its pruned base.
 
     Compiled libraries get a layer of their own, because they change less often than Python files.
     """
+    require_needs(built, lane)
     scheme, present, hidden = Scheme(), set[str](), LayerFiles()
     with Wheel(built) as wheel:
         if pruned:
@@ -55,14 +59,12 @@ def write_changes(built: Path, pruned: Path | None, python: Path, folder: Path) 
                 present = unchanged(wheel, parent)
                 before, after = ({*scheme.places(w).values()} for w in (parent, wheel))
             gone = before - after
-            hidden = whiteouts(
-                [*gone, *bytecode.paths_for(gone)], [*after, *bytecode.paths_for(after)]
-            )
+            hidden = whiteouts(bytecode.with_paths(gone), bytecode.with_paths(after))
         files = install(wheel, scheme, present)
         libraries = {path: files.pop(path) for path in list(files) if _LIBRARY.search(path)}
         files |= bytecode.compiled(files, python) | hidden
         layers = {LayerKind.COMPILED: libraries, LayerKind.PATCHED: files}
-        write_layer_set(folder, layers, _name(built), built=[wheel])
+        write_layer_set(out, layers, _name(built), built=[wheel])
 
 
 def _name(wheel: Path) -> str:

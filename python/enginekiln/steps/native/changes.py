@@ -67,12 +67,11 @@ def find_changes(touched: Collection[str], tree: PatchedTree, tools: Tools) -> N
     for name, sources in patched.extensions.items():
         if library_path(base, name) in base.wheel and name in stock.extensions:
             whole = patched.obstacle(sources.values())
-            changes.extensions.append(
-                Extension(name, len(sources), whole, patched.external_projects(name))
-            )
-            if rebuilt := _rebuilt(changes, changes.extensions[-1], base):
+            extension = Extension(name, len(sources), whole, patched.external_projects(name))
+            changes.extensions.append(extension)
+            if rebuilt := _rebuilt(changes, extension, base):
                 changes.rebuilt[name] = rebuilt
-            obstacles[name] = _obstacle(changes, changes.extensions[-1])
+            obstacles[name] = _obstacle(changes, extension)
     external = stock.external_inputs() | patched.external_inputs()
     for path in touched:
         reached = {e.name: _reached(changes, e.name, path) for e in changes.extensions}
@@ -149,18 +148,14 @@ def _rebuilt(changes: NativeChanges, extension: Extension, base: SourceTree) -> 
 
 def _obstacle(changes: NativeChanges, extension: Extension) -> str | None:
     """Say why an extension cannot be rebuilt in the chosen way, or return None if it can."""
-    name = extension.name
-    linked = set(changes.patched.configuration.linked[name]) - set(
-        changes.stock.configuration.linked[name]
-    )
+    name, stock, patched = extension.name, changes.stock, changes.patched
+    linked = set(patched.configuration.linked[name]) - set(stock.configuration.linked[name])
     if unknown := sorted(linked - LIBRARIES.keys()):
         return f"it is linked with {unknown[0]}, which enginekiln cannot do"
     if not (rebuilt := changes.rebuilt.get(name)):
         return None
     if rebuilt.way == "joined":
-        return changes.patched.obstacle(
-            map(changes.patched.extensions[name].__getitem__, rebuilt.sources)
-        )
+        return patched.obstacle(patched.extensions[name][path] for path in rebuilt.sources)
     lacking = next((f"it would be {project}" for project in extension.missing), None)
     if cause := extension.obstacle or lacking:
         return f"all of it would have to be, because {rebuilt.reason}, and {cause}"

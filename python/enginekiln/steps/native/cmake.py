@@ -7,14 +7,13 @@ import hashlib
 import os
 import re
 import shlex
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from enginekiln.base import atomic
+from enginekiln.base import atomic, processes
 from enginekiln.base.derived import cached
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder
@@ -45,14 +44,6 @@ class Tools(NamedTuple):
     site: Path
     cpu: str = DEFAULT_CPU
 
-    @property
-    def cmake(self) -> Path:
-        return self.site / "cmake/data/bin/cmake"
-
-    @property
-    def python_path(self) -> list[Path]:
-        return [self.site, self.site / "flashinfer/data/cutlass/python"]
-
 
 def is_build_file(path: str) -> bool:
     """Say whether a file can change what CMake configures."""
@@ -73,9 +64,8 @@ def configure(sources: SourceFiles, archs: Iterable[Arch], tools: Tools) -> Conf
         with tempfile.TemporaryDirectory() as scratch:
             out.write_bytes(_configure(sources, gencodes, tools, Path(scratch).resolve()).render())
 
-    return Configuration.parse(
-        cached(cache_folder() / "recipes" / digest.hexdigest(), run_cmake).read_bytes()
-    )
+    recipe = cached(cache_folder() / "recipes" / digest.hexdigest(), run_cmake)
+    return Configuration.parse(recipe.read_bytes())
 
 
 def _configure(sources: SourceFiles, gencodes: str, tools: Tools, scratch: Path) -> Configuration:
@@ -87,24 +77,21 @@ def _configure(sources: SourceFiles, gencodes: str, tools: Tools, scratch: Path)
         atomic.write_bytes(root / path, data)
     for path, text in _TORCH.items():
         atomic.write_bytes(scratch / "site" / path, text.encode())
-    result = subprocess.run(
-        [
-            *(tools.cmake.absolute(), "-S", root, "-B", scratch / "build", "-G", "Unix Makefiles"),
-            *("-DCMAKE_MAKE_PROGRAM=none", "-DCMAKE_BUILD_TYPE=Release", "-Wno-dev"),
-            *(f"-DVLLM_PYTHON_EXECUTABLE={sys.executable}", f"-DGENCODES={gencodes}"),
-            f"-DTARGET_CPU={tools.cpu}",
-        ],
-        env={
-            "PATH": os.environ.get("PATH", os.defpath),
-            "PYTHONPATH": ":".join(
-                str(p.absolute()) for p in [scratch / "site", *tools.python_path]
-            ),
-            **dict.fromkeys(("PYTHONDONTWRITEBYTECODE", "PYTHONNOUSERSITE", "PYTHONUTF8"), "1"),
-            "PYTHONHASHSEED": "0",
-        },
-        capture_output=True,
-        check=False,
-    )
+    program = tools.site.absolute() / "cmake/data/bin/cmake"
+    command: processes.Command = [
+        *(program, "-S", root, "-B", scratch / "build", "-G", "Unix Makefiles"),
+        *("-DCMAKE_MAKE_PROGRAM=none", "-DCMAKE_BUILD_TYPE=Release", "-Wno-dev"),
+        *(f"-DVLLM_PYTHON_EXECUTABLE={sys.executable}", f"-DGENCODES={gencodes}"),
+        f"-DTARGET_CPU={tools.cpu}",
+    ]
+    folders = (scratch / "site", tools.site, tools.site / "flashinfer/data/cutlass/python")
+    variables = {
+        "PATH": os.environ.get("PATH", os.defpath),
+        "PYTHONPATH": ":".join(str(folder.absolute()) for folder in folders),
+        **dict.fromkeys(("PYTHONDONTWRITEBYTECODE", "PYTHONNOUSERSITE", "PYTHONUTF8"), "1"),
+        "PYTHONHASHSEED": "0",
+    }
+    result = processes.run(command, env=variables)
     table = scratch / "build/targets.tsv"
     if not table.exists() or result.stderr.count(b"CMake Error") > 1:
         named = (log for log in scratch.glob("build/*.log") if log.name.encode() in result.stderr)
@@ -130,16 +117,11 @@ def _read_table(text: str, generated: dict[str, str]) -> Configuration:
         target, source, name, value = line.split("\t", 3)
         rows.setdefault(target, {}).setdefault(source, {})[name] = value
     project = rows.pop("")[""]
-    extensions = {
-        target: [
-            _command(source, project, files[""], own) for source, own in files.items() if source
-        ]
-        for target, files in rows.items()
-    }
-    linked = {
-        target: sorted(set(files[""]["LINKED"].split(";")) - {"", "PRIVATE", "PUBLIC"})
-        for target, files in rows.items()
-    }
+    extensions, linked = {}, {}
+    for name, files in rows.items():
+        shared = files.pop("")
+        extensions[name] = [_command(source, project, shared, own) for source, own in files.items()]
+        linked[name] = sorted(set(shared["LINKED"].split(";")) - {"", "PRIVATE", "PUBLIC"})
     return Configuration(extensions, generated, project["CUTLASS_REVISION"], linked)
 
 
@@ -171,6 +153,5 @@ def _command(
         options.append(f"-DPy_LIMITED_API={f'0x03{minor:02x}0000' if minor else 3}")
     gpu_code = re.findall(r"-gencode[ =]arch=\w+,code=(\w+)", " ".join(options))
     others = [o for o in options if not o.startswith(("-gencode", "arch=compute_", "-I/cuda/"))]
-    return CompileCommand(
-        source, others, listed("INCLUDE_DIRECTORIES"), list(dict.fromkeys(gpu_code))
-    )
+    includes = listed("INCLUDE_DIRECTORIES")
+    return CompileCommand(source, others, includes, list(dict.fromkeys(gpu_code)))

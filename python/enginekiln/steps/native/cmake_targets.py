@@ -49,10 +49,8 @@ class CMakeTargets:
         self, written: SourceFiles, tools: Tools, archs: Iterable[Arch] = ARCHITECTURES
     ) -> None:
         self.written, self.configuration = written, configure(written, archs, tools)
-        self.files = {
-            **written,
-            **{p: encode(text) for p, text in self.configuration.generated.items()},
-        }
+        generated = {path: encode(text) for path, text in self.configuration.generated.items()}
+        self.files = {**written, **generated}
         self._scanner = IncludeScanner(self.files)
         self.extensions = {
             name: {command.source: self._source(command) for command in commands}
@@ -66,11 +64,8 @@ class CMakeTargets:
         folders = [*command.includes, *(o[2:] for o in command.options if o.startswith("-I")), "."]
         includes = self._scanner.includes(command.source, folders, forced)
         if includes.has_computed_include:
-            compiled = {
-                each.source
-                for commands in self.configuration.extensions.values()
-                for each in commands
-            }
+            extensions = self.configuration.extensions.values()
+            compiled = {each.source for commands in extensions for each in commands}
             headers = (path for path in self.files.keys() - compiled if not is_build_file(path))
             includes = self._scanner.includes(command.source, folders, headers)
         return SourceFile(command, includes)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from enginekiln.base import atomic, git
 from enginekiln.base.text import decode
-from enginekiln.wheels.archive import Archive, Member, write_archive
+from enginekiln.wheels.archive import Archive, Member, write_archive, write_files
 
 
 class HeaderSet(NamedTuple):
@@ -69,10 +69,8 @@ def pack_python(*, python: Path, out: Path) -> None:
     """Write the headers of the pinned Python as an archive."""
     (folder,) = python.glob("include/python3*")
     names = sorted(path.relative_to(folder) for path in folder.rglob("*.h"))
-    write_archive(
-        out / ARCHIVE,
-        (Member.compress(f"site/python/{n}", (folder / n).read_bytes(), level=1) for n in names),
-    )
+    files = {f"site/python/{name}": (folder / name).read_bytes() for name in names}
+    write_files(out / ARCHIVE, files)
 
 
 def pack(*, name: str, wheels: Sequence[Path], fixes: Sequence[Path] = (), out: Path) -> None:

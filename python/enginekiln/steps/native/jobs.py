@@ -16,7 +16,7 @@ from enginekiln.steps.native.cmake_targets import CMakeTargets, SourceFile
 from enginekiln.steps.native.configuration import LIBRARIES, CompileCommand
 from enginekiln.steps.native.linking import Link
 from enginekiln.steps.plan import Plan
-from enginekiln.wheels.archive import Member, write_archive
+from enginekiln.wheels.archive import write_files
 from enginekiln.wheels.manifest import Rebuilt
 
 # What nvcc makes of a file that the build gives no architecture.
@@ -58,8 +58,7 @@ def write_jobs(plan: Plan, everything: bool, expected: Collection[str], out: Pat
                 )
             archives[job.name] = job.files
     for name, files in archives.items():
-        members = (Member.compress(path, data, level=1) for path, data in files.items())
-        write_archive(out / f"{name}.zip", members)
+        write_files(out / f"{name}.zip", files)
 
 
 def jobs_of(plan: Plan, everything: bool) -> Iterator[ExtensionJobs]:
@@ -124,15 +123,11 @@ def _job(
 
 def _patches(plan: Plan, extension: str, source: str = "") -> str:
     """Name the patches that reach an extension, or one of its sources, for an error message."""
-    names = [
-        outcome.patch.name
-        for outcome in plan.outcomes
-        if any(
-            way.extension == extension and (not source or source in way.sources)
-            for ways in outcome.ways.values()
-            for way in ways
-        )
-    ]
+    names = []
+    for outcome in plan.outcomes:
+        own = [way for ways in outcome.ways.values() for way in ways if way.extension == extension]
+        if any(not source or source in way.sources for way in own):
+            names.append(outcome.patch.name)
     return ", ".join(names)
 
 

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from enginekiln.base import processes
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import warn
 from enginekiln.base.text import decode
@@ -23,7 +24,7 @@ from enginekiln.lanes.target import Target
 from enginekiln.steps.compiler import JOB, SONAMES, Job, job_name
 from enginekiln.steps.native.includes import IncludeScanner
 from enginekiln.steps.overlay import Overlay
-from enginekiln.wheels.archive import Archive, Member, write_archive
+from enginekiln.wheels.archive import Archive, Member, write_archive, write_files
 from enginekiln.wheels.wheel import Wheel
 
 HEADERS, INDEX = "headers.zip", "index.json"
@@ -89,13 +90,10 @@ def _unpack(engine: Engine, wheels: list[Wheel], overlay: Overlay, site: Path) -
     members = {name: wheel.member(name) for wheel in wheels for name in wheel.names}
     changes = {name: file and file.member for name, file in overlay.files.items()}
     for name, member in sorted((members | changes).items()):
+        is_read = name.startswith(read) or not name.startswith((own, *_TOOLS))
         if member and name.startswith(_TOOL_HEADERS + jit.shared_headers):
             yield member._replace(name=f"site/{name}")
-        elif (
-            member
-            and not name.endswith(".so")
-            and (name.startswith(read) or not name.startswith((own, *_TOOLS)))
-        ):
+        elif member and is_read and not name.endswith(".so"):
             path = site / ("ninja.program" if name.endswith(_NINJA) else name)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(member.unpacked())
@@ -110,14 +108,10 @@ def _ask(
     """Run the package's own generators in a child process, and return each answer."""
     capabilities = ",".join(f"{arch.major}{arch.minor}" for arch in target.archs)
     assert target.toolchain
-    command: list[str | Path] = [
-        Path(sys.executable).absolute(),
-        "-sSBP",
-        embedded.path("describe_modules"),
-    ]
-    command += [jit_of(engine.name).describer, capabilities, target.toolchain.cuda, *names]
+    python = [str(Path(sys.executable).absolute()), "-sSBP", str(embedded.path("describe_modules"))]
+    arguments = [jit_of(engine.name).describer, capabilities, target.toolchain.cuda, *names]
     variables = {"PATH": "/nonexistent", "PYTHONHASHSEED": "0", "PYTHONUTF8": "1"}
-    done = subprocess.run(command, cwd=root, env=variables, capture_output=True, check=False)
+    done = processes.run([*python, *arguments], cwd=root, env=variables)
     if done.returncode:
         said = decode(done.stderr).strip().rpartition("\n")[2].replace(f"{root}/site/", "")
         raise InputError(
@@ -151,9 +145,8 @@ class _Tree(Mapping[str, bytes]):
 
 def _write_job(engine: Engine, name: str, answer: dict[str, str], tree: _Tree, out: Path) -> Module:
     """Write a module's job, with only the sources that it includes, and return its index entry."""
-    commands, libraries = (
-        _commands(name, Path(answer["ninja"]), tree) if "ninja" in answer else ([], [])
-    )
+    ninja = answer.get("ninja")
+    commands, libraries = _commands(name, Path(ninja), tree) if ninja else ([], [])
     paths: set[str] = set()
     for source, flags in commands:
         folders = re.findall(r"(?m)^(?:-I|-isystem\n)(.+)$", "\n".join(flags))
@@ -164,7 +157,7 @@ def _write_job(engine: Engine, name: str, answer: dict[str, str], tree: _Tree, o
         raise InputError(
             f"generating the module {name!r} needs the whole runtime. Take it off the lane."
         )
-    write_archive(out, (Member.compress(path, data, level=1) for path, data in files.items()))
+    write_files(out, files)
     own, flag_sources = [], jit_of(engine.name).flag_sources
     if flag_sources:  # The package's Python decides the flags that its description leaves out.
         folder = f"site/{engine.package}/"
@@ -178,21 +171,13 @@ def _commands(
     name: str, build_file: Path, tree: _Tree
 ) -> tuple[list[tuple[str, list[str]]], list[str]]:
     """Read a ninja file, and return each source with its flags, and the libraries to link."""
-    command: list[str | Path] = [
-        tree.root / "site/ninja.program",
-        "-C",
-        build_file.parent,
-        "-t",
-        "compdb",
-    ]
+    command = [str(tree.root / "site/ninja.program"), "-C", str(build_file.parent), "-t", "compdb"]
     commands, libraries = [], []
     for entry in json.loads(subprocess.run(command, capture_output=True, check=True).stdout):
         program, *words = shlex.split(tree.relative(entry["command"]))
         if entry["output"].endswith(".o"):
-            source = posixpath.normpath(
-                tree.relative(posixpath.join(build_file.parent, entry["file"]))
-            )
-            commands.append((source, list(_flags(words))))
+            source = tree.relative(posixpath.join(build_file.parent, entry["file"]))
+            commands.append((posixpath.normpath(source), list(_flags(words))))
             continue
         # tvm_ffi loads its library for all to use.
         libraries = [word[2:] for word in words if word[:2] == "-l" and word != "-ltvm_ffi"]

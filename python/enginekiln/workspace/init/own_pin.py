@@ -5,12 +5,11 @@ import re
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 from enginekiln.base import git
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.folders import toolchains_folder
+from enginekiln.fetch.transport import local_path
 from enginekiln.fetch.urls import redact
 
 
@@ -37,11 +36,10 @@ def _installed_from() -> str | None:
         return checkout
     with suppress(metadata.PackageNotFoundError):
         # Installers write this record, and leave any password out of it.
-        record = json.loads(
-            metadata.distribution("enginekiln").read_text("direct_url.json") or "{}"
-        )
+        text = metadata.distribution("enginekiln").read_text("direct_url.json")
+        record = json.loads(text or "{}")
         if record.get("vcs_info", {}).get("vcs") == "git":
             return f"git+{record['url']}@{record['vcs_info']['commit_id']}"
         if "dir_info" in record:
-            return _commit_of(Path(url2pathname(urlsplit(record["url"]).path)))
+            return _commit_of(local_path(record["url"]))
     return None

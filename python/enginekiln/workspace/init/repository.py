@@ -46,9 +46,8 @@ def write_repository(folder: Path, spec: Spec, own_pin: str | None) -> Lane:
     path, series = folder / LANES / f"{name}.json", folder / "patches" / name
     wanted = {folder / file: template for file, template in _TEMPLATES.items()}
     existing = [folder / file for file in _NEVER_OVERWRITTEN if (folder / file).exists()]
-    if taken := [
-        file for file in (*wanted, path, series) if file.exists() and file not in existing
-    ]:
+    new = (file for file in (*wanted, path, series) if file not in existing)
+    if taken := list(filter(Path.exists, new)):
         raise InputError(
             f"{taken[0]} is there already. Name another folder or, to add a lane to a repository, "
             "run `enginekiln pin` in it."

@@ -91,16 +91,13 @@ def items_of(copy: Copy, copied_from: Chroot, image: Chroot, scratch: Path) -> l
     items = []
     for word, path in found:
         chroot, top, name, start = copied_from, path, posixpath.basename(path), copy.destination
-        if (
-            copy.unpacks
-            and copied_from.at(path).is_file()
-            and tarfile.is_tarfile(copied_from.at(path))
-        ):
-            chroot, top = _unpacked(copied_from.at(path), scratch), "/"
+        real = copied_from.at(path)
+        if copy.unpacks and real.is_file() and tarfile.is_tarfile(real):
+            chroot, top = _unpacked(real, scratch), "/"
         elif copy.flags.get("parents", ["false"])[-1] != "false":
             pivot = joined("/", word.rpartition("/./")[0])
             start = joined(start, posixpath.relpath(path, pivot))
-        elif not copied_from.at(path).is_dir():
+        elif not real.is_dir():
             start = place(name)
         for item in chroot.walk(top):
             if (item.is_folder and not item.path) or not excluded.matches(item.path or name):
@@ -160,9 +157,8 @@ def read_mounts(step: Instruction, variables: Variables) -> Iterator[dict[str, s
 def snapshot(copied_from: Chroot, path: str, scratch: Path) -> Path:
     """Copy a path for a bind mount, so that the step cannot write to the original."""
     copy = Chroot(Path(tempfile.mkdtemp(dir=scratch)))
-    for item in _bounded(
-        [item for found in _present(copied_from, path) for item in copied_from.walk(found)]
-    ):
+    items = [item for found in _present(copied_from, path) for item in copied_from.walk(found)]
+    for item in _bounded(items):
         if not is_huge(item):
             copy.put(item._replace(path=joined("/mounted", item.path)))
     return copy.real("/mounted")

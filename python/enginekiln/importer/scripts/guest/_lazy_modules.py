@@ -72,9 +72,8 @@ class _LazyNames(dict):  # type: ignore[type-arg]
             return self._globals[name]
         for star in self._starred:
             assert isinstance(star, ast.ImportFrom)
-            source = import_module(
-                "." * star.level + (star.module or ""), self._globals["__package__"]
-            )
+            origin = "." * star.level + (star.module or "")
+            source = import_module(origin, self._globals["__package__"])
             if not name.startswith("_") and hasattr(source, name):
                 return getattr(source, name)
         return vars(builtins)[name]
@@ -101,10 +100,8 @@ class _LazyNames(dict):  # type: ignore[type-arg]
             if not any(map(self._run, self._forms(statement))):
                 self._globals.update({n: Unknown(f"{self._module.__name__}.{n}") for n in names})
         if self._globals["__getattr__"] != self.attribute:
-            self._fallback, self._globals["__getattr__"] = (
-                self._globals["__getattr__"],
-                self.attribute,
-            )
+            self._fallback = self._globals["__getattr__"]
+            self._globals["__getattr__"] = self.attribute
 
     def _forms(self, statement: ast.stmt) -> Iterator[ast.stmt]:
         """Yield a statement, and then simpler forms of it that still let `inspect` find it."""
@@ -150,7 +147,6 @@ class Finder:
     ) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name.partition(".")[0] in _INSTALLED else None
         if spec and spec.origin:
-            spec.loader = (
-                _Loader(name, spec.origin) if spec.origin.endswith(".py") else StubLoader()
-            )
+            is_source = spec.origin.endswith(".py")
+            spec.loader = _Loader(name, spec.origin) if is_source else StubLoader()
         return spec

@@ -2,7 +2,6 @@
 
 import hashlib
 import struct
-from collections.abc import Iterable
 from pathlib import Path
 from string import Template
 
@@ -74,8 +73,7 @@ def _edit(library: Library, plan: LinkPlan, slots: int) -> None:
 def _glue(library: Library, plan: LinkPlan, slots: int) -> str:
     """Fill in the C source that sets the jumps' targets when our library is loaded."""
 
-    def lines(rows: Iterable[str]) -> str:
-        return "\n".join(rows)
+    lines = "\n".join
 
     ours = [_OUR_ENTRY if name == library.entry else name for name in plan.moved.values()]
     return Template(_GLUE.read_text()).substitute(

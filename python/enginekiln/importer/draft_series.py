@@ -1,0 +1,67 @@
+"""Holds the patches that an import adds to a series in memory, and proves that each one builds."""
+
+from pathlib import Path
+
+from enginekiln.base.errors import InputError
+from enginekiln.base.reporting import warn
+from enginekiln.base.transaction import Writes
+from enginekiln.engines.source import SourceTree
+from enginekiln.importer.change import listing
+from enginekiln.lanes.lane import Release
+from enginekiln.lanes.target import Target
+from enginekiln.patches.diff_reader import read_diff
+from enginekiln.patches.differ import diff_files
+from enginekiln.patches.patching import Files, PatchedTree
+from enginekiln.patches.series import Patch, read_series_if_any
+from enginekiln.patches.series_writer import new_name, rewrite, with_header
+from enginekiln.steps.plan import make_plan
+
+
+class DraftSeries:
+    """One package's series, with the patches that this import adds to it."""
+
+    def __init__(self, release: Release, source: SourceTree, folder: Path, target: Target) -> None:
+        self.release, self.folder, self._target = release, folder, target
+        self.earlier = read_series_if_any(folder)
+        # `start` has the series as it was found, and `tree` also has the new patches.
+        self.start, self.tree = PatchedTree(source), PatchedTree(source)
+        for patch in self.earlier:
+            self.start.apply(patch)
+        self.tree.changes.update(self.start.changes)
+        self.added: dict[Patch, bytes] = {}
+
+    def add(self, after: Files, title: str, header: str, source: str) -> Path:
+        """Add a patch that turns the tree's files into `after`, and return its future path.
+
+        `source` names the patch in messages.
+        """
+        taken = {*(path.name for path in self.folder.glob("*")), *(p.name for p in self.added)}
+        before = {path: self.tree.get(path) for path in after}
+        data = with_header(header, diff_files(self.tree.source.engine, before, after))
+        patch = Patch(new_name(title, taken), source, read_diff(data, source))
+        self._prove(patch, after)
+        self.added[patch] = data
+        return self.folder / patch.name
+
+    def _prove(self, patch: Patch, after: Files) -> None:
+        """Check that a build accepts the new patch and gets `after`, and apply that to the tree."""
+        tree, name = self.tree, patch.source
+        plan = make_plan(tree.source, [*self.earlier, *self.added, patch], self._target)
+        if refusal := plan.outcomes[-1].refusal:
+            raise InputError(refusal)
+        # The plan has applied the very bytes that will be stored, in the same way as a build.
+        tree.changes.update(after)
+        paths = sorted({*tree.changes, *plan.tree.changes})
+        if lost := listing([path for path in paths if plan.tree.get(path) != tree.get(path)]):
+            raise InputError(f"a diff cannot hold what {name} does to {lost}. Leave that out.")
+        for path, reason in plan.outcomes[-1].left_out.items():
+            warn(f"{path} is in the patch, but {reason}")
+
+    def writes(self) -> Writes:
+        """Return the files to write for the whole series."""
+        # Our lock on the folder does not stop an editor, or git.
+        is_taken = any((self.folder / patch.name).exists() for patch in self.added)
+        if read_series_if_any(self.folder) != self.earlier or is_taken:
+            raise InputError(f"{self.folder} changed while this command ran. Run it again.")
+        files = {patch.name: (self.folder / patch.name).read_bytes() for patch in self.earlier}
+        return rewrite(self.folder, files | {p.name: data for p, data in self.added.items()})
