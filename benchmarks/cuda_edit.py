@@ -47,10 +47,10 @@ def _measure(checkout: Path, scratch: Path) -> None:
         series.write(f"{patch.name}\n")
     # This fetches the compilers and the headers, which is not what is timed.
     run(*bazel, "--nobuild", f"//:{_LANE}_wheel_{_ARCH}", cwd=checkout)
-    shutil.rmtree(scratch / "recipes")
+    shutil.rmtree(scratch / "cmake")
     patch.write_text(patch.read_text().replace("= 2 *", "= 2  *"))
     report("the first patch, Bazel", median_seconds(wheel, 1))
-    shutil.rmtree(scratch / "recipes")
+    shutil.rmtree(scratch / "cmake")
     report("the first patch, command line", median_seconds(command, 1), in_bazel=False)
     patch.write_text(patch.read_text().replace("= 2  *", f"= {time.time():.0f}.f *"))
     report("an edit of it, Bazel", median_seconds(wheel, 1))

@@ -89,7 +89,7 @@ def _patch_set_in(lane: Lane, name: str) -> str | None:
     if name == lane.release.wheel.name:
         return patch_set(read_series_if_any(lane.patches))
     if name in lane.patched_companions:
-        _pin, folder = lane.companion(name)
+        folder = lane.companion(name).patches
         return patch_set(read_series_if_any(folder))
     return None
 

@@ -78,6 +78,13 @@ class Replacement(NamedTuple):
         return f"{self.name}=={self.version}"
 
 
+class Companion(NamedTuple):
+    """A package of a lane's runtime, and the folder for its patches, which need not exist."""
+
+    pin: Pin
+    patches: Path
+
+
 class Lane(NamedTuple):
     """A lane, as its lock file for one CPU describes it."""
 
@@ -231,11 +238,11 @@ class Lane(NamedTuple):
             return {}
         return {name: (pin := self.pin_of(name)) and pin.version for name in self.packages}
 
-    def companion(self, name: str) -> tuple[Pin, Path]:
+    def companion(self, name: str) -> Companion:
         """Return a runtime package's pin, and the folder of its series."""
         name = package_name(name)
         if pin := self.pin_of(name):
-            return pin, companion_folders(self.patches).get(name, self.patches / name)
+            return Companion(pin, companion_folders(self.patches).get(name, self.patches / name))
         raise InputError(
             f"the runtime of {self.release} has no {name}. Remove its series, or add the package "
             f"with `enginekiln pin LANE LANE --with {name}`."

@@ -22,7 +22,7 @@ _SECTIONS = {
     "derived": "derived",
     "images": blobs.FOLDER,
     "prebuilt": "prebuilt",
-    "recipes": "recipes",
+    "cmake": "cmake",
     "releases": "releases",
     "tools": "tools",
     "actions": "actions",

@@ -46,7 +46,7 @@ def companion_release(spec: Spec, patches: list[Patch], name: str) -> Release:
         files, engine = image.locate(spec.release.wheel)
         return Release(image.pin_in(files, chosen_package(files, f"{engine.site}/{name}", ())))
     pinned = not spec.lane and pinned_companion(spec.release, name, spec.target, spec.indexes)
-    return pinned or Release(lock_of(spec, patches).companion(name)[0])
+    return pinned or Release(lock_of(spec, patches).companion(name).pin)
 
 
 def without(all_series: list[Series], names: Sequence[str]) -> list[Series]:

@@ -42,8 +42,7 @@ class Runtime:
         patches = {series.package: series.patches for series in companions}
         names = {*lane.pruned, *lane.loosened, *patches, *chosen_modules(lane, ARCHITECTURES)}
         for name in sorted(names - {engine.name}):
-            pin, _ = lane.companion(name)
-            spec = Spec(Release(pin), lane.target, lane, compiling=compiling)
+            spec = Spec(Release(lane.companion(name).pin), lane.target, lane, compiling=compiling)
             self.packages.append(Package(Series(spec, patches.get(name, [])), runner))
 
     @cached_property

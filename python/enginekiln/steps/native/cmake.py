@@ -64,8 +64,8 @@ def configure(sources: SourceFiles, archs: Iterable[Arch], tools: Tools) -> Conf
         with tempfile.TemporaryDirectory() as scratch:
             out.write_bytes(_configure(sources, gencodes, tools, Path(scratch).resolve()).render())
 
-    recipe = cached(cache_folder() / "recipes" / digest.hexdigest(), run_cmake)
-    return Configuration.parse(recipe.read_bytes())
+    saved = cached(cache_folder() / "cmake" / digest.hexdigest(), run_cmake)
+    return Configuration.parse(saved.read_bytes())
 
 
 def _configure(sources: SourceFiles, gencodes: str, tools: Tools, scratch: Path) -> Configuration:
