@@ -1,6 +1,7 @@
-"""Public YuE2's own model and pipeline, with random weights."""
+"""Builds public YuE2's own model and pipeline with random weights, for tests and benchmarks."""
 
 import base64
+import multiprocessing
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from yue2.protocol import EOD
 
 @torch.no_grad()
 def random_model(device: str, **sizes: int) -> Any:
-    """Full size, but for `sizes`. Every layer adds about as much as a trained one would."""
+    """Make a model of full size, but for `sizes`. A layer adds about what a trained one would."""
     torch.manual_seed(0)
     with torch.device(device):
         model = YuE2ForCausalLM(YuE2Config(**sizes))
@@ -45,7 +46,7 @@ def random_vae(**decoder: int) -> Any:
 
 
 def write_files(folder: Path, model: Any, vae: Any) -> None:
-    """The tokenizer gives a token a byte."""
+    """Write the folders that a pipeline loads. The tokenizer has a token for each byte."""
     for name, module in (("model", model), ("vae", vae)):
         module.config.save_pretrained(folder / name)
         save_file(module.state_dict(), folder / name / "model.safetensors", {"format": "pt"})
@@ -54,12 +55,23 @@ def write_files(folder: Path, model: Any, vae: Any) -> None:
     (folder / "model/qwen.tiktoken").write_bytes(b"".join(lines))
 
 
+def _write_full_size(folder: Path) -> None:
+    write_files(folder, random_model("cuda"), random_vae())
+
+
+def provide(folder: Path) -> None:
+    """Write the full-size model unless it is there, in a process that frees the GPU again."""
+    if not (folder / "model/qwen.tiktoken").exists():
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            pool.apply(_write_full_size, (folder,))
+
+
 def pipeline(folder: Path, **options: object) -> Any:
     return YuE2Pipeline(folder / "model", folder / "vae", progress=False, **options)
 
 
 def song(abc: int, semantic: int, /, **request: object) -> dict[str, object]:
-    """The arguments for a song of exactly so many tokens, after a prompt of 400."""
+    """Return the arguments for a song of exactly so many tokens, after a prompt of 400."""
     return {
         "style": "slow piano ballad",
         "lyrics": "la " * 84 + "l",

@@ -1,17 +1,17 @@
-"""Times one token of a full-size random-weight YuE2.
+"""Times one token of a full-size YuE2 with random weights, against a BF16 peer and the floor.
 
-The peers are favoured: grouped projections, our fused norm, RoPE and SwiGLU kernels, the
+The peer is favoured: it has grouped projections, our fused norm, RoPE and SwiGLU kernels, the
 fastest attention that torch has for a fixed length, a head cropped to the phase, and no
-sampling. Ours includes guidance and sampling.
+sampling. Ours includes guidance and sampling. The floor is the time to read a mode's weights, its
+head and its KV cache once, at the measured rate of a copy.
 """
 
-import itertools
+import copy
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import gpu_timing
-import orbitquant_peer
 import torch
 import torch.nn.functional as F
 import yue2_model
@@ -22,16 +22,20 @@ from yue2.protocol import Sampling
 import yue2_kernels
 from yue2_kernels import vocabulary
 from yue2_kernels.decode.generation import Job, SamplingDecoder
-from yue2_kernels.formats import w4a4
 from yue2_kernels.formats.groups import HalfLayer
-from yue2_kernels.vocabulary import PHASES, Phase
+from yue2_kernels.pipeline.conversion import convert_layers, wanted_format
+from yue2_kernels.vocabulary import ABC, SEMANTIC, Phase
 
 Case = tuple[Phase, int, int]
-CASES: list[Case] = list(itertools.product(PHASES[::-1], (1, 2), (1024, 4096, 16384)))
-_MODES = ("w4a8", "w4a8_small", "fast", "exact", "lowmem", "turbo")
+CASES: list[Case] = [
+    *((SEMANTIC, 1, context) for context in (1024, 4096, 16384)),
+    (SEMANTIC, 2, 4096),
+    (ABC, 1, 1024),
+]
+_MODES = ("bf16", "int8", "w4a8", "w4a8_small", "fast")
 _STEPS = 4
 _KV_BYTES = 28 * 2 * 8 * 128 * 2
-_LAYER_BYTES = 28 * (4096 + 2048 + 12288 + 6144) * 2048 // 2
+_LAYER_WEIGHTS = 28 * (4096 + 2048 + 12288 + 6144) * 2048
 
 
 def _peer_token(model: Any, linears: list[list[Any]], case: Case) -> Callable[[], object]:
@@ -82,52 +86,29 @@ def time_ours(model: Any, case: Case) -> float:
     return time / _STEPS
 
 
-def _grouped_orbitquant(model: Any) -> list[list[Any]]:
-    config = {"runtime_mode": "native_packed_matmul"}
-    return [
-        [
-            w4a4.quantize(group.tensor("weight"), config, "w")
-            for group in HalfLayer.ar(layer).groups()
-        ]
-        for layer in model.model.layers
-    ]
-
-
-def _time_peers() -> dict[str, list[float]]:
-    model = yue2_model.random_model("cuda")
-    dense: list[list[Any]] = [list(HalfLayer.ar(layer).groups()) for layer in model.model.layers]
-    columns = {"BF16": [_time_peer(model, dense, case) for case in CASES]}
-    packed = _grouped_orbitquant(model)
-    for group in itertools.chain(*dense):
-        for layer in group.layers:
-            layer.weight = None
-    columns["OrbitQuant"] = [_time_peer(model, packed, case) for case in CASES]
-    return columns
+def _floor(mode: str, case: Case) -> float:
+    (phase, rows, context), flags = case, yue2_kernels.MODES[mode]
+    weights = _LAYER_WEIGHTS * {"bf16": 2, "int8": 1}.get(wanted_format(flags), 0.5)
+    head = phase.size * 2048 * (1 if "int8_heads" in flags else 2)
+    cache = rows * context * _KV_BYTES / (2 if "int8_kv" in flags else 1)
+    return (weights + head + cache) / gpu_timing.bytes_per_microsecond()
 
 
 @torch.no_grad()
 def main() -> None:
-    orbitquant_peer.provide()
     bandwidth = gpu_timing.bytes_per_microsecond()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {bandwidth / 1e6:.2f} TB/s")
-    columns = _time_peers()
-
+    stock = yue2_model.random_model("cuda")
+    groups = [list(HalfLayer.ar(layer).groups()) for layer in stock.model.layers]
+    columns = {"BF16 peer": [f"{_time_peer(stock, groups, case):.0f}" for case in CASES]}
     for mode in _MODES:
-        model = yue2_model.random_model("cuda")
-        yue2_kernels.quantize_model(model, w4a8=mode.startswith("w4a8"))
+        convert_layers(model := copy.deepcopy(stock), wanted_format(yue2_kernels.MODES[mode]))
         yue2_kernels.apply_mode(SimpleNamespace(), model, mode)
-        columns[mode] = [time_ours(model, case) for case in CASES]
-        del model
-
-    ratios = "4-bit floor | peer ÷ fast | peer ÷ w4a8"
-    print(f"| phase, rows, context: µs | {' | '.join(columns)} | {ratios} |")
-    for index, (phase, rows, context) in enumerate(CASES):
-        times = {name: cells[index] for name, cells in columns.items()}
-        floor = (_LAYER_BYTES + phase.size * 2048 + rows * context * _KV_BYTES) / bandwidth
-        cells = " | ".join(f"{time:.0f}" for time in (*times.values(), floor))
-        peer = min(times["BF16"], times["OrbitQuant"])
-        gains = f"{peer / times['fast']:.2f} | {peer / times['w4a8']:.2f}"
-        print(f"| {phase.name}, {rows}, {context // 1024}k | {cells} | {gains} |")
+        times = {case_index: time_ours(model, case) for case_index, case in enumerate(CASES)}
+        columns[mode] = [f"{t:.0f} ({t / _floor(mode, CASES[i]):.2f})" for i, t in times.items()]
+    print(f"| Phase, rows, context: µs (÷ floor) | {' | '.join(columns)} |")
+    for (phase, rows, context), *cells in zip(CASES, *columns.values(), strict=True):
+        print(f"| {phase.name}, {rows}, {context // 1024}k | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

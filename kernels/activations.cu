@@ -61,6 +61,25 @@ __global__ void __launch_bounds__(kThreads) fp8_kernel(const __grid_constant__ F
   }
 }
 
+// One block a row, and eight values a thread at a time.
+template <bool kFp8>
+__global__ void __launch_bounds__(kThreads) widen_kernel(const __grid_constant__ ByteMatrix p) {
+  const size_t row = size_t(blockIdx.x) * p.width;
+  await_inputs();
+  const float scale = p.scales[blockIdx.x];
+  for (int column = 8 * threadIdx.x; column < p.width; column += kSpan) {
+    const uint64_t bytes = *reinterpret_cast<const uint64_t*>(p.values + row + column);
+    Eight v;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      __nv_fp8_e4m3 number;
+      number.__x = bytes >> 8 * i;
+      v[i] = (kFp8 ? float(number) : float(int(int8_t(number.__x)))) * scale;
+    }
+    store(p.out + row + column, v);
+  }
+}
+
 __global__ void snake_kernel(const __grid_constant__ Snake p) {
   const int64_t at = 4 * (int64_t(blockIdx.x) * kThreads + threadIdx.x);
   await_inputs();
@@ -88,6 +107,11 @@ __global__ void snake_kernel(const __grid_constant__ Snake p) {
 cudaError_t quantize_fp8(const Fp8Rows& rows, cudaStream_t stream) {
   const auto kernel = rows.width == kSpan ? fp8_kernel<1> : fp8_kernel<3>;
   return launch(kernel, {unsigned(rows.rows), kThreads}, stream, rows);
+}
+
+cudaError_t widen_rows(const ByteMatrix& matrix, cudaStream_t stream) {
+  const auto kernel = matrix.fp8 ? widen_kernel<true> : widen_kernel<false>;
+  return launch(kernel, {unsigned(matrix.rows), kThreads}, stream, matrix);
 }
 
 cudaError_t snake(const Snake& snake, cudaStream_t stream) {

@@ -17,6 +17,17 @@ struct Fp8Rows {
 
 cudaError_t quantize_fp8(const Fp8Rows& rows, cudaStream_t stream);
 
+// One-byte weights with a scale for each row, which become BF16.
+struct ByteMatrix {
+  const uint8_t* values;  // [rows, width], INT8 or E4M3.
+  const float* scales;
+  int rows, width;  // The width is a multiple of eight.
+  bool fp8;
+  Bf16* out;
+};
+
+cudaError_t widen_rows(const ByteMatrix& matrix, cudaStream_t stream);
+
 // x += bias + residual, in place, and out = x + gain * sin(alpha * x)^2.
 struct Snake {
   float* x;               // [count / channels, channels]

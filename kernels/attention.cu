@@ -174,8 +174,9 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   if (is_fresh) {
     const uint4 raw_bits = load_bits(projected);
-    const Eight rotated = rotate(normalize_head(widen(raw_bits), gamma, p.eps), cos, sin);
-    fresh[group][lane] = group == kHeadsPerKv + 1 ? raw_bits : narrow(rotated);
+    const uint4 normed = normalize_head(raw_bits, narrow(gamma), p.eps);
+    const uint4 rotated = rotate(normed, narrow(cos), narrow(sin));
+    fresh[group][lane] = group == kHeadsPerKv + 1 ? raw_bits : rotated;
   }
   __syncthreads();
 

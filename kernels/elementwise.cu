@@ -19,14 +19,14 @@ __global__ void rmsnorm_kernel(Rows x, Rows addend, const Bf16* gamma, float eps
   const int wanted = (blockIdx.x * kThreads + threadIdx.x) / kRowThreads;
   const int row = min(wanted, rows - 1), column = threadIdx.x % kRowThreads * 8;
   await_inputs();
-  const Eight scale = load(gamma + column);
+  const uint4 scale = load_bits(gamma + column);
   const uint4 bits = load_bits(x[row] + column);
-  Eight v = widen(addend.data ? add(bits, load_bits(addend[row] + column)) : bits);
+  uint4 v = addend.data ? add(bits, load_bits(addend[row] + column)) : bits;
   if constexpr (kWidth == kHeadDim) {
     v = normalize_head(v, scale, eps);
   } else {
     __shared__ alignas(16) float warp_squares[kThreads / 32];
-    const float squares = lane_sum(sum_of_squares(v));
+    const float squares = lane_sum(sum_of_squares(widen(v)));
     if (threadIdx.x % 32 == 0) warp_squares[threadIdx.x / 32] = squares;
     __syncthreads();
     v = normalize(v, scale, tree_sum(load(warp_squares)) / kWidth, eps);
@@ -40,7 +40,8 @@ __global__ void rope_kernel(Rows x, const float* cos, const float* sin, int rows
   const int row = min(wanted, rows - 1), column = threadIdx.x % kHeadLanes * 8;
   const int angle = row / heads * kAngles + column % kAngles;
   await_inputs();
-  const Eight v = rotate(load(x[row] + column), load(cos + angle), load(sin + angle));
+  const uint4 v =
+      rotate(load_bits(x[row] + column), narrow(load(cos + angle)), narrow(load(sin + angle)));
   if (wanted < rows) store(out + int64_t(row) * kHeadDim + column, v);
 }
 
@@ -52,25 +53,35 @@ __global__ void swiglu_kernel(Rows gate_up, int width, Bf16* out) {
   store(out + int64_t(row) * width + column, swiglu(load(gate), load(gate + width)));
 }
 
+// A thread takes the same columns of several heads, so that it reads and rounds the angles once.
+constexpr int kHeadsPerThread = 2;
+
 __global__ void qkv_decode_kernel(QkvDecode p, Bf16* q) {
   const int row = blockIdx.x, all_heads = p.heads + 2 * p.kv_heads;
-  const int wanted = blockIdx.y * kHeadsPerBlock + threadIdx.x / kHeadLanes;
-  const int head = min(wanted, all_heads - 1), column = threadIdx.x % kHeadLanes * 8;
-  const int angle = row * kAngles + column % kAngles;
+  const int first = (blockIdx.y * kHeadsPerBlock + threadIdx.x / kHeadLanes) * kHeadsPerThread;
+  const int column = threadIdx.x % kHeadLanes * 8, angle = row * kAngles + column % kAngles;
   await_inputs();
   const int64_t position = p.positions[row];
-  const Eight raw = load(p.qkv[row] + head * kHeadDim + column);
-  const Eight gamma = load((head < p.heads ? p.q_gamma : p.k_gamma) + column);
-  const Eight rotated =
-      rotate(normalize_head(raw, gamma, p.eps), load(p.cos + angle), load(p.sin + angle));
-  if (wanted >= all_heads) return;
-  if (head < p.heads) {
-    store(q + (row * p.heads + head) * kHeadDim + column, rotated);
-  } else if (position >= 0 && position < p.capacity) {
-    const bool is_key = head < p.heads + p.kv_heads;
-    const int64_t slot = (int64_t(row) * p.capacity + position) * p.kv_heads;
-    const int64_t at = (slot + (head - p.heads) % p.kv_heads) * kHeadDim + column;
-    store((is_key ? p.keys : p.values) + at, is_key ? rotated : raw);
+  const Bf16* heads = p.qkv[row] + column;
+  uint4 raw[kHeadsPerThread];
+#pragma unroll
+  for (int i = 0; i < kHeadsPerThread; ++i) {
+    raw[i] = load_bits(heads + min(first + i, all_heads - 1) * kHeadDim);
+  }
+  const uint4 cos = narrow(load(p.cos + angle)), sin = narrow(load(p.sin + angle));
+#pragma unroll
+  for (int i = 0; i < kHeadsPerThread; ++i) {
+    const int head = first + i;
+    const uint4 gamma = load_bits((head < p.heads ? p.q_gamma : p.k_gamma) + column);
+    const uint4 rotated = rotate(normalize_head(raw[i], gamma, p.eps), cos, sin);
+    if (head < p.heads) {
+      store(q + (row * p.heads + head) * kHeadDim + column, rotated);
+    } else if (head < all_heads && position >= 0 && position < p.capacity) {
+      const bool is_key = head < p.heads + p.kv_heads;
+      const int kv_head = head - p.heads - (is_key ? 0 : p.kv_heads);
+      const int64_t slot = (int64_t(row) * p.capacity + position) * p.kv_heads + kv_head;
+      store((is_key ? p.keys : p.values) + slot * kHeadDim + column, is_key ? rotated : raw[i]);
+    }
   }
 }
 
@@ -95,7 +106,8 @@ cudaError_t swiglu(Rows gate_up, int rows, int width, Bf16* out, cudaStream_t st
 }
 
 cudaError_t qkv_decode(const QkvDecode& step, Bf16* q, cudaStream_t stream) {
-  const dim3 blocks(step.batch, ceil_div(step.heads + 2 * step.kv_heads, kHeadsPerBlock));
+  const dim3 blocks(step.batch,
+                    ceil_div(step.heads + 2 * step.kv_heads, kHeadsPerBlock * kHeadsPerThread));
   return launch(qkv_decode_kernel, {blocks, kThreads}, stream, step, q);
 }
 

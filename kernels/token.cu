@@ -18,8 +18,11 @@ namespace {
 constexpr int kWarps = kHidden / kGroup;
 constexpr int kWorkers = 32 * kWarps;
 constexpr int kPairs = kTileRows / 2;
-// 1 / sqrt(128), in base 2.
-constexpr float kScoreScale = 0.08838834764831845f * 1.4426950408889634f;
+constexpr int kSlotBytes = kScaledPieceBytes;
+// More copies at once would make the polls of mailboxes queue behind them.
+constexpr int kCopiesInFlight = 2;
+// Weights and cache are read once a token, so they must not push the mailboxes out of L2.
+using TokenRing = Ring<kSlotBytes, kCopiesInFlight, true>;
 
 // A product's work comes in items of 16 outputs, which are dealt out to the blocks in turn.
 template <int kFirstTile, int kItemCount, int kMatrixCount, int kPartCount>
@@ -70,7 +73,7 @@ __device__ int split_of(int unit, int row) { return (unit + 4 * row + row / 4 * 
 // Split s of a KV head has every 16th ring slot's worth of pages, from the s-th on.
 template <bool kInt8>
 struct Pages {
-  static constexpr int kPerSlot = kTileBytes / Page<kInt8>::kBytes;
+  static constexpr int kPerSlot = kSlotBytes / Page<kInt8>::kBytes;
   static constexpr int kSlotPositions = kPerSlot * kPagePositions;
   static constexpr int kStride = kSplits * kSlotPositions;
 
@@ -82,26 +85,28 @@ struct Pages {
   }
 };
 
-template <class P>
-__device__ void feed_product(Ring<kTileBytes>& ring, const uint8_t* tiles) {
+template <WeightFormat kFormat, class P>
+__device__ void feed_product(TokenRing& ring, const uint8_t* tiles) {
+  constexpr int kPieces = int(kFormat);
 #pragma unroll 1
   for (int item = blockIdx.x; item < P::kItems; item += gridDim.x) {
 #pragma unroll 1
-    for (int i = 0; i < P::kTiles; ++i) {
-      ring.fill(tiles + P::tile(item, i) * kTileBytes, kTileBytes);
+    for (int i = 0; i < P::kTiles * kPieces; ++i) {
+      const int piece = P::tile(item, i / kPieces) * kPieces + i % kPieces;
+      ring.fill(tiles + piece * kPieceBytes<kFormat>, kPieceBytes<kFormat>);
     }
   }
 }
 
-template <bool kInt8>
-__device__ void feed(const Token& p, const int* positions, Ring<kTileBytes> ring) {
+template <WeightFormat kFormat, bool kInt8>
+__device__ void feed(const Token& p, const int* positions, TokenRing ring) {
   using Cache = Pages<kInt8>;
   for (int layer = 0; layer < p.layers; ++layer) {
-    const uint8_t* tiles = p.tiles + size_t(layer) * kLayerTiles * kTileBytes;
+    const uint8_t* tiles = p.tiles + size_t(layer) * kLayerTiles * kTileBytes<kFormat>;
     if (blockIdx.x == 0 && threadIdx.x == kWorkers) {
       prefetch(p.gammas + layer * kLayerGammas, kLayerGammas * sizeof(Bf16));
     }
-    feed_product<Qkv>(ring, tiles);
+    feed_product<kFormat, Qkv>(ring, tiles);
     for (int unit = blockIdx.x; unit < kUnits; unit += gridDim.x) {
 #pragma unroll 1
       for (int row = 0; row < p.rows; ++row) {
@@ -111,9 +116,9 @@ __device__ void feed(const Token& p, const int* positions, Ring<kTileBytes> ring
         }
       }
     }
-    feed_product<Output>(ring, tiles);
-    feed_product<GateUp>(ring, tiles);
-    feed_product<Down>(ring, tiles);
+    feed_product<kFormat, Output>(ring, tiles);
+    feed_product<kFormat, GateUp>(ring, tiles);
+    feed_product<kFormat, Down>(ring, tiles);
   }
 #if !YUE2_HOPPER_OR_LATER
   asm volatile("cp.async.wait_all;" ::: "memory");
@@ -126,10 +131,10 @@ struct Place {
   int own;        // Its index among this block's.
 };
 
-template <int kRows, bool kInt8>
+template <WeightFormat kFormat, int kRows, bool kInt8>
 class Worker {
  public:
-  __device__ Worker(const Token& p, Shared<kRows>& shared, float2* residual, Ring<kTileBytes> ring,
+  __device__ Worker(const Token& p, Shared<kRows>& shared, float2* residual, TokenRing ring,
                     uint32_t tag)
       : p_(p), shared_(shared), residual_(residual), ring_(ring), mailer_{tag, p.stalled} {}
 
@@ -201,7 +206,6 @@ class Worker {
         return box + 2 * threadIdx.x + i % kRows * (sizeof(Mail) / 4) +
                (first + i / kRows) * (kHidden / 2);
       });
-      Int8Quad rounded[kAtOnce][kRows];
 #pragma unroll
       for (int i = 0; i < kAtOnce * kRows; ++i) {
         if constexpr (kNormed) {
@@ -210,29 +214,34 @@ class Worker {
           if (lane() == 0) shared_.squares[i][warp()] = squares;
           words[i] = narrow(x * widen(gamma));
         }
-        rounded[i / kRows][i % kRows] = round_to_int8(rotation(words[i]));
       }
 #pragma unroll
       for (int part = 0; part < kAtOnce; ++part) {
-        out[first + part] = distribute(rounded[part], shared_.warps[warp()].staged);
+        out[first + part] = distribute<kFormat, kRows>(words + part * kRows, rotation,
+                                                       shared_.warps[warp()].staged);
       }
     }
   }
 
-  // The first weights are in registers before the input arrives.
+  __device__ Weights next_piece() {
+    const Weights piece = load_weights<kFormat>(ring_.front(), warp());
+    ring_.pop();
+    return piece;
+  }
+
+  // 4-bit weights are in registers before the input arrives, as latency sets their pace. Wider
+  // weights would not fit there, and are taken from the ring as they are needed.
   template <class P, int kAtOnce, bool kNormed, class Finish>
   __device__ void project(const uint32_t* box, const Bf16* gamma, Finish finish) {
     const uint2 own_gamma = kNormed ? quad(gamma + warp() * kGroup) : uint2{};
+    constexpr bool kPreloaded = kFormat == WeightFormat::kW4A8;
     Weights weights[kAtOnce][P::kTiles] = {};
     const auto take = [&](int first, int from, int to) {
 #pragma unroll
-      for (int i = from; i < to; ++i) {
+      for (int i = from; i < (kPreloaded ? to : from); ++i) {
         if (i > 0 && first + i * gridDim.x >= P::kItems) break;
 #pragma unroll
-        for (Weights& tile : weights[i]) {
-          tile = load_weights(ring_.front(), warp());
-          ring_.pop();
-        }
+        for (Weights& tile : weights[i]) tile = next_piece();
       }
     };
     constexpr int kEarly = kRows == 1 || kAtOnce < 3 ? kAtOnce : 2;  // More would spill.
@@ -243,12 +252,15 @@ class Worker {
     for (int first = blockIdx.x, own = threadIdx.x;; own += kAtOnce * kRows * kPairs) {
 #pragma unroll
       for (int i = 0; i < kAtOnce * P::kMatrices; ++i) {
-        float sums[2][2] = {};
+        if (!kPreloaded && first + i / P::kMatrices * gridDim.x >= P::kItems) break;
+        float4 product = {};
 #pragma unroll
-        for (int part = 0; part < P::kParts; ++part) {
-          accumulate(sums, weights[i / P::kMatrices][i % P::kMatrices * P::kParts + part],
-                     activations[part]);
+        for (int step = 0; step < P::kParts * int(kFormat); ++step) {
+          const int part = step / int(kFormat), tile = i % P::kMatrices * P::kParts + part;
+          accumulate<kFormat>(product, kPreloaded ? weights[i / P::kMatrices][tile] : next_piece(),
+                              activations[part], step % int(kFormat));
         }
+        const float sums[2][2] = {{product.x, product.y}, {product.z, product.w}};
 #pragma unroll
         for (int j = 0; j < (kRows == 1 ? 2 : 4); ++j) {
           // Lanes past the last row repeat the first ones, which costs less than a branch.
@@ -318,7 +330,7 @@ class Worker {
                    turned(x.w, cos.w, sin.w)} *
             (kind < 2 ? gain * kScoreScale : gain);
         // The rotation spreads a key's outliers before it is rounded, and keeps its products.
-        if constexpr (kInt8) x = shared_.rotations[lane()](narrow(x)) * 0.08838834764831845f;
+        if constexpr (kInt8) x = shared_.rotations[lane()](narrow(x)) * kInvSqrtGroup;
       }
       shared_.fresh[row][kind][lane()] = narrow(x);
       if (kind < 2) {
@@ -429,18 +441,18 @@ class Worker {
   const Token& p_;
   Shared<kRows>& shared_;
   float2* residual_;
-  Ring<kTileBytes> ring_;
+  TokenRing ring_;
   Mailer mailer_;
   const int warp_ = uniform(threadIdx.x / 32);
 };
 
 // Dynamic shared memory holds the ring's slots, then this block's part of the residual stream.
-template <int kRows, bool kInt8>
+template <WeightFormat kFormat, int kRows, bool kInt8>
 __global__ void __launch_bounds__(kWorkers + 32, 1)
     token_kernel(const __grid_constant__ Token p, int slots) {
   extern __shared__ __align__(128) uint8_t dynamic[];
   __shared__ Shared<kRows> shared;
-  const Ring<kTileBytes> ring(dynamic, slots, shared.barriers);
+  const TokenRing ring(dynamic, slots, shared.barriers);
   if (threadIdx.x < 32) shared.rotations[threadIdx.x] = Rotation(threadIdx.x);
   if (threadIdx.x == kWorkers) ring.initialize(kWarps);
   // Only this block writes the word, so it shows how the last launch left every mailbox.
@@ -454,15 +466,15 @@ __global__ void __launch_bounds__(kWorkers + 32, 1)
         p.angles[(is_sine * p.capacity + max(position, 0)) * (kHeadDim / 2) + angle];
   }
   __syncthreads();
-  if (uniform(threadIdx.x / 32) == kWarps) return feed<kInt8>(p, shared.positions, ring);
-  float2* residual = reinterpret_cast<float2*>(dynamic + slots * kTileBytes);
-  Worker<kRows, kInt8>(p, shared, residual, ring, uniform(tag)).run();
+  if (uniform(threadIdx.x / 32) == kWarps) return feed<kFormat, kInt8>(p, shared.positions, ring);
+  float2* residual = reinterpret_cast<float2*>(dynamic + slots * kSlotBytes);
+  Worker<kFormat, kRows, kInt8>(p, shared, residual, ring, uniform(tag)).run();
 }
 
 // A cooperative launch starts only when all of its blocks fit at once, whatever else runs.
-template <int kRows, bool kInt8>
+template <WeightFormat kFormat, int kRows, bool kInt8>
 cudaError_t launch_token(const Token& token, int blocks, cudaStream_t stream) {
-  const auto kernel = token_kernel<kRows, kInt8>;
+  const auto kernel = token_kernel<kFormat, kRows, kInt8>;
   int device = 0, limit = 0;
   cudaGetDevice(&device);
   cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
@@ -473,30 +485,36 @@ cudaError_t launch_token(const Token& token, int blocks, cudaStream_t stream) {
   const int room = limit - int(attributes.sharedSizeBytes);
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room);
   const int residual = ceil_div(Output::kItems, blocks) * kRows * kTileRows * sizeof(float);
-  const int slots = std::clamp((room - residual) / kTileBytes, 1, kMaxSlots);
+  const int slots = std::clamp((room - residual) / kSlotBytes, 1, kMaxSlots);
   cudaLaunchAttribute cooperative = {cudaLaunchAttributeCooperative};
   cooperative.val.cooperative = 1;
   const cudaLaunchConfig_t config = {
-      dim3(blocks), dim3(kWorkers + 32), size_t(slots * kTileBytes + residual),
+      dim3(blocks), dim3(kWorkers + 32), size_t(slots * kSlotBytes + residual),
       stream,       &cooperative,        1};
   cudaLaunchKernelEx(&config, kernel, token, slots);
   return cudaGetLastError();
 }
 
-template <bool kInt8>
+template <WeightFormat kFormat, bool kInt8>
 cudaError_t launch_for_rows(const Token& token, int blocks, cudaStream_t stream) {
-  if (token.rows == 1) return launch_token<1, kInt8>(token, blocks, stream);
-  if (token.rows == 2) return launch_token<2, kInt8>(token, blocks, stream);
-  if (token.rows <= 4) return launch_token<4, kInt8>(token, blocks, stream);
-  return launch_token<8, kInt8>(token, blocks, stream);
+  if (token.rows == 1) return launch_token<kFormat, 1, kInt8>(token, blocks, stream);
+  if (token.rows == 2) return launch_token<kFormat, 2, kInt8>(token, blocks, stream);
+  if (token.rows <= 4) return launch_token<kFormat, 4, kInt8>(token, blocks, stream);
+  return launch_token<kFormat, 8, kInt8>(token, blocks, stream);
 }
 
 }  // namespace
 
 cudaError_t decode_token(const Token& token, int max_blocks, cudaStream_t stream) {
   const int blocks = std::min({max_blocks, multiprocessors(), kUnits});
-  return token.int8_cache ? launch_for_rows<true>(token, blocks, stream)
-                          : launch_for_rows<false>(token, blocks, stream);
+  using F = WeightFormat;
+  const bool int8 = token.int8_cache;
+  const auto run =
+      token.format == F::kBf16 ? launch_for_rows<F::kBf16, false>
+      : token.format == F::kInt8
+          ? (int8 ? launch_for_rows<F::kInt8, true> : launch_for_rows<F::kInt8, false>)
+          : (int8 ? launch_for_rows<F::kW4A8, true> : launch_for_rows<F::kW4A8, false>);
+  return run(token, blocks, stream);
 }
 
 }  // namespace yue2

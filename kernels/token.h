@@ -1,4 +1,4 @@
-// Every layer of one token in one persistent kernel, on W4A8 weights.
+// Runs every layer of one token in one persistent kernel, on 4-bit, 8-bit or BF16 weights.
 #pragma once
 
 #include "kernels/types.h"
@@ -7,11 +7,17 @@ namespace yue2 {
 
 constexpr int kHidden = 2048;
 constexpr int kIntermediate = 6144;
-constexpr int kKvHeads = 8;
 
-// A tile is 16 weight rows by 2048 columns: 4-bit codes, then a scale for each 128 of a row.
-constexpr int kTileCodeBytes = 16 * kHidden / 2;
-constexpr int kTileBytes = kTileCodeBytes + 16 * (kHidden / 128) * 2;
+// A tile is 16 weight rows by 2048 columns. It is stored as one, two or four pieces, each of which
+// has an equal share of the columns of every group of 128.
+enum class WeightFormat { kW4A8 = 1, kInt8 = 2, kBf16 = 4 };
+constexpr int kPieceCodeBytes = 16 * kHidden / 2;
+// Unless the weights are BF16, a piece ends with a BF16 scale for each row and group.
+constexpr int kScaledPieceBytes = kPieceCodeBytes + 16 * (kHidden / 128) * 2;
+template <WeightFormat kFormat>
+constexpr int kPieceBytes = kFormat == WeightFormat::kBf16 ? kPieceCodeBytes : kScaledPieceBytes;
+template <WeightFormat kFormat>
+constexpr int kTileBytes = int(kFormat) * kPieceBytes<kFormat>;
 // A layer's tiles: q, k, v, o, gate, up and down, whose rows are three tiles wide.
 constexpr int kLayerTiles = 1536;
 // A layer's norm weights: before attention, before the MLP, of q, and of k.
@@ -48,7 +54,8 @@ struct Token {
   int32_t* stalled;          // Set if a block gave up waiting. `out` is NaN from then on.
   Bf16* out;                 // [rows, 2048]
   int rows, layers, capacity;
-  bool int8_cache;
+  WeightFormat format;
+  bool int8_cache;  // Not with BF16 weights.
   float eps;
 };
 

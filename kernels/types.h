@@ -11,6 +11,7 @@ using Bf16 = uint16_t;
 
 constexpr int kHadamardBlock = 2048;
 constexpr int kHeadDim = 128;
+constexpr int kKvHeads = 8;
 constexpr int kMaxRows = 8;
 
 // Rows of BF16 values with two levels of stride, as in the heads of a slice of qkv.

@@ -36,6 +36,19 @@ def _with_cubins_impl(ctx):
 
 _with_cubins = rule(implementation = _with_cubins_impl, attrs = {"wheel": attr.label(cfg = _compiling_ptx)})
 
+def _built_for_impl(ctx):
+    return [DefaultInfo(files = depset(ctx.files.library))]
+
+_built_for = rule(implementation = _built_for_impl, attrs = {"arch": attr.string(), "library": attr.label(cfg = for_arch)})
+
+# The YuE2 kernels whose code differs on other GPUs, and their tests. An sm90 runs that code as PTX.
+_YUE2_FORMS = [
+    ("acoustic", "compute_86", "gpu/test_fp8_attention.py"),
+    ("acoustic", "compute_89", "gpu/test_fp8_attention.py"),
+    ("acoustic", "compute_90", "gpu/test_fp8_attention.py"),
+    ("decode", "compute_86", "gpu/test_token_kernel.py"),
+]
+
 def gpu_tests(name, arch):
     """Declares the suite `name`: everything that needs a GPU of one architecture.
 
@@ -58,6 +71,10 @@ def gpu_tests(name, arch):
         "joined": (joined, {"VLLM_UPSTREAM": "@upstream_vllm_wheel//:files", "VLLM_WHEEL": "joined_vllm_wheel_" + arch}),
         "yue2": (native.glob(["gpu/test_*.py"], exclude = engine + joined + ["gpu/test_compiled_ops.py"]), {"YUE2_WHEEL": "//:yue2_kernels_wheel_" + arch}),
     }
+    for folder, form, test in _YUE2_FORMS if arch == "sm90" else []:
+        library = "%s_%s_%s" % (name, folder, form)
+        _built_for(name = library, arch = arch, library = "//kernels:%s_%s" % (folder, form), tags = ["manual"])
+        parts["yue2_%s_%s" % (folder, form)] = ([test], parts["yue2"][1] | {folder.upper() + "_LIBRARY": library})
     for part, (srcs, files) in parts.items():
         pytest_test(
             name = "%s_%s_test" % (name, part),

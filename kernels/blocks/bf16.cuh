@@ -11,8 +11,6 @@ constexpr unsigned kWholeWarp = 0xffffffff;
 
 __device__ inline float widen(Bf16 bits) { return __uint_as_float(uint32_t(bits) << 16); }
 __device__ inline Bf16 narrow(float v) { return __bfloat16_as_ushort(__float2bfloat16_rn(v)); }
-// Rounds as storing to BF16 would.
-__device__ inline float bf(float v) { return widen(narrow(v)); }
 
 struct Eight {
   float v[8];
@@ -41,6 +39,9 @@ __device__ inline uint32_t narrow_pair(float low, float high) {
   return *reinterpret_cast<const uint32_t*>(&pair);
 }
 
+// Rounds as storing to BF16 would.
+__device__ inline float bf(float v) { return __uint_as_float(narrow_pair(0, v)); }
+
 __device__ inline uint4 narrow(const Eight& x) {
   return {narrow_pair(x[0], x[1]), narrow_pair(x[2], x[3]), narrow_pair(x[4], x[5]),
           narrow_pair(x[6], x[7])};
@@ -56,22 +57,32 @@ __device__ inline Eight load(const float* address) {
   return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
 }
 
-__device__ inline void store(Bf16* address, const Eight& x) {
-  *reinterpret_cast<uint4*>(address) = narrow(x);
+__device__ inline void store(Bf16* address, uint4 bits) {
+  *reinterpret_cast<uint4*>(address) = bits;
 }
+__device__ inline void store(Bf16* address, const Eight& x) { store(address, narrow(x)); }
 __device__ inline void store(float* address, const Eight& x) {
   *reinterpret_cast<float4*>(address) = {x[0], x[1], x[2], x[3]};
   *reinterpret_cast<float4*>(address + 4) = {x[4], x[5], x[6], x[7]};
 }
 
-__device__ inline uint32_t add(uint32_t a, uint32_t b) {
-  const __nv_bfloat162 sum =
-      __hadd2(reinterpret_cast<__nv_bfloat162&>(a), reinterpret_cast<__nv_bfloat162&>(b));
-  return reinterpret_cast<const uint32_t&>(sum);
+// Applies an operation on pairs of BF16 values to eight of them.
+template <class Operation>
+__device__ inline uint4 by_pairs(uint4 a, uint4 b, Operation operation) {
+  const auto pair = [&](uint32_t x, uint32_t y) {
+    const __nv_bfloat162 result =
+        operation(reinterpret_cast<__nv_bfloat162&>(x), reinterpret_cast<__nv_bfloat162&>(y));
+    return reinterpret_cast<const uint32_t&>(result);
+  };
+  return {pair(a.x, b.x), pair(a.y, b.y), pair(a.z, b.z), pair(a.w, b.w)};
 }
 
+// Each rounds its result to BF16, and is never fused with the other.
 __device__ inline uint4 add(uint4 a, uint4 b) {
-  return {add(a.x, b.x), add(a.y, b.y), add(a.z, b.z), add(a.w, b.w)};
+  return by_pairs(a, b, [](auto x, auto y) { return __hadd2_rn(x, y); });
+}
+__device__ inline uint4 multiply(uint4 a, uint4 b) {
+  return by_pairs(a, b, [](auto x, auto y) { return __hmul2_rn(x, y); });
 }
 
 // For results that need not have PyTorch's bits.

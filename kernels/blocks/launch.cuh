@@ -53,6 +53,9 @@ inline int multiprocessors() {
   return count;
 }
 
+// Every supported GPU gives a block this much dynamic shared memory.
+constexpr int kUsualSharedLimit = 98 * 1024;
+
 struct Shape {
   dim3 blocks;
   int threads;
@@ -65,10 +68,12 @@ cudaError_t launch(void (*kernel)(Parameters...), Shape shape, cudaStream_t stre
                    Arguments... arguments) {
   cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                        kSharedMemoryPercent);
-  // Only ever raised to one value, so that threads that launch at once do not undo each other.
-  constexpr int kMaxDynamicBytes = 98 * 1024;
+  // A kernel always gets the same limit, so that threads that launch at once do not undo each
+  // other.
   if (shape.shared_bytes > 0) {
-    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxDynamicBytes);
+    cudaFuncSetAttribute(
+        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+        shape.shared_bytes > kUsualSharedLimit ? shape.shared_bytes : kUsualSharedLimit);
   }
   // Outside a graph the host is the bottleneck, so overlapping would gain nothing.
   cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;

@@ -1,17 +1,15 @@
 // One warp's attention over pages of the cache, for the two query heads of a KV head.
 //
-// A page lies in the order in which the tensor cores take it: `_KEY_ORDER` and `_VALUE_ORDER` in
-// kv_cache.py. The two heads fill the eight columns four times over. Scores and sums are FP32;
-// q and the softmax's weights are rounded to BF16, or to FP16 beside an INT8 page.
+// A page lies in the order in which the tensor cores take it, which `Page::place` gives. The two
+// heads fill the eight columns four times over. Scores and sums are FP32; q and the softmax's
+// weights are rounded to BF16, or to FP16 beside an INT8 page.
 #pragma once
 
-#include "kernels/blocks/w4a8_dot.cuh"
+#include "kernels/blocks/tile_dot.cuh"
 
 namespace yue2 {
 
 constexpr int kPageValues = kPagePositions * kHeadDim;
-// Finite, so that an empty softmax merges as a weight of zero and not as NaN.
-constexpr float kNoScore = -1e30f;
 
 // Unnormalized softmax sums of both query heads, with scores in base 2.
 struct Partial {
@@ -44,6 +42,25 @@ struct Page {
             halves(bytes.y, 0x4342)};
   }
 
+  // The index of dimension d of a key or a value among the page's numbers.
+  __device__ static int place(int position, bool is_value, int d) {
+    return is_value ? kPageValues + d / 16 * 256 + d % 8 * 32 + position % 8 / 2 * 8 +
+                          position / 8 * 4 + d / 8 % 2 * 2 + position % 2
+                    : d / 32 * 512 + d / 4 % 2 * 256 + position % 8 * 32 + d / 8 % 4 * 8 +
+                          d / 2 % 2 * 4 + position / 8 * 2 + d % 2;
+  }
+
+  // Lane l gets dimensions 4l to 4l + 3 of a key or a value.
+  __device__ static float4 load(const uint8_t* page, int position, bool is_value) {
+    const auto number = [&](int i) -> float {
+      const int at = place(position, is_value, threadIdx.x % 32 * 4 + i);
+      return kInt8 ? int8_t(page[at]) : widen(reinterpret_cast<const Bf16*>(page)[at]);
+    };
+    const float* ranges = reinterpret_cast<const float*>(page + 2 * kPageValues);
+    const float gain = kInt8 ? ranges[is_value * kPagePositions + position] / 127 : 1;
+    return float4{number(0), number(1), number(2), number(3)} * gain;
+  }
+
   // Lane l brings dimensions 4l to 4l + 3 of a key or a value.
   __device__ static void store(uint8_t* page, int position, bool is_value, float4 v) {
     const int lane = threadIdx.x % 32;
@@ -51,11 +68,7 @@ struct Page {
     const float values[4] = {v.x, v.y, v.z, v.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int d = 4 * lane + i;
-      const int at = is_value ? kPageValues + d / 16 * 256 + d % 8 * 32 + position % 8 / 2 * 8 +
-                                    position / 8 * 4 + d / 8 % 2 * 2 + position % 2
-                              : d / 32 * 512 + d / 4 % 2 * 256 + position % 8 * 32 + d / 8 % 4 * 8 +
-                                    d / 2 % 2 * 4 + position / 8 * 2 + d % 2;
+      const int at = place(position, is_value, 4 * lane + i);
       if constexpr (kInt8) {
         page[at] = rounded.bytes >> 8 * i;
       } else {

@@ -7,8 +7,6 @@
 namespace yue2 {
 
 constexpr int kMaxSlots = 12;
-// More copies at once would make the polls of mailboxes queue behind them.
-constexpr int kCopiesInFlight = 2;
 
 struct RingBarriers {
   uint64_t full[kMaxSlots], empty[kMaxSlots];
@@ -18,8 +16,15 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
-// Each warp has its own copy, which holds its place.
-template <int kSlotBytes>
+// Orders this thread's use of shared memory before that of a bulk copy or a warpgroup instruction.
+__device__ inline void order_with_async_units() {
+#if YUE2_HOPPER_OR_LATER
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+// Each warp has its own copy, which holds its place. Data that is `kReadOnce` leaves L2 first.
+template <int kSlotBytes, int kCopiesInFlight, bool kReadOnce>
 class Ring {
  public:
   __device__ Ring(uint8_t* slots, int count, RingBarriers& barriers)
@@ -33,9 +38,7 @@ class Ring {
       asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(empty(slot)),
                    "r"(32 * reading_warps));
     }
-#if YUE2_HOPPER_OR_LATER
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
+    order_with_async_units();
   }
 
   __device__ void fill(const uint8_t* source, int bytes) {
@@ -45,9 +48,12 @@ class Ring {
     }
     const uint32_t target = shared_address(slots_ + slot_ * kSlotBytes);
 #if YUE2_HOPPER_OR_LATER
-    // The data is read once a token, so it must not push the mailboxes out of L2.
     uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    if constexpr (kReadOnce) {
+      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    } else {
+      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    }
     __syncwarp();
     if (threadIdx.x % 32 == 0) {
       asm volatile(
@@ -73,11 +79,10 @@ class Ring {
     return slots_ + slot_ * kSlotBytes;
   }
 
-  __device__ void pop() {
-#if YUE2_HOPPER_OR_LATER
+  // A warp that read the slot only with warpgroup instructions needs no fence.
+  __device__ void pop(bool fence = true) {
     // Without it the next copy can overtake this warp's last reads.
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
+    if (fence) order_with_async_units();
     asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(empty(slot_))
                  : "memory");
     advance();

@@ -2,6 +2,8 @@
 #include <algorithm>
 
 #include "kernels/attention.h"
+#include "kernels/pages.h"
+#include "kernels/rounding.h"
 #include "kernels/sampler.h"
 #include "kernels/token.h"
 #include "kernels/torch/operands.h"
@@ -85,7 +87,12 @@ Tensor decode_token_op(const Tensor& x, const Tensor& positions, const Tensor& a
   t.capacity = cache.size(3) * kPagePositions;
   t.cache = call.dense<uint8_t>("cache", cache, cache.numel());
   t.angles = call.dense<float>("angles", angles, t.capacity * kHeadDim);
-  t.tiles = call.dense<uint8_t>("tiles", tiles, int64_t(t.layers) * kLayerTiles * kTileBytes);
+  using F = WeightFormat;
+  const int bytes = call.width("tiles", tiles,
+                               {kTileBytes<F::kW4A8>, kTileBytes<F::kInt8>, kTileBytes<F::kBf16>});
+  t.format = WeightFormat(bytes / kPieceCodeBytes);
+  t.tiles = call.dense<uint8_t>("tiles", tiles, int64_t(t.layers) * kLayerTiles * bytes);
+  call.require(t.format != F::kBf16 || !t.int8_cache, "cache", "be BF16, as the weights are");
   t.gammas = call.dense<Bf16>("gammas", gammas, t.layers * kLayerGammas);
   t.stalled = call.dense<int32_t>("scratch", scratch, token_scratch_words());
   t.mail = reinterpret_cast<Mail*>(t.stalled + kFlagWords);
@@ -94,6 +101,35 @@ Tensor decode_token_op(const Tensor& x, const Tensor& positions, const Tensor& a
   Tensor result = call.allocate(x.sizes().vec(), t.out);
   call.check_launch(decode_token(t, std::min<int64_t>(max_blocks, kUnits), call.stream()));
   return result;
+}
+
+void copy_pages_op(const Tensor& pages, const Tensor& keys, const Tensor& values, bool write) {
+  const Call call(write ? "write_pages" : "read_pages", "pages", pages);
+  PageCopy p;
+  p.int8_cache = call.width("pages", pages, {kBf16PageBytes, kInt8PageBytes}) == kInt8PageBytes;
+  p.positions = count_positions(call, "keys", keys, kKvHeads);
+  call.require(pages.dim() == 3 && pages.size(0) == kKvHeads && pages.size(1) <= 1 << 16 &&
+                   pages.size(1) * kPagePositions >= p.positions,
+               "pages", "have shape [8, pages for all positions, bytes]", pages);
+  p.page_count = pages.size(1);
+  p.pages = call.dense<uint8_t>("pages", pages, pages.numel());
+  p.keys = call.dense<Bf16>("keys", keys, keys.numel());
+  p.values = call.dense<Bf16>("values", values, keys.numel());
+  call.check_launch((write ? write_pages : read_pages)(p, call.stream()));
+}
+
+Pair round_group_op(const Tensor& values, const Tensor& steps, const Tensor& feedback) {
+  const Call call("round_group", "values", values);
+  GroupRounding p;
+  const int width = call.width("values", values, {128});
+  p.rows = call.count_rows("values", values, kManyRows);
+  p.values = call.dense<float>("values", values, values.numel());
+  p.steps = call.dense<float>("steps", steps, p.rows, sizeof(float));
+  p.feedback = call.dense<float>("feedback", feedback, width * width);
+  Tensor codes = call.allocate(values.sizes().vec(), p.codes);
+  Tensor errors = call.allocate(values.sizes().vec(), p.errors);
+  call.check_launch(round_group(p, call.stream()));
+  return {codes, errors};
 }
 
 int64_t attention_scratch_floats() { return kAttentionScratchFloats; }
@@ -112,6 +148,8 @@ STABLE_TORCH_LIBRARY(yue2_decode, m) {
   m.def(
       "decode_token(Tensor x, Tensor positions, Tensor angles, Tensor tiles, Tensor gammas, "
       "Tensor(a!) cache, float eps, Tensor(b!) scratch, int max_blocks) -> Tensor");
+  m.def("copy_pages(Tensor(a!) pages, Tensor(b!) keys, Tensor(c!) values, bool write) -> ()");
+  m.def("round_group(Tensor values, Tensor steps, Tensor feedback) -> (Tensor, Tensor)");
   m.def("attention_scratch_floats() -> int");
   m.def("token_scratch_words() -> int");
 }
@@ -120,6 +158,8 @@ STABLE_TORCH_LIBRARY_IMPL(yue2_decode, CompositeExplicitAutograd, m) {
   m.impl("attend", TORCH_BOX(&attend_op));
   m.impl("sample", TORCH_BOX(&sample_op));
   m.impl("attention_scratch_floats", TORCH_BOX(&attention_scratch_floats));
+  m.impl("copy_pages", TORCH_BOX(&copy_pages_op));
+  m.impl("round_group", TORCH_BOX(&round_group_op));
   m.impl("decode_token", TORCH_BOX(&decode_token_op));
   m.impl("token_scratch_words", TORCH_BOX(&token_scratch_words));
 }

@@ -58,6 +58,13 @@ PackedWeight packed_weight(const Call& call, int width, const Tensor& packed_w,
   return weight;
 }
 
+int count_positions(const Call& call, const char* name, const Tensor& tensor, int heads) {
+  const std::string shape = "have shape [positions, " + std::to_string(heads) + ", 128]";
+  call.require(tensor.dim() == 3 && tensor.size(1) == heads && tensor.size(2) == kHeadDim, name,
+               shape.c_str(), tensor);
+  return call.count_rows(name, tensor, heads * kManyRows) / heads;
+}
+
 const float* angles(const Call& call, const char* name, const Tensor& tensor, int tokens) {
   call.width(name, tensor, {kHeadDim / 2});
   return call.dense<float>(name, tensor, int64_t(tokens) * kHeadDim / 2);

@@ -34,6 +34,9 @@ PackedWeight packed_weight(const Call& call, int width, const Tensor& packed_w,
                            const Tensor& row_norms, const Tensor& ac, const Tensor& wc, double asc,
                            double wsc);
 
+// The first size of a tensor that must have the shape [positions, heads, 128].
+int count_positions(const Call& call, const char* name, const Tensor& tensor, int heads);
+
 // Cosines or sines: 64 a token.
 const float* angles(const Call& call, const char* name, const Tensor& tensor, int tokens);
 

@@ -1,4 +1,4 @@
-"""The kernels of the `fast`, `rms` and `fused` folders in plain PyTorch, for any device.
+"""The kernels of the `fast`, `rms` and `fused` folders, and `round_group`, in plain PyTorch.
 
 Each function takes the arguments of the kernel of its name, whose docstring describes it.
 """
@@ -220,6 +220,15 @@ def quantize_rows_int8(x: Tensor) -> Pair:
 
 def gemv_w8a8(q: Tensor, s: Tensor, rows: Tensor, scale: Tensor) -> Tensor:
     return (_exact_sums(q, rows) * (s[:, None] * scale)).bfloat16()
+
+
+def round_group(values: Tensor, steps: Tensor, feedback: Tensor) -> Pair:
+    errors, codes = values.movedim(-1, 0).clone(memory_format=torch.contiguous_format), []
+    for k in range(len(errors)):
+        errors[k] -= torch.tensordot(feedback[:k, k], errors[:k], 1)
+        codes.append((errors[k] / steps.clamp_min(1e-30)).floor().clamp(-8, 7))
+        errors[k] -= (codes[k] + 0.5) * steps
+    return torch.stack(codes, -1).to(torch.int8), errors.movedim(0, -1)
 
 
 def _rms_factor(x: Tensor, eps: float) -> Tensor:

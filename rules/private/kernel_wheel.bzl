@@ -1,4 +1,4 @@
-"""The YuE2 kernels and their runtime, for one architecture."""
+"""Builds a folder that holds the wheel of the YuE2 kernels, for one architecture."""
 
 load(":architectures.bzl", "ARCHITECTURES")
 load(":cpus.bzl", "CPUS", "cpu_suffix", "for_cpu", "warning")
@@ -9,29 +9,31 @@ def _kernel_wheel_impl(ctx):
     # The wheel serves any Python, and links the CUDA runtime statically.
     target = "%s///%s" % (ctx.attr.cpu, ctx.attr.arch)
     name = "yue2_kernels-%s+%s-py3-none-manylinux_2_28_%s.whl" % (ctx.attr.version, ctx.attr.arch, ctx.attr.cpu)
-    wheel = ctx.actions.declare_file("%s/%s" % (ctx.label.name, name))
+
+    # The version gets a hash of the contents, so the file's name is not known yet.
+    folder = ctx.actions.declare_directory(ctx.label.name)
     members = ["%s=%s" % (src.owner.name, src.path) for src in ctx.files.srcs]
     for library in ctx.files.libraries:
-        folder = library.basename.removeprefix("lib").removesuffix(".so")
-        members.append("yue2_kernels/kernels/%s/%s=%s" % (folder, library.basename, library.path))
+        package = library.basename.removeprefix("lib").removesuffix(".so")
+        members.append("yue2_kernels/kernels/%s/%s=%s" % (package, library.basename, library.path))
     run_action(
         ctx,
         "kernel_wheel.pack_kernel_wheel",
-        ["--members=" + member for member in members] + ["--out=" + wheel.path],
+        ["--members=" + member for member in members] + ["--name=" + name, "--out=" + folder.path],
         inputs = ctx.files.srcs + ctx.files.libraries,
-        outputs = [wheel],
+        outputs = [folder],
         progress_message = "Packing " + name,
     )
     passed = ctx.actions.declare_file(ctx.label.name + ".audited")
     run_action(
         ctx,
         "kernel_wheel.audit_kernel_wheel",
-        ["--wheel=" + wheel.path, "--target=" + target, "--out=" + passed.path],
-        inputs = [wheel],
+        ["--folder=" + folder.path, "--target=" + target, "--out=" + passed.path],
+        inputs = [folder],
         outputs = [passed],
         progress_message = "Auditing " + name,
     )
-    return [DefaultInfo(files = depset([wheel])), OutputGroupInfo(_validation = depset([passed]))]
+    return [DefaultInfo(files = depset([folder])), OutputGroupInfo(_validation = depset([passed]))]
 
 _kernel_wheel = rule(
     implementation = _kernel_wheel_impl,

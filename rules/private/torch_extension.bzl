@@ -22,4 +22,4 @@ def torch_extension(name, copts = [], linkopts = [], **kwargs):
         ] + linkopts,
         **kwargs
     )
-    native.alias(name = name, actual = "lib%s.so" % name)
+    native.alias(name = name, actual = "lib%s.so" % name, tags = kwargs.get("tags"))

@@ -34,6 +34,8 @@ def test_remote_and_cached_wheels_have_the_local_bytes(clone, executor, tmp_path
         with capsys.disabled():
             print(f"\n{name}: {time.monotonic() - started:.0f} s, {runners}", file=sys.stderr)
         assert runners.keys() - {"processwrapper-sandbox"} <= {runner}
-        wheels.append([checkout.build(target, *flags).read_bytes() for target in TARGETS])
+        outputs = [checkout.build(target, *flags) for target in TARGETS]
+        # The YuE2 target is a folder that holds its wheel.
+        wheels.append([next(path.glob("*.whl"), path).read_bytes() for path in outputs])
         checkout.run("tools/bazel", "shutdown")
     assert all(built == wheels[0] for built in wheels)

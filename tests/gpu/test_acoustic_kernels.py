@@ -2,11 +2,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 import yue2_model
-from support.yue2 import RMS_EPS, awkward_rows, randn, relative_error
+from support.yue2 import RMS_EPS, awkward_rows, pipeline, randn, relative_error
 from yue2.modeling_vae import snake_beta
 
+import yue2_kernels as yk
 from yue2_kernels import acoustic_kernel
 from yue2_kernels.acoustic.vae_decoder import FusedDecoder
+from yue2_kernels.layerwise import fused_layer
 
 
 @pytest.mark.parametrize("kind", ["plain", "norm", "swiglu"])
@@ -27,6 +29,15 @@ def test_fp8_rows_are_torchs_rounding(kind, width):
     assert relative_error(values.float(), expected.float()) < 0.01
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+@pytest.mark.parametrize("width", [8, 2048, 6152])
+def test_widened_rows_are_torchs(dtype, width):
+    values = (40 * torch.randn(37, width, device="cuda")).clamp(-127, 127).to(dtype)
+    scales = torch.rand(37, device="cuda")
+    expected = (values.float() * scales[:, None]).bfloat16()
+    assert torch.equal(acoustic_kernel().widen_rows(values, scales), expected)
+
+
 @pytest.mark.parametrize("with_residual", [False, True])
 def test_snake_is_yue2s(with_residual):
     x, residual = 5 * torch.randn(2, 301, 12, device="cuda")
@@ -39,8 +50,18 @@ def test_snake_is_yue2s(with_residual):
         acoustic_kernel().snake(x, bias, None, alpha[:8], beta)
 
 
+@pytest.mark.parametrize(("tf32", "limit"), [(False, 1e-5), (True, 0.003)])
 @pytest.mark.parametrize("frames", [1, 21])
-def test_the_fused_vae_is_yue2s_but_for_tf32(frames):
+def test_the_fused_vae_is_yue2s_but_for_rounding(frames, tf32, limit):
     vae, latents = yue2_model.random_vae(), torch.randn(1, 64, frames)
-    found = FusedDecoder(vae.decoder, torch.device("cuda"))(latents).cpu()
-    assert relative_error(found, vae.decode(latents)) < 0.003
+    found = FusedDecoder(vae.decoder, torch.device("cuda"))(latents, tf32).cpu()
+    assert relative_error(found, vae.decode(latents)) < limit
+
+
+def test_without_fp8_arithmetic_fp8_weights_are_widened(monkeypatch):
+    pipe = pipeline()
+    yk.accelerate(pipe, "w4a8_fp8")
+    result = pipe(**yue2_model.song(20, 300))
+    monkeypatch.setattr(fused_layer, "has_fp8", lambda _: False)
+    monkeypatch.delattr(torch, "_scaled_mm")
+    assert relative_error(pipe.synthesize(result.semantic), result.latents) < 0.02

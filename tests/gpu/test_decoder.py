@@ -31,7 +31,7 @@ def song(pipe, seed=1, **options):
     return abc[0], pipe._generate(PREFIX, Sampling(max_tokens=30), seed, "semantic", **guided)[0]
 
 
-@pytest.mark.parametrize("mode", ["exact", "fast", "turbo", "w4a8", "w4a8_small"])
+@pytest.mark.parametrize("mode", ["exact", "fast", "turbo", "bf16", "int8_small", "w4a8"])
 @pytest.mark.parametrize("phase", [None, "abc", "semantic"])
 def test_steps_match_the_models_own_forward(mode, phase):
     model, forced = accelerated(mode)._load_model(), [9, 151900, 3, 4, 5]
@@ -49,7 +49,7 @@ def test_steps_match_the_models_own_forward(mode, phase):
         # A differently rounded value flips 4-bit indices in every later linear, and in a W4 head.
         for found, expected in ((first[row], own[0]), (logits[row], own[-1])):
             assert relative_error(subset.select(found), subset.select(expected)) < (
-                0.15 if mode == "turbo" else 0.025 if "w4a8" in mode else 0.08
+                0.15 if mode == "turbo" else 0.08 if mode in ("exact", "fast") else 0.025
             )
     if phase:
         assert logits.count_nonzero() <= 2 * subset.size
@@ -75,16 +75,16 @@ def test_an_orbitquant_model_is_taken_as_it_is():
     pipe = pipeline()
     pipe._model = copy.deepcopy(accelerated("exact")._load_model())
     projection = pipe._load_model().model.layers[0].mlp.up_proj
-    yk.accelerate(pipe, "exact")
+    assert yk.accelerate(pipe).mode == "fast"
     assert pipe._model.model.layers[0].mlp.up_proj is projection
-    assert song(pipe) == song(accelerated("exact"))
+    assert song(pipe) == song(accelerated("fast"))
 
 
 def test_lookahead_changes_no_token():
     assert song(accelerated("off")) == song(accelerated("exact"))
 
 
-@pytest.mark.parametrize("mode", ["fast", "w4a8"])
+@pytest.mark.parametrize("mode", ["fast", "bf16", "w4a8"])
 def test_greedy_generation_follows_the_stepped_logits(mode):
     model = accelerated(mode)._load_model()
     tokens, _, truncated = yk.generate_tokens(

@@ -14,7 +14,8 @@ from yue2.modeling_yue2 import StaticKVCache
 import yue2_kernels as yk
 from yue2_kernels.decode.token_pass import norm_weights
 from yue2_kernels.formats.kv_cache import PagedCache
-from yue2_kernels.formats.tiles import TiledLinear
+from yue2_kernels.formats.tiles import TiledLinear, tile_store
+from yue2_kernels.pipeline.conversion import convert_layers
 
 LAYERS, CAPACITY = 3, 9216
 # Around the edges of a page, a slot, a round of the splits, and a round of a block's warps.
@@ -30,34 +31,37 @@ POSITIONS = [
 ]
 
 
+FORMATS = ["bf16", "int8", "int8 int8_kv", "w4a8", "w4a8 int8_kv"]
+
+
 @functools.cache
-def models():
+def models(name):
     tiled = yue2_model.random_model("cuda", num_hidden_layers=LAYERS, vocab_size=8)
     for layer in tiled.model.layers:
         # Sharp attention, so that one position too many or too few shows.
         layer.self_attn.q_norm.weight *= 3
-    yk.quantize_model(tiled, w4a8=True)
     dense = copy.deepcopy(tiled).float()
-    for module in dense.modules():
-        if isinstance(module, TiledLinear):
-            weight = module.dequantized().float()
-            module.forward = functools.partial(torch.nn.functional.linear, weight=weight)
+    convert_layers(tiled, name)
+    for path, module in tiled.named_modules():
+        if isinstance(module, TiledLinear) and name != "bf16":
+            dense.get_submodule(path).weight.copy_(module.dequantized())
     return tiled, dense
 
 
 class Case:
-    def __init__(self, positions, int8=False):
+    def __init__(self, positions, flags="w4a8"):
+        self.format, int8 = flags.split()[0], "int8_kv" in flags
         self.positions, rows = torch.tensor(positions, device="cuda"), len(positions)
         self.x, self.cache = randn(rows, 2048) / 8, PagedCache(LAYERS, rows, CAPACITY, "cuda", int8)
         for layer in range(LAYERS):
             for row in range(rows):
                 self.cache.write(layer, row, *randn(2, CAPACITY, 8, 128))
-        model = models()[0]
+        model = models(self.format)[0]
         self.operands = {
             "x": self.x,
             "positions": self.positions,
             "angles": torch.stack(model.model.rotary_emb(torch.arange(CAPACITY, device="cuda"))),
-            "tiles": model.w4a8.tiles,
+            "tiles": tile_store(model).tiles,
             "gammas": norm_weights(model),
             "cache": self.cache.pages,
             "eps": RMS_EPS,
@@ -74,8 +78,8 @@ class Case:
         return out
 
 
-def expected_step(x, position, contents):
-    backbone = models()[1].model
+def expected_step(name, x, position, contents):
+    backbone = models(name)[1].model
     cache = StaticKVCache(LAYERS, 1, 8, CAPACITY, 128, torch.float32, "cuda")
     for layer, pair in enumerate(contents[:, :, None, :position].transpose(3, 4)):
         cache.update(*pair, layer)
@@ -86,26 +90,26 @@ def expected_step(x, position, contents):
     return x[0, 0], stored[:, :, 0, :, position]
 
 
-@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("flags", FORMATS)
 @pytest.mark.parametrize("positions", POSITIONS, ids=str)
-def test_a_token_is_the_models_own_and_stores_one_position(positions, int8):
-    case = Case(positions, int8)
+def test_a_token_is_the_models_own_and_stores_one_position(positions, flags):
+    case = Case(positions, flags)
     before = [case.contents(row) for row in range(len(positions))]
-    out = case.run()
+    out, slack = case.run(), 0.5 if flags == "bf16" else 1
     for row, position in enumerate(positions):
-        hidden, stored = expected_step(case.x[row], position, before[row])
+        hidden, stored = expected_step(case.format, case.x[row], position, before[row])
         after = case.contents(row)
         # Eight bits of each linear's input cost 0.6%, and sharp attention multiplies that.
-        assert relative_error(out[row] - case.x[row].float(), hidden - case.x[row]) < 0.08
-        assert relative_error(after[0, :, position], stored[0]) < 0.015
-        assert relative_error(after[:, :, position], stored) < 0.04
+        assert relative_error(out[row] - case.x[row].float(), hidden - case.x[row]) < 0.08 * slack
+        assert relative_error(after[0, :, position], stored[0]) < 0.015 * slack
+        assert relative_error(after[:, :, position], stored) < 0.04 * slack
         after[:, :, position] = before[row][:, :, position]
         assert torch.equal(after, before[row])
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_the_bits_depend_neither_on_the_grid_nor_on_the_other_rows(int8):
-    case = Case(POSITIONS[-1], int8)
+@pytest.mark.parametrize("flags", FORMATS)
+def test_the_bits_depend_neither_on_the_grid_nor_on_the_other_rows(flags):
+    case = Case(POSITIONS[-1], flags)
     expected = case.run()
     for blocks in (128, 108, 48, 20, 7):
         assert torch.equal(case.run(max_blocks=blocks), expected)
@@ -116,8 +120,9 @@ def test_the_bits_depend_neither_on_the_grid_nor_on_the_other_rows(int8):
             assert torch.equal(case.run(**part, scratch=scratch, max_blocks=blocks), expected[rows])
 
 
-def test_a_row_outside_the_cache_stores_nothing_and_nan_stays_in_its_row():
-    case = Case([-5, CAPACITY, 40, 41])
+@pytest.mark.parametrize("flags", FORMATS)
+def test_a_row_outside_the_cache_stores_nothing_and_nan_stays_in_its_row(flags):
+    case = Case([-5, CAPACITY, 40, 41], flags)
     before, expected = case.cache.pages.clone(), case.run()
     assert torch.equal(case.cache.pages[:2], before[:2])
     case.x[3, 100] = torch.nan
@@ -126,9 +131,10 @@ def test_a_row_outside_the_cache_stores_nothing_and_nan_stays_in_its_row():
     assert out[3].isnan().all()
 
 
-def test_thousands_of_launches_agree():
+@pytest.mark.parametrize("flags", ["bf16", "int8 int8_kv", "w4a8 int8_kv"])
+def test_thousands_of_launches_agree(flags):
     """Eight INT8 rows refill the ring's slots soonest, so a copy that overtakes a read shows."""
-    case = Case(POSITIONS[-1], int8=True)
+    case = Case(POSITIONS[-1], flags)
     outs = torch.stack([case.run() for _ in range(3000)])
     assert (outs == outs[0]).all()
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -12,7 +13,11 @@ import torch
 from support.runfiles import install, runfile
 
 SCRATCH = Path(tempfile.mkdtemp(dir=os.environ.get("TEST_TMPDIR")))
-SITE = install(runfile("YUE2_WHEEL"), SCRATCH / "site")
+SITE = install(*runfile("YUE2_WHEEL").glob("*.whl"), SCRATCH / "site")
+# Some targets test the code of other GPUs, which takes the place of the wheel's own.
+for _folder in ("acoustic", "decode"):
+    if (_variable := f"{_folder.upper()}_LIBRARY") in os.environ:
+        shutil.copyfile(runfile(_variable), *SITE.rglob(f"lib{_folder}.so"))
 sys.path.insert(0, str(SITE))
 os.environ["ORBITQUANT_KERNELS_AUTOFETCH"] = "0"
 for _variable in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
@@ -27,7 +32,7 @@ def randn(*shape, device="cuda"):
 
 
 def awkward_rows(rows, width, device="cuda"):
-    """Random rows as a strided view. The second is zero, and the third has large outliers."""
+    """Make random rows as a strided view. The second is zero, and the third has large outliers."""
     x = randn(rows, width + 64, device=device)[:, 8 : width + 8]
     x[1:2] = 0
     x[2:3, ::511] *= 3000
@@ -45,7 +50,7 @@ def orbitquant_layer(features, width, device="cuda"):
 
 
 def operands(layer):
-    """An entry's quantizer and weight arguments, read from OrbitQuant's own constants."""
+    """Return a kernel's quantizer and weight arguments, read from OrbitQuant's own constants."""
     device = layer.row_norms.device
     layer._ensure_derived_constants(device)
     constants = layer._activation_kernel_constant_tensors(device)
@@ -70,7 +75,7 @@ def _unloaded_pipeline(device, layers, vae_channels, sizes):
 
 
 def pipeline(device="cuda", layers=2, vae_channels=8, **sizes):
-    """A new pipeline of public YuE2, on random weights, with a solver of two steps."""
+    """Make a new pipeline of public YuE2, on random weights, with a solver of two steps."""
     pipe = copy.copy(_unloaded_pipeline(device, layers, vae_channels, tuple(sizes.items())))
     pipe.load_timing = {}
     pipe.generation_config = dataclasses.replace(pipe.generation_config, ode_steps=2)

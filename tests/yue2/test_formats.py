@@ -1,4 +1,4 @@
-"""The W4A8 weights and the paged cache, as bytes that the kernel and saved files rely on."""
+"""The weight formats, as bytes that the kernel and saved files rely on."""
 
 import hashlib
 import random
@@ -10,9 +10,8 @@ from orbitquant.config import OrbitQuantConfig
 from orbitquant.layers import OrbitQuantLinear
 from support.yue2 import randn, relative_error
 
-from yue2_kernels.formats import w4a8
+from yue2_kernels.formats import rotated, tiles
 from yue2_kernels.formats.byte_rows import FP8, ByteRows
-from yue2_kernels.formats.kv_cache import PagedCache
 
 CPU = torch.device("cpu")
 
@@ -23,7 +22,7 @@ def _seeded():
 
 
 def test_the_rotation_is_a_hadamard_matrix_that_never_changes():
-    rotation = w4a8.rotation(CPU)
+    rotation = rotated.rotation(CPU)
     assert torch.equal(rotation.abs(), torch.ones(128, 128))
     assert torch.equal(rotation @ rotation.T, 128 * torch.eye(128))
     # Without its signs, a constant group would land in one value.
@@ -33,21 +32,44 @@ def test_the_rotation_is_a_hadamard_matrix_that_never_changes():
     assert digest[:16] == "9ca956bab6e67165"
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_a_tile_holds_each_code_and_scale_where_the_manual_says(seed):
+def stored_number(name, tile, row, group, column):
+    """Read one weight and its scale where the manual says that they lie."""
+    pieces = tile.view({"w4a8": 1, "int8": 2, "bf16": 4}[name], -1)
+    start = 1024 * group + 64 * row
+    if name == "bf16":
+        piece = pieces[column // 2 % 2 * 2 + column // 16 % 2]
+        at = start + column // 32 * 16 + column // 4 % 4 * 4 + column % 2 * 2
+        return piece[at : at + 2].view(torch.bfloat16).item(), 1
+    piece = pieces[column // 16 % len(pieces)]
+    scale = piece[16384:].view(torch.bfloat16)[16 * group + row % 8 * 2 + row // 8].item()
+    if name == "int8":
+        return piece.view(torch.int8)[start + column // 32 * 16 + column % 16].item(), scale
+    byte = piece[start + column // 8 * 4 + column % 4].item()
+    code = byte & 15 if column & 4 else byte >> 4
+    return 16 * ((code ^ 8) - 8) + 8, scale
+
+
+@pytest.mark.parametrize("name", tiles.TILE_FORMATS)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_tile_holds_each_weight_where_the_manual_says(name, seed):
     pick = random.Random(seed)
     rows, across = 16 * pick.randint(1, 3), pick.choice([1, 3])
-    codes = torch.randint(-8, 8, (rows, 16 * across, 128), dtype=torch.int8)
-    scales = randn(rows, 16 * across, device="cpu")
-    tiles = w4a8.pack(codes, scales)
-    assert all(map(torch.equal, w4a8.unpack(tiles, 2048 * across), (codes, scales)))
+    weight = randn(rows, 2048 * across, device="cpu")
+    packed = tiles.pack(name, weight)
+    if name == "bf16":
+        levels, scales = weight.view(rows, -1, 128), torch.ones(rows, 16 * across)
+    else:
+        levels, scales = (rotated.quantize_int8 if name == "int8" else rotated.quantize_int4)(
+            weight
+        )
     for _ in range(50):
-        row, group, column = (pick.randrange(size) for size in codes.shape)
-        tile = tiles[row // 16 * across + group // 16]
-        byte = tile[group % 16 * 1024 + row % 16 * 64 + column // 8 * 4 + column % 4].item()
-        assert (byte & 15 if column & 4 else byte >> 4) == codes[row, group, column].item() % 16
-        at = group % 16 * 16 + row % 8 * 2 + row % 16 // 8
-        assert tile[16384:].view(torch.bfloat16)[at] == scales[row, group]
+        row, group, column = (pick.randrange(size) for size in levels.shape)
+        tile = packed[row // 16 * across + group // 16]
+        expected = levels[row, group, column].item(), scales[row, group].item()
+        assert stored_number(name, tile, row % 16, group % 16, column) == expected
+    # The best 16 even levels leave 10.7% of a Gaussian.
+    limit = {"bf16": 0, "int8": 0.008, "w4a8": 0.107}[name]
+    assert relative_error(tiles.unpack(name, packed, rows), weight) <= limit
 
 
 @pytest.mark.parametrize("outliers", ["none", "weights", "activations"])
@@ -57,43 +79,45 @@ def test_w4a8_is_closer_than_orbitquant(outliers):
         (dense.weight if outliers == "weights" else x)[:, ::300] *= 40
     config = OrbitQuantConfig(runtime_mode="dequant_bf16", activation_kernel_backend="cpu")
     peer = OrbitQuantLinear.from_linear(dense, config=config, module_name="x")
-    quantized = w4a8.quantize(dense.weight)
-    ours = w4a8.product(x, *quantized)
-    # The best 16 even levels leave 10.7% of a Gaussian.
+    ours = F.linear(x, rotated.quantize_int4(dense.weight).dequantized().float())
     assert relative_error(ours, dense(x)) < min(0.107, relative_error(peer(x), dense(x)))
-    assert relative_error(F.linear(x, w4a8.dequantize(*quantized).float()), ours) < 0.01
 
 
-def test_a_group_of_zeros_stays_zero():
+def test_calibration_lowers_the_error_on_inputs_that_it_never_saw():
+    weight, mixing = torch.randn(64, 384), torch.randn(384, 384) * torch.logspace(0, -2, 384)
+    seen, unseen = torch.randn(2, 2000, 384) @ mixing.T
+    plain, calibrated = (
+        relative_error(unseen @ quantized.dequantized().float().T, unseen @ weight.T)
+        for quantized in (rotated.quantize_int4(weight, m) for m in (None, seen.T @ seen))
+    )
+    assert calibrated < 0.5 * plain
+
+
+def test_a_small_sample_of_uncorrelated_inputs_does_no_harm():
+    weight, seen = torch.randn(128, 512), torch.randn(1024, 512)
+    plain, calibrated = (
+        relative_error(rotated.quantize_int4(weight, moments).dequantized(), weight)
+        for moments in (None, rotated.shrunk(seen.T @ seen, len(seen)))
+    )
+    assert calibrated < 1.03 * plain
+
+
+def test_moments_that_rounding_made_indefinite_are_damped_more():
+    weight, moments = torch.randn(16, 128), torch.eye(128)
+    moments[0, 0] = -0.05
+    assert relative_error(rotated.quantize_int4(weight, moments).dequantized(), weight) < 0.12
+    with pytest.raises(ValueError, match="not finite"):
+        rotated.quantize_int4(weight, moments * torch.nan)
+
+
+@pytest.mark.parametrize("moments", [None, torch.eye(256), torch.zeros(256, 256)])
+def test_a_group_of_zeros_stays_zero(moments):
     weight = torch.randn(16, 256)
     weight[3, 128:] = 0
-    found = w4a8.dequantize(*w4a8.quantize(weight))
-    assert not found[3, 128:].any()
+    found = rotated.quantize_int4(weight, moments).dequantized()
+    assert found[3, 128:].abs().max() < 1e-6
     assert relative_error(found, weight) < 0.107
-
-
-@pytest.mark.parametrize("int8", [False, True])
-@pytest.mark.parametrize("seed", range(6))
-def test_a_cache_gives_back_any_start_of_what_it_took(int8, seed):
-    pick = random.Random(seed)
-    length = pick.randint(1, 130)
-    cache, given = PagedCache(2, 2, length, CPU, int8), randn(2, length, 8, 128, device="cpu")
-    given[1, -1] = 0
-    cache.write(1, 0, *given)
-    found = randn(2, pick.randint(1, length), 8, 128, device="cpu")
-    cache.read(1, 0, *found)
-    assert relative_error(found, given[:, : found.shape[1]]) <= (0.008 if int8 else 0)
-    assert not cache.pages[1].any()
-    assert not cache.pages[:, 0].any()
-
-
-def test_an_outlier_does_not_drown_the_rest_of_an_int8_key():
-    cache, (keys, values) = PagedCache(1, 1, 16, CPU, True), randn(2, 16, 8, 128, device="cpu")
-    keys[..., 5] = 100
-    cache.write(0, 0, keys, values)
-    cache.read(0, 0, found := torch.empty_like(keys), values)
-    # Steps of 100 / 127 would leave 23%.
-    assert relative_error(found[..., 6:], keys[..., 6:]) < 0.04
+    assert not rotated.quantize_int8(weight).dequantized()[3, 128:].any()
 
 
 @pytest.mark.parametrize(("kind", "error"), [(torch.int8, 0.01), (FP8, 0.03)])

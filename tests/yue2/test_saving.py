@@ -45,6 +45,16 @@ def test_a_loaded_model_is_the_saved_one(converted, saved):
     assert not any(t.is_meta for t in (*model.parameters(), *model.buffers()))
 
 
+@torch.no_grad()
+def test_a_saved_model_replaces_a_loaded_one_but_not_a_merged_lora(saved):
+    pipe = pipeline(**SIZES)
+    weight = pipe._load_model().model.layers[0].nar_mlp.up_proj.weight
+    assert load_quantized(pipe, saved, FLAGS) is not pipe._model
+    weight.data = weight + 0.01
+    with pytest.raises(ValueError, match=r"nar_mlp\.up_proj\.weight was changed after loading"):
+        load_quantized(pipe, saved, FLAGS)
+
+
 def rewritten(saved, path, tensors=None, **metadata):
     with safe_open(saved, "pt") as file:
         metadata = file.metadata() | metadata
@@ -96,7 +106,7 @@ def test_what_cannot_be_saved_is_told_why(converted, tmp_path):
         yk.save_quantized(converted, converted.model_dir / "model.safetensors")
     with pytest.raises(ValueError, match="No such file or directory"):
         yk.save_quantized(converted, tmp_path / "missing/model.safetensors")
-    with pytest.raises(ValueError, match="only a W4A8 model"):
+    with pytest.raises(ValueError, match="INT8 or W4A8 mode first"):
         yk.save_quantized(pipeline(**SIZES), tmp_path / "model.safetensors")
-    with pytest.raises(ValueError, match="W4A4 is made from BF16"):
+    with pytest.raises(ValueError, match="converted to w4a8, and w4a4 is made from the original"):
         yk.quantize_model(copy.copy(converted._model))

@@ -1,5 +1,6 @@
 """Packs the YuE2 kernels and their runtime as a wheel, and audits its libraries."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ _METADATA = """\
 Metadata-Version: 2.1
 Name: yue2_kernels
 Version: {version}
-Summary: CUDA decode kernels for the 4-bit YuE2 music model
+Summary: CUDA kernels that speed up the YuE2 music model
 Requires-Python: >=3.10
 Requires-Dist: torch>=2.10
 Provides-Extra: quantize
@@ -31,9 +32,12 @@ from .entries import *
 """
 
 
-def pack_kernel_wheel(*, members: Sequence[str], out: Path) -> None:
-    """Write the wheel at `out`. Each member is given as `NAME=PATH`."""
-    files = {name: Path(path) for name, _, path in (item.partition("=") for item in members)}
+def pack_kernel_wheel(*, members: Sequence[str], name: str, out: Path) -> None:
+    """Write the wheel `name` into the folder `out`. Each member is given as `NAME=PATH`.
+
+    The version gains a hash of the contents, because pip keeps a wheel whose version it has.
+    """
+    files = {key: Path(path) for key, _, path in (item.partition("=") for item in members)}
     contents = {member: source.read_bytes() for member, source in files.items()}
     for folder in {member.rpartition("/")[0] for member in files if is_library(member)}:
         metadata = {
@@ -46,11 +50,15 @@ def pack_kernel_wheel(*, members: Sequence[str], out: Path) -> None:
         }
         contents[f"{folder}/metadata.json"] = json.dumps(metadata, indent=2).encode()
         contents[f"{folder}/yue2_qkv_fused/__init__.py"] = _OLD_LAYOUT.encode()
-    write_new_wheel(out, contents, _METADATA.format(version=WheelName.parse(out.name).version))
+    digest = hashlib.sha256(repr((_METADATA, sorted(contents.items()))).encode()).hexdigest()
+    given = WheelName.parse(name)
+    named = given._replace(version=f"{given.version}.h{digest[:10]}")
+    write_new_wheel(out / str(named), contents, _METADATA.format(version=named.version))
 
 
-def audit_kernel_wheel(*, wheel: Path, target: Target, out: Path) -> None:
+def audit_kernel_wheel(*, folder: Path, target: Target, out: Path) -> None:
     """Check the wheel's RECORD and its libraries, and create the file `out` if all is well."""
+    (wheel,) = folder.glob("*.whl")
     with Wheel(wheel) as opened:
         _audit(opened, target)
     out.touch()
@@ -70,7 +78,8 @@ def _audit(wheel: Wheel, target: Target) -> None:
 
 def _library_findings(data: bytearray, name: str, target: Target) -> Iterator[str]:
     arch = target.arch
-    targets = {str(image) for found in fatbin.containers(data, name) for image in found.images}
-    if targets != {str(arch).replace("sm", "sm_")}:
-        yield f"must hold native code for {arch} alone, not {sorted(targets)}"
+    held = {str(image) for found in fatbin.containers(data, name) for image in found.images}
+    # Code for sm_90a runs on sm90 alone, as the wheel does.
+    if {code.removesuffix("a") for code in held} != {str(arch).replace("sm", "sm_")}:
+        yield f"must hold native code for {arch} alone, not {sorted(held)}"
     yield from foreign_needs(data, target, set())

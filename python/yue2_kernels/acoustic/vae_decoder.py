@@ -1,6 +1,6 @@
 """Runs the VAE's decoder with channels last, and one fused kernel between any two convolutions."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,19 +18,29 @@ class _Convolution:
     def __init__(self, layer: _Conv, device: torch.device) -> None:
         direction, length = (layer.get_parameter(f"weight_{x}").to(device) for x in "vg")
         weight = torch._weight_norm(direction, length)
-        self.weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
         self.bias = None if layer.bias is None else layer.bias.to(device)
-        self._function = F.conv_transpose2d if isinstance(layer, nn.ConvTranspose1d) else F.conv2d
-        self._options: dict[str, Any] = {
-            "stride": (1, *layer.stride),
-            "padding": (0, *layer.padding),
-            "dilation": (1, *layer.dilation),
-        }
+        self._padding, self._dilation = int(layer.padding[0]), layer.dilation[0]
+        self._channels, self._cropped = layer.out_channels, 0
+        if isinstance(layer, nn.ConvTranspose1d):
+            # Its kernel is two strides long. So it is a plain convolution with two taps, which
+            # gives a stride's samples at once. cuDNN runs that several times faster.
+            weight = weight.unflatten(2, (2, -1)).flip(2).permute(3, 1, 0, 2).flatten(0, 1)
+            self._padding, self._cropped = 1, self._padding
+        self._taps = weight.mT.contiguous()  # [outputs, taps, inputs]
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """Convolve x, which is [1, 1, time, channels]."""
-        out = self._function(x.permute(0, 3, 1, 2), self.weight, **self._options)
-        return out.permute(0, 2, 3, 1).contiguous()
+    def __call__(self, x: Tensor, tf32: bool) -> Tensor:
+        """Convolve x, which is [time, channels]."""
+        if tf32:
+            image, taps = x[None, None].permute(0, 3, 1, 2), self._taps[:, None].permute(0, 3, 1, 2)
+            out = F.conv2d(image, taps, None, 1, (0, self._padding), (1, self._dilation))[0, :, 0].T
+        else:  # In FP32, one matrix product for each tap is faster than cuDNN.
+            first, *rest = self._taps.permute(1, 2, 0)
+            x = F.pad(x, (0, 0, self._padding, self._padding)) if self._padding else x
+            out = x[: len(x) - len(rest) * self._dilation] @ first
+            for index, tap in enumerate(rest, 1):
+                out.addmm_(x.narrow(0, index * self._dilation, len(out)), tap)
+        out = out.contiguous().view(-1, self._channels)
+        return out[self._cropped : len(out) - self._cropped]
 
 
 class _Step(NamedTuple):
@@ -51,12 +61,7 @@ class _Snake(nn.Module):
     no_div_by_zero: float
 
 
-def _step(
-    snake: _Snake,
-    layer: _Conv,
-    device: torch.device,
-    opens_unit: bool = False,
-) -> _Step:
+def _step(snake: _Snake, layer: _Conv, device: torch.device, opens_unit: bool = False) -> _Step:
     alpha, beta = (p.exp() if snake.alpha_logscale else p for p in (snake.alpha, snake.beta))
     gain = 1 / (beta + snake.no_div_by_zero)
     return _Step(alpha.to(device), gain.to(device), _Convolution(layer, device), opens_unit)
@@ -82,15 +87,15 @@ class FusedDecoder:
                 self._steps.append(_step(unit.layers[2], unit.layers[3], device))
         self._steps.append(_step(snake, last, device))
 
-    def __call__(self, latents: Tensor) -> Tensor:
+    def __call__(self, latents: Tensor, tf32: bool) -> Tensor:
         """Turn latents [1, 64, frames] into audio [1, 2, samples]."""
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=True):
-            x = self._first(latents.to(self._device).mT[:, None].contiguous())
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=tf32):
+            x = self._first(latents.to(self._device)[0].T.contiguous(), tf32)
             bias, residual, unit_input = self._first.bias, None, None
             for step in self._steps:
                 activated = acoustic_kernel().snake(x, bias, residual, step.alpha, step.gain)
                 residual, unit_input = unit_input, x if step.opens_unit else None
                 del x
-                x, bias = step.convolution(activated), step.convolution.bias
+                x, bias = step.convolution(activated, tf32), step.convolution.bias
                 del activated
-        return self._finish(x[:, 0].mT)
+        return self._finish(x.T[None])

@@ -115,9 +115,8 @@ class Decoder:
         for tensor, value in saved:
             tensor.copy_(value)
         # The graph holds bare pointers, which must outlive a careless move of the model.
-        self._captured_weights = [
-            t.detach() for t in (*self.model.parameters(), *self.model.buffers()) if t.is_cuda
-        ]
+        weights = (*self.model.parameters(), *self.model.buffers())
+        self._captured_weights = [t.detach() for t in weights if t.is_cuda]
         self.graph = graph
 
 
@@ -126,8 +125,8 @@ class GraphDecoder(Decoder):
 
     `prefill()` predicts the first token, and up to `max_tokens - 1` calls of `step(token)` the
     rest. Logits are valid until the next step. With a `phase`, only its tokens get logits.
-    The model must stay on its device until `close()`. A W4A8 model's `keys` and `values` are
-    empty, as its cache has another layout.
+    The model must stay on its device until `close()`. With the token kernel, `keys` and `values`
+    are empty, as its cache has another layout.
     """
 
     def __init__(
@@ -160,11 +159,7 @@ class GraphDecoder(Decoder):
     @torch.inference_mode()
     def step(self, token: int | Tensor) -> Tensor:
         """Feed a token, and return the logits of the next one."""
-        if (
-            isinstance(token, Tensor)
-            and token.is_cuda
-            and token.dtype in (torch.int32, torch.int64)
-        ):
+        if isinstance(token, Tensor) and token.is_cuda and token.dtype in (torch.int, torch.long):
             self._check_can_step()
             self.token.copy_(token.reshape(1))
         else:

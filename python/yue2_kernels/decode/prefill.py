@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from yue2_kernels.formats.groups import HalfLayer
-from yue2_kernels.formats.kv_cache import HEAD_DIM, HEADS, Cache
-from yue2_kernels.formats.tiles import is_tiled
+from yue2_kernels.formats.kv_cache import Cache, empty_keys_and_values
+from yue2_kernels.formats.tiles import tile_store
 from yue2_kernels.interfaces import Model
-from yue2_kernels.layerwise.fused_layer import Angles, FusedLayer
+from yue2_kernels.layerwise.fused_layer import Angles, FusedLayer, attend
 
 
 class _CacheWriter:
@@ -32,7 +32,7 @@ class _CacheWriter:
 def prefill(model: Model, prefixes: Sequence[Sequence[int]], cache: Cache) -> Tensor:
     """Store each prefix in its row of the cache, and return the logits after each."""
     rows = [torch.tensor(prefix, device=model.model.norm.weight.device) for prefix in prefixes]
-    if is_tiled(model):
+    if tile_store(model):
         return _prefill_tiled(model, rows, cache)
     outputs = (
         model(row[None], past_key_values=_CacheWriter(cache, i), use_cache=True, logits_to_keep=1)
@@ -51,7 +51,7 @@ def _prefill_tiled(model: Model, rows: Sequence[Tensor], cache: Cache) -> Tensor
     for index, layer in enumerate(backbone.layers):
         fused = FusedLayer(HalfLayer.ar(layer))
         for row, x in enumerate(states):
-            fresh = x.new_empty(2, len(x), HEADS, HEAD_DIM)
-            fused(x, angles[row], fresh, causal=True)
-            cache.write(index, row, *fresh)
+            new = empty_keys_and_values(len(x), x.device)
+            fused.finish(x, attend(fused.project_qkv(x, angles[row], new), new, causal=True))
+            cache.write(index, row, *new)
     return torch.cat([model.lm_head(backbone.norm(x[-1:])) for x in states])

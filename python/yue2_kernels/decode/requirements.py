@@ -4,9 +4,10 @@ import torch
 from torch import nn
 
 from yue2_kernels.formats.groups import HalfLayer
-from yue2_kernels.formats.tiles import is_tiled
+from yue2_kernels.formats.tiles import tile_store
 from yue2_kernels.interfaces import Model
 from yue2_kernels.kernels.loading import kernel
+from yue2_kernels.layerwise.adapters import check_no_adapter
 from yue2_kernels.vocabulary import SEMANTIC
 
 _SHAPE = {
@@ -18,11 +19,7 @@ _SHAPE = {
 }
 
 
-def has_fp8(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) >= (8, 9)
-
-
-def check_device(device: torch.device, fp8: bool = False) -> None:
+def check_device(device: torch.device) -> None:
     """Refuse a device that this wheel's kernels cannot run on."""
     if device.type != "cuda":
         raise ValueError(f"yue2_kernels needs an NVIDIA GPU, and the model runs on {device}")
@@ -30,23 +27,18 @@ def check_device(device: torch.device, fp8: bool = False) -> None:
         kernel().swiglu(torch.zeros(16, dtype=torch.bfloat16, device=device))
     except RuntimeError as error:
         raise ValueError(f"yue2_kernels cannot run on {device}: {error}") from None
-    if fp8 and not has_fp8(device):
-        raise ValueError(f"FP8 needs a GPU of sm89 or later, unlike {device}; use mode 'w4a8'")
 
 
-def check_format(model: Model, w4a8: bool) -> None:
-    """Refuse to convert from one quantized format to another. Each is made from BF16 weights."""
-    dense = isinstance(model.model.layers[0].mlp.down_proj, nn.Linear)
-    if not dense and w4a8 != is_tiled(model):
-        held, wanted = ("W4A4", "W4A8") if w4a8 else ("W4A8", "W4A4")
-        raise ValueError(
-            f"the model is {held}, and {wanted} is made from BF16; "
-            "load the BF16 model again, as after pipe.close()"
-        )
+def layer_format(model: Model) -> str | None:
+    """Return "bf16", "int8" or "w4a8" for tiles, "w4a4" for OrbitQuant, and None for neither."""
+    if store := tile_store(model):
+        return store.format
+    return None if isinstance(model.model.layers[0].self_attn.q_proj, nn.Linear) else "w4a4"
 
 
 def check_model(model: Model, device: torch.device, *, quantized: bool) -> None:
     """Refuse a model that the kernels cannot run. Unless `quantized`, BF16 layers pass too."""
+    check_no_adapter(model)
     for name, size in _SHAPE.items():
         if (found := getattr(model.config, name, None)) != size:
             raise ValueError(f"the kernels are built for YuE2's {name} of {size}, not {found}")
@@ -56,7 +48,7 @@ def check_model(model: Model, device: torch.device, *, quantized: bool) -> None:
         raise ValueError(f"the model is {dtype}; load it as torch.bfloat16")
     if model.training:
         raise ValueError("the model is in training mode; call model.eval()")
-    for index, layer in enumerate(() if is_tiled(model) else model.model.layers):
+    for index, layer in enumerate(() if tile_store(model) else model.model.layers):
         for group in HalfLayer.ar(layer).groups():
             dense = all(
                 isinstance(x, nn.Linear) and x.bias is None and x.weight.dtype == dtype

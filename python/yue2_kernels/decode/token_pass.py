@@ -1,11 +1,13 @@
 """Takes one token of each row through all autoregressive layers."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
 from yue2_kernels.formats.groups import HalfLayer
 from yue2_kernels.formats.kv_cache import Cache, DenseCache, PagedCache
-from yue2_kernels.formats.tiles import is_tiled
+from yue2_kernels.formats.tiles import TileStore, tile_store
 from yue2_kernels.interfaces import Model
 from yue2_kernels.kernels.loading import decode_kernel, kernel
 from yue2_kernels.layerwise.projections import one_launch
@@ -15,7 +17,7 @@ from yue2_kernels.layerwise.state import state_of
 def new_cache(model: Model, rows: int, capacity: int) -> Cache:
     """Allocate the kind of KV cache that the model's layers need."""
     shape = len(model.model.layers), rows, capacity, model.model.norm.weight.device
-    if is_tiled(model):
+    if tile_store(model):
         return PagedCache(*shape, int8="int8_kv" in state_of(model).flags)
     return DenseCache(*shape)
 
@@ -64,8 +66,8 @@ def norm_weights(model: Model) -> Tensor:
 class TiledPass:
     """Launches the token kernel, which runs all layers."""
 
-    def __init__(self, model: Model, cache: PagedCache) -> None:
-        self._norm, tiles = model.model.norm, model.get_buffer("w4a8.tiles").detach()
+    def __init__(self, model: Model, tiles: Tensor, cache: PagedCache) -> None:
+        self._norm = model.model.norm
         self._operands = _angles(model, cache.capacity), tiles, norm_weights(model), cache.pages
         self._scratch = decode_kernel().token_scratch(tiles.device)
 
@@ -84,6 +86,6 @@ def new_pass(model: Model, cache: Cache, some_idle: bool) -> W4A4Pass | TiledPas
 
     With `some_idle`, a position may be negative. That row then reads and stores nothing.
     """
-    if isinstance(cache, PagedCache):
-        return TiledPass(model, cache)
-    return W4A4Pass(model, cache, some_idle)
+    if isinstance(cache, DenseCache):
+        return W4A4Pass(model, cache, some_idle)
+    return TiledPass(model, cast(TileStore, tile_store(model)).tiles.detach(), cache)

@@ -12,6 +12,7 @@ from yue2_kernels.formats.groups import HalfLayer, LinearGroup
 from yue2_kernels.interfaces import Attention, Layer, Mlp, Model, Norm
 from yue2_kernels.kernels.loading import kernel
 from yue2_kernels.layerwise import heads, projections
+from yue2_kernels.layerwise.adapters import check_no_adapter
 from yue2_kernels.layerwise.state import (
     decode_sized,
     fits_kernels,
@@ -57,6 +58,7 @@ def install(model: Model, profile: str, *, fuse_rms_quant: bool = False) -> None
         grouped = [HalfLayer.ar(layer).groups() for layer in model.model.layers]
     except AttributeError as error:
         raise ValueError(f"this is not a YuE2 model: {error}") from None
+    check_no_adapter(model)
     if heads.head_format(model.lm_head):
         raise ValueError("install must come before the heads are converted; reload the model")
     if fuse_rms_quant and profile not in _CACHING_PROFILES:
@@ -91,11 +93,13 @@ def patch_model(model: Model, profile: str, fuse_rms_quant: bool) -> None:
     vars(model)["_compact_sampling"] = profile in _CACHING_PROFILES
 
 
-def _layer_forward(layer: Layer, *args: object, **kwargs: object) -> Tensor:
+def _layer_forward(layer: Layer, x: Tensor, *args: object, **kwargs: object) -> Tensor:
+    if decode_sized(x, _NORM_ROWS):
+        check_no_adapter(layer)  # One may have come after `install`.
     state, norms = state_of(layer), (layer.input_layernorm, layer.post_attention_layernorm)
     state.deferred_norms = norms if state.fuse_rms_quant else ()
     try:
-        return original(layer)(*args, **kwargs)
+        return original(layer)(x, *args, **kwargs)
     finally:
         state.deferred_norms = ()
 

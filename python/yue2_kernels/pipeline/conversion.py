@@ -1,24 +1,25 @@
 """Converts a model's weights to the formats that a mode's flags name."""
 
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from yue2_kernels.decode.requirements import check_format
+from yue2_kernels.decode.requirements import layer_format
 from yue2_kernels.formats import w4a4
 from yue2_kernels.formats.byte_rows import FP8, ByteRows
 from yue2_kernels.formats.groups import HalfLayer
-from yue2_kernels.formats.tiles import install_tiles, is_tiled
+from yue2_kernels.formats.tiles import TILE_FORMATS, install_tiles, tile_store
 from yue2_kernels.interfaces import Model
 from yue2_kernels.layerwise import heads
+from yue2_kernels.layerwise.adapters import check_no_adapter
 from yue2_kernels.layerwise.profiles import patch_model
 from yue2_kernels.layerwise.state import share_state, state_of
 
 _NAR_TYPES = {"nar_fp8": FP8, "nar_int8": torch.int8}
 # The flags that change weights for good.
-CONVERSIONS = frozenset({"w4a8", "int8_heads", "w4_heads", "int8_embed", *_NAR_TYPES})
+CONVERSIONS = frozenset({*TILE_FORMATS, "int8_heads", "w4_heads", "int8_embed", *_NAR_TYPES})
 
 
 def nar_format(model: Model) -> str | None:
@@ -32,8 +33,23 @@ def conversions(model: Model) -> set[str]:
     """Return the flags whose changes the weights already have."""
     head = heads.head_format(model.lm_head)
     embed = "int8_embed" if hasattr(model.model.embed_tokens, "int8_rows") else None
-    found = {"w4a8" if is_tiled(model) else None, head and f"{head}_heads", embed}
-    return {flag for flag in (*found, nar_format(model)) if flag}
+    found = {layer_format(model), head and f"{head}_heads", embed, nar_format(model)}
+    return {flag for flag in CONVERSIONS if flag in found}
+
+
+def wanted_format(flags: Set[str]) -> str:
+    """Return the format of the autoregressive layers in a mode with these flags."""
+    return next((name for name in TILE_FORMATS if name in flags), "w4a4")
+
+
+def check_format(model: Model, wanted: str) -> None:
+    """Refuse to convert from one format to another, as each is made from the original weights."""
+    held = {layer_format(model), *(conversions(model) if wanted == "bf16" else ())}
+    if other := sorted(name for name in held if name and name != wanted):
+        raise ValueError(
+            f"the model was converted to {other[0]}, and {wanted} is made from the original "
+            "weights; load them again, as after pipe.close()"
+        )
 
 
 @contextmanager
@@ -84,15 +100,30 @@ def quantize_model(
     w4a8: bool = False,
     device: torch.device | None = None,
 ) -> None:
-    """Convert the autoregressive layers to W4A4 or to W4A8, for GraphDecoder.
+    """Convert the autoregressive layers to W4A4, or to W4A8 without calibration, for GraphDecoder.
 
     The model stays where it is. If `device` is given, one matrix at a time is converted there.
     """
+    convert_layers(model, "w4a8" if w4a8 else "w4a4", device, on_layer, quant_config)
+    if store := tile_store(model):
+        store.to(model.model.norm.weight.device)
+
+
+def convert_layers(
+    model: Model,
+    wanted: str,
+    device: torch.device | None = None,
+    on_layer: Callable[[], object] | None = None,
+    quant_config: w4a4.QuantConfig = None,
+    moments: Iterable[Sequence[Tensor]] | None = None,
+) -> None:
+    """Convert the autoregressive layers to a format, unless they have it."""
+    check_no_adapter(model)
+    check_format(model, wanted)
     state = state_of(model)
-    check_format(model, w4a8)
-    if w4a8:
-        if not is_tiled(model):
-            install_tiles(model, device, on_layer)
+    if wanted in TILE_FORMATS:
+        if not tile_store(model):
+            install_tiles(model, wanted, device, on_layer, moments)
         share_state(model, state).has_decoder = True
         return
     if state.profile == "reference" and heads.head_format(model.lm_head):

@@ -1,12 +1,15 @@
 """Estimates a song's GPU memory, so that a card that is too small is refused before any work."""
 
-from collections.abc import Set
+import functools
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 import torch
 
 from yue2_kernels.interfaces import Config, Pipeline
 from yue2_kernels.pipeline import modes, vae_stage
+from yue2_kernels.pipeline.calibration import ABC_TOKENS, SEMANTIC_TOKENS, SONGS
+from yue2_kernels.pipeline.conversion import wanted_format
 from yue2_kernels.pipeline.staging import OWN_NAR
 
 _LAYER_WEIGHTS = (4096 + 2048 + 12288 + 6144) * 2048
@@ -17,8 +20,12 @@ _VAE_WEIGHTS, _DEQUANTIZED_LAYER = 270e6, 200e6
 _PREFILL_TOKEN, _NAR_FRAME, _VAE_FRAME = 80e3, 100e3, 3.5e6
 _SONG_FRAME = 3 * 1920 * 2 * 4
 _SLACK = 300e6
-# The order in which an error offers them: the fastest first.
-_OFFERED = ("w4a8", "w4a8_small")
+# What quantizing holds beside the tiles: both forms of the head, or the matrices of calibration.
+_QUANTIZING = 1.55e9
+# The tokens of a style and of the lyrics of a long song.
+_USUAL_PROMPT = 1000
+# The bytes of an autoregressive weight, with its share of the scales. 4-bit formats take 0.52.
+_WEIGHT_BYTES = {"bf16": 2, "int8": 1.04}
 
 
 class Demand(NamedTuple):
@@ -28,16 +35,23 @@ class Demand(NamedTuple):
     prefix: int
     tokens: int
     frames: int
+    converts: bool = False  # Whether the model must first be converted.
 
 
 SHORTEST = Demand(rows=1, prefix=256, tokens=256, frames=256)
+_CALIBRATION = Demand(SONGS, prefix=64 + ABC_TOKENS, tokens=SEMANTIC_TOKENS, frames=0)
 
 
 def needed(config: Config, flags: Set[str], core_frames: int, demand: Demand) -> float:
     """Estimate the peak bytes of a call in a mode with these flags."""
     layers, table = config.num_hidden_layers, config.vocab_size * config.hidden_size
+    layer_weights = layers * _LAYER_WEIGHTS * _WEIGHT_BYTES.get(held := wanted_format(flags), 0.52)
+    if demand.converts and held in ("int8", "w4a8"):
+        sampling = needed(config, modes.MODES["int8_small"], core_frames, _CALIBRATION)
+        songs = needed(config, flags, core_frames, demand._replace(converts=False))
+        return max(sampling * (held == "w4a8"), layer_weights + _QUANTIZING, songs)
     head = 0.5 if "w4_heads" in flags else 1 if "int8_heads" in flags else 2
-    token_weights = layers * _LAYER_WEIGHTS * 0.52 + table * (head + 2 - ("int8_embed" in flags))
+    token_weights = layer_weights + table * (head + 2 - ("int8_embed" in flags))
     nar_weights = layers * _LAYER_WEIGHTS * (1 if flags & {"nar_fp8", "nar_int8"} else 2)
     nar_weights += getattr(config, "max_latent_frames", 0) * config.hidden_size * 2
     context = demand.prefix + demand.tokens
@@ -48,14 +62,14 @@ def needed(config: Config, flags: Set[str], core_frames: int, demand: Demand) ->
     frames = min(demand.frames, (config.max_position_embeddings - demand.prefix) // 2)
     runs = 1 if "lazy_handoff" in flags else layers
     known = context + frames if flags & OWN_NAR else context
-    tokens = cache + demand.prefix * _PREFILL_TOKEN + _DEQUANTIZED_LAYER * ("w4a8" in flags)
+    tokens = cache + demand.prefix * _PREFILL_TOKEN + _DEQUANTIZED_LAYER * (held != "w4a4")
     nar = handed + runs * known * _BF16_POSITION + frames * _NAR_FRAME if frames else 0
     audio = _VAE_WEIGHTS + (core_frames + 32) * _VAE_FRAME + demand.frames * _SONG_FRAME
     audio = audio + handed * (demand.rows > 1) if frames else 0
     if "staged" in flags:
         return max(token_weights + tokens, nar_weights + nar, audio) + _SLACK
     weights = token_weights + nar_weights
-    kept = _VAE_WEIGHTS * ("vae_tf32" in flags)
+    kept = _VAE_WEIGHTS * ("vae_fused" in flags)
     return max(weights + kept + max(tokens, nar), weights * ("resident" in flags) + audio) + _SLACK
 
 
@@ -70,27 +84,35 @@ def available(pipe: Pipeline) -> float:
     return max(min(free + torch.cuda.memory_reserved(pipe.device), limit) - others, 0)
 
 
+def _needed_by(pipe: Pipeline, config: Config, mode: str, demand: Demand) -> float:
+    flags = modes.wanted_flags(pipe, mode)
+    by_mode = (int(f.partition("=")[2]) for f in flags if f.startswith("vae_core="))
+    own = getattr(pipe, "vae_core_frames", 1024)
+    core_frames = own if vae_stage.core_frames_chosen(pipe) else next(by_mode, own)
+    return needed(config, flags, core_frames, demand)
+
+
+def first_that_fits(pipe: Pipeline, config: Config, names: Sequence[str]) -> str:
+    """Return the first mode that fits a song at the pipeline's limits, or else the smallest one."""
+    limits, room = pipe.generation_config, available(pipe)
+    tokens = limits.semantic.max_tokens
+    demand = Demand(1, _USUAL_PROMPT + limits.abc.max_tokens, tokens, tokens)
+    return min(names, key=lambda name: max(_needed_by(pipe, config, name, demand), room))
+
+
 def check(pipe: Pipeline, config: Config, mode: str, demand: Demand) -> None:
     """Refuse a demand that does not fit the card in this mode, and say what would fit."""
-
-    def need(name: str) -> float:
-        flags = modes.wanted_flags(pipe, name)
-        by_mode = (int(f.partition("=")[2]) for f in flags if f.startswith("vae_core="))
-        own = getattr(pipe, "vae_core_frames", 1024)
-        core_frames = own if vae_stage.core_frames_chosen(pipe) else next(by_mode, own)
-        return needed(config, flags, core_frames, demand)
-
-    room = available(pipe)
+    room, need = available(pipe), functools.partial(_needed_by, pipe, config, demand=demand)
     if need(mode) <= room:
         return
-    fitting = next((name for name in _OFFERED if need(name) <= room), None)
-    ways = [f"use mode {fitting!r}, which needs {need(fitting) / 1e9:.1f} GB"] if fitting else []
-    if demand != SHORTEST:
+    fitting = [f"{key!r} ({need(key) / 1e9:.1f} GB)" for key in modes.MODES if need(key) <= room]
+    ways = [f"use one of the modes {', '.join(fitting)}"] if fitting else []
+    if is_song := demand.tokens > SHORTEST.tokens:
         ways.append("lower max_tokens" + " or make fewer songs at once" * (demand.rows > 2))
     budget = getattr(pipe, "memory_budget_gib", None)
     if budget and budget * 2**30 < torch.cuda.mem_get_info(pipe.device)[1]:
         ways.append(f"raise memory_budget_gib from {budget:g}")
-    length = "" if demand == SHORTEST else f" for up to {demand.prefix + demand.tokens} tokens"
+    length = f" for up to {demand.prefix + demand.tokens} tokens" if is_song else ""
     raise ValueError(
         f"mode {mode!r} needs {need(mode) / 1e9:.1f} GB of GPU memory{length}, and this pipeline "
         f"can have {room / 1e9:.1f}; {', or '.join(ways) or 'free some, or use a larger card'}"

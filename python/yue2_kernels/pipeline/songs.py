@@ -49,9 +49,8 @@ def generate_phase(
     job = Job(prefix, sampling, seed, **options)
     if is_upstream(pipe):
         frames = sampling.max_tokens * (phase == "semantic")
-        _check_memory(
-            pipe, memory.Demand(len(job.prefixes), len(prefix), sampling.max_tokens, frames)
-        )
+        demand = memory.Demand(len(job.prefixes), len(prefix), sampling.max_tokens, frames)
+        _check_memory(pipe, demand)
     return _run_phase(pipe, [job], phase)[0]
 
 

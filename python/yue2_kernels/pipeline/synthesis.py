@@ -56,9 +56,7 @@ def synthesize(
             with torch.inference_mode():
                 conditioning = _conditioning(pipe, model, chunk.ar_tokens)
                 pipe._load_model(for_nar=True)
-                field = VelocityField(
-                    model, chunk, conditioning, "lazy_handoff" in flags, "nar_graph" in flags
-                )
+                field = VelocityField(model, chunk, conditioning, flags)
             del conditioning
             latents.append(
                 nar.CachedNAR.solve(field, config.ode_steps, cancelled, lambda *_: status.advance())

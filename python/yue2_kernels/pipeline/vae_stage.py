@@ -1,6 +1,8 @@
 """The pipeline's VAE stage: its tile size, its decoder, and where the model stays meanwhile."""
 
 import copy
+import functools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -18,6 +20,7 @@ class _Settings(NamedTuple):
     resident: bool
     compile_mode: str | None
     fused: bool
+    tf32: bool
     core_frames: int  # What a mode set, or 0.
     own_core_frames: int | None  # What to restore when a mode sets none.
 
@@ -38,14 +41,14 @@ def core_frames_chosen(pipe: Pipeline) -> bool:
     return _own_core_frames(pipe) not in (None, automatic)
 
 
-def configure(
-    pipe: Pipeline, resident: bool, compile_mode: str | None, fused: bool, core_frames: int
-) -> None:
-    """Apply a mode's settings for this stage. A `core_frames` of 0 restores the pipeline's own."""
-    if not (hasattr(pipe, "_yue2_vae") or resident or compile_mode or fused or core_frames):
+def configure(pipe: Pipeline, flags: Mapping[str, str]) -> None:
+    """Apply a mode's flags, given with their values. No `vae_core` restores the tile size."""
+    compile_mode = flags.get("vae_mode", "default") if "vae_compile" in flags else None
+    tf32, core_frames = "vae_tf32" in flags, int(flags.get("vae_core", 0))
+    chosen = ("resident" in flags, compile_mode, tf32 or "vae_fused" in flags, tf32, core_frames)
+    if not (hasattr(pipe, "_yue2_vae") or any(chosen)):
         return
-    own = _own_core_frames(pipe)
-    vars(pipe)["_yue2_vae"] = _Settings(resident, compile_mode, fused, core_frames, own)
+    vars(pipe)["_yue2_vae"] = _Settings(*chosen, own := _own_core_frames(pipe))
     if own is not None:
         pipe.vae_core_frames = core_frames or own
     if has_stage(pipe):
@@ -65,7 +68,7 @@ def _decode(pipe: Pipeline, latents: object, **options: object) -> object:
         # Another VAE, the untiled decoder and other shapes are left to the pipeline.
         usual = not any(options.values()) and getattr(latents, "shape", ())[1:] == (64,)
         if settings.fused and usual and can_fuse(_loaded_vae(pipe)):
-            return _decode_fused(pipe, latents, keep=resident)
+            return _decode_fused(pipe, latents, settings.tf32, keep=resident)
         return original(pipe, "decode")(latents, **options)
     finally:
         pipe._model = model
@@ -81,14 +84,15 @@ def _loaded_vae(pipe: Pipeline) -> Vae:
 
 
 @torch.inference_mode()
-def _decode_fused(pipe: Pipeline, latents: object, keep: bool) -> object:
+def _decode_fused(pipe: Pipeline, latents: object, tf32: bool, keep: bool) -> object:
     """Run our decoder under YuE2's own tiling. The song stays on the GPU until it is whole."""
     torch.cuda.empty_cache()  # The NAR stage's blocks are too small to be used again here.
     vae = _loaded_vae(pipe)
     tiler = copy.copy(vae)
-    tiler.decode = vars(vae).pop("_yue2_fused", None) or FusedDecoder(vae.decoder, pipe.device)
+    fused = vars(vae).pop("_yue2_fused", None) or FusedDecoder(vae.decoder, pipe.device)
+    tiler.decode = functools.partial(fused, tf32=tf32)
     if keep:
-        vars(vae)["_yue2_fused"] = tiler.decode
+        vars(vae)["_yue2_fused"] = fused
     frames = torch.as_tensor(latents, dtype=torch.float32).T[None]
     tiles = -(-frames.shape[-1] // pipe.vae_core_frames)
     with pipe._status("Decoding audio", total=tiles, unit="chunks") as status:

@@ -5,16 +5,27 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-__all__ = ["attend", "attention_scratch", "decode_token", "sample", "token_scratch"]
+__all__ = [
+    "attend",
+    "attention_scratch",
+    "copy_pages",
+    "decode_token",
+    "round_group",
+    "sample",
+    "token_scratch",
+]
 
 _ops = torch.ops.yue2_decode
 if not hasattr(_ops, "attend"):
     torch.ops.load_library(str(Path(__file__).with_name("libdecode.so")))
-    torch.library.register_fake("yue2_decode::sample", lambda *_: None)
-    torch.library.register_fake("yue2_decode::decode_token", lambda x, *_: torch.empty_like(x))
-    torch.library.register_fake(
-        "yue2_decode::attend", lambda qkv, *rest: qkv.new_empty((qkv.shape[0], 1, rest[7] * 128))
-    )
+    for _op, _fake in {
+        "attend": lambda qkv, *rest: qkv.new_empty((qkv.shape[0], 1, rest[7] * 128)),
+        "copy_pages": lambda *_: None,
+        "decode_token": lambda x, *_: torch.empty_like(x),
+        "round_group": lambda x, *_: (torch.empty_like(x, dtype=torch.int8), torch.empty_like(x)),
+        "sample": lambda *_: None,
+    }.items():
+        torch.library.register_fake(f"yue2_decode::{_op}", _fake)
 
 
 def attention_scratch(keys: Tensor) -> Tensor:
@@ -63,6 +74,19 @@ def decode_token(
     If a block gives up waiting for the others, `scratch[0]` is set and the result is NaN.
     """
     return _ops.decode_token(x, positions, angles, tiles, gammas, cache, eps, scratch, max_blocks)
+
+
+def copy_pages(pages: Tensor, keys: Tensor, values: Tensor, write: bool) -> None:
+    """Copy BF16 [positions, 8, 128] into one row and layer of that cache, or out of it."""
+    _ops.copy_pages(pages, keys, values, write)
+
+
+def round_group(values: Tensor, steps: Tensor, feedback: Tensor) -> tuple[Tensor, Tensor]:
+    """Round FP32 rows of 128 to 4 bits with error feedback, and return the codes and the errors.
+
+    kernels/rounding.h describes the arguments.
+    """
+    return _ops.round_group(values, steps, feedback)
 
 
 def sample(

@@ -35,9 +35,8 @@ def _quantized(x: Tensor, width: int, dtype: torch.dtype = torch.uint8) -> Pair:
 
 def _fake_fused_gemv(x: Tensor, *rest: Tensor) -> Pair:
     row_norms, h, swiglu = rest[8], rest[13], rest[15]
-    return _rows(x, row_norms.numel() // (2 if swiglu else 1)), x.new_empty(
-        0 if h is None else x.shape
-    )
+    out = _rows(x, row_norms.numel() // (2 if swiglu else 1))
+    return out, x.new_empty(0 if h is None else x.shape)
 
 
 _ops = torch.ops.yue2_fused
