@@ -109,6 +109,7 @@ def _prepare(pipe: Pipeline, request: Request) -> AppliedFlags:
     if wanted == "w4a8" and not layer_format(model) and is_upstream(pipe):
         with pipe._status("Sampling songs to calibrate 4-bit weights"):
             sampled = calibration.sample_songs(pipe, model)
+        torch.cuda.empty_cache()  # So that the tiles do not pin a larger block of the sampler's.
         moments = calibration.layer_moments(model, sampled, device)
     label, layers = f"Preparing mode {request.mode}", model.model.layers
     with pipe._status(label, total=len(layers), unit="layers") as status:

@@ -61,6 +61,7 @@ def visiting(module: nn.Module, device: torch.device | None) -> Iterator[None]:
         yield
     finally:
         module.to(home)
+        torch.cuda.empty_cache()  # Or a small tensor may settle in the large block, and pin it.
 
 
 @torch.inference_mode(False)
