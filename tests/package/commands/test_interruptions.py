@@ -37,6 +37,8 @@ while read -r _; do left=$((left - 1)); done < "$STEPS"
 [ $left != 0 ] || kill -KILL 0
 """
 _ANSWERS = {}
+# This imports every command now. Otherwise each of the many forks would compile one anew.
+cli.make_parser()
 
 
 class Workspace:
