@@ -10,7 +10,7 @@ from support.runfiles import runfile
 
 from enginekiln.base.derived import sha256_of
 from enginekiln.base.folders import cache_folder
-from enginekiln.fetch.toolchains import installed, relocate_gcc
+from enginekiln.fetch.toolchains import installed
 
 
 def hashes(*paths):
@@ -54,7 +54,7 @@ def test_the_patches_work_and_the_stock_release_does_not(served, state, wheel):
 
 
 def test_flashinfer_loads_its_prebuilt_module(served, tmp_path):
-    gcc = installed("gcc_aarch64", finish=relocate_gcc) / "bin/aarch64-conda-linux-gnu-gcc"
+    gcc = installed("gcc_aarch64") / "bin/aarch64-conda-linux-gnu-gcc"
     empty = ["-shared", "-nostdlib", "-xc", os.devnull, "-Wl,-soname,libcuda.so.1"]
     subprocess.run([gcc, *empty, "-o", tmp_path / "driver"], check=True)
     variables = {"FLASHINFER_CUDA_ARCH_LIST": "12.1a", "FLASHINFER_DISABLE_JIT": "1"}

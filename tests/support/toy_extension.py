@@ -8,7 +8,7 @@ from pathlib import Path
 
 from support import toy
 
-from enginekiln.fetch.toolchains import installed, relocate_gcc
+from enginekiln.fetch.toolchains import installed
 
 FOLDER = Path(__file__).parent.parent / "native/toy"
 LIBRARY = "vllm/_C.abi3.so"
@@ -36,7 +36,7 @@ class Upstream:
 
     def __init__(self, folder, cpu="x86_64"):
         self.folder, self.cpu = folder, cpu
-        gcc = installed("gcc" if cpu == "x86_64" else f"gcc_{cpu}", finish=relocate_gcc)
+        gcc = installed("gcc" if cpu == "x86_64" else f"gcc_{cpu}")
         self.tool = lambda name: gcc / f"bin/{cpu}-conda-linux-gnu-{name}"
         self._standard = [gcc / "lib/libstdc++.so.6", "-l:libstdc++.a"]
         for path, text in FILES.items():

@@ -1,5 +1,6 @@
 """Caches files and folders that are slow to make, and checks them for damage before each use."""
 
+import functools
 import hashlib
 import json
 import os
@@ -21,6 +22,13 @@ def sha256_of(path: Path) -> str:
         while chunk := file.read(1 << 20):
             digest.update(chunk)
     return digest.hexdigest()
+
+
+@functools.cache
+def code_digest() -> str:
+    """Hash enginekiln's own code, so that a cache key changes whenever that code does."""
+    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
 def content_hash(path: Path) -> str:

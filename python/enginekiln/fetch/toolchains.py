@@ -21,9 +21,9 @@ Finish = Callable[[Path], None]
 _verified: set[Path] = set()
 
 
-def installed(name: str, site: str = "", finish: Finish | None = None) -> Path:
+def installed(name: str, site: str = "") -> Path:
     """Install the named toolchain for this machine's CPU, and return its folder."""
-    return unpacked(required_lock(name), site, finish)
+    return unpacked(required_lock(name), site, relocate_gcc if name.startswith("gcc") else None)
 
 
 def find_program(name: str) -> str | Path:

@@ -1,36 +1,18 @@
-"""Recognises the files that an import must keep out of a patch: backups, bytecode and secrets."""
+"""Recognises the files that an import must keep out of a patch: backups and bytecode."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
 
 from enginekiln.base.text import encode
 
-SOURCE_SUFFIXES = (
-    *(".py", ".pyi", ".pth", ".sh", ".bash", ".patch", ".diff", ".jinja"),
-    *(".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl"),
-)
 _BACKUP = re.compile(r"~|[._-](orig(inal)?|bak|backup|old|saved?|swp|tmp|rej)(?![a-z])")
 _BACKUP_FOLDER = re.compile(
     r"(?i)(?<![a-z])(orig(inal)?s?|bak|backups?|old|saved?|pristine|unpatched)(?![a-z])"
 )
-_SECRET = r"secrets?|credentials?|passw(or)?ds?|tokens?|(api|access|private)[_-]?keys?|netrc"
-_KEY_FILE = re.compile(r"^\.|^id_(rsa|dsa|ecdsa|ed25519)|\.(env|pem|key|p12|pfx|kdbx)$")
 
 
 def is_bytecode(path: str) -> bool:
     return "/__pycache__/" in f"/{path}/"
-
-
-def is_private(name: str) -> bool:
-    """Say whether a file is hidden, or is named like a secret.
-
-    The test is narrower for source files, because in an LLM engine many are named after tokens.
-    """
-    name = name.lower()
-    secret = rf"^(\w+_token|{_SECRET})\.sh$|^({_SECRET})\.py$"
-    if not name.endswith(SOURCE_SUFFIXES):
-        secret = rf"(?<![a-z])({_SECRET})(?![a-z])"
-    return bool(_KEY_FILE.search(name) or re.search(secret, name))
 
 
 def backups(written: Mapping[str, bytes], before: Callable[[str], bytes | None]) -> list[str]:

@@ -7,10 +7,11 @@ import stat
 from pathlib import Path
 
 from enginekiln.base.errors import InputError
+from enginekiln.base.private_files import is_private
 from enginekiln.base.reporting import note, warn
 from enginekiln.engines.source import File
 from enginekiln.importer.change import Change, listing
-from enginekiln.importer.ignored_files import backups, is_bytecode, is_private
+from enginekiln.importer.ignored_files import backups, is_bytecode
 from enginekiln.importer.overlay_places import place_overlay
 from enginekiln.importer.paths import reason_to_leave_out
 from enginekiln.importer.staleness import signs_of_another_release

@@ -1,6 +1,5 @@
 """Finds a release on the package indexes, and provides its wheel and sources on disk."""
 
-import functools
 import hashlib
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -13,7 +12,7 @@ from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from enginekiln.base import atomic, document
-from enginekiln.base.derived import cached
+from enginekiln.base.derived import cached, code_digest
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.folders import cache_folder
 from enginekiln.base.reporting import note, say, warn
@@ -197,26 +196,26 @@ def _choose_files(
     )
 
 
-@functools.cache
-def _code_digest() -> str:
-    """Hash enginekiln's own code."""
-    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
-
-
 def derived_folder(*pins: Pin | None) -> Path:
     """Return the cache folder for what is made from these pins by this version of our code."""
     files = " ".join(f"{pin.sha256} {pin.file}" for pin in pins if pin)
-    digest = hashlib.sha256(f"{files} {_code_digest()}".encode())
+    digest = hashlib.sha256(f"{files} {code_digest()}".encode())
     return cache_folder() / "derived" / digest.hexdigest()[:32]
 
 
 def named_file(pin: Pin) -> Path:
     """Fetch a pinned file, and return a link to it that has its real name, as wheels need."""
-    path, stored = derived_folder(pin) / pin.file, store.fetch(pin)
-    with atomic.replacing(path) as link:
-        link.symlink_to(stored.resolve())
-    return path
+    return named_files([pin])[0]
+
+
+def named_files(pins: Sequence[Pin]) -> list[Path]:
+    """Do what `named_file` does for several pins, with parallel downloads."""
+    paths = [derived_folder(pin) / pin.file for pin in pins]
+    for path, stored in zip(paths, store.fetch_all(pins), strict=True):
+        if path.resolve() != stored.resolve():
+            with atomic.replacing(path) as link:
+                link.symlink_to(stored.resolve())
+    return paths
 
 
 def sources_folder(release: Release) -> Path:

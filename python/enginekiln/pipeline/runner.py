@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from enginekiln.base import atomic, reporting
-from enginekiln.base.derived import cached, is_cached, sha256_of
+from enginekiln.base.derived import cached, code_digest, is_cached, sha256_of
 from enginekiln.base.folders import cache_folder
-from enginekiln.fetch import store
 from enginekiln.fetch.pin import Pin
-from enginekiln.fetch.toolchains import installed, relocate_gcc
-from enginekiln.lanes.releases import derived_folder
+from enginekiln.fetch.toolchains import installed
+from enginekiln.lanes.releases import named_files
 from enginekiln.pipeline.step import Cache, Data, Output, Step, Tool, Value, items_of
 
 _PACKAGE = Path(__file__).parents[1]
@@ -56,19 +55,15 @@ class Runner:
         return run(out=out, **arguments, **more)
 
     def download(self, pins: Sequence[Pin]) -> None:
-        """Fetch files, and link each under its own name, which for a wheel carries its tags."""
+        """Fetch the files that this runner has not yet fetched and verified."""
         with self._setting_up:
             missing = [pin for pin in dict.fromkeys(pins) if pin not in self._downloads]
-            for pin, stored in zip(missing, store.fetch_all(missing), strict=True):
-                link = self._scratch / f"download-{len(self._downloads)}" / pin.file
-                link.parent.mkdir(parents=True)
-                link.symlink_to(stored.resolve())
-                self._downloads[pin] = link
+            self._downloads.update(zip(missing, named_files(missing), strict=True))
 
     def tool(self, name: str) -> Path:
         """Return the folder of a pinned tool, which is installed on first use."""
         with self._setting_up:
-            return installed(name, finish=relocate_gcc if name.startswith("gcc") else None)
+            return installed(name)
 
     def _resolve(self, step: Step, value: Value) -> object:
         if isinstance(value, Output | Pin):
@@ -111,7 +106,7 @@ class Runner:
             key = step.hash(lambda output: sha256_of(self.path(output)))
             code = "".join(sha256_of(_PACKAGE / file) for file in step.code)
         else:
-            key, code = step.key, derived_folder().name
+            key, code = step.key, code_digest()
         return cache.path(hashlib.sha256((key + code).encode()).hexdigest()[:32])
 
     def _run(self, step: Step) -> None:

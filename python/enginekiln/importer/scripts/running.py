@@ -8,12 +8,13 @@ from posixpath import dirname
 from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
+from enginekiln.base.private_files import SOURCE_SUFFIXES
 from enginekiln.base.reporting import note, say, warn
 from enginekiln.base.text import decode, decode_saved, encode
 from enginekiln.engines.engine import SITE
 from enginekiln.engines.source import File
 from enginekiln.importer.change import Change, listing
-from enginekiln.importer.ignored_files import SOURCE_SUFFIXES, backups
+from enginekiln.importer.ignored_files import backups
 from enginekiln.importer.options import ImportOptions, expand_places
 from enginekiln.importer.scripts import layouts, output, sandbox
 from enginekiln.importer.scripts.container import SCRIPT_FOLDER, VENV, Container, Invocation, Result

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base import git
+from enginekiln.base.private_files import SOURCE_SUFFIXES, is_private
 from enginekiln.base.text import decode
 from enginekiln.engines.source import File
-from enginekiln.importer.ignored_files import SOURCE_SUFFIXES, is_bytecode, is_private
+from enginekiln.importer.ignored_files import is_bytecode
 from enginekiln.importer.scripts import renamed_files
 
 PROGRAMS, DIFFS = (".py", ".sh", ".bash"), (".patch", ".diff")
