@@ -14,7 +14,7 @@ from enginekiln.patches.differ import diff_files
 from enginekiln.patches.patching import Files, PatchedTree
 from enginekiln.patches.series import Patch, read_series_if_any
 from enginekiln.patches.series_writer import new_name, rewrite, with_header
-from enginekiln.steps.plan import make_plan
+from enginekiln.steps.plan import Plan, check_imports, make_plan
 
 
 class DraftSeries:
@@ -29,6 +29,7 @@ class DraftSeries:
             self.start.apply(patch)
         self.tree.changes.update(self.start.changes)
         self.added: dict[Patch, bytes] = {}
+        self._plan: Plan | None = None  # That of the series with all the added patches.
 
     def add(self, after: Files, title: str, header: str, source: str) -> Path:
         """Add a patch that turns the tree's files into `after`, and return its future path.
@@ -46,7 +47,8 @@ class DraftSeries:
     def _prove(self, patch: Patch, after: Files) -> None:
         """Check that a build accepts the new patch and gets `after`, and apply that to the tree."""
         tree, name = self.tree, patch.source
-        plan = make_plan(tree.source, [*self.earlier, *self.added, patch], self._target)
+        patches = [*self.earlier, *self.added, patch]
+        plan = self._plan = make_plan(tree.source, patches, self._target, is_complete=False)
         if refusal := plan.outcomes[-1].refusal:
             raise InputError(refusal)
         # The plan has applied the very bytes that will be stored, in the same way as a build.
@@ -57,8 +59,20 @@ class DraftSeries:
         for path, reason in plan.outcomes[-1].left_out.items():
             warn(f"{path} is in the patch, but {reason}")
 
-    def writes(self) -> Writes:
-        """Return the files to write for the whole series."""
+    def _check_imports(self, force: bool) -> None:
+        """Refuse the added patches if, taken together, they leave a module that cannot import."""
+        outcomes = check_imports(self._plan).outcomes[len(self.earlier) :] if self._plan else []
+        for refusal in filter(None, (outcome.refusal for outcome in outcomes)):
+            if not force:
+                raise InputError(
+                    f"{refusal}\nIf it was made for another release, import it on that one, and "
+                    "then upgrade. If your next import mends it, add --force."
+                )
+            warn(f"{refusal}\nUntil then, a build refuses the series.")
+
+    def writes(self, force: bool) -> Writes:
+        """Return the files to write for the whole series. `force` accepts a broken import."""
+        self._check_imports(force)
         # Our lock on the folder does not stop an editor, or git.
         is_taken = any((self.folder / patch.name).exists() for patch in self.added)
         if read_series_if_any(self.folder) != self.earlier or is_taken:

@@ -42,7 +42,7 @@ def import_patch(
         raise InputError(f"{given} changes nothing in the wheel of {release} with this series.")
     title = _title(given.path.resolve())
     path = series.add(after, title, _header(change, title, given, release), str(given))
-    write_all(series.writes())
+    write_all(series.writes(options.force))
     return path
 
 

@@ -1,13 +1,10 @@
 """Detects copied files that were made for another release, and would undo upstream's work."""
 
-import ast
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from enginekiln.base.text import decode
 from enginekiln.lanes.releases import cached_releases, named_file
 from enginekiln.patches.patching import Files, PatchedTree
 from enginekiln.wheels.wheel import Wheel
@@ -36,9 +33,6 @@ def signs_of_another_release(tree: PatchedTree, files: Files) -> Signs:
     certain, likely = list(_nearer_releases(tree, before, after)), []
     for path, new in after.items():
         old = before[path]
-        if path.endswith(".py"):
-            broken = _broken_imports(tree, files, new) - _broken_imports(tree, {}, old)
-            certain += [f"{path} imports {name}, which is not there" for name in sorted(broken)]
         lost = sorted(set(_DEFINITION.findall(old)) - set(_DEFINITION.findall(new)))
         removed = (Counter(old.splitlines()) - Counter(new.splitlines())).total()
         if lost:
@@ -59,34 +53,3 @@ def _nearer_releases(
             there = sum(distance(bytes(wheel.read(path)), new[path]) for path in shared)
         if there < here and release.wheel.version != tree.source.wheel.name.version:
             yield f"it differs from {release} in {there} lines, and from this one in {here}"
-
-
-def _broken_imports(tree: PatchedTree, files: Files, code: bytes) -> set[str]:
-    """List the names that `code` imports from the engine at its top level, and that are gone."""
-
-    def text(module: str) -> bytes | None:
-        stem = module.replace(".", "/")
-        for path in (f"{stem}.py", f"{stem}/__init__.py"):
-            if file := files.get(path) or tree.get(path):
-                return file.data
-        paths = [*files, *tree.source.wheel.names]
-        # A namespace package or a compiled module may have any name, as if it had `__getattr__`.
-        known = any(path.startswith((f"{stem}/", f"{stem}.")) for path in paths)
-        return b"__getattr__" if known else None
-
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            body = ast.parse(code).body
-    except (SyntaxError, ValueError):
-        return set()
-    broken = set()
-    for node in (node for node in body if isinstance(node, ast.ImportFrom) and not node.level):
-        if (module := node.module or "").partition(".")[0] != tree.source.engine.package:
-            continue
-        if (found := text(module)) is None:
-            broken.add(module)
-        elif not re.search(rb"__getattr__|import \*", found):
-            words = {*re.findall(r"\w+", decode(found)), "*"}
-            names = (f"{module}.{alias.name}" for alias in node.names if alias.name not in words)
-            broken |= {name for name in names if text(name) is None}
-    return broken

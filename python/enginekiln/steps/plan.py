@@ -110,10 +110,12 @@ def make_plan(
     cmake: Callable[[], Path] = pinned_cmake,
     *,
     list_extensions: bool = False,
+    is_complete: bool = True,
 ) -> Plan:
     """Apply the patches in order, skipping any that does not fit, and record each outcome.
 
-    With `list_extensions`, CMake's files are read even if no patch changes native code.
+    With `list_extensions`, CMake's files are read even if no patch changes native code. Unless the
+    series `is_complete`, its imports are not checked, as a patch that is to come may mend them.
     """
     tree = PatchedTree(base)
     compiles = bool(base.engine.compiles and target.toolchain and base.get("CMakeLists.txt"))
@@ -121,7 +123,22 @@ def make_plan(
     requirements, listing = _requirements(tree, outcomes)
     native = _native(tree, outcomes, cmake, target.cpu, list_extensions) if compiles else None
     traced = [_trace_files(tree, each, listing, native) for each in outcomes]
-    return Plan(target, tree, traced, requirements, native)
+    plan = Plan(target, tree, traced, requirements, native)
+    return check_imports(plan) if is_complete else plan
+
+
+def check_imports(plan: Plan) -> Plan:
+    """Refuse each patch that leaves a module which is sure to fail when it is imported."""
+    # A patch that was not applied may hold what the others need.
+    if not plan.tree.changes or any(outcome.status == "conflict" for outcome in plan.outcomes):
+        return plan
+    from enginekiln.patches.names.faults import find_faults, refusals
+
+    source, outcomes = plan.tree.source, list(plan.outcomes)
+    faults = find_faults(source.wheel, plan.files, plan.target.python)
+    for at, cause in refusals(faults, [each.patch for each in outcomes], source.engine).items():
+        outcomes[at] = outcomes[at].refused(cause)
+    return plan._replace(outcomes=outcomes)
 
 
 def _paths(tree: PatchedTree, patch: Patch) -> list[str]:

@@ -127,7 +127,14 @@ def patch_files(series: LaneSeries, release: Release) -> dict[str, bytes]:
             else:
                 files[name] = with_header(old.diff.header, diff)
             tree.commit(patch, result)
-        make_plan(source, patches, series.target).accepted()
+        plan = make_plan(source, patches, series.target)
+        if plan.refusal:
+            lane = series.name.partition("/")[0] if release != series.release else series.name
+            raise InputError(
+                f"{plan.refusal}\nChange the commits in {series.tree.folder}, and then run "
+                f"`enginekiln export {lane}`."
+            )
+        plan.accepted()
     return files
 
 

@@ -98,10 +98,10 @@ class Draft:
                     "with `enginekiln pin LANE SPEC --with`, and give the lane as SPEC."
                 )
 
-    def patch_writes(self) -> Writes:
+    def patch_writes(self, force: bool) -> Writes:
         writes: Writes = {}
         for series in (series for series in self.series.values() if series.added):
-            writes |= series.writes()
+            writes |= series.writes(force)
         # Write an empty series if the Dockerfile only installs, so that a build takes the folder.
         if not (self.own.earlier or self.own.added or (self.own.folder / "series").exists()):
             writes[self.own.folder / "series"] = b""

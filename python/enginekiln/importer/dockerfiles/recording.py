@@ -44,7 +44,9 @@ class Recorder:
                 f"{words.replace('-', ' ').capitalize()}\n\n"
                 f"Imported from line {entry.line} of {self._origin}, on {series.release}."
             )
-            entry.patches.append(series.add(after, words, header, "this step"))
+            entry.patches.append(
+                series.add(after, words, header, f"the patch of line {entry.line}")
+            )
 
     def is_in_a_package(self, file: Path) -> bool:
         """Say whether a step has put a copy of this file into a package."""

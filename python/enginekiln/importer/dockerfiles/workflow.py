@@ -65,7 +65,7 @@ def import_dockerfile(path: Path, to: Destination, options: ImportOptions) -> Im
         recorder.warn_of_stale_copies()
         locks = _lock_writes(dockerfile, draft, main.installs)
         # Locks come first, so that Bazel's copy of a series can detect a half-made change.
-        writes = locks | draft.patch_writes()
+        writes = locks | draft.patch_writes(options.force)
     entries = _entries(build, main)
     command = None if draft.has_lock else _pin_command(main, entries)
     write_all(writes)
