@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from enginekiln.base.disk_space import is_full_disk
+
 # While a process writes `.x.1234abcd.part`, it holds a lock on its claim, `.x.1234abcd.live`.
 # The lock ends with the process, so a claim that can be locked is abandoned.
 _CLAIMS = f".*.{'[0-9a-f]' * 8}.live"
@@ -27,6 +29,10 @@ def scratch_beside(target: Path) -> Iterator[Path]:
                 continue
             try:
                 yield scratch
+            except OSError as error:
+                if is_full_disk(error):  # A failed write names no file.
+                    error.filename = error.filename or str(target.parent)
+                raise
             finally:
                 _remove(scratch)
             return

@@ -12,7 +12,7 @@ from collections.abc import Collection
 
 from enginekiln import __version__
 from enginekiln.base import reporting
-from enginekiln.base.errors import exit_code_of
+from enginekiln.base.errors import InputError, exit_code_of
 from enginekiln.cli.commands import GROUPS, SUMMARIES
 from enginekiln.cli.output import add_output_options, set_runner
 
@@ -54,10 +54,14 @@ def make_parser(loaded: Collection[str] = SUMMARIES) -> argparse.ArgumentParser:
 
 
 def _run(arguments: argparse.Namespace) -> int | None:
+    from enginekiln.base import disk_space
     from enginekiln.pipeline import caching
 
-    with caching.locked(arguments.needs_cache_alone):
-        code: int | None = arguments.run(arguments)
+    try:
+        with disk_space.explained(), caching.locked(arguments.needs_cache_alone):
+            code: int | None = arguments.run(arguments)
+    except MemoryError:
+        raise InputError("there is not enough memory. Free some, or raise its limit.") from None
     return code
 
 

@@ -22,6 +22,7 @@ from requests.auth import HTTPBasicAuth
 from requests.utils import get_environ_proxies, get_netrc_auth
 
 from enginekiln.base import reporting
+from enginekiln.base.disk_space import is_full_disk
 from enginekiln.fetch.transport import NotFoundError, Page, TransferError, Transport
 from enginekiln.fetch.urls import host_of, redact, shown, with_login
 
@@ -178,6 +179,8 @@ class Session(requests.Session):
                     return attempt()
             return attempt()
         except (*_BROKEN_BODY, OSError, ValueError) as error:
+            if is_full_disk(error):
+                raise
             raise TransferError(f"{shown(url)}: {_cause(error)}") from None
         finally:
             self.close()

@@ -3,6 +3,7 @@
 # Building a wheel must not pay for importing the rest.
 # ruff: noqa: PLC0415
 
+import os
 from pathlib import Path
 
 from enginekiln.base import atomic
@@ -15,6 +16,7 @@ from enginekiln.patches.series import Patch
 from enginekiln.pipeline.graph import Graph
 from enginekiln.pipeline.runner import local_runner
 from enginekiln.pipeline.selection import Series
+from enginekiln.wheels.manifest import is_as_built
 
 
 def build_wheel(spec: Spec, patches: list[Patch], archs: Archs, out: Path) -> Path:
@@ -23,23 +25,29 @@ def build_wheel(spec: Spec, patches: list[Patch], archs: Archs, out: Path) -> Pa
         raise InputError(f"{out} is not a folder. Give -o the folder to write the wheel into.")
     _warn_of_wrong_cpu(spec, archs)
     with local_runner() as runner:
-        runner.prepare(step := Graph([Series(spec, patches)], runner).wheel(archs))
+        step = Graph([Series(spec, patches)], runner).wheel(archs)
+        if os.path.lexists(wheel := out / step.output.file) and not is_as_built(wheel):
+            raise InputError(
+                f"{wheel} is not as enginekiln wrote it, and the new wheel has the same name. "
+                "Move it away, or give -o another folder."
+            )
+        runner.prepare(step)
         # The wheel appears in `out` only once it has passed its audit.
         with atomic.scratch_beside(out / "wheel") as scratch:
             runner.call(step, scratch)
-            return (scratch / step.output.file).replace(out / step.output.file)
+            return (scratch / step.output.file).replace(wheel)
 
 
 def build_bundle(all_series: list[Series], archs: Archs, out: Path) -> None:
     """Build a lane's bundle. The first series is the engine's."""
-    from enginekiln.steps.wheelhouse import earlier_wheels
+    from enginekiln.steps.bundle_folder import BundleFolder
 
-    earlier_wheels(out)  # Refuses a folder with the user's files, before any work is done.
+    BundleFolder(out)  # Refuses a folder with the user's files, before any work is done.
     _warn_of_wrong_cpu(all_series[0].spec, archs)
     with local_runner() as runner:
         runner.prepare(step := Graph(all_series, runner).bundle(archs))
         with exclusive_folder(out):
-            runner.call(step, out)
+            runner.call(step, out, for_user=True)
 
 
 def build_image(

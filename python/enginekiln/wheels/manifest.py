@@ -1,7 +1,10 @@
 """Defines the manifest, `enginekiln.json`, which says how a wheel differs from upstream's."""
 
 import hashlib
+import zipfile
 from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base import document
@@ -26,6 +29,18 @@ def built_version(upstream_version: str, archs: Archs, label: str) -> str:
     """Return a built wheel's version, such as `0.28.0+sm120.p0123456789`."""
     separator = "." if "+" in upstream_version else "+"
     return f"{upstream_version}{separator}{format_archs(archs, '.')}.{label}"
+
+
+def is_as_built(path: Path) -> bool:
+    """Say whether a file is a wheel that enginekiln built, and that nothing has repacked since.
+
+    We date every member to the first day of 1980, and other tools give it the time of its file.
+    """
+    with suppress(OSError, ValueError, zipfile.BadZipFile), zipfile.ZipFile(path) as wheel:
+        has_manifest = any(name.endswith(f".dist-info/{FILE}") for name in wheel.namelist())
+        dates = {member.date_time for member in wheel.infolist()}
+        return has_manifest and dates == {(1980, 1, 1, 0, 0, 0)} and not path.is_symlink()
+    return False
 
 
 class Upstream(NamedTuple):

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -64,15 +65,15 @@ def test_a_bundle_installs_only_when_it_is_whole(project, lane, tool, damage):
 def test_an_edit_replaces_one_wheel_and_copies_no_other(project, lane):
     folder = project.root / "my bundle"
     bundle(project)
-    (old,) = folder.glob("vllm-*")
+    (old,), (needed,) = folder.glob("vllm-*"), folder.glob("needed-*")
+    before = needed.stat()
     mine = toy.write_wheel(folder, {}, "plugin", "1.0")
     project.write_series(first=toy.engine_diff("return 1\n", "return 200\n"))
     bundle(project)
     (new,) = folder.glob("vllm-*")
     assert new != old
     assert mine.exists()
-    (needed,) = folder.glob("needed-*")
-    assert any(map(needed.samefile, project.root.glob("cache/repository/**/file")))
+    assert os.path.samestat(before, needed.stat())
 
 
 def test_a_release_is_locked_for_its_bundle(project):

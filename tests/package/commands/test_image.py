@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from support import images, toy
@@ -118,7 +120,7 @@ def test_an_edit_makes_and_pushes_one_layer(project, tools, lane, registry):
     assert described["Layers"][-1][7:] in new
     assert sorted(registry.uploads()[len(sent) :]) == sorted(new - {second[7:]})
     kept = [layer[7:] for layer in described["Layers"][:-1]]
-    assert all(os.path.samestat(before[n], after[n]) and after[n].st_nlink > 1 for n in kept)
+    assert all(os.path.samestat(before[n], after[n]) for n in kept)
     tools.copy(f"docker://{name}", f"oci:{project.root}/pulled")
     assert images.blobs(project.root / "pulled").keys() == after.keys()
 
@@ -126,8 +128,11 @@ def test_an_edit_makes_and_pushes_one_layer(project, tools, lane, registry):
 def test_a_damaged_layer_in_the_cache_is_made_again(project, tools, lane):
     first = build(project)
     layer = tools.described(project.root / "image")["Layers"][-2][7:]
-    with (project.root / "image/blobs/sha256" / layer).open("r+b") as blob:
+    (cached,) = Path(project.environment["ENGINEKILN_CACHE"]).glob(f"images/*/**/{layer}")
+    cached.chmod(0o644)
+    with cached.open("r+b") as blob:
         blob.write(b"!")
+    shutil.rmtree(project.root / "image")
     assert build(project) == first
     assert images.digest((project.root / "image/blobs/sha256" / layer).read_bytes())[7:] == layer
 

@@ -1,6 +1,8 @@
 """Describes how a build was made, as an in-toto Statement v1 with SLSA's provenance v1."""
 
+import json
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from enginekiln import __version__
 from enginekiln.base.document import Fields
@@ -33,6 +35,12 @@ def fields(inventory: Inventory, byproducts: Mapping[str, str]) -> dict[str, obj
 def is_ours(found: Fields) -> bool:
     """Say whether enginekiln wrote this document."""
     return bool(found["predicate"]["runDetails"]["builder"]["id"] == _BUILDER)
+
+
+def subjects(folder: Path) -> dict[str, str]:
+    """Return the hash of each output that our provenance in a folder lists, by its name."""
+    listed = json.loads((folder / FILE).read_bytes())["subject"]
+    return {subject["name"]: subject["digest"]["sha256"] for subject in listed}
 
 
 def _files(hashes: Mapping[str, str]) -> list[dict[str, object]]:

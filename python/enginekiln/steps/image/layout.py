@@ -3,18 +3,16 @@
 import hashlib
 import json
 import os
-import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base import atomic
 from enginekiln.base.decompressing import compression_of
-from enginekiln.base.derived import size_and_mtime
 from enginekiln.base.document import Fields
 from enginekiln.base.errors import InputError
+from enginekiln.base.sharing import link_or_copy
 from enginekiln.fetch.pin import Pin
 from enginekiln.gpu.arch import format_archs
 from enginekiln.lanes.lane import Release
@@ -60,21 +58,35 @@ def require_replaceable(folder: Path) -> None:
     """Refuse a folder that holds anything but our own image, since it is replaced whole."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give -o the folder to write the image into.")
-    if not (names := set(os.listdir(folder)) if folder.exists() else set()):
+    if not (folder.exists() and os.listdir(folder)):
         return
     with suppress(OSError, ValueError, LookupError, TypeError):
-        index = json.loads((folder / "index.json").read_bytes())
-        if names == _OWN_FILES and len(index["manifests"]) == 1:
+        if {str(path.relative_to(folder)) for path in folder.rglob("*")} <= _own_paths(folder):
             attestation.require_replaceable(folder)
             return
     raise InputError(f"{folder} holds more than an image from enginekiln. Give -o another folder.")
 
 
+def _own_paths(folder: Path) -> set[str]:
+    """List the paths of the image that the folder's provenance says we wrote there."""
+    (digest,) = provenance.subjects(folder).values()
+    (listed,) = json.loads((folder / "index.json").read_bytes())["manifests"]
+    if listed["digest"] != f"sha256:{digest}":
+        return set()
+    manifest = json.loads((folder / _BLOBS / digest).read_bytes())
+    blobs = [listed, manifest["config"], *manifest["layers"]]
+    return {*_OWN_FILES, _BLOBS, *(f"blobs/{blob['digest'].replace(':', '/')}" for blob in blobs)}
+
+
 def write_layout(contents: ImageContents, folder: Path) -> str:
     """Replace `folder` with the image's layout atomically, and return the image's digest."""
     folder = Path(os.path.realpath(folder))
+
+    def link(layer: Path, blob: Path) -> None:
+        link_or_copy(layer, blob, earlier=folder / _BLOBS / blob.name)
+
     with atomic.scratch_beside(folder) as new, atomic.scratch_beside(folder) as old:
-        digest = fill(contents, new, partial(_link_or_copy, folder / _BLOBS))
+        digest = fill(contents, new, link)
         require_replaceable(folder)
         with atomic.uninterrupted():
             if folder.exists():
@@ -174,14 +186,3 @@ def _documents(contents: ImageContents, digest: str) -> Mapping[str, bytes]:
         contents.base and (contents.base.name, contents.base.sha256),
         hashes={path.name: sha256 for path, sha256 in built.items()},
     )
-
-
-def _link_or_copy(earlier_blobs: Path, source: Path, target: Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # The layout is on another file system. Reuse the last build's copy, if any.
-        earlier = earlier_blobs / target.name
-        if earlier.is_file() and size_and_mtime(earlier) == size_and_mtime(source):
-            with suppress(OSError):
-                return os.link(earlier, target)
-        shutil.copy2(source, target)

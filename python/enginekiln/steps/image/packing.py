@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from enginekiln.base.errors import InputError
+from enginekiln.base.sharing import link_or_copy
 from enginekiln.fetch.image_packages import packages_at
 from enginekiln.fetch.origins.image import open_filesystem
 from enginekiln.fetch.pin import Pin, read_lock
@@ -19,7 +20,6 @@ from enginekiln.steps.image import layout, system
 from enginekiln.steps.image.layer import LayerSet
 from enginekiln.steps.image.overlay_layer import OverlayLayer
 from enginekiln.steps.image.settings import settings
-from enginekiln.steps.wheelhouse import link_or_copy
 from enginekiln.wheels.wheel import Wheel
 
 
