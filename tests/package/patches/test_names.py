@@ -61,6 +61,7 @@ BROKEN = {
     "after type-only": (new(CHECKING + "else:\n    import kit.gone"), "imports kit.gone"),
     "condition": (new("if gone():\n    pass"), "uses gone"),
     "not in __all__": (new("from kit.sub.leaf import *\nHIDDEN"), "uses HIDDEN"),
+    "below a function": (new("def f(\n    x,\n):\n    return x\n\nf(gone)"), "new.py:6 uses gone"),
     "circle": (edit("base", "import os", "from kit.user import Base"), "first imports this"),
     "renamed": (edit("base", "Base", "Root"), "user.py:1 imports kit.base.Base"),
     "removed attribute": (edit("base", "LIMIT", "MOST"), "far.py:3 uses kit.base.LIMIT"),
@@ -94,6 +95,9 @@ WORKING = {
     "bindings": new(
         "for a in [1]: pass\nwith open(__file__) as b: pass\nc = (d := 1) + d\n"
         "match [1]:\n    case [e, *f]: pass\na, b, c, d, e, f"
+    ),
+    "function in a string": new(
+        "if 1:\n    s = '''\ndef f():\n    '''\n    X = 1\n    t = '''\n'''\nX"
     ),
     "rebound module": new("from kit import base\nbase = 'text'\nbase.upper"),
     "global": new("def f():\n    global X\n    X = 1\nf()\nX"),

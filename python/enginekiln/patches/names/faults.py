@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from enginekiln.engines.engine import SITE, Engine
 from enginekiln.patches.names.outline import STAR, Use
-from enginekiln.patches.names.package import Module, Package, module_name
+from enginekiln.patches.names.package import Module, Package, Reading, module_name
 from enginekiln.patches.names.resolver import Missing, Resolver
 from enginekiln.patches.patching import Files
 from enginekiln.patches.series import Patch
@@ -48,17 +48,29 @@ def find_faults(wheel: Wheel, changes: Files, python: str) -> list[Fault]:
 
     `changes` holds the files by their names in the wheel.
     """
-    before, after = Package(wheel, {}, python), Package(wheel, changes, python)
     names = sorted({name for path in changes if (name := module_name(path))})
-    return list(islice(_Comparison(before, after, names).faults(), _MAX_FAULTS))
+    lazy_annotations = tuple(map(int, python.split(".")[:2])) >= (3, 14)
+
+    def faults(skims: bool) -> Iterator[Fault]:
+        reading = Reading(lazy_annotations, skims)
+        before, after = Package(wheel, {}, reading), Package(wheel, changes, reading)
+        return _Comparison(before, after, names).faults()
+
+    return list(islice(faults(skims=False), _MAX_FAULTS)) if any(faults(skims=True)) else []
 
 
 class _Comparison:
     """Compares a package before and after a change to the modules that are named in `changed`."""
 
     def __init__(self, before: Package, after: Package, changed: list[str]) -> None:
-        self._before, self._after, self._changed = before, after, changed
+        self._before, self._after = before, after
+        self._changed = [name for name in changed if self._has_another_top_level(name)]
         self._old, self._new = Resolver(before, before), Resolver(after, before)
+
+    def _has_another_top_level(self, name: str) -> bool:
+        """Say whether a module has changed in more than the bodies of its functions."""
+        old, new = self._before.find(name), self._after.find(name)
+        return not (old and new and (old.path, old.skimmed) == (new.path, new.skimmed))
 
     def faults(self) -> Iterator[Fault]:
         """Yield one fault for each thing that a module needs and has lost."""

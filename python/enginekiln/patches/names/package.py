@@ -4,8 +4,10 @@ import ast
 import re
 from collections.abc import Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 from enginekiln.patches.names.outline import Outline, parse
+from enginekiln.patches.names.skimming import skim
 from enginekiln.patches.patching import Files
 from enginekiln.wheels.wheel import Wheel
 
@@ -18,14 +20,25 @@ def module_name(path: str) -> str | None:
     return found and found[1].replace("/", ".")
 
 
+class Reading(NamedTuple):
+    """How the modules of a package are read."""
+
+    lazy_annotations: bool  # Whether its Python evaluates annotations only on demand.
+    skims: bool  # Whether outlines are made from skimmed sources, which is quick and not exact.
+
+
 class Module:
     """One module. A namespace package has no `path`, and a compiled module has no `source`."""
 
-    def __init__(self, name: str, path: str, source: bytes | None, lazy_annotations: bool) -> None:
-        self.name, self.path, self.source = name, path, source
+    def __init__(self, name: str, path: str, source: bytes | None, reading: Reading) -> None:
+        self.name, self.path, self.source, self._reading = name, path, source, reading
         self.is_package = not path or "/__init__." in path
         self.package = name if self.is_package else name.rpartition(".")[0]
-        self._lazy_annotations = lazy_annotations
+
+    @cached_property
+    def skimmed(self) -> bytes | None:
+        """The source without the bodies of its functions."""
+        return self.source and skim(self.source)
 
     def syntax(self) -> ast.Module | None:
         """Parse the module. The result is not kept, as it slows every garbage collection."""
@@ -34,8 +47,8 @@ class Module:
     @cached_property
     def outline(self) -> Outline | None:
         """The module's top level, or None if it cannot be read."""
-        tree = self.syntax()
-        return tree and Outline(tree, self.name, self.package, self._lazy_annotations)
+        tree = (self._reading.skims and self.skimmed and parse(self.skimmed)) or self.syntax()
+        return tree and Outline(tree, self.name, self.package, self._reading.lazy_annotations)
 
     @property
     def exports(self) -> list[str] | None:
@@ -45,11 +58,10 @@ class Module:
 
 
 class Package:
-    """The modules of a wheel, after `changes` to its files. `python` is the one that runs them."""
+    """The modules of a wheel, after `changes` to its files."""
 
-    def __init__(self, wheel: Wheel, changes: Files, python: str) -> None:
-        self._wheel, self.changes = wheel, changes
-        self._lazy_annotations = tuple(map(int, python.split(".")[:2])) >= (3, 14)
+    def __init__(self, wheel: Wheel, changes: Files, reading: Reading) -> None:
+        self._wheel, self.changes, self._reading = wheel, changes, reading
         self._modules: dict[str, Module | None] = {}
 
     def _has(self, path: str) -> bool:
@@ -75,10 +87,10 @@ class Package:
     def _load(self, name: str) -> Module | None:
         stem = name.replace(".", "/")
         if name in self._compiled:
-            return Module(name, self._compiled[name], None, self._lazy_annotations)
+            return Module(name, self._compiled[name], None, self._reading)
         for path in filter(self._has, (f"{stem}/__init__.py", f"{stem}.py")):
-            return Module(name, path, self._read(path), self._lazy_annotations)
-        return Module(name, "", b"", self._lazy_annotations) if stem in self._folders else None
+            return Module(name, path, self._read(path), self._reading)
+        return Module(name, "", b"", self._reading) if stem in self._folders else None
 
     @cached_property
     def _folders(self) -> set[str]:
