@@ -4,10 +4,13 @@ Each trial builds the series up to some patch, so no patch lacks an earlier one 
 """
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +24,7 @@ from enginekiln.lanes.releases import open_release
 from enginekiln.pipeline.build import build_wheel
 from enginekiln.pipeline.selection import Series
 from enginekiln.steps.plan import make_plan
+from enginekiln.workspace import bisect_hook
 
 SKIP = 125  # The exit code that means "cannot tell", as in `git bisect run`.
 _NOT_STARTED = (126, 127)  # A shell's exit codes for a program that it cannot run.
@@ -100,7 +104,8 @@ def bisect(all_series: list[Series], archs: Archs, command: list[str]) -> Outcom
                     return None
                 left -= len(patches)
             unpack(wheels, scratch / "site")
-            code = _run(command, wheels[-1], scratch / "site")
+            with _python_path(scratch / "site") as folders:
+                code = _run(command, wheels[-1], folders)
         verdict = None if code == SKIP else bool(code)
         say(f"  {({None: 'skipped', True: 'bad', False: 'good'})[verdict]} (exit code {code})")
         return verdict
@@ -108,11 +113,27 @@ def bisect(all_series: list[Series], archs: Archs, command: list[str]) -> Outcom
     return search(names, is_bad)
 
 
-def _run(command: list[str], wheel: Path, site: Path) -> int:
-    """Run the user's command with the unpacked wheels first on PYTHONPATH. Return its exit code."""
+@contextmanager
+def _python_path(site: Path) -> Iterator[list[str]]:
+    """Yield the entries of PYTHONPATH with which Python imports the packages in `site`.
+
+    They are in a temporary folder, as PYTHONPATH cannot hold a colon, which the cache's path may.
+    """
+    with tempfile.TemporaryDirectory(prefix="enginekiln-bisect-") as folder:
+        if os.pathsep in folder:
+            raise InputError(
+                f"PYTHONPATH cannot name {folder}. Set TMPDIR to a path with no colon."
+            )
+        shutil.copyfile(bisect_hook.__file__, Path(folder, "sitecustomize.py"))
+        (link := Path(folder, "site")).symlink_to(site.resolve())
+        yield [folder, str(link)]
+
+
+def _run(command: list[str], wheel: Path, folders: list[str]) -> int:
+    """Run the user's command with `folders` first on PYTHONPATH. Return its exit code."""
     variables = os.environ | {
         "ENGINEKILN_WHEEL": str(wheel),
-        "PYTHONPATH": os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH")))),
+        "PYTHONPATH": os.pathsep.join(filter(None, (*folders, os.environ.get("PYTHONPATH")))),
     }
     words = [word.replace("{wheel}", str(wheel)) for word in command]
     try:

@@ -85,3 +85,16 @@ def test_bisect_runs_the_command_on_patches_that_depend_on_each_other(project):
     assert (project.root / "runs").read_text() == "....."
     assert "cannot run absent" in project.run("bisect", "toy", "--", "absent", expect=1).stderr
     assert "after `--`" in project.run("bisect", "toy", expect=2).stderr
+
+
+def test_bisect_tests_the_trial_whatever_the_folders_are_named_or_hold(project):
+    project.environment["ENGINEKILN_CACHE"] = str(project.root / "my:cache")
+    project.environment["PYTHONPATH"] += f":{project.root}/own"
+    project.write_series(**PATCHES)
+    own = {"beside.py": "", "own/sitecustomize.py": "OWN = True"}
+    for name, text in (toy.PACKAGE | own).items():
+        (project.root / name).parent.mkdir(exist_ok=True)
+        (project.root / name).write_text(text)
+    code = "import beside, sitecustomize as s, vllm.engine as e; exit(e.step_7() != 7 * s.OWN)"
+    words = ("bisect", "vllm==9.0", "--patches=patches", "--", sys.executable, "-c", code)
+    assert project.run(*words).stdout == "p7.patch is the first bad patch.\n"
