@@ -1,5 +1,7 @@
 """Imports a diff as people save them: with any path prefix, wrong counts or no line numbers."""
 
+import re
+
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import note, warn
 from enginekiln.base.text import decode, decode_saved, encode, lines_of
@@ -7,7 +9,7 @@ from enginekiln.engines.engine import SITE, Role
 from enginekiln.engines.source import File
 from enginekiln.importer.change import Change
 from enginekiln.importer.hunks import MisfitError, place_hunks
-from enginekiln.importer.paths import Locator, reason_to_leave_out
+from enginekiln.importer.paths import Locator, reason_to_leave_out, refuse_other_packages
 from enginekiln.patches.diff import FileDiff
 from enginekiln.patches.diff_reader import read_diff
 from enginekiln.patches.mismatch import places
@@ -15,10 +17,15 @@ from enginekiln.patches.patching import Files, PatchedTree
 from enginekiln.patches.replay import store_result
 
 _CODE_SUFFIXES = (".py", ".pth", ".cu", ".cuh", ".h")
+# Python runs these when it starts, and only if they are beside the packages.
+_START_UP_FILE = re.compile(r"[^/]*\.pth|(site|user)customize\.py")
 
 
-def import_diff(tree: PatchedTree, data: bytes, name: str) -> Change:
-    """Apply the diff in `data` to the tree. `name` is what messages call it."""
+def import_diff(tree: PatchedTree, data: bytes, name: str, force: bool) -> Change:
+    """Apply the diff in `data` to the tree. `name` is what messages call it.
+
+    With `force`, its changes to other packages are left out. Otherwise they are refused.
+    """
     diff = read_diff(data, name, recount=True)
     applier = _Applier(tree, may_fuzz=True)
     try:
@@ -33,8 +40,10 @@ def import_diff(tree: PatchedTree, data: bytes, name: str) -> Change:
     # With fuzz, a diff that is cut off inside its last line of context would still apply.
     if applier.last_is_fuzzy and not decode_saved(data, name).endswith(("\n", "\r")):
         raise InputError(f"{name} is cut off in its last hunk. Get it again.")
+    if not force:
+        refuse_other_packages(tree.source, applier.left_out, name)
     for path in applier.left_out:
-        warn(f"no wheel holds {path}, so its hunks are left out")
+        warn(f"the wheel of {tree.source} does not hold {path}, so its hunks are left out")
     for remark in applier.remarks:
         note(f"{remark}. The stored patch is exact, so read it")
     return Change(files, diff.header)
@@ -64,11 +73,12 @@ class _Applier:
         self._placed: dict[str, str] = {}  # Where each new file went, by its path in the diff.
 
     def apply(self, diffs: tuple[FileDiff, ...]) -> Files:
-        # A .pth file works only in site-packages, so a diff with one at its top starts there.
-        self._is_for_site = any(d.path.endswith(".pth") and "/" not in d.path for d in diffs)
         for diff in diffs:
             if diff.old and len(found := self._locator.candidates(diff.old)) == 1:
                 self._locator.learn(diff.old, found[0])
+        # A diff that adds a start-up file at its top is one of site-packages.
+        added = (self._locator.place(diff.path) or diff.path for diff in diffs if _is_new(diff))
+        self._is_for_site = any(map(_START_UP_FILE.fullmatch, added))
         for diff in diffs:
             if self._is_shipped(diff):
                 self._apply(diff)
@@ -138,13 +148,20 @@ class _Applier:
 
     def _place_new_file(self, path: str) -> str:
         """Choose the path in the tree for a file that the diff adds."""
-        if not (place := self._locator.place(path) or (SITE + path) * self._is_for_site):
-            package = self._tree.source.engine.package
+        engine, place = self._tree.source.engine, self._locator.place(path)
+        if self._is_for_site and (not place or engine.role(place) is Role.UNKNOWN):
+            place = SITE + (place or path)
+        if not place:
             raise MisfitError(
-                f"{path}: where this new file goes is ambiguous. Start it with {package}/."
+                f"{path}: where this new file goes is ambiguous. Start it with {engine.package}/ "
+                f"or, to put it beside the package, with {SITE}."
             )
         self._placed[path] = place
         return place
+
+
+def _is_new(diff: FileDiff) -> bool:
+    return not diff.old or _only_adds(diff)
 
 
 def _only_adds(diff: FileDiff) -> bool:

@@ -14,7 +14,7 @@ from enginekiln.importer.change import Change, listing
 from enginekiln.importer.ignored_files import backups, is_bytecode
 from enginekiln.importer.overlay_places import place_overlay
 from enginekiln.importer.paths import reason_to_leave_out
-from enginekiln.importer.staleness import signs_of_another_release
+from enginekiln.importer.staleness import another_release_error, signs_of_another_release
 from enginekiln.patches.patching import Files, PatchedTree
 from enginekiln.patches.series import read_patch_bytes
 
@@ -55,11 +55,7 @@ def import_overlay(tree: PatchedTree, folder: Path, force: bool) -> Change:
     shipped = {p: file for p, file in taken.items() if not reason_to_leave_out(tree.source, p)}
     signs = signs_of_another_release(tree, shipped)
     if signs.certain and not force:
-        raise InputError(
-            f"{folder} was made for another release than {tree.source}:"
-            + "".join(f"\n  {sign}" for sign in signs.certain[:10])
-            + "\nImport it on its own release, then upgrade. Or add --force."
-        )
+        raise another_release_error(folder, tree, signs.certain)
     for sign in (signs.certain + signs.likely)[:20]:
         warn(f"{folder} may be made for another release: {sign}")
     return Change(taken)

@@ -3,9 +3,10 @@
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cache
 
+from enginekiln.base.errors import InputError
 from enginekiln.engines import ENGINES
 from enginekiln.engines.engine import SITE, Role
 from enginekiln.engines.source import SourceTree
@@ -39,11 +40,25 @@ def reason_to_leave_out(
     role = source.engine.role(path)
     if role in (Role.UNSHIPPED, Role.PACKAGING) or (role is Role.REQUIREMENTS and not source.sdist):
         return "no wheel takes it from a patch"
+    owner = _other_package(source, path, installed)
+    return owner and f"it belongs to {owner}, which is another wheel"
+
+
+def _other_package(source: SourceTree, path: str, installed: Collection[str] = ()) -> str | None:
+    """Return the package beside the engine that a path belongs to, if it is a known one."""
     top = path.removeprefix(SITE).partition("/")[0]
     others = {*required_packages(source), *(engine.package for engine in ENGINES.values())}
-    if path.startswith(SITE) and (top in others or top in installed):
-        return f"it belongs to {top}, which is another wheel"
-    return None
+    return top if path.startswith(SITE) and (top in others or top in installed) else None
+
+
+def refuse_other_packages(source: SourceTree, paths: Iterable[str], subject: object) -> None:
+    """Refuse an input that also changes another package, as its patch would be only a part."""
+    for path in paths:
+        if owner := _other_package(source, path):
+            raise InputError(
+                f"{subject} also changes {path}, which belongs to {owner}. Import that part on "
+                f"LANE/{owner}. Then add --force here, to take the part for {source.engine.name}."
+            )
 
 
 class Locator:

@@ -19,16 +19,26 @@ from enginekiln.importer.draft_series import DraftSeries
 from enginekiln.importer.inputs import Input
 from enginekiln.importer.options import ImportOptions
 from enginekiln.importer.overlays import import_overlay
-from enginekiln.importer.paths import reason_to_leave_out
+from enginekiln.importer.paths import reason_to_leave_out, refuse_other_packages
 from enginekiln.importer.scripts import running
 from enginekiln.lanes.specs import Spec
 from enginekiln.patches.patching import Files, PatchedTree
 from enginekiln.patches.series import read_patch_bytes, read_series, read_series_if_any
 from enginekiln.patches.series_writer import rewrite
+from enginekiln.pipeline.locking import lock_of
 
 # A file with such a name gives its patch the name of its folder instead.
 _GENERIC_NAMES = {"install", "run", "apply", "patch", "overlay", "files"}
 _GENERIC_NAMES |= {engine.package for engine in ENGINES.values() if engine.serves}
+_SCRIPT_SUFFIXES = (".py", ".sh", ".bash")
+_DIFF_SUFFIXES = (".patch", ".diff", ".eml", ".mbox")
+_SCRIPT_LINE = re.compile(r"^(set -\w|python3? |sed -i|import \w|from \w+ import)", re.M)
+_DATA_KINDS = {
+    **dict.fromkeys((".yml", ".yaml"), "a YAML file"),
+    ".json": "a JSON file",
+    ".toml": "a TOML file",
+    ".md": "a Markdown file",
+}
 
 
 def import_patch(
@@ -36,7 +46,9 @@ def import_patch(
 ) -> Path:
     """Apply the input after the series in `folder`, store its effect, and return the new file."""
     series = DraftSeries(spec.release, release, folder, spec.target)
-    change = _change(series.tree, given, options)
+    change = _change(series.tree, given, options, lambda: lock_of(spec, series.earlier).runtime)
+    if not options.force:
+        refuse_other_packages(release, change.files, given)
     after = _shipped_changes(series.tree, change, given)
     if not after:
         raise InputError(f"{given} changes nothing in the wheel of {release} with this series.")
@@ -84,7 +96,9 @@ def _shipped_changes(tree: PatchedTree, change: Change, given: Input) -> Files:
     return {path: file for path, file in changed.items() if path not in reasons}
 
 
-def _change(tree: PatchedTree, given: Input, options: ImportOptions) -> Change:
+def _change(
+    tree: PatchedTree, given: Input, options: ImportOptions, runtime: running.Runtime
+) -> Change:
     """Tell which kind of input this is, and work out what it does to the tree."""
     path = given.path
     data = b"" if path.is_dir() else read_patch_bytes(path, str(given))
@@ -94,23 +108,42 @@ def _change(tree: PatchedTree, given: Input, options: ImportOptions) -> Change:
             raise UsageError(f"{given} is no script, so it takes no arguments or variables")
         if path.is_dir():
             return import_overlay(tree, path, options.force)
-        return import_diff(tree, data, str(given))
+        return import_diff(tree, data, str(given), options.force)
     if "\0" in text or not text.strip():
         raise InputError(f"{given} is empty or binary. Give a diff, a script or a folder.")
+    if kind := _other_kind(path, text):
+        raise InputError(
+            f"{given} is {kind}, and no diff, Dockerfile, or Python or shell script, so it is not "
+            "run. If it is such a script, start it with a line like #!/bin/bash."
+        )
     if given.address:
         raise InputError(f"{given} is a script. Save it, read it, and import that file.")
-    return running.import_script(tree, path.resolve(), options)
+    return running.import_script(tree, path.resolve(), options, runtime)
+
+
+def _other_kind(path: Path, text: str) -> str | None:
+    """Say what kind of file this is, unless it shows itself to be a Python or shell script."""
+    first = text.lstrip().partition("\n")[0]
+    if first.startswith("#!"):
+        is_known = re.search(r"python|\b(ba|da|z|k)?sh\b|\buv run\b", first)
+        return None if is_known else f"a program for {first[2:].strip()[:60]}"
+    if path.suffix in _SCRIPT_SUFFIXES:
+        return None
+    if kind := _DATA_KINDS.get(path.suffix.lower()):
+        return kind
+    code = re.sub(r"(?m)^\s*#.*", "", text).lstrip()
+    is_misnamed = path.suffix in _DIFF_SUFFIXES and _SCRIPT_LINE.search(text)
+    return None if is_misnamed or _SCRIPT_LINE.match(code) else "a text file"
 
 
 def _is_diff(path: Path, text: str) -> bool:
     """Tell a diff from a script. Some scripts are named .patch, and some hold a diff."""
-    if text.lstrip().startswith("#!") or path.suffix in (".py", ".sh"):
+    if text.lstrip().startswith("#!") or path.suffix in _SCRIPT_SUFFIXES:
         return False
     start = re.search(r"(?:^|[\r\n])(diff --git |--- .*[\r\n]+\+\+\+ )", text)
     if start:
         return not re.search(r"<<-? *['\"]?\w+['\"]?.*\s*$", text[: start.start()])
-    is_script = re.search(r"^(set -\w|python3? |sed -i|import \w|from \w+ import)", text, re.M)
-    return path.suffix in (".patch", ".diff", ".eml", ".mbox") and not is_script
+    return path.suffix in _DIFF_SUFFIXES and not _SCRIPT_LINE.search(text)
 
 
 def _title(path: Path) -> str:

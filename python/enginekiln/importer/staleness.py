@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from enginekiln.base.errors import InputError
 from enginekiln.lanes.releases import cached_releases, named_file
 from enginekiln.patches.patching import Files, PatchedTree
 from enginekiln.wheels.wheel import Wheel
@@ -40,6 +41,15 @@ def signs_of_another_release(tree: PatchedTree, files: Files) -> Signs:
         elif removed > _MANY_LINES:
             likely.append(f"{path} removes {removed} of upstream's lines")
     return Signs(certain, likely)
+
+
+def another_release_error(subject: object, tree: PatchedTree, signs: list[str]) -> InputError:
+    """Return the error for files that are certain to be made for another release."""
+    return InputError(
+        f"{subject} was made for another release than {tree.source}:"
+        + "".join(f"\n  {sign}" for sign in signs[:10])
+        + "\nImport it on its own release, then upgrade. Or add --force."
+    )
 
 
 def _nearer_releases(

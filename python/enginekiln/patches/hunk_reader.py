@@ -14,6 +14,10 @@ NUMBERS = re.compile(r"@@ -(?P<start>\d{1,9})(,(?P<old>\d{1,9}))? \+\d+(,(?P<new
 # Editors strip blank context lines from the end of a file; git writes at most three.
 MAX_STRIPPED_CONTEXT = 3
 _MARKERS = (" ", "+", "-", "\\")
+# How prose starts with a dash: a bullet, an arrow, an option or a rule. A removed line of code
+# looks like this only if it is indented by one space, as the inside of a C comment is.
+_DASHED_PROSE = re.compile(r"-+>? [^\s*/]|--\w\w|-{3,}\s*$")
+_ODD_INDENT = re.compile(r"[-+ ] [^\s*/]")
 
 
 class HunkReader:
@@ -54,6 +58,20 @@ class HunkReader:
             return False
         first = self._line(at + 1)[:1]
         return first.isalnum() or (self._in_mail and first not in ("", "@", *_MARKERS))
+
+    def _starts_notes(self, at: int) -> bool:
+        """Say whether notes that start with a dash, and hold no edits, run from here to a file."""
+        if not _DASHED_PROSE.match(self._line(at)) or self._starts_file(at):
+            return False
+        for below in range(at + 1, len(self._lines)):
+            line = self._lines[below]
+            if self._starts_file(below) or line.startswith("From "):
+                break
+            if line.startswith(("@@", "+", "-")) and not _DASHED_PROSE.match(
+                line.replace("+", "-")
+            ):
+                return False
+        return True
 
     def _is_last(self) -> bool:
         """Say whether no file, hunk or signature follows the cursor."""
@@ -103,6 +121,7 @@ class HunkReader:
         following = next((i for i in range(at, len(self._lines)) if self._lines[i]), at)
         is_mail_signature = self._in_mail and self._line(following) == "-- "
         ends = self._starts_names(following) or self._starts_signature(following)
+        ends |= self._starts_notes(following) and not any(map(_ODD_INDENT.match, lines))
         goes_on = self._line(following).startswith(_MARKERS) and not (is_mail_signature or ends)
         if before or after or goes_on:
             return None
@@ -114,6 +133,13 @@ class HunkReader:
         body = []
         while self._at < len(self._lines) and self._line()[:1] in ("", *_MARKERS):
             if self._starts_signature(self._at) or self._starts_names(self._at):
+                break
+            # With wrong counts, only an empty line sets notes apart from the hunk.
+            if (
+                body[-1:] == [""]
+                and self._starts_notes(self._at)
+                and not any(map(_ODD_INDENT.match, body))
+            ):
                 break
             body.append(self._line())
             self._at += 1
@@ -176,7 +202,7 @@ class HunkReader:
             if self._starts_file(at) or self._line(at).startswith("From "):
                 return False
             if self._line(at).startswith(("+", "-", "@@")):
-                return True
+                return not self._starts_notes(at)
         return False
 
 

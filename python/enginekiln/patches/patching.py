@@ -1,5 +1,6 @@
 """Applies patches to a source tree with git: in order, completely, and with no fuzz."""
 
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -105,7 +106,9 @@ class PatchedTree:
                 if not (original and _syntax_error(path, original)):
                     raise InputError(
                         f"{patch.source} leaves {path} invalid as Python: {error}. "
-                        "Correct the patch."
+                        "Correct the patch or, if that syntax is newer than Python "
+                        f"{sys.version_info.major}.{sys.version_info.minor}, run enginekiln with a "
+                        "Python that knows it."
                     )
         self.changes.update(files)
 

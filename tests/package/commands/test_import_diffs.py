@@ -36,6 +36,10 @@ SAVED = {
     + "@@ -22 +22 @@\n-    return 5\n+    return 55\n",
     "CRLF and BOM": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "no final newline": CLEAN.rstrip("\n"),
+    "notes": CLEAN + "\n- Tested on one card.\n  It works.\n--enforce-eager is not needed.\n",
+    "notes right below": CLEAN + "- Tested.\n",
+    "notes under a rule": CLEAN + "\n-----\nNotes\n- Tested.\n+ Faster.\n",
+    "notes after wrong counts": CLEAN.replace(",7 ", ",9 ", 1) + "\nNotes:\n- Tested.\n",
     "unshipped hunks": toy.diff("docs/engine.py", "a\n", "b\n")
     + CLEAN
     + toy.diff("tests/test_engine.py", "TEST = 0\n", "TEST = 2\n")
@@ -49,6 +53,33 @@ def test_a_diff_gives_the_same_file_however_it_was_saved(importer, form):
     said = importer.text("fix.diff", SAVED[form])
     assert ("Return more" in (importer.patches / "fix.patch").read_text()) == (form == "mail")
     assert ("warning" in said) == (form == "unshipped hunks")
+    assert importer.changes() == {"vllm/engine.py": PATCHED}
+
+
+def test_notes_that_start_with_a_dash_do_not_change_a_build(project):
+    project.write_series(fix=SAVED["notes"])
+    assert project.changed_files() == {"vllm/engine.py": PATCHED}
+
+
+def test_a_removed_line_beyond_the_counts_is_not_taken_for_a_note(importer):
+    importer.release({"vllm/a.txt": "top\n one\n two\n"})
+    importer.text("fix.diff", toy.diff("vllm/a.txt", "top\n one\n", "top\n") + "- two\n")
+    assert importer.changes() == {"vllm/a.txt": "top\n"}
+
+
+@pytest.mark.parametrize("prefix", ["", "opt/engine/"])
+def test_a_sitecustomize_beside_the_package_is_installed_there(importer, prefix):
+    added = {"sitecustomize.py": "import hook\n", "hook.py": "HOOK = 1\n"}
+    text = "".join(toy.diff(prefix + name, None, code) for name, code in added.items())
+    importer.text("fix.diff", text + with_path(f"a/{prefix}vllm/engine.py"))
+    beside = {f"site-packages/{name}": code for name, code in added.items()}
+    assert importer.changes() == {"vllm/engine.py": PATCHED, **beside}
+
+
+def test_a_diff_that_also_changes_another_package_must_be_forced(importer):
+    text = CLEAN + toy.diff("site-packages/flashinfer/a.py", "A = 1\n", "A = 2\n")
+    assert "belongs to flashinfer" in importer.text("fix.diff", text, expect=1)
+    importer.run("fix.diff", "--force")
     assert importer.changes() == {"vllm/engine.py": PATCHED}
 
 

@@ -380,3 +380,25 @@ def test_options_that_do_not_fit_the_input_are_refused(importer, docker):
     assert "need the sandbox" in docker.refusal(FROM, "--no-sandbox", expect=2)
     assert "in line 1" in docker.refusal(FROM, "--skip", "1", expect=2)
     assert "--target is for" in importer.text("a.sh", "true", "--target", "x", expect=2)
+
+
+def test_a_diff_that_half_applies_is_refused_although_its_step_succeeds(importer, docker):
+    half = toy.engine_diff("return 5", "return 55") + toy.diff("vllm/vendored.py", "A\n", "B\n")
+    importer.write({"half.diff": half})
+    text = f"{FROM}COPY half.diff /\nRUN patch -fs -p1 -d {SITE} </half.diff >/dev/null || true\n"
+    assert "only in part" in docker.refusal(text)
+    docker.run(text, "--force")
+    assert importer.changes() == {ENGINE: engine_with((5, 55))}
+
+
+def test_an_edit_that_misses_is_refused_if_the_image_has_another_release(docker):
+    error = docker.refusal(f"FROM vllm/vllm-openai:v8.0\nRUN {sed(77, 78)}\n")
+    assert "Import it on the release of vllm/vllm-openai:v8.0" in error
+
+
+def test_a_long_chain_of_stages_works_or_is_refused(importer, docker):
+    first = f"{FROM.strip()} AS s0\nRUN {sed(1, 10)}\n"
+    docker.run(first + "".join(f"FROM s{n} AS s{n + 1}\n" for n in range(1100)))
+    assert importer.changes() == {ENGINE: engine_with((1, 10))}
+    copies = (f"FROM scratch AS s{n + 1}\nCOPY --from=s{n} /opt /opt\n" for n in range(300))
+    assert "stages copy from each other" in docker.refusal(first + "".join(copies))

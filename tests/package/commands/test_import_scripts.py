@@ -188,7 +188,10 @@ def test_files_beside_the_package_are_kept_and_those_of_others_named(importer):
     code += (
         "touch hooks/__init__.py torch/x.py /usr/local/bin/serve; echo >> vllm-9.0.dist-info/WHEEL"
     )
-    warnings = [line for line in importer.text("one.sh", code).splitlines() if "warning" in line]
+    assert "belongs to torch" in importer.text("one.sh", code, expect=1)
+    warnings = [
+        line for line in importer.run("one.sh", "--force").splitlines() if "warning" in line
+    ]
     for name in ("/usr/local/bin/serve", "torch/x.py", "dist-info/WHEEL"):
         assert any(name in line for line in warnings), name
     importer.text("two.sh", f"echo 'ON = 1' >> {SITE}/hooks/__init__.py")
@@ -229,7 +232,7 @@ def test_own_files_appear_under_the_names_that_dockerfiles_give_them(importer):
     }
     importer.write(files, "repo")
     subprocess.run("git init -q && git add .", shell=True, cwd="repo", check=True)
-    code = f"cp /etc/fixes/first.py /srv/second.py /etc/fixes/third {SITE}/vllm; true"
+    code = f"cp /etc/fixes/first.py /srv/second.py /etc/fixes/third {SITE}/vllm 2>&-; true"
     importer.text("repo/mine/fix/run.sh", code)
     assert importer.changes() == {"vllm/first.py": "A = 1\n", "vllm/second.py": "B = 1\n"}
 
@@ -302,6 +305,7 @@ p = settings.SOURCES / "engine.py"{EDIT}"""
     [
         ("if settings.WIDTH > 4: pass", "vllm.settings.WIDTH is not known"),
         ("try: assert torch.cuda.is_available()\nexcept BaseException: pass", "add --force"),
+        ("if str(torch.version.cuda).startswith('12'): pass", "add --force"),
         (
             "p.write_text(f'CUDA = \"{torch.version.cuda}\"')",
             "torch.version.cuda> into vllm/engine",
@@ -360,6 +364,9 @@ cat .env hf_token.txt guarded.txt linked.py local.json ../../secrets.sh ../../un
         "skip gate present: APPLIED",
         "Patched: tolerate missing scales",
         "checking file a.py\nReversed (or previously applied) patch detected!  Skipping patch.",
+        "skip engine.py (already applied)",
+        "[SKIP] a.py: already patched\nApplied: 2, Skipped: 1",
+        "fix.py:3: SyntaxWarning: invalid escape sequence",
     ],
 )
 def test_the_output_of_a_complete_run_shows_nothing_skipped(line):
@@ -373,7 +380,8 @@ def test_the_output_of_a_complete_run_shows_nothing_skipped(line):
         "applied=3 failed=1",
         "WARNING: anchor not found in norm.py",
         "[SKIP] hunk 0",
-        "skip engine.py (already applied)",
+        "anchor not found, or already applied",
+        "already applied to a.py, but failed on b.py",
         "Done with 2 errors in all",
         "0 applied, but the anchor is missing in a.py",
         "No anchor found, skipping",
@@ -386,10 +394,74 @@ def test_the_output_of_a_partial_run_shows_what_was_skipped(line):
     assert skipped(f"Starting\n{line}") == [line]
 
 
-def test_a_partial_run_gets_a_warning_however_much_follows(importer):
-    said = importer.text("fix.py", python("print('second anchor not found' + '\\nfine' * 9999)"))
-    assert "warning: " in said
-    assert "only in part: second anchor not found" in said
+def test_a_partial_run_is_refused_however_much_follows(importer):
+    code = python("print('second anchor not found' + '\\nfine' * 9999)")
+    assert "only in part:\n  second anchor not found" in importer.text("fix.py", code, expect=1)
+    assert "only in part: second anchor not found" in importer.run("fix.py", "--force")
+
+
+HALF = DIFF + toy.diff("vllm/vendored.py", "OTHER = 1\n", "OTHER = 2\n")
+PATCH, APPLY = f"patch -f -p1 -d {SITE} -r /dev/null", f"git -C {SITE} apply"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"{PATCH} <half.diff",
+        f"cat half.diff | {PATCH}",
+        f'{SED}{SITE}/vllm/engine.py; {APPLY} "$PWD/half.diff"',
+        f"/usr/bin/patch -f -p1 -d {SITE} <half.diff",
+        "python3 half.py",
+        "python3 - <half.py",
+    ],
+)
+def test_a_failure_that_the_script_hides_is_refused(importer, command):
+    importer.write({"half.diff": HALF, "half.py": python("") + "raise SystemExit(1)"})
+    error = importer.text("fix.sh", f"{command} >/dev/null 2>&1 || true", expect=1)
+    assert "only in part" in error
+    assert "--force" in error
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"{APPLY} -p4 <fix.diff || {PATCH} <fix.diff",
+        f"{PATCH} <fix.diff; patch -N -p1 -d {SITE} <fix.diff || true",
+        f"{APPLY} --check <half.diff 2>&- || PYTHONPATH= {PATCH} <fix.diff",
+        f"python3 -c 'exit(1)' || {PATCH} <fix.diff",
+    ],
+)
+def test_a_probe_or_a_second_try_is_no_partial_run(importer, command):
+    importer.write({"half.diff": HALF, "fix.diff": DIFF})
+    assert "warning" not in importer.text("fix.sh", command)
+    assert importer.changes() == PATCHED
+
+
+@pytest.mark.parametrize("ask", ["import indirect, yaml", "import importlib.metadata"])
+def test_a_script_may_use_a_package_that_the_engine_needs_only_indirectly(importer, ask):
+    index = importer.root / "index"
+    toy.write_wheel(index, {}, "direct", "1", ["indirect", "pyyaml"])
+    for name in ("indirect", "pyyaml"):
+        toy.write_wheel(index, {}, name, "3.2")
+    importer.release(requires=["direct"])
+    check = "from importlib.metadata import version\nassert version('indirect') == '3.2'"
+    importer.text("fix.py", python(f"{ask}\n{check}"))
+    assert importer.changes() == PATCHED
+    assert "No module named 'other'" in importer.text("fix.py", python("import other"), expect=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "kind"),
+    [
+        ("notes.yml", "undo: |", "a YAML file"),
+        ("NOTES", "To undo it, run", "a text file"),
+        ("fix.pl", "#!/usr/bin/perl", "a program for /usr/bin/perl"),
+    ],
+)
+def test_a_file_that_is_no_script_is_not_run(importer, name, start, kind):
+    error = importer.text(name, f"{start}\n  {SHELL['sed']}\n", expect=1)
+    assert f"{name} is {kind}" in error
+    assert "Running" not in error
 
 
 @pytest.mark.parametrize(

@@ -105,12 +105,15 @@ class BuildStage(NamedTuple):
     @property
     def chain(self) -> list["BuildStage"]:
         """The stages that this one is built on, from the first, and then this one."""
-        return [self] if isinstance(self.base, str) else [*self.base.chain, self]
+        stages = [self]
+        while not isinstance(base := stages[-1].base, str):
+            stages.append(base)
+        return stages[::-1]
 
     @property
     def image(self) -> str:
         """The name of the image at the start of the chain."""
-        return self.base if isinstance(self.base, str) else self.base.image
+        return str(self.chain[0].base)
 
 
 class Dockerfile:

@@ -13,7 +13,7 @@ from enginekiln.importer.dockerfiles.report import Entry
 from enginekiln.importer.draft_series import DraftSeries
 from enginekiln.importer.paths import reason_to_leave_out
 from enginekiln.importer.scripts.running import backups_among
-from enginekiln.importer.staleness import signs_of_another_release
+from enginekiln.importer.staleness import another_release_error, signs_of_another_release
 from enginekiln.patches.patching import Files
 
 
@@ -52,11 +52,13 @@ class Recorder:
         """Say whether a step has put a copy of this file into a package."""
         return sha256_of(file) in self._contents
 
-    def warn_of_stale_copies(self) -> None:
-        """Warn of copies from another release. Call it last, as a later COPY may complete them."""
+    def check_copies(self, force: bool) -> None:
+        """Refuse copies from another release. Call it last, as a later COPY may complete them."""
         own = self._draft.own
         files = {p: file for p, file in own.tree.changes.items() if file != own.start.get(p)}
         signs = signs_of_another_release(own.start, files).certain if self._has_copied else []
+        if signs and not force:
+            raise another_release_error("what the Dockerfile copies", own.tree, signs)
         for sign in signs[:10]:
             warn(f"the copied files may be made for another release: {sign}")
 

@@ -36,7 +36,8 @@ _COMMANDS = {
     **{name: _OFFLINE.format(name) for name in _DOWNLOADERS},
     **{name: f'echo "system {name}" >>"$ENGINEKILN_LOG"' for name in _ADMINISTRATION},
     "tree": 'for word; do case $word in -*) ;; *) find "$word" ;; esac; done',
-    "git": """PATH=${PATH#*:} git "$@" && exit
+    "git": container.GIT_APPLY
+    + """PATH=${PATH#*:} git "$@" && exit
 status=$?
 for word; do case $word in clone|fetch|pull|submodule|ls-remote)
   echo "network git $word" >>"$ENGINEKILN_LOG" ;; esac; done
@@ -45,9 +46,11 @@ exit $status""",
 
 
 class RootFs(Chroot):
-    def __init__(self, folder: Path, engine: PatchedTree, site: str | None) -> None:
+    def __init__(
+        self, folder: Path, engine: PatchedTree, site: str | None, stubs: Mapping[str, str]
+    ) -> None:
         super().__init__(folder / "root")
-        self._folder, self._source = folder, engine.source
+        self._folder, self._source, self._stubs = folder, engine.source, stubs
         self.engine = engine.source.engine
         self._container: Container | None = None
         self.engine_copy = EngineCopy(engine, folder / "site")
@@ -167,6 +170,7 @@ class RootFs(Chroot):
         if not self._container:
             self._container = Container(self._folder, self._source, confinement, limits)
             self._container.add_commands(_COMMANDS)
+            self._container.add_stubs(self._stubs)
         self._container.confinement = confinement
         # Mount points are created from outside the sandbox, where a link would lead into the host.
         outer, places = Chroot(self._root), self._places

@@ -62,7 +62,7 @@ def import_dockerfile(path: Path, to: Destination, options: ImportOptions) -> Im
         draft = Draft(to.spec, to.folder, to.spec_for, opened)
         build = BuildState(dockerfile, context, draft, options, Path(scratch), replay)
         main = replay(StageState(build, target, recorder := Recorder(draft, origin)))
-        recorder.warn_of_stale_copies()
+        recorder.check_copies(options.force)
         locks = _lock_writes(dockerfile, draft, main.installs)
         # Locks come first, so that Bazel's copy of a series can detect a half-made change.
         writes = locks | draft.patch_writes(options.force)

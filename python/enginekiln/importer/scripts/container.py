@@ -8,6 +8,7 @@ sandbox, and a `Path` is one on the host.
 
 import json
 import re
+import shlex
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,6 @@ import packaging
 
 from enginekiln.base import git
 from enginekiln.engines.source import File, SourceTree
-from enginekiln.importer.paths import required_packages
 from enginekiln.importer.scripts import sandbox
 from enginekiln.importer.scripts.engine_copy import entries
 from enginekiln.importer.scripts.layouts import PYTHON, RUN_FOLDER, EnginePlace
@@ -46,9 +46,24 @@ cd "$ENGINEKILN_SITE" && find . -type l -exec sh -c '
   echo "link ${1#./}" >>"$ENGINEKILN_LOG"' sh {} ';' 2>/dev/null
 exit $status
 """
+_REAL_PYTHON = "python-real"
+# By its path, as a script may have changed PYTHONPATH.
+_APPLY = f'exec "${{0%/*}}/{_REAL_PYTHON}" -ES "${{0%/*}}/../guest/_appliers.py"'
+# The start of any replacement of git. It hands the commands that apply a diff to `_appliers`.
+GIT_APPLY = f'case " $* " in *" apply "*|*" am "*) {_APPLY} git "$@" ;; esac\n'
+# Logs how a Python script ends, or any other Python code that has written to the engine.
+_PYTHON = """export ENGINEKILN_CALL=$$
+{real} "$@"
+status=$? outcome=worked
+[ $status = 0 ] || outcome=failed
+case $1 in *.py) call=$1 ;; *) grep -qx "edits $$" {log} && call=$$ || exit $status ;; esac
+printf '%s %s python3 %s\\n' $outcome "$call" "${{1:--}}" >>{log}
+exit $status"""
 # Shell code that replaces these programs. Most only write to the log what they were asked to do.
 _COMMANDS = {
     "sudo": 'exec "$@"',
+    "patch": f'{_APPLY} patch "$@"',
+    "git": GIT_APPLY + 'PATH=/usr/bin:/bin exec git "$@"',
     **dict.fromkeys(("pip", "pip3"), 'exec python3 -m pip "$@"'),
     "uv": """case $1 in pip|venv) exec python3 -m "$@" ;; cache|-V|--version) exit ;; esac
 echo "network uv $1" >>"$ENGINEKILN_LOG"; echo "uv cannot $1 here" >&2; exit 1""",
@@ -89,6 +104,13 @@ class Result(NamedTuple):
         rows = (line.partition(" ") for line in dict.fromkeys(self.log))
         return [text for first, _, text in rows if first == kind]
 
+    @property
+    def failures(self) -> list[str]:
+        """The commands that failed to apply a diff or a script, unless another try worked."""
+        worked = {text.partition(" ")[0] for text in self.logged("worked")}
+        rows = (text.partition(" ") for text in self.logged("failed"))
+        return [command for identity, _, command in rows if identity not in worked]
+
 
 def programs(paths: list[str]) -> dict[str, File]:
     """Return a wrapper for each of the paths that names a Python, a pip or an `activate`."""
@@ -112,6 +134,7 @@ class Container:
         home = sandbox.PYTHON_HOME
         self._python_home = Path(_HOST_PYTHON) if confinement and home != Path("/usr") else home
         self.site = folder / "site"
+        self._stubs: dict[str, str] = {}
         self._create_venv(folder / "venv")
 
     def path(self, inside: str) -> str:
@@ -127,12 +150,22 @@ class Container:
             program = File(f"#!/bin/sh\n{code}\n".encode(), executable=True)
             write_file(self._folder / "venv/bin" / name, program)
 
+    def add_stubs(self, versions: Mapping[str, str]) -> None:
+        """Make these modules import as stubs. An empty version is one that is not known."""
+        for name, version in versions.items():
+            self._stubs[name] = version
+            if version:
+                metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n".encode()
+                write_file(self._folder / f"venv/guest/{name}.dist-info/METADATA", File(metadata))
+
     def _create_venv(self, venv: Path) -> None:
         """Create the virtual environment, with the modules of `guest/` on its path."""
         real = self._python_home / "bin" / sandbox.PYTHON_PROGRAM.name
         self.add_commands(_COMMANDS)
-        for name in {"python", "python3", PYTHON, *(f"python3.{n}" for n in range(9, 15))}:
-            (venv / "bin" / name).symlink_to(real)
+        (venv / "bin" / _REAL_PYTHON).symlink_to(real)
+        names = ("python", "python3", PYTHON, *(f"python3.{n}" for n in range(9, 15)))
+        program, log = (shlex.quote(self.path(p)) for p in (f"{VENV}/bin/{_REAL_PYTHON}", _LOG))
+        self.add_commands(dict.fromkeys(names, _PYTHON.format(real=program, log=log)))
         settings = f"home = {real.parent}\ninclude-system-site-packages = false\n"
         (venv / "pyvenv.cfg").write_text(settings)
         (venv / "lib" / PYTHON).mkdir(parents=True)
@@ -140,10 +173,6 @@ class Container:
         bytecode = shutil.ignore_patterns("__pycache__")
         shutil.copytree(_GUEST, venv / "guest", ignore=bytecode)
         shutil.copytree(Path(packaging.__file__).parent, venv / "guest/packaging", ignore=bytecode)
-        for name, version in required_packages(self._source).items():
-            if version:
-                metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n".encode()
-                write_file(venv / f"guest/{name}-{version}.dist-info/METADATA", File(metadata))
 
     def run(
         self, call: Invocation, inputs: ScriptInputs, copies: dict[str, str], paths: list[str]
@@ -233,7 +262,7 @@ class Container:
             "PYTHONUNBUFFERED": "1",
             "PYTHONDONTWRITEBYTECODE": "1",
             "ENGINEKILN_PACKAGE": f"{source.engine.package} {source.wheel.name.version}",
-            "ENGINEKILN_REQUIRED": json.dumps(required_packages(source)),
+            "ENGINEKILN_REQUIRED": json.dumps(self._stubs),
             "ENGINEKILN_SITE": self.path(call.site),
             "ENGINEKILN_LOG": self.path(_LOG),
         }

@@ -3,6 +3,7 @@
 import ast
 import re
 import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from posixpath import dirname
 from typing import NamedTuple
@@ -13,9 +14,11 @@ from enginekiln.base.reporting import note, say, warn
 from enginekiln.base.text import decode, decode_saved, encode
 from enginekiln.engines.engine import SITE
 from enginekiln.engines.source import File
+from enginekiln.fetch.pin import Pin
 from enginekiln.importer.change import Change, listing
 from enginekiln.importer.ignored_files import backups
 from enginekiln.importer.options import ImportOptions, expand_places
+from enginekiln.importer.paths import module_of, required_packages
 from enginekiln.importer.scripts import layouts, output, sandbox
 from enginekiln.importer.scripts.container import SCRIPT_FOLDER, VENV, Container, Invocation, Result
 from enginekiln.importer.scripts.engine_copy import EngineCopy
@@ -27,6 +30,8 @@ _SHOWN_LINES = 40
 FOLLOWS_LINKS = re.compile(r"/\*\*|\*\*/|recursive *= *True|followlinks|find -L")
 # How a value from a stub prints.
 _UNKNOWN = re.compile(rb"<unknown to enginekiln: [^>]*>")
+# Lists the packages that are installed beside the engine. It may have to resolve them first.
+Runtime = Callable[[], Iterable[Pin]]
 
 
 class _Attempt(NamedTuple):
@@ -43,15 +48,22 @@ class _Attempt(NamedTuple):
         return self.result.code == 0 and bool(self.files) and not self.only_deleted
 
 
-def import_script(tree: PatchedTree, script: Path, options: ImportOptions) -> Change:
+def import_script(
+    tree: PatchedTree, script: Path, options: ImportOptions, runtime: Runtime
+) -> Change:
     """Run a script on a copy of the tree, and return its edits. Refuse any that are in doubt."""
     with tempfile.TemporaryDirectory(prefix="enginekiln-import-") as scratch:
-        return _ScriptImport(tree, script, options, Path(scratch)).run()
+        return _ScriptImport(tree, script, options, runtime, Path(scratch)).run()
 
 
 class _ScriptImport:
     def __init__(
-        self, tree: PatchedTree, script: Path, options: ImportOptions, scratch: Path
+        self,
+        tree: PatchedTree,
+        script: Path,
+        options: ImportOptions,
+        runtime: Runtime,
+        scratch: Path,
     ) -> None:
         self._tree, self._script, self._options = tree, script, options
         self._text = text = decode_saved(script.read_bytes(), script)
@@ -63,6 +75,8 @@ class _ScriptImport:
         follows_links = bool(FOLLOWS_LINKS.search(inputs.text))
         confinement = sandbox.confinement(follows_links) if options.sandboxed else None
         self._container = Container(scratch, tree.source, confinement, options.limits)
+        self._container.add_stubs(required_packages(tree.source))
+        self._runtime: Runtime | None = runtime  # None once its packages have stubs.
 
     def run(self) -> Change:
         attempts = self._try_layouts()
@@ -76,6 +90,8 @@ class _ScriptImport:
             cause = f"installs {listing(others)}, which may be another build of the engine"
             fix = "Import it on that build or, if it is none, add --force"
             raise self._error(f"{cause}. {fix}", best.result)
+        if (signs := output.signs_of_a_partial_run(best.result, best.backups)) and not force:
+            raise self._error(output.partial_run_error(signs), best.result)
         self._report(best)
         return Change(best.files, _docstring(self._text) if self._is_python else "")
 
@@ -98,6 +114,9 @@ class _ScriptImport:
             again = f" again, in layout {number} of {len(calls)}" if attempts else ""
             say(f"Running {self._script.name}{again}")
             result = self._container.run(call, inputs, copies, paths)
+            if self._add_runtime_stubs(result):
+                engine_copy.undo(engine_copy.touched())
+                result = self._container.run(call, inputs, copies, paths)
             more = layouts.paths_for_missed_files(paths, inputs, output.missed(result.output))
             if (wider := layouts.expected_copies(engine, more, inputs) | copies) != copies:
                 engine_copy.undo(engine_copy.touched())
@@ -118,6 +137,26 @@ class _ScriptImport:
                 break
             engine_copy.undo(touched)
         return attempts
+
+    def _add_runtime_stubs(self, result: Result) -> bool:
+        """Add stubs for the whole runtime, if the script asked for a package that has none yet."""
+        asked = result.logged("unfound") + result.logged("absent")
+        asked += re.findall(r"No package metadata was found for (\S+)", result.output)
+        if not (asked and (runtime := self._runtime)):
+            return False
+        self._runtime = None
+        try:
+            versions = {module_of(pin.name): pin.version for pin in runtime()}
+        except InputError as error:
+            if self._options.force:
+                return False
+            raise InputError(
+                f"{self._script} asks for {asked[0]}, and only the runtime's lock can tell whether "
+                f"that is installed. If its edits do not depend on that, add --force.\n{error}"
+            ) from None
+        versions.pop(self._tree.source.engine.package, None)
+        self._container.add_stubs(versions)
+        return True
 
     def _invocations(self, layout: Layout) -> list[Invocation]:
         """Build the script's command and variables for a layout, once for each working folder."""
@@ -142,12 +181,7 @@ class _ScriptImport:
         script, inputs, result = self._script, self._inputs, attempt.result
         for line in result.output.splitlines()[-_SHOWN_LINES:]:
             say(f"  | {line}")
-        output.report_doubts(script, result.output)
-        for path in (path for path in attempt.backups if path.endswith(".rej")):
-            warn(f"{script} left {path}, so a hunk of its diff did not fit")
-        # A stub's value that the script only printed has not affected its edits.
-        unprinted = [name for name in result.logged("text") if f": {name}>" not in result.output]
-        unknown = unprinted + result.logged("needs")
+        output.report_doubts(script, result)
         packages = result.logged("installs") + result.logged("replaces")
         # A withheld file matters if the script has copied others from its folder into the engine.
         written = {file.data for file in attempt.files.values() if file and file.data}
@@ -157,7 +191,7 @@ class _ScriptImport:
         for report, names, text in (
             (warn, result.outside, "wrote {}, which no wheel holds"),
             (warn, packages, "installs or removes {}, which is left to your image"),
-            (warn, unknown, "may have acted on {}, which is not known here"),
+            (warn, _unknown_values(result), "may have acted on {}, which is not known here"),
             (warn if is_missed else note, inputs.withheld, "was not shown {}"),
             (note, attempt.backups, "left backups, which stay out of the patch: {}"),
             (note, result.logged("link"), "made links, which the patch holds as copies: {}"),
@@ -197,7 +231,9 @@ def _is_python(name: str, text: str) -> bool:
     """Tell a Python script from a shell script."""
     first = text.partition("\n")[0]
     if first.startswith("#!") or name.endswith((".py", ".sh")):
-        return "python" in first if first.startswith("#!") else name.endswith(".py")
+        return (
+            bool(re.search("python|uv run", first)) if first[:2] == "#!" else name.endswith(".py")
+        )
     return bool(re.search(r"^(import|from) \w", text, re.M)) and "<<" not in text
 
 
@@ -221,6 +257,12 @@ def _is_edit(tree: PatchedTree, files: Files) -> bool:
     )
 
 
+def _unknown_values(result: Result) -> list[str]:
+    """List the stubs' values that a script may have acted on. One that it printed is harmless."""
+    unprinted = [name for name in result.logged("text") if f": {name}>" not in result.output]
+    return result.logged("needs") + unprinted
+
+
 def reason_to_distrust(files: Files, result: Result, ours: str, force: bool) -> str:
     """Say why edits may be wrong, if they hold or depend on a value that the sandbox made up.
 
@@ -232,7 +274,7 @@ def reason_to_distrust(files: Files, result: Result, ours: str, force: bool) -> 
         if file and encode(ours) in file.data:
             cause = f"writes a path of this run into {path}, and a wheel can be installed anywhere"
             return f"{cause}. Make that path relative"
-    if (asked := result.logged("needs")) and not force:
+    if (asked := _unknown_values(result)) and not force:
         cause = f"asks for {listing(asked)}, which is not known here, and went on without it"
         return f"{cause}. If its edits do not depend on that, add --force"
     return ""

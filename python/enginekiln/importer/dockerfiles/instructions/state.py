@@ -17,9 +17,13 @@ from enginekiln.importer.dockerfiles.recording import Recorder
 from enginekiln.importer.dockerfiles.report import Entry
 from enginekiln.importer.dockerfiles.rootfs import RootFs
 from enginekiln.importer.options import ImportOptions
+from enginekiln.importer.paths import required_packages
 from enginekiln.importer.scripts import sandbox
 from enginekiln.oci.filesystem import USUAL_PATH
 from enginekiln.patches.patching import Files
+
+# Each stage that waits for another holds a copy of the engine, and a part of Python's call stack.
+_MAX_NESTED_STAGES = 30
 
 
 class BuildState:
@@ -39,6 +43,7 @@ class BuildState:
         self.confinement = cache(partial(sandbox.confinement, is_optional=False))
         self.wheels: dict[str, Path] = {}  # The context's wheels that a step can see, by file name.
         self.other_stages: dict[str, StageState] = {}  # Those that were copied from, by name.
+        self._nested = 0  # How many stages are waiting for one that they copy from.
 
     def note_wheel(self, item: Item) -> None:
         """Remember a file of the context if it is a wheel, so that a later install can lock it."""
@@ -52,7 +57,13 @@ class BuildState:
         if any(step.start_line >= line for step in (stage.start, *stage.steps)):
             raise InputError(f"the stage {name} does not end before this line. Move it up.")
         if stage.name not in self.other_stages:
+            if self._nested == _MAX_NESTED_STAGES:
+                raise InputError(
+                    f"over {_MAX_NESTED_STAGES} stages copy from each other in a row. Merge some."
+                )
+            self._nested += 1
             self.other_stages[stage.name] = self._replay(StageState(self, stage, None))
+            self._nested -= 1
         return self.other_stages[stage.name]
 
     def has_spec(self, image: str) -> bool | None:
@@ -70,7 +81,9 @@ class StageState:
         self.build, self.stage, self.recorder = build, stage, recorder
         draft, options = build.draft, build.options
         self.engine, scratch = draft.source.engine, Path(tempfile.mkdtemp(dir=build.scratch))
-        self.rootfs = RootFs(scratch, draft.own.start, options.site)
+        # A step may install another version, so these stubs do not know theirs.
+        stubs = dict.fromkeys(draft.modules({}), "") | required_packages(draft.source)
+        self.rootfs = RootFs(scratch, draft.own.start, options.site, stubs)
         self.installs = Installs(draft.spec, draft.source, build.wheels, options.force)
         given = options.expanded_variables(self.rootfs.site, self.engine.package)
         self.variables = Variables(build.dockerfile.escape, {"PATH": USUAL_PATH, **given})

@@ -1,4 +1,4 @@
-"""Provides stub modules for the engine's requirements, which are not installed in the sandbox.
+"""Provides stub modules for the runtime's packages, which are not installed in the sandbox.
 
 A stub knows only its path and its version. Any other attribute is an `Unknown`.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import operator
 import os
+import sys
 from collections.abc import Callable, Sequence
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
@@ -15,6 +16,18 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 _REQUIRED: dict[str, str] = json.loads(os.environ["ENGINEKILN_REQUIRED"])
+# The engines' usual requirements whose module has another name than their distribution.
+_MODULES = {
+    "apache_tvm_ffi": "tvm_ffi",
+    "nvidia_cutlass_dsl": "cutlass",
+    "nvidia_ml_py": "pynvml",
+    "opencv_python_headless": "cv2",
+    "pillow": "PIL",
+    "pyyaml": "yaml",
+    "pyzmq": "zmq",
+}
+_REQUIRED |= {module: _REQUIRED[name] for name, module in _MODULES.items() if name in _REQUIRED}
+_OPTIONAL = ("usercustomize", "org", "_wmi")  # The standard library tries to import these.
 # `_lazy_modules` runs a top-level statement of one of the engine's modules only when a script needs
 # its result, and lists that module here meanwhile. Such a statement may fail harmlessly, so nothing
 # is logged for it, and it may not turn an unknown value into text.
@@ -31,6 +44,9 @@ def log(kind: str, name: str) -> None:
     - `pip`, `apt`, `venv`: the details of such a request, for importing a Dockerfile.
     - `network`, `system`: a command would need the network, or would only configure the system.
     - `link`: a link in site-packages was replaced with a copy.
+    - `unfound`: a module was imported that is neither here nor in the standard library.
+    - `worked`, `failed`: how the applying of a diff, or a Python script, ended.
+    - `edits`: the Python with this process number opened a file of the engine to write it.
     """
     if not evaluating:
         with open(os.environ["ENGINEKILN_LOG"], "a") as file:
@@ -102,13 +118,15 @@ class StubLoader(Loader):
 
 
 class Finder:
-    """Imports each of the engine's requirements as a stub."""
+    """Imports each package of the runtime as a stub."""
 
     @staticmethod
     def find_spec(
         name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name.partition(".")[0] not in _REQUIRED:
+            if not path and name not in _OPTIONAL and name not in sys.stdlib_module_names:
+                log("unfound", name)
             return None
         folder = os.path.join(os.environ["ENGINEKILN_SITE"], *name.split("."))
         spec = ModuleSpec(name, StubLoader(), origin=os.path.join(folder, "__init__.py"))
