@@ -11,8 +11,8 @@ JSON = "application/vnd.pypi.simple.v1+json"
 
 
 @contextmanager
-def dated_index(project, dates, usual="2026-01-01"):
-    """`dates` maps the start of a file's name to its day."""
+def dated_index(project, dates, usual="2026-01-01", yanked=()):
+    """`dates` maps the start of a file's name to its day. `yanked` lists such starts."""
 
     class Handler(SimpleHTTPRequestHandler):
         def do_GET(self):
@@ -22,6 +22,7 @@ def dated_index(project, dates, usual="2026-01-01"):
             files = [
                 {
                     "filename": path.name,
+                    "yanked": path.name.startswith(tuple(yanked)) and "it crashes",
                     "url": f"/{path.name}",
                     "hashes": {"sha256": hashlib.sha256(path.read_bytes()).hexdigest()},
                     "upload-time": dates.get("-".join(path.name.split("-")[:2]), usual)
@@ -32,7 +33,10 @@ def dated_index(project, dates, usual="2026-01-01"):
             as_json = JSON in self.headers["Accept"]
             page = {"meta": {"api-version": "1.1"}, "name": name, "files": files, "versions": []}
             links = "".join(
-                f'<a href="{f["url"]}#sha256={f["hashes"]["sha256"]}">x</a>' for f in files
+                f'<a href="{f["url"]}#sha256={f["hashes"]["sha256"]}"'
+                + " data-yanked" * bool(f["yanked"])
+                + ">x</a>"
+                for f in files
             )
             self.send_response(200)
             self.send_header("Content-Type", JSON if as_json else "text/html")

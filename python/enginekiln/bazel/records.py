@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 
 
 def format_target(target: Target) -> str:
-    """Write a target as `x86_64/3.12/13.0/sm89,sm120`."""
-    return "/".join([target.cpu, target.python, target.cuda, format_archs(target.archs)])
+    """Write a target as `x86_64/3.12/13.0/sm89,sm120/2.35`."""
+    archs = format_archs(target.archs)
+    return "/".join([target.cpu, target.python, target.cuda, archs, target.newer_glibc])
 
 
 def render(record: "Lane | Release | Patch") -> bytes:
@@ -38,8 +39,8 @@ def render(record: "Lane | Release | Patch") -> bytes:
 def read(kind: type, text: str) -> object:
     """Read a `Target` from its text, or a `Patch`, `Lane` or `Release` from the file at `text`."""
     if kind is Target:
-        cpu, python, cuda, archs = text.split("/")
-        return Target(cpu, python, cuda, parse_archs(archs) if archs else ())
+        cpu, python, cuda, archs, glibc = text.split("/")
+        return Target(cpu, python, cuda, parse_archs(archs) if archs else (), glibc)
     fields = json.loads(Path(text).read_bytes())
     if kind.__name__ == "Patch":
         from enginekiln.patches.diff_reader import read_diff

@@ -7,13 +7,15 @@ fork, or else a lane, which is such an engine together with its patches and its 
 import re
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable
+from enum import Enum, auto
 from pathlib import Path
 
 from enginekiln.base import host
 from enginekiln.base.errors import InputError, UsageError
+from enginekiln.engines import engine_named
 from enginekiln.fetch import urls
 from enginekiln.fetch.pip_client import as_url
-from enginekiln.gpu.arch import ARCHITECTURES
+from enginekiln.gpu.arch import ARCHITECTURES, REQUIRED_CPU, Archs
 from enginekiln.lanes.lane import Lane, lane_files
 from enginekiln.lanes.platforms import PLATFORMS
 from enginekiln.lanes.specs import CompileOptions, Spec, resolve
@@ -26,6 +28,15 @@ SPEC_HELP = (
     "git+URL@COMMIT, a folder, env:PATH for a virtual environment, or oci:IMAGE"
 )
 SERIES_HELP = "a lane, or a package in it (vllm/flashinfer)"
+
+
+class IndexUse(Enum):
+    """What a command looks up in the indexes of --index, besides a release that SPEC names."""
+
+    NOTHING = auto()
+    COMPANIONS = auto()  # The other packages that --patches has a series for.
+    RUNTIME = auto()  # The whole runtime, unless a lane pins it.
+    LOCKING = auto()  # The whole runtime, even a lane's.
 
 
 def _suggest(action: Action, choices: Callable[[], Iterable[object]]) -> None:
@@ -71,8 +82,8 @@ def add_base_options(parser: ArgumentParser) -> None:
 def add_spec_options(parser: ArgumentParser) -> None:
     """Add every option that takes part in resolving a SPEC."""
     add_base_options(parser)
-    text = "the CPython version to pick a release's wheel for (default: %(default)s)"
-    parser.add_argument("--python", type=_python_version, default=DEFAULT_PYTHON, help=text)
+    text = f"the CPython version (default: a lane's or a wheel's own, or {DEFAULT_PYTHON})"
+    parser.add_argument("--python", type=_python_version, help=text)
     text = "the CPU of the machines that serve (default: a wheel's own, or this machine's)"
     parser.add_argument("--cpu", choices=list(PLATFORMS), help=text)
 
@@ -99,7 +110,7 @@ def add_build_options(parser: ArgumentParser) -> None:
 
 def chosen_target(arguments: Namespace) -> Target:
     default_cpu = host.cpu() if host.cpu() in PLATFORMS else host.DEFAULT_CPU
-    return Target(arguments.cpu or default_cpu, arguments.python)
+    return Target(arguments.cpu or default_cpu, arguments.python or DEFAULT_PYTHON)
 
 
 def chosen_indexes(arguments: Namespace) -> list[str]:
@@ -112,26 +123,88 @@ def spec_for(arguments: Namespace, target: Target) -> Spec:
     return resolve(arguments.spec, target, arguments.binaries, chosen_indexes(arguments))
 
 
-def chosen_spec(arguments: Namespace, any_lock: bool = False) -> Spec:
-    """Resolve SPEC. With `any_lock`, accept a lane that has no lock for the chosen CPU."""
+def chosen_spec(
+    arguments: Namespace, any_lock: bool = False, index_use: IndexUse = IndexUse.COMPANIONS
+) -> Spec:
+    """Resolve SPEC, and refuse each option that would have no effect on it.
+
+    With `any_lock`, a lane needs no lock for this machine's CPU unless --cpu asks for it.
+    """
     target = chosen_target(arguments)
     spec = spec_for(arguments, target)
     wanted, found = target.cpu, spec.target.cpu
-    if found != wanted and spec.lane and not any_lock:
+    if found != wanted and spec.lane and (arguments.cpu or not any_lock):
         raise InputError(
             f"the lane {spec.lane.name} has no lock for {wanted}. Add one with "
             f"`{spec.lane.pin_command(wanted)}`, or give --cpu {found}."
         )
-    if found != wanted and not spec.lane and arguments.cpu:
-        wheel = spec.release.wheel.file
-        raise UsageError(f"{wheel} is for {found}. Name a wheel for {wanted}, or leave --cpu out.")
+    require_chosen_target(arguments, spec)
+    if index_use is not IndexUse.LOCKING:
+        _require_use_of_indexes(arguments, spec, index_use)
     return spec
 
 
-def chosen_build_spec(arguments: Namespace) -> Spec:
-    """Resolve SPEC, together with the --compile-* options."""
+def require_chosen_target(arguments: Namespace, spec: Spec) -> None:
+    """Refuse a --cpu or a --python that SPEC is not for."""
+    lane, wheel, found = spec.lane, spec.release.wheel.file, spec.target
+    if arguments.cpu not in (None, found.cpu):
+        raise UsageError(
+            f"{wheel} is for {found.cpu}. Name a wheel for {arguments.cpu}, or leave --cpu out."
+        )
+    if (python := arguments.python) in (None, found.python):
+        return
+    if lane:
+        raise UsageError(
+            f"the lane {lane.name} is locked for Python {found.python}, not {python}. Leave "
+            f"--python out, or lock a copy: `enginekiln pin NAME {lane.name} --python {python}`."
+        )
+    raise UsageError(
+        f"the base {wheel} is for Python {found.python}. Name one for {python}, or leave "
+        "--python out."
+    )
+
+
+def _require_use_of_indexes(arguments: Namespace, spec: Spec, use: IndexUse) -> None:
+    """Refuse an --index in which the command would look nothing up."""
+    if lane := spec.lane:
+        # One of the lane's own indexes may be named again, for its login.
+        if set(spec.indexes) != set(lane.indexes):
+            raise UsageError(
+                f"the lane {lane.name} pins all of its files, so --index would have no effect. "
+                f"Lock it with that index: `enginekiln pin {lane.name} {lane.name} --index URL`."
+            )
+    elif arguments.index and spec.release.wheel.origin and not spec.release.source:
+        patches = vars(arguments).get("patches")
+        has_companions = use is IndexUse.COMPANIONS and patches and companion_folders(patches)
+        if not (use is IndexUse.RUNTIME or has_companions):
+            raise UsageError(
+                f"{spec.release.wheel.file} is on no index, and this command needs no other "
+                "package. Leave --index out."
+            )
+
+
+def chosen_build_spec(arguments: Namespace, archs: Archs, index_use: IndexUse) -> Spec:
+    """Resolve SPEC for a build, together with the --compile-* options."""
     compiling = CompileOptions(arguments.compile_extensions, arguments.compile_ptx)
-    return chosen_spec(arguments)._replace(compiling=compiling)
+    spec = chosen_spec(arguments, index_use=index_use)._replace(compiling=compiling)
+    release, engine = spec.release, engine_named(spec.release.wheel.name)
+    if compiling.extensions and not (engine and engine.compiles and release.sdist):
+        lacks = (
+            "this base has no sdist" if engine and engine.compiles else "it has no rules for them"
+        )
+        raise UsageError(
+            f"enginekiln cannot compile the extensions of {release}, because {lacks}. Leave "
+            "--compile-extensions out."
+        )
+    if compiling.ptx and not (engine and spec.compiles_ptx):
+        raise UsageError(f"{release} keeps its GPU code as it is. Leave --compile-ptx out.")
+    for arch in () if arguments.cpu or release.wheel.file.endswith("-any.whl") else archs:
+        if (cpu := REQUIRED_CPU.get(arch.name, spec.target.cpu)) != spec.target.cpu:
+            raise UsageError(
+                f"every {arch} machine has an {cpu} CPU, and this would be for {spec.target.cpu}. "
+                f"Give --cpu {cpu}, or --cpu {spec.target.cpu} if you do mean that."
+            )
+    return spec
 
 
 def chosen_patches(spec: Spec, folder: Path | None) -> list[Patch]:

@@ -1,6 +1,6 @@
 """Remembers which file a URL, a git tag or a branch stood for when it was last used here.
 
-This lets a command work while the server is down, and notice when a tag or a file has changed.
+This saves downloading it again, and lets a command notice when a tag or a file has changed.
 """
 
 import hashlib

@@ -132,6 +132,17 @@ class Backend(ABC):
         """
 
     @abstractmethod
+    def has_torch_libraries(self, versions: Mapping[str, str]) -> bool:
+        """Say whether locked packages include those that only a torch for these GPUs requires."""
+
+    @abstractmethod
+    def torch_advice(self, versions: Mapping[str, str], base: str, build: str) -> str:
+        """Say what to do about a locked torch that is not for these GPUs, or return "" if it is.
+
+        `base` is the version of the engine's wheel, and `build` the text of `torch/version.py`.
+        """
+
+    @abstractmethod
     def runtime_libraries(self, version: str) -> set[str]:
         """Name the libraries that the driver and this version of the runtime provide."""
 

@@ -14,6 +14,7 @@ from enginekiln.base import document, transaction
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.folders import project_folder
 from enginekiln.base.host import DEFAULT_CPU
+from enginekiln.base.text import decode
 from enginekiln.engines import package_name
 from enginekiln.fetch.origins import anchored, unanchored
 from enginekiln.fetch.pin import Pin
@@ -21,8 +22,10 @@ from enginekiln.lanes.platforms import PLATFORMS, installs_on
 from enginekiln.lanes.target import Target
 from enginekiln.patches.series import companion_folders
 from enginekiln.wheels.manifest import Packages
+from enginekiln.wheels.wheel import Wheel
 
 LANES = Path("third_party/lanes")
+_TORCH_BUILD = "torch/version.py"
 
 
 class Release(NamedTuple):
@@ -167,6 +170,7 @@ class Lane(NamedTuple):
     @property
     def target(self) -> Target:
         target, versions = Target(self.cpu, self.python), {p.name: p.version for p in self.runtime}
+        target = target.with_glibc_of(pin.file for pin in (self.release.wheel, *self.runtime))
         return target._replace(cuda=target.backend.runtime_version(versions))
 
     @property
@@ -224,6 +228,18 @@ class Lane(NamedTuple):
                     f"{pin.file} does not install on {self.target}, which {self.path} is for. "
                     f"Lock it with `{self.pin_command(self.cpu)}`, or name another --cpu."
                 )
+
+    def require_gpu_torch(self, fetch: Callable[[Pin], Path]) -> None:
+        """Refuse a lane whose torch would see no GPU. `fetch` is called only if in doubt."""
+        versions, backend = {pin.name: pin.version for pin in self.runtime}, self.target.backend
+        if not (torch := self.pin_of("torch")) or backend.has_torch_libraries(versions):
+            return
+        with Wheel(fetch(torch)) as wheel:
+            build = wheel.read(_TORCH_BUILD) if _TORCH_BUILD in wheel else b""
+        if advice := backend.torch_advice(
+            versions, self.release.wheel.version, decode(bytes(build))
+        ):
+            raise InputError(f"{torch.file} {advice}")
 
     def pin_of(self, name: str) -> Pin | None:
         return next((pin for pin in self.runtime if pin.name == name), None)

@@ -25,11 +25,17 @@ class OverrideEdits(NamedTuple):
     def parse(
         cls, added: Iterable[str], removed: Iterable[str], reset: Iterable[str]
     ) -> "OverrideEdits":
-        overrides: dict[str, Override] = dict(map(_parse_override, added))
+        overrides: dict[str, Override] = {}
+        for name, override in map(_parse_override, added):
+            if overrides.setdefault(name, override) != override:
+                raise UsageError(f"--with names {name} twice. Choose one.")
         for name in map(package_name, removed):
             if overrides.setdefault(name):
                 raise UsageError(f"{name} is both asked for and removed. Choose one.")
-        return cls(overrides, tuple(map(package_name, reset)))
+        undone = tuple(map(package_name, reset))
+        if both := overrides.keys() & undone:
+            raise UsageError(f"{min(both)} is both changed and reset. Choose one.")
+        return cls(overrides, undone)
 
     def over(self, lane: Lane | None) -> dict[str, Override]:
         """Apply these edits to a lane's overrides, and return the result by package name."""

@@ -29,9 +29,11 @@ from enginekiln.lanes.lane import Release, all_locks
 from enginekiln.lanes.platforms import PLATFORMS
 from enginekiln.lanes.source_overlay import SOURCES, overlay_source
 from enginekiln.lanes.target import Target
+from enginekiln.wheels.tags import LEGACY_MANYLINUX
 from enginekiln.wheels.wheel import Wheel, WheelName
 
-_OLDEST_GLIBC, _NEWEST_GLIBC = 5, 39
+# The minor versions of glibc that we lock for. The newest is that of our images.
+_OLDEST_GLIBC, NEWEST_GLIBC = 5, 39
 
 
 def find_release(
@@ -48,10 +50,11 @@ def find_release(
         if is_plain and is_same_target and (wheel.name, Version(wheel.version)) == (name, version):
             return lane.release
     pip = pip_client().including(indexes)
+    named = pip._replace(find_links=[])
     query = repr((name, str(version), target.cpu, target.python, pip.indexes, pip.find_links))
     cache_file = cache_folder() / "releases" / hashlib.sha256(query.encode()).hexdigest()
-    # An index can add and withdraw files, so we always ask. The cached answer is used only if an
-    # index fails, and if we have one, we do not wait long for that.
+    # An index can add and withdraw files, so we always ask. The cached answer is used only if one
+    # of pip's indexes fails, and if we have one, we do not wait long.
     last = _cached_release(cache_file)
     stored = [pin for pin in last or () if pin]
     if stored and all(store.has(pin.sha256) for pin in stored):
@@ -62,13 +65,16 @@ def find_release(
     index_of: dict[str, str | None] = {}  # For each file on one of `indexes`, that index.
     listed: list[Link] = []
     for index in indexes:
-        listed += pip._replace(indexes=[index], find_links=[]).links(name, failures)
+        listed += named._replace(indexes=[index]).links(name, failures)
+        if failures:  # Another index may have another build with the same version.
+            raise InputError(
+                f"cannot read {failures[0]}\nCheck --index, the network and the login."
+            )
         index_of = {link.file: index for link in listed} | index_of
     others = [index for index in pip.indexes if index not in indexes]
     listed += pip._replace(indexes=others).links(name, failures)
     if failures:
-        listed += (Link(pin.file, "", pin.sha256) for pin in stored)
-        index_of = {pin.file: pin.location for pin in stored} | index_of
+        listed += (Link(pin.file, "", pin.sha256) for pin in stored if not pin.location)
     links = _choose_files(listed, name, version, target, failures, index_of.keys())
     if failures:
         is_cached = not all(link.url for link in links)
@@ -76,7 +82,7 @@ def find_release(
         note(f"an index gave no answer, so {instead}: {failures[0]}")
     wheel_link = links[0]
     if (reason := wheel_link.yanked) is not None:
-        warn(f"{wheel_link.file} was withdrawn from the index: {reason or 'it gives no reason'}")
+        warn_of_withdrawal(wheel_link.file, reason)
     version_as_named = str(Version(WheelName.parse(wheel_link.file).version))
     pins = (
         Pin(name, version_as_named, link.file, link.sha256 or "", location=index_of.get(link.file))
@@ -86,6 +92,11 @@ def find_release(
     if release != last and all(link.sha256 or is_remote(link.url) for link in links):
         atomic.write_bytes(cache_file, document.render(release.fields()))
     return release
+
+
+def warn_of_withdrawal(what: str, reason: str) -> None:
+    """Warn that a yanked file is taken, as pip takes one for an exact version."""
+    warn(f"{what} was withdrawn from the index: {reason or 'it gives no reason'}")
 
 
 def _cached_release(path: Path) -> Release | None:
@@ -118,8 +129,9 @@ def cached_releases(engine: Engine) -> list[Release]:
 def best_wheel(files: Iterable[str], target: Target) -> str | None:
     """Choose the wheel for a target that needs the oldest glibc, and of those the last build."""
     major, minor = map(int, target.python.split("."))
-    systems = [f"manylinux_2_{n}" for n in range(_OLDEST_GLIBC, _NEWEST_GLIBC + 1)]
-    systems += ["manylinux2014", "manylinux2010", "manylinux1", "linux"]
+    glibcs = {f"manylinux_2_{n}": n for n in range(_OLDEST_GLIBC, NEWEST_GLIBC + 1)}
+    glibcs |= LEGACY_MANYLINUX
+    systems = [*sorted(glibcs, key=glibcs.__getitem__), "linux"]
     platforms = [f"{system}_{target.cpu}" for system in systems]
     supported = [
         *tags.cpython_tags((major, minor), [f"cp{major}{minor}"], platforms),
@@ -168,11 +180,16 @@ def _choose_files(
     versions = [
         v for v, links in by_version.items() if any(x.yanked is None for x in links.values())
     ]
-    # As for pip, 1.0 also means 1.0+cu129.
+    # As for pip, 1.0 also means 1.0+cu129, and any current file comes before a yanked one.
     matching = [v for v in by_version if version in (v, Version(v.public))]
     version = max(
         matching,
-        key=lambda v: (any(file in preferred for file in by_version[v]), v == version, v),
+        key=lambda v: (
+            v in versions,
+            any(file in preferred for file in by_version[v]),
+            v == version,
+            v,
+        ),
         default=version,
     )
     wheels = by_version.get(version, {})

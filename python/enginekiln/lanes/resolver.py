@@ -32,10 +32,16 @@ _ENTRY = (
     r"^(?P<name>[\w.-]+)(\[(?P<extras>.*)\])?(==(?P<version>[^\s;]+)| @ ).*\n"
     r"(?P<comments>( +#.*\n)*)"
 )
+_YANKED = r'`([\w.-]+)==\S+` is yanked(?: \(reason: "(.*)"\))?'
 
 
 class UnresolvableError(InputError):
     """No set of versions meets the requirements. uv's message names those that clash."""
+
+    @property
+    def lacks_a_wheel(self) -> bool:
+        """Whether some package has files, but no wheel for the target."""
+        return bool(re.search(r"matching\s+platform\s+tag|no\s+usable\s+wheels", str(self)))
 
 
 class Policy(NamedTuple):
@@ -45,6 +51,7 @@ class Policy(NamedTuple):
     constraints: tuple[str, ...] = ()
     overrides: tuple[str, ...] = ()
     before: datetime | None = None  # Later uploads do not count.
+    undated: tuple[str, ...] = ()  # The packages to which `before` does not apply.
     wheels_only: bool = False
     alone: bool = False  # Resolve only the requirements themselves, without their dependencies.
     constraint_files: tuple[str, ...] = ()  # URLs.
@@ -57,6 +64,7 @@ class Resolution(NamedTuple):
     extras: dict[str, list[str]]
     uploaded: dict[str, datetime]  # For the packages whose index says so.
     required_by: dict[str, list[str]]  # The packages that require each one.
+    withdrawn: dict[str, str]  # The packages whose version is yanked, each with the reason.
 
 
 def resolve_requirements(requirements: list[str], target: Target, policy: Policy) -> Resolution:
@@ -74,12 +82,13 @@ def resolve_requirements(requirements: list[str], target: Target, policy: Policy
             # uv keeps the versions that its output file has already.
             f"--output-file={file('lock.txt', policy.preferred)}",
             *([f"--exclude-newer={policy.before.isoformat()}"] if policy.before else []),
+            *(f"--exclude-newer-package={name}=false" for name in policy.undated if policy.before),
             *(["--no-deps"] if policy.alone else []),
         ]
         binary_only = ["--only-binary=:all:"] if policy.wheels_only else []
         # uv runs twice: only requirements.txt has the extras, and only pylock.toml has the files.
         options += [*binary_only, "--no-strip-extras", "--refresh", "--emit-index-annotation"]
-        listed = _compile(requirements, target, policy, options)
+        listed, warnings = _compile(requirements, target, policy, options)
         entries = {entry["name"]: entry for entry in re.finditer(_ENTRY, listed, re.M)}
         given = {pin.name: pin for pin in policy.given}
         for name, entry in entries.items():
@@ -89,9 +98,10 @@ def resolve_requirements(requirements: list[str], target: Target, policy: Policy
                     "or give `enginekiln pin` its wheel with --with."
                 )
         exact = [f"{name}=={e['version']}" for name, e in entries.items() if e["version"]]
-        lock = _compile(exact, target, policy, [*binary_only, "--no-deps", "--format=pylock.toml"])
+        options = [*binary_only, "--no-deps", "--format=pylock.toml"]
+        lock, _ = _compile(exact, target, policy, options)
     packages = tomllib.loads(lock).get("packages", [])
-    files = [(package, _file_of(package, target)) for package in packages]
+    files = [(package, _file_of(package, target, policy)) for package in packages]
     extras, annotations, required_by = {}, {}, {}
     for name, entry in entries.items():
         annotations[name] = re.findall(r"# +(?:via |from )?(\S+)$", entry["comments"], re.M)
@@ -101,7 +111,8 @@ def resolve_requirements(requirements: list[str], target: Target, policy: Policy
     pins = [_pin_of(p, file, _index_of(annotations[p["name"]], policy)) for p, file in files]
     pins += [pin for name, pin in given.items() if name in entries]
     uploaded = {p["name"]: file["upload-time"] for p, file in files if "upload-time" in file}
-    return Resolution(sorted(pins, key=lambda pin: pin.name), extras, uploaded, required_by)
+    pins.sort(key=lambda pin: pin.name)
+    return Resolution(pins, extras, uploaded, required_by, dict(re.findall(_YANKED, warnings)))
 
 
 def _index_of(annotations: list[str], policy: Policy) -> str | None:
@@ -146,8 +157,10 @@ def _environment(pip: PipClient, lane_indexes: tuple[str, ...]) -> dict[str, str
     return defaults | inherited | {name: value for name, value in settings.items() if value}
 
 
-def _compile(requirements: list[str], target: Target, policy: Policy, options: list[str]) -> str:
-    """Run uv, and return its output."""
+def _compile(
+    requirements: list[str], target: Target, policy: Policy, options: list[str]
+) -> tuple[str, str]:
+    """Run uv, and return its output and its warnings."""
     pip = pip_client()
     manylinux = f"{target.cpu}-manylinux_{target.glibc.replace('.', '_')}"
     platform = find_platform(target.cpu).uv_name or manylinux
@@ -169,17 +182,22 @@ def _compile(requirements: list[str], target: Target, policy: Policy, options: l
                 "leave the package out with --remove, or pin another release."
             )
         raise UnresolvableError(f"cannot resolve {requirements[0].partition(' @ ')[0]}:\n{message}")
-    return decode(result.stdout)
+    return decode(result.stdout), decode(result.stderr)
 
 
 def _file_name(file: Fields) -> str:
     return urllib.parse.unquote((file.get("url") or file["path"]).rpartition("/")[2])
 
 
-def _file_of(package: Fields, target: Target) -> Fields:
+def _file_of(package: Fields, target: Target, policy: Policy) -> Fields:
     """Choose a package's best wheel in pylock.toml, or else its sdist."""
     wheels = {_file_name(wheel): wheel for wheel in package.get("wheels", [])}
     best = best_wheel(wheels, target)
+    # pylock.toml lists yanked files too, and does not mark them.
+    if best_wheel(wheels.keys() - {best}, target):
+        links = pip_client().including(policy.indexes).links(package["name"], [])
+        yanked = {link.file for link in links if link.yanked is not None}
+        best = best_wheel(wheels.keys() - yanked, target) or best
     chosen: Fields | None = wheels[best] if best else package.get("sdist")
     if not chosen:
         raise InputError(f"the index has no file of {package['name']} for {target}.")

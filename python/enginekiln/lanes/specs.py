@@ -21,6 +21,7 @@ from enginekiln.lanes.platforms import PLATFORMS, installs_on
 from enginekiln.lanes.releases import find_release
 from enginekiln.lanes.target import Target
 from enginekiln.wheels.manifest import Packages
+from enginekiln.wheels.tags import python_for
 
 
 class CompileOptions(NamedTuple):
@@ -67,8 +68,8 @@ def resolve(
 ) -> Spec:
     """Resolve a SPEC. `binaries` is the SPEC of the release that a source tree branched from.
 
-    The result's target may differ from `target`: a lane has its own Python, and a wheel, or a lane
-    with no lock for this CPU, has its own CPU.
+    The result's target may differ from `target`: a lane or a wheel may be for another Python or
+    another CPU.
     """
     is_lane = spec.partition("/")[0] in lane_files() and not binaries
     if not (located := origin_of_spec(spec)) and os.path.isdir(spec) and not is_lane:
@@ -86,8 +87,9 @@ def resolve(
     if located:
         wheel = pin_at(*located, target.cpu)
         cpus = (cpu for cpu in (target.cpu, *PLATFORMS) if installs_on(wheel.file, cpu))
-        target = target._replace(cpu=next(cpus, target.cpu))
-        return Spec(Release(wheel), target, indexes=tuple(indexes))
+        python = python_for(wheel.file, target.python)
+        target = target._replace(cpu=next(cpus, target.cpu), python=python)
+        return Spec(Release(wheel), target.with_glibc_of([wheel.file]), indexes=tuple(indexes))
     if not re.search(r"[=<>~@]", spec):
         name, _, companion = spec.partition("/")
         lane = find_lane(name)
@@ -102,7 +104,7 @@ def resolve(
         shown = re.sub(r"//\S*@", "//", spec)
         raise UsageError(f"{shown!r} is not one exact release. Write it like vllm==0.28.0")
     release = find_release(package_name(match[1]), match[2], target, indexes)
-    return Spec(release, target, indexes=tuple(indexes))
+    return Spec(release, target.with_glibc_of([release.wheel.file]), indexes=tuple(indexes))
 
 
 def origin_of_spec(spec: str) -> OriginMatch | None:

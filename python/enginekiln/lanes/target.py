@@ -1,5 +1,6 @@
-"""Defines a target: the CPU, Python, CUDA version and GPU architectures that a build is for."""
+"""Defines a target: the CPU, Python, glibc, CUDA version and GPUs that a build is for."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from enginekiln.base.host import DEFAULT_CPU
@@ -7,6 +8,7 @@ from enginekiln.gpu.arch import ARCHITECTURES, Arch, backend_of
 from enginekiln.gpu.backend import Backend
 from enginekiln.lanes.platforms import find_platform
 from enginekiln.lanes.platforms.platform import Toolchain
+from enginekiln.wheels.tags import glibc_minor
 
 # The version of the Python that third_party/toolchains pins.
 DEFAULT_PYTHON = "3.12"
@@ -17,6 +19,13 @@ class Target(NamedTuple):
     python: str = DEFAULT_PYTHON
     cuda: str = ""  # The runtime's CUDA version, such as 13.0. Empty until it is locked.
     archs: tuple[Arch, ...] = ARCHITECTURES
+    newer_glibc: str = ""  # Such as 2.35, if a wheel needs a newer one than is usual for the CPU.
+
+    def with_glibc_of(self, files: Iterable[str]) -> "Target":
+        """Return this target with the oldest glibc on which all of these wheels install."""
+        usual = int(find_platform(self.cpu).glibc.partition(".")[2])
+        needed = max(map(glibc_minor, files), default=0)
+        return self._replace(newer_glibc=f"2.{needed}" if needed > usual else "")
 
     def on(self, *archs: Arch) -> "Target":
         """Return this target for other GPU architectures."""
@@ -40,7 +49,7 @@ class Target(NamedTuple):
 
     @property
     def glibc(self) -> str:
-        return find_platform(self.cpu).glibc
+        return self.newer_glibc or find_platform(self.cpu).glibc
 
     @property
     def toolchain(self) -> Toolchain | None:
@@ -55,4 +64,5 @@ class Target(NamedTuple):
         return f"{self.toolchain.manylinux}_{self.cpu}"
 
     def __str__(self) -> str:
-        return f"CPython {self.python} on Linux {self.cpu}"
+        glibc = f" with glibc {self.newer_glibc}" if self.newer_glibc else ""
+        return f"CPython {self.python} on Linux {self.cpu}{glibc}"

@@ -9,8 +9,7 @@ from pathlib import Path
 from enginekiln.base import atomic
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.locking import exclusive_folder
-from enginekiln.base.reporting import warn
-from enginekiln.gpu.arch import REQUIRED_CPU, Archs
+from enginekiln.gpu.arch import Archs
 from enginekiln.lanes.specs import Spec
 from enginekiln.patches.series import Patch
 from enginekiln.pipeline.graph import Graph
@@ -23,7 +22,6 @@ def build_wheel(spec: Spec, patches: list[Patch], archs: Archs, out: Path) -> Pa
     """Build one package's patched wheel, and return its path."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is not a folder. Give -o the folder to write the wheel into.")
-    _warn_of_wrong_cpu(spec, archs)
     with local_runner() as runner:
         step = Graph([Series(spec, patches)], runner).wheel(archs)
         if os.path.lexists(wheel := out / step.output.file) and not is_as_built(wheel):
@@ -43,7 +41,6 @@ def build_bundle(all_series: list[Series], archs: Archs, out: Path) -> None:
     from enginekiln.steps.bundle_folder import BundleFolder
 
     BundleFolder(out)  # Refuses a folder with the user's files, before any work is done.
-    _warn_of_wrong_cpu(all_series[0].spec, archs)
     with local_runner() as runner:
         runner.prepare(step := Graph(all_series, runner).bundle(archs))
         with exclusive_folder(out):
@@ -57,7 +54,6 @@ def build_image(
     from enginekiln.steps.image.layout import require_replaceable
 
     require_replaceable(out)
-    _warn_of_wrong_cpu(all_series[0].spec, archs)
     with local_runner() as runner:
         step = Graph(all_series, runner, base).image(archs)
         if (used := step.arguments.get("base")) and Path(str(used)).resolve() == out.resolve():
@@ -65,13 +61,3 @@ def build_image(
         runner.prepare(step)
         digest, tag = runner.call(step, out, replace=True)
         return digest, tag
-
-
-def _warn_of_wrong_cpu(spec: Spec, archs: Archs) -> None:
-    """Warn if no machine has both this CPU and one of the GPUs, such as an x86-64 DGX Spark."""
-    for arch in () if spec.release.wheel.file.endswith("-any.whl") else archs:
-        if (cpu := REQUIRED_CPU.get(arch.name, spec.target.cpu)) != spec.target.cpu:
-            warn(
-                f"this is for {spec.target.cpu}, and every {arch} machine has an {cpu} CPU. "
-                f"Build for those with --cpu {cpu}."
-            )

@@ -11,6 +11,7 @@ from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.reporting import note, say
 from enginekiln.fetch.origins import origin_of
 from enginekiln.lanes.lane import Lane, all_locks, later_locks, later_path
+from enginekiln.lanes.lock_changes import LockChange, lock_changes
 from enginekiln.lanes.overrides import OverrideEdits, format_overrides
 from enginekiln.lanes.pinning import pin_lane
 from enginekiln.lanes.releases import derived_folder, find_release
@@ -18,31 +19,48 @@ from enginekiln.lanes.specs import Spec
 from enginekiln.lanes.target import Target
 from enginekiln.patches.series import Patch, read_series_if_any
 from enginekiln.pipeline.checking import patched_requirements
+from enginekiln.wheels.tags import python_for
 
 SpecFor = Callable[[Target], Spec]
 
 
 def pin(
     path: Path, spec: Spec, target: Target, spec_for: SpecFor, changes: OverrideEdits
-) -> list[Lane]:
+) -> tuple[list[Lane], list[LockChange]]:
     """Lock a lane for the target, and lock its other CPUs again if they must change too.
 
-    `path` is the lane's first lock, and `spec_for` finds the release for another target.
+    `path` is the lane's first lock, and `spec_for` finds the release for another target. Return
+    the locks that were written, and what changed in them.
     """
     locks, writes = planned(path, spec, target, spec_for, changes)
+    changed = changes_in(locks, spec.lane if spec.is_whole_lane else None)
     transaction.write_all(writes)
+    report_changes(changed)
+    for lock in (lock for lock in locks if lock.target.newer_glibc):
+        note(f"{lock.path} has wheels that need glibc {lock.target.glibc} or later")
     for copied in (locks[0].release.source, locks[0].release.wheel):
         if copied and copied.origin != "path" and origin_of(copied).is_local:
             note(f"the lane has {copied.location} as it is now. After a change there, pin it again")
-    return locks
+    return locks, changed
+
+
+def changes_in(locks: Sequence[Lane], source: Lane | None = None) -> list[LockChange]:
+    """Compare unwritten locks with their files or, for a new lane, with the one that it copies."""
+    pairs = ((readable(new.path) or source, new) for new in locks)
+    return [c for old, new in pairs if old and old.cpu == new.cpu for c in lock_changes(old, new)]
+
+
+def report_changes(changes: Sequence[LockChange]) -> None:
+    for change in changes:
+        say(f"The lock for {change.cpu} {change}")
 
 
 def planned(
     path: Path, spec: Spec, target: Target, spec_for: SpecFor, changes: OverrideEdits
 ) -> tuple[list[Lane], transaction.Writes]:
     """Return the locks that `pin` would change, and the files to write, without writing them."""
-    later, first = later_locks(path), _readable(path)
-    earlier = {lock.cpu: lock for lock in (*map(_readable, later.values()), first) if lock}
+    later, first = later_locks(path), readable(path)
+    earlier = {lock.cpu: lock for lock in (*map(readable, later.values()), first) if lock}
     series = read_series_if_any(next(iter(earlier.values())).patches) if earlier else []
     needs, spec = patched_requirements(spec, series), for_target(spec, target)
     if unknown := set(changes.reset).difference(*(old.packages for old in earlier.values())):
@@ -87,7 +105,7 @@ def moved(
         ) from None
 
 
-def _readable(path: Path) -> Lane | None:
+def readable(path: Path) -> Lane | None:
     """Read a lock for the user's choices in it, or return None if it is missing or damaged."""
     with suppress(InputError, FileNotFoundError):
         return Lane.read(path)
@@ -97,10 +115,10 @@ def _readable(path: Path) -> Lane | None:
 def for_target(spec: Spec, target: Target) -> Spec:
     """Return the same release for another target, which may mean another wheel."""
     wheel = spec.release.wheel
-    if spec.target.cpu == target.cpu:
+    if spec.target.cpu == target.cpu and python_for(wheel.file, target.python) == target.python:
         return spec._replace(target=target)
     if not spec.lane or wheel.origin not in (None, "path"):
-        raise InputError(f"{wheel.file} does not install on {target.cpu}. Name a wheel that does.")
+        raise InputError(f"{wheel.file} does not install on {target}. Name a wheel that does.")
     found = find_release(wheel.name, wheel.version, target, spec.indexes)
     release = spec.release._replace(wheel=found.wheel) if spec.release.source else found
     return spec._replace(release=release, target=target)

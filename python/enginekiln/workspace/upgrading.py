@@ -101,8 +101,10 @@ def _begin(lane: Lane, spec_for: SpecFor) -> PendingUpgrade | None:
     if (release := spec.release).wheel.name != lane.release.wheel.name:
         raise InputError(f"{lane.name} has {lane.release}. Make another lane for {release}.")
     if (pending := pending_upgrade(lane)) and pending.lane.release.hashes == release.hashes:
+        _require_locked_with(pending.lane, set(spec.indexes) - set(lane.indexes))
         return pending
     if release.hashes == lane.release.hashes:
+        _require_locked_with(lane, set(spec.indexes))
         return None
     for series in patched_series(lane):
         if series.tree.has_unexported_work:
@@ -124,6 +126,15 @@ def _begin(lane: Lane, spec_for: SpecFor) -> PendingUpgrade | None:
         old.tree.begin_change()
         old.tree.rebase_onto(roots[old.name])
     return PendingUpgrade(new_lane, roots, others)
+
+
+def _require_locked_with(lock: Lane, indexes: set[str]) -> None:
+    """Refuse an --index that comes too late, because the release's lock is made already."""
+    if indexes - set(lock.indexes):
+        raise InputError(
+            f"{lock.release} is locked already, without that index. Leave --index out, and "
+            f"afterwards run `enginekiln pin {lock.name} {lock.name} --index URL`."
+        )
 
 
 def _keep_pruned(old: Lane, new: Lane) -> Lane:

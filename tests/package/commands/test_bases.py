@@ -55,7 +55,7 @@ def test_a_wheel_at_a_url_is_a_base(project, server):
     project.wheel(url)
     server.stop()
     assert "return 77" in engine_of(project.wheel("toy"))
-    assert engine_of(project.wheel(url)) == FORKED
+    assert "cannot get" in project.refusal(url)
 
 
 def test_a_token_in_a_query_is_sent_and_not_kept(project, server):
@@ -115,6 +115,7 @@ def test_another_index_with_builds_for_cuda_12(project, server):
     assert "No errors." in report
     server.stop()
     assert project.wheel("toy").read_bytes() == built
+    assert "Check --index" in project.refusal("vllm==9.0", "--index", index)
 
 
 def test_a_base_for_cuda_12_is_not_locked_with_a_torch_for_13(project, server):
@@ -167,10 +168,12 @@ def test_a_git_commit_is_a_base(project, server, fork):
     assert engine_of(project.wheel(f"{url}@main", *BINARIES)) == "LATER = 1\n"
     on_another_machine(project, server)
     assert project.wheel("toy").read_bytes() == built
-    project.wheel(f"{url}@{commit}", *BINARIES)
+    for name in (commit, "main"):
+        project.wheel(f"{url}@{name}", *BINARIES)
     server.stop()
     assert "return 77" in engine_of(project.wheel("toy"))
     assert engine_of(project.wheel(f"{url}@{commit}", *BINARIES)) == FORKED
+    assert "cannot read" in project.refusal(f"{url}@main", *BINARIES)
 
 
 def test_names_that_are_no_commit_or_have_moved(project, server, fork):

@@ -61,9 +61,9 @@ def test_a_further_cpu_takes_the_first_locks_versions_and_the_same_series(projec
 
 
 @pytest.mark.parametrize("command", ["build", "bundle"])
-def test_sm121_for_x86_64_warns_and_names_the_other_cpu(project, lane, command):
-    assert "--cpu aarch64" in project.run(command, "toy", "--arch=sm121", "-oout").stderr
-    assert "aarch64" not in project.run(command, "toy", "--arch=sm120", "-oout").stderr
+def test_sm121_is_built_for_x86_64_only_on_request(project, lane, command):
+    assert "--cpu aarch64" in project.run(command, "toy", "--arch=sm121", "-oout", expect=2).stderr
+    project.run(command, "toy", "--arch=sm121", "--cpu=x86_64", "-oout")
 
 
 def test_a_wheel_is_locked_for_its_own_cpu(project):

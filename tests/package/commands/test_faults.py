@@ -48,7 +48,7 @@ def test_diff_of_wheels_lanes_and_installs(project):
     assert list(difference(project, "toy", "env:env")) == ["gpu_code"]
     next(project.root.glob("env/**/vllm/vendored.py")).write_text("EDITED = 1\n")
     toy.write_wheel(project.index, {}, "needed", "2")
-    project.run("pin", "toy", "toy")
+    project.run("pin", "toy", "vllm==9.0")
     said = project.run("diff", "env:env", "toy").stdout
     assert "Patches: the same\nFiles:\n  ~ vllm/vendored.py\nPackages:\n  ~ needed: 1 -> 2" in said
 

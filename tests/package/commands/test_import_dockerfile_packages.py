@@ -85,3 +85,13 @@ def test_with_no_lane_the_command_that_locks_is_printed(project, docker):
     assert main(shlex.split(docker.result["command"])[1:]) == 0
     lock = json.loads((project.root / "third_party/lanes/mine.json").read_text())
     assert lock["packages"] == {"listed": "listed<2", "spare": None}
+
+
+@pytest.mark.usefixtures("lane")
+def test_an_install_moves_only_what_it_upgrades_and_lists_that(project, docker):
+    before = versions(project)
+    toy.write_wheel(project.index, {"spare.py": ""}, "spare", "3.0")
+    docker.run(f"{FROM}RUN pip install listed && pip install -U kept\n", spec="toy")
+    assert versions(project) == before | {"listed": "2.0", "kept": "2.0"}
+    assert "adds listed 2.0" in docker.said
+    assert "moves kept from 1.0 to 2.0" in docker.said

@@ -99,6 +99,8 @@ def test_versions_that_others_forbid_and_a_removed_package_still_install(project
         (("--with", "a b"), 2, "write --with like"),
         (("--with", "git+file:///x@main"), 1, "pip wheel"),
         (("--reset", "spare"), 2, "no choice of its own"),
+        (("--with", "triton==3.0", "--with", "triton==3.1"), 2, "names triton twice"),
+        (("--with", "spare", "--reset", "spare"), 2, "both changed and reset"),
     ],
 )
 def test_a_bad_override_leaves_the_lane_unchanged(project, lane, words, code, cause):

@@ -15,7 +15,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    archs, spec = parse_archs(arguments.arch), options.chosen_build_spec(arguments)
+    archs = parse_archs(arguments.arch)
+    spec = options.chosen_build_spec(arguments, archs, options.IndexUse.NOTHING)
     patches = options.chosen_patches(spec, arguments.patches)
     folder = arguments.patches or spec.patches
     for name, inner in (companion_folders(folder) if folder else {}).items():

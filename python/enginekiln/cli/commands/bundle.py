@@ -12,6 +12,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    archs, spec = parse_archs(arguments.arch), options.chosen_build_spec(arguments)
+    archs = parse_archs(arguments.arch)
+    spec = options.chosen_build_spec(arguments, archs, options.IndexUse.RUNTIME)
     build_bundle(options.chosen_series(spec, arguments), archs, arguments.out)
     output.report(arguments, {"path": arguments.out}, arguments.out)

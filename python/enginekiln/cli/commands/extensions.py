@@ -12,7 +12,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    spec = options.chosen_spec(arguments, any_lock=True)
+    spec = options.chosen_spec(arguments, any_lock=True, index_use=options.IndexUse.NOTHING)
     found = list_extensions(spec, options.chosen_patches(spec, arguments.patches))
     lines = list(map(str, found)) or [f"No extension of {spec.release} can be compiled."]
     output.report(arguments, {"extensions": [extension._asdict() for extension in found]}, *lines)

@@ -22,7 +22,11 @@ def run(arguments: Namespace) -> None:
     archs, out = parse_archs(arguments.arch), arguments.out
     if arguments.push:
         registry.parse(arguments.push)  # Refuses a bad name before the build, not after it.
-    all_series = options.chosen_series(options.chosen_build_spec(arguments), arguments)
+    # An image that is patched where it is brings its own runtime.
+    is_patched = arguments.spec.startswith("oci:") and not arguments.base
+    index_use = options.IndexUse.NOTHING if is_patched else options.IndexUse.RUNTIME
+    spec = options.chosen_build_spec(arguments, archs, index_use)
+    all_series = options.chosen_series(spec, arguments)
     digest, tag = build_image(all_series, archs, arguments.base, out)
     if arguments.push:
         registry.push(out, arguments.push, find_program)

@@ -13,7 +13,6 @@ from enginekiln.importer.dockerfiles.parsing import is_dockerfile
 from enginekiln.importer.options import ImportOptions
 from enginekiln.importer.scripts.sandbox import Limits
 from enginekiln.importer.workflow import Importer
-from enginekiln.lanes.target import DEFAULT_PYTHON
 
 _FOR_DOCKERFILES = ("build_arg", "target", "context", "site", "skip")
 
@@ -63,8 +62,7 @@ def _read_options(arguments: Namespace, for_dockerfile: bool) -> ImportOptions:
     if arguments.site and not re.fullmatch(r"(/[^/]+)+/?", arguments.site):
         raise UsageError("give --site a folder of the image, such as /app")
     spec_words = [arguments.spec, *(f"--index={url}" for url in arguments.index)]
-    spec_words += [f"--{k}={v}" for k in ("binaries", "cpu") if (v := vars(arguments)[k])]
-    spec_words += [f"--python={arguments.python}"] * (arguments.python != DEFAULT_PYTHON)
+    spec_words += [f"--{k}={v}" for k in ("binaries", "cpu", "python") if (v := vars(arguments)[k])]
     return ImportOptions(
         arguments=arguments.rest,
         variables=_assignments("--env", arguments.env),
@@ -83,7 +81,9 @@ def _read_options(arguments: Namespace, for_dockerfile: bool) -> ImportOptions:
 def run(arguments: Namespace) -> None:
     for_dockerfile = is_dockerfile(path := Path(arguments.source))
     chosen = _read_options(arguments, for_dockerfile)
-    importer = Importer(partial(options.chosen_spec, arguments, any_lock=True), arguments.patches)
+    index_use = options.IndexUse.LOCKING if for_dockerfile else options.IndexUse.NOTHING
+    read_spec = partial(options.chosen_spec, arguments, any_lock=True, index_use=index_use)
+    importer = Importer(read_spec, arguments.patches)
     if not for_dockerfile:
         patch = importer.add_patch(arguments.source, chosen)
         output.report(arguments, {"path": patch}, patch)

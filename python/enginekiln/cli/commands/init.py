@@ -18,7 +18,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    own_pin, spec = choose_own_pin(arguments.enginekiln), options.chosen_spec(arguments)
+    own_pin = choose_own_pin(arguments.enginekiln)
+    spec = options.chosen_spec(arguments, index_use=options.IndexUse.RUNTIME)
     lane = write_repository(arguments.folder, spec, own_pin)
     fields = {"path": arguments.folder, "lane": lane.name, "release": str(lane.release)}
     text = f"{arguments.folder} has the lane {lane.name}, at {lane.release}. In that folder, run:"

@@ -8,8 +8,10 @@ from pathlib import Path
 from enginekiln.base import transaction
 from enginekiln.base.errors import UsageError
 from enginekiln.cli import options, output
-from enginekiln.lanes.lane import LANES, workspace_root
+from enginekiln.lanes.lane import LANES, later_path, workspace_root
 from enginekiln.lanes.overrides import OverrideEdits
+from enginekiln.lanes.specs import Spec
+from enginekiln.lanes.target import Target
 from enginekiln.pipeline import locking
 
 
@@ -27,10 +29,24 @@ def run(arguments: Namespace) -> None:
         raise UsageError("a lane's name holds lower-case letters, digits and underscores only")
     path = (workspace_root() or Path()) / LANES / f"{arguments.lane}.json"
     with transaction.changing(path.parent):
-        spec = options.chosen_spec(arguments, any_lock=True)
-        target = options.chosen_target(arguments) if spec.lane else spec.target
         changes = OverrideEdits.parse(vars(arguments)["with"], arguments.remove, arguments.reset)
-        locks = locking.pin(path, spec, target, partial(options.spec_for, arguments), changes)
+        spec, target = _spec_and_target(arguments, path)
+        spec_for = partial(options.spec_for, arguments)
+        locks, changed = locking.pin(path, spec, target, spec_for, changes)
     paths = [lock.path for lock in locks]
     fields = {"path": paths[0], "paths": paths, "release": str(spec.release)}
-    output.report(arguments, fields, *paths)
+    details = {"glibc": locks[0].target.glibc, "changes": [item._asdict() for item in changed]}
+    output.report(arguments, {**fields, **details}, *paths)
+
+
+def _spec_and_target(arguments: Namespace, path: Path) -> tuple[Spec, Target]:
+    """Resolve SPEC, and choose what to lock for. Without --python, a lane keeps its own."""
+    target = options.chosen_target(arguments)
+    if not arguments.python and (earlier := locking.readable(path)):
+        own = locking.readable(later_path(path, target.cpu)) or earlier
+        target = target._replace(python=own.python)
+    spec = options.spec_for(arguments, target)
+    if spec.lane:  # Only a lane can be locked again for another CPU or Python.
+        return spec, target._replace(python=arguments.python or spec.target.python)
+    options.require_chosen_target(arguments, spec)
+    return spec, spec.target

@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 from enginekiln.base import atomic, git, processes
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.folders import cache_folder
-from enginekiln.base.reporting import note, say
+from enginekiln.base.reporting import say
 from enginekiln.base.text import decode
 from enginekiln.fetch import resolved_refs, snapshot, store, urls
 from enginekiln.fetch.origins.origin import Download, Origin, PackageQuery
@@ -117,14 +117,8 @@ def _resolve(url: str, name: str) -> resolved_refs.ResolvedRef:
         return stored
     with _scratch_repository() as folder:
         commit, is_tag = name, False
-        try:
-            if not re.fullmatch(_FULL_HASH, name):
-                commit, is_tag = _look_up(folder, url, name)
-        except TransferError as error:
-            if isinstance(error, NotFoundError) or not stored:
-                raise
-            note(f"the server gave no answer, so its last one is used: {error}")
-            return stored
+        if not re.fullmatch(_FULL_HASH, name):
+            commit, is_tag = _look_up(folder, url, name)
         if is_tag and resolved and resolved.revision != commit:
             raise InputError(
                 f"the tag {name} of {url} has moved since it was first used here, from "
@@ -143,7 +137,9 @@ def _identify(location: str, _: PackageQuery) -> Pin:
     except NotFoundError as error:
         raise InputError(f"{error}. Check the name, and that it was pushed there.") from None
     except TransferError as error:
-        raise InputError(f"cannot read {error}\nCheck the address and the login.") from None
+        raise InputError(
+            f"cannot read {error}\nCheck the address and the login. To build offline, pin a lane."
+        ) from None
     for known_as in (name, resolved.revision):
         resolved_refs.record(f"{url}@{known_as}", resolved)
     commit = resolved.revision

@@ -3,7 +3,7 @@
 import re
 
 from enginekiln.base.errors import InputError
-from enginekiln.base.reporting import note, say
+from enginekiln.base.reporting import say
 from enginekiln.fetch import resolved_refs, store, urls
 from enginekiln.fetch.index_page import link_to
 from enginekiln.fetch.origins.origin import Download, Origin, PackageQuery
@@ -50,10 +50,7 @@ def _hash_on_first_use(pin: Pin, url: str) -> str:
     stored = resolved if resolved and store.has(resolved.sha256) else None
     try:
         revision = transport.brief().validator(_signed_urls.get(url, url))
-    except TransferError as error:
-        if stored:
-            note(f"the server gave no answer, so its last one is used: {error}")
-            return stored.sha256
+    except TransferError:  # The download below tries harder, and reports any failure.
         revision = ""
     if stored and revision and revision == stored.revision:
         return stored.sha256

@@ -52,6 +52,12 @@ class Nvidia(Backend):
     def toolkit(self, versions: Mapping[str, str], base: str, linked: Iterable[str]) -> Toolkit:
         return packages.toolkit(versions, base, linked)
 
+    def has_torch_libraries(self, versions: Mapping[str, str]) -> bool:
+        return packages.has_torch_libraries(versions)
+
+    def torch_advice(self, versions: Mapping[str, str], base: str, build: str) -> str:
+        return packages.torch_advice(versions, base, build)
+
     def runtime_libraries(self, version: str) -> set[str]:
         names, major = ("cudart", "cublas", "cublasLt", "nvrtc"), version.partition(".")[0]
         return {"libcuda.so.1", *(f"lib{name}.so.{major}" for name in names)}

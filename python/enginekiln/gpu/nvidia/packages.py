@@ -13,6 +13,9 @@ _RUNTIMES = (f"{_RUNTIME}-cu11", f"{_RUNTIME}-cu12", _RUNTIME)
 _COMPILER = ("nvidia-cuda-nvcc", "nvidia-cuda-cccl", "nvidia-cuda-crt", "nvidia-nvvm")
 # These packages share the toolkit's version. CCCL refuses a compiler and headers that differ.
 _TOOLKIT = (*_COMPILER, "nvidia-cuda-nvrtc", "nvidia-cuda-cupti", "nvidia-nvjitlink", "nvidia-nvtx")
+_TORCH_LIBRARIES = ("nvidia-cusolver", "nvidia-nccl")
+# For each major version of CUDA, how the address of PyTorch's own index ends.
+_TORCH_INDEXES = {"11": "/whl/cu118", "12": "/whl/cu128", "13": "/whl/cu130"}
 
 
 def _runtime_name(versions: Mapping[str, str]) -> str:
@@ -48,4 +51,26 @@ def toolkit(versions: Mapping[str, str], base: str, linked: Iterable[str]) -> To
         [runtime, *(f"{package}=={series}" for package in _TOOLKIT)],
         f"The release needs {runtime}, and CUDA's packages work only as one set, so each must be "
         f"{series}. Pin another release.",
+    )
+
+
+def has_torch_libraries(versions: Mapping[str, str]) -> bool:
+    """Say whether the libraries that torch's CUDA builds require are locked, for such a build."""
+    has_all = all(any(name.startswith(own) for name in versions) for own in _TORCH_LIBRARIES)
+    return has_all and not _is_for_another_device(versions["torch"])
+
+
+def _is_for_another_device(version: str) -> bool:
+    return bool(re.search(r"\+(cpu|rocm|xpu)", version))
+
+
+def torch_advice(versions: Mapping[str, str], base: str, build: str) -> str:
+    """Name the index to use, if the locked torch was built without CUDA."""
+    if not (re.search(r"(?m)^cuda\b.*= *None", build) or _is_for_another_device(versions["torch"])):
+        return ""
+    major = _needed_major(base, ()) or versions.get("cuda-python", "").partition(".")[0]
+    index = _TORCH_INDEXES.get(major) or " or ".join(list(_TORCH_INDEXES.values())[1:])
+    return (
+        "has no CUDA, so the engine would see no GPU. Give `enginekiln pin` PyTorch's own index "
+        f"of CUDA builds with --index. It is the one whose address ends in {index}."
     )

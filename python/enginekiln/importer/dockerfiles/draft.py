@@ -11,6 +11,7 @@ from enginekiln.engines import package_name
 from enginekiln.importer.draft_series import DraftSeries
 from enginekiln.importer.paths import module_of, required_packages
 from enginekiln.lanes.lane import Lane, Release
+from enginekiln.lanes.lock_changes import LockChange
 from enginekiln.lanes.overrides import OverrideEdits
 from enginekiln.lanes.releases import open_release
 from enginekiln.lanes.specs import Spec
@@ -25,6 +26,7 @@ Overrides = Mapping[str, str | None]
 class LockPlan(NamedTuple):
     lock: Lane  # The new lock for the target's CPU.
     writes: Writes  # That lock's file, and those of the lane's other CPUs.
+    changes: list[LockChange]
 
 
 class Draft:
@@ -82,7 +84,7 @@ class Draft:
             changes = OverrideEdits.parse(added, removed, ())
             path, target = self.spec.lane.first_path, self.spec.target
             locks, writes = locking.planned(path, self.spec, target, self._spec_for, changes)
-            self._plans[key] = LockPlan(locks[0], writes)
+            self._plans[key] = LockPlan(locks[0], writes, locking.changes_in(locks))
         return self._plans[key]
 
     def check_companions(self, overrides: Overrides) -> None:

@@ -22,7 +22,7 @@ from enginekiln.importer.dockerfiles.report import Entry, without_logins
 from enginekiln.importer.options import ImportOptions
 from enginekiln.lanes.specs import Spec
 from enginekiln.patches.series import companion_folders, read_series_if_any
-from enginekiln.pipeline.locking import SpecFor
+from enginekiln.pipeline.locking import SpecFor, report_changes
 
 
 class Destination(NamedTuple):
@@ -69,6 +69,7 @@ def import_dockerfile(path: Path, to: Destination, options: ImportOptions) -> Im
     entries = _entries(build, main)
     command = None if draft.has_lock else _pin_command(main, entries)
     write_all(writes)
+    report_changes(draft.plan(main.installs.overrides).changes if locks else [])
     patches = [patch for entry in entries for patch in entry.patches]
     if not (patches or main.installs.overrides):
         warn(f"{path} changes nothing in {to.spec.release} or in its runtime")

@@ -39,7 +39,7 @@ def image(graph: Graph, archs: Archs) -> Step:
         arguments = {"name": name, "target": spec.target.on(*archs), "layers": [layer]}
     else:
         if files:
-            require_usable(files, spec.target)
+            require_usable(files, graph.runtime.lane.target)
         whole = graph.runtime
         lane, name = whole.lane, whole.name
         server_of(lane)  # Refuses a lane that cannot be an image, before any work is done.

@@ -32,6 +32,7 @@ class Runtime:
         require_whole_lane(engine.spec)
         self.lane = lane = lock_of(engine.spec, engine.patches)
         lane.require_one_cpu()
+        lane.require_gpu_torch(engine.runner.path)
         self.name = lane.name if engine.spec.lane else engine.name
         runner, compiling = engine.runner, engine.spec.compiling
         if not engine.spec.lane:

@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -19,6 +20,7 @@ from enginekiln.importer.dockerfiles.report import Entry
 from enginekiln.importer.dockerfiles.rootfs import RootFs
 from enginekiln.importer.scripts.container import Result
 from enginekiln.lanes.lane import Lane
+from enginekiln.lanes.resolver import Policy, UnresolvableError, resolve_requirements
 from enginekiln.lanes.specs import Spec
 from enginekiln.patches.requirements import applies, needs_of
 
@@ -142,7 +144,10 @@ class Installs:
         """Combine a requirement with the installed one: add extras, and keep a fitting version."""
         earlier = _requirement(self.overrides.get(name) or "")
         need.extras |= earlier.extras if earlier else set()
-        if may_upgrade or any(one.operator in ("==", "===") for one in need.specifier):
+        equal = [one.version for one in need.specifier if one.operator in ("==", "===")]
+        if may_upgrade and all(version.endswith("*") for version in equal):
+            need.specifier &= self._newest(need)
+        if may_upgrade or equal:
             return need
         if earlier:
             need.specifier = need.specifier or earlier.specifier
@@ -151,6 +156,15 @@ class Installs:
         elif name in self._needs:
             need.specifier = need.specifier or self._needs[name].specifier
         return need
+
+    def _newest(self, need: Requirement) -> SpecifierSet:
+        """Ask for at least the version that `pip install -U` takes, as a lock would stay put."""
+        if self._spec.lane:
+            policy = Policy(alone=True, wheels_only=True, indexes=self._spec.indexes)
+            with suppress(UnresolvableError):  # Locking reports it, with the Dockerfile's line.
+                (newest,) = resolve_requirements([str(need)], self._spec.target, policy).pins
+                return SpecifierSet(f">={Version(newest.version).public}")
+        return SpecifierSet()
 
     def _add_engine(self, need: Requirement, may_upgrade: bool, entry: Entry) -> None:
         """Handle an install of the engine itself, which must be SPEC, and add its extras."""
