@@ -62,6 +62,11 @@ BROKEN = {
     "condition": (new("if gone():\n    pass"), "uses gone"),
     "not in __all__": (new("from kit.sub.leaf import *\nHIDDEN"), "uses HIDDEN"),
     "below a function": (new("def f(\n    x,\n):\n    return x\n\nf(gone)"), "new.py:6 uses gone"),
+    "named as a label": (new("import kit.gone", b="dict(trace='kit.gone')"), "imports kit.gone"),
+    "beside an alias": (
+        new("from kit.b import X", b="import sys\ndef stub(name): sys.modules[name] = sys"),
+        "imports kit.b.X",
+    ),
     "circle": (edit("base", "import os", "from kit.user import Base"), "first imports this"),
     "renamed": (edit("base", "Base", "Root"), "user.py:1 imports kit.base.Base"),
     "removed attribute": (edit("base", "LIMIT", "MOST"), "far.py:3 uses kit.base.LIMIT"),
@@ -122,6 +127,14 @@ WORKING = {
     "alias": new(
         "import kit.b\nfrom kit.old import Base",
         b="import sys, kit.base\nsys.modules[f'{__package__}.old'] = kit.base",
+    ),
+    "replaced by another": new(
+        "import kit.b\nfrom kit.base import path", b="import os, sys\nsys.modules['kit.base'] = os"
+    ),
+    "alias from a table": new(
+        "import kit.b, kit.old",
+        b="import sys, kit.c\nfor name in kit.c.OLD: sys.modules[name] = sys",
+        c="OLD = ['kit.old']",
     ),
     "moved __path__": new("import kit.b.leaf", b="__path__ = [__file__[:-4] + 'sub']"),
     "unused name removed": edit("base", "import os\n", ""),

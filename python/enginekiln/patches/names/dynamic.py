@@ -10,17 +10,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from enginekiln.patches.names.outline import Reference, imported_names, reference_of
-from enginekiln.patches.names.package import Module, Package
+from enginekiln.patches.names.package import IMPORT_LIST, Module, Package
 
-# With these, a module can bind any name in itself, or change where its submodules come from.
-_REFLECTION = {"globals", "exec", "eval", "__path__", "__spec__", "__builtins__", "meta_path"}
-_REFLECTION |= {"f_globals", "f_locals", "__globals__", "global_enum", "_convert_"}
+# With these variables or attributes, a module can bind any name in itself.
+_REFLECTIVE_VARIABLES = {"globals", "exec", "eval", "__path__", "__spec__", "__builtins__"}
+_REFLECTIVE_ATTRIBUTES = {"f_globals", "f_locals", "__globals__", "global_enum", "_convert_"}
+_OWN_NAME = ("__name__", "__package__")
 _ONLY_READ = ("getattr", "hasattr", "dir", "print", "isinstance")
 _SETS_ATTRIBUTES = re.compile(rb"setattr|__dict__|\bvars\(")
 _SETS_MODULES = re.compile(
-    rb"\bmodules(\[.*\]\s*=[^=]|\[\n|\.setdefault|\.update|\s*\|=)|meta_path"
+    rb"sys\.modules(\[.*\]\s*=[^=]|\[\n|\.setdefault|\.update|\s*\|=)"
+    rb"|from sys import.*modules|meta_path"
 )
-_SETS_CALLERS_NAMES = re.compile(rb"\bf_globals|\bf_locals|__globals__")
+_SETS_CALLERS_NAMES = re.compile(rb"\bf_globals|\bf_locals|__globals__|modules\[.*__module__")
 
 
 class Reflection(NamedTuple):
@@ -35,30 +37,28 @@ class Reflection(NamedTuple):
 
 def reflection_of(module: Module) -> Reflection:
     """Read a whole module for ways in which it binds names indirectly."""
-    if not (tree := module.syntax()):
+    if (nodes := _nodes(module)) is None or any(map(_is_reflection, nodes)):
         return Reflection(True)
-    names = set()
-    for node in ast.walk(tree):
-        match node:
-            case ast.Global():
-                names.update(node.names)
-            case ast.NamedExpr():
-                names.add(node.target.id)
-            case _ if _is_reflection(node):
-                return Reflection(True)
+    names = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+    names |= {node.target.id for node in nodes if isinstance(node, ast.NamedExpr)}
     return Reflection(False, frozenset(names))
+
+
+def registers_modules(module: Module) -> bool:
+    """Say whether a module's code puts modules into `sys.modules`, or adds a finder."""
+    return bool(_SETS_MODULES.search(module.source or b""))
 
 
 def _is_reflection(node: ast.AST) -> bool:
     match node:
-        case ast.Attribute(ast.Name(owner), "modules"):
-            return owner.endswith("sys")
-        case ast.Attribute(attr="eval"):  # A method of torch's models.
-            return False
-        case ast.Name(word) | ast.Attribute(attr=word) | ast.alias(word):
-            return word in _REFLECTION
-        case ast.ImportFrom("sys"):
-            return any(each.name == "modules" for each in node.names)
+        case ast.Name(word) | ast.alias(word):
+            return word in _REFLECTIVE_VARIABLES or word in _REFLECTIVE_ATTRIBUTES
+        case ast.Attribute(attr=word):
+            return word in _REFLECTIVE_ATTRIBUTES
+        case ast.Subscript(slice=ast.Name(word)) | ast.Assign(value=ast.Name(word)):
+            return word in _OWN_NAME
+        case ast.Subscript(slice=ast.Attribute(attr=word)):
+            return word == "__module__"
         case ast.Call(ast.Name("locals" | "vars"), []):
             return True
         case ast.Call():
@@ -127,10 +127,14 @@ def _sets_attribute(node: ast.AST, name: str) -> bool:
 
 def _may_fill(other: Module, module: Module) -> bool:
     """Say whether `other` gets hold of `module` in a way that lets it set any name there."""
-    source, stem = other.source or b"", module.name.rpartition(".")[2]
-    sets_attributes = _SETS_ATTRIBUTES.search(source)
-    is_held = rf"""import\b.*\b{stem}\b|^\s*{stem}\b\s*(,|as|$)|\b{stem}["']""".encode()
-    if not re.search(is_held, source, re.M):
+    source, (parent, _, stem) = other.source or b"", module.name.rpartition(".")
+    sets_attributes = _SETS_ATTRIBUTES.search(source) or registers_modules(other)
+    ways = (
+        rf"import\b.*\b{module.name}\b",
+        rf"from ({parent}|\.[\w.]*) {IMPORT_LIST}\b{stem}\b",
+        *([rf"""["']({parent})?\.?{stem}["']"""] if sets_attributes else []),
+    )
+    if not any(re.search(way.encode(), source) for way in ways):
         return False
     if (nodes := _nodes(other)) is None:
         return True
@@ -158,7 +162,8 @@ def may_add_module(package: Package, name: str, was_a_file: bool) -> bool:
     in_string = re.compile(rf"""["'.]{stem}["'.]""".encode())
     for other in package.mentioning(stem):
         source = other.source or b""
-        registers = _SETS_MODULES.search(source)
+        # Tests register mocks, but the engine does not run them.
+        registers = registers_modules(other) and not re.search(r"/test(s?/|_)", other.path)
         # A table of aliases may be apart from the code that registers them. Upstream's tables
         # name its real files for other reasons.
         may_be_table = name.encode() in source and (other.path in package.changes or not was_a_file)
@@ -166,6 +171,10 @@ def may_add_module(package: Package, name: str, was_a_file: bool) -> bool:
             continue
         if (nodes := _nodes(other)) is None:
             return True
-        if any(stem in text.split(".") if registers else text == name for text in _strings(nodes)):
+        if registers and any(stem in text.split(".") for text in _strings(nodes)):
+            return True
+        # A keyword's value is a label, such as that of a logger or a trace, and no table's entry.
+        labels = {node.value for node in nodes if isinstance(node, ast.keyword)}
+        if may_be_table and name in _strings([node for node in nodes if node not in labels]):
             return True
     return _is_in_added_data(package, stem)

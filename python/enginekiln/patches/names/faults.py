@@ -11,15 +11,13 @@ from typing import NamedTuple
 
 from enginekiln.engines.engine import SITE, Engine
 from enginekiln.patches.names.outline import STAR, Use
-from enginekiln.patches.names.package import Module, Package, Reading, module_name
+from enginekiln.patches.names.package import IMPORT_LIST, Module, Package, Reading, module_name
 from enginekiln.patches.names.resolver import Missing, Resolver
 from enginekiln.patches.patching import Files
 from enginekiln.patches.series import Patch
 from enginekiln.wheels.wheel import Wheel
 
 _MAX_FAULTS = 10
-# The text between `import` and one of the names that the statement lists.
-_IMPORT_LIST = r"import\b\s*(?:\((?:[^)#]|#.*\n)*?|(?:\\\n|.)*?)"
 
 
 class Fault(NamedTuple):
@@ -122,7 +120,7 @@ class _Comparison:
         stem = owner.rpartition(".")[2]
         name = r"\w+" if "__getattr__" in lost else f"(?:{'|'.join(sorted(lost))})"
         # What follows the module's name in an import of a lost name, or in its use as an attribute.
-        rest = rf"\s+{_IMPORT_LIST}(?:\b{name}\b|\*)|\.{name}\b"
+        rest = rf"\s+{IMPORT_LIST}(?:\b{name}\b|\*)|\.{name}\b"
         by_name = re.compile(rf"{stem}(?:{rest}|\s+as\s+(\w+)(?=(?s:.*)\1\.{name}\b))".encode())
         by_dots = re.compile(rf"from\s+\.*(?:{rest})".encode())
         for module in self._after.mentioning(stem):

@@ -11,6 +11,8 @@ from enginekiln.patches.names.skimming import skim
 from enginekiln.patches.patching import Files
 from enginekiln.wheels.wheel import Wheel
 
+# For searches of the text: what stands between a `from` statement's module and one of its names.
+IMPORT_LIST = r"import\b\s*(?:\((?:[^)#]|#.*\n)*?|(?:\\\n|.)*?)"
 _MODULE_FILE = re.compile(r"([\w/]+?)(/__init__)?(\.py|\.pyc|(?:\.[\w-]+)?\.so)")
 
 

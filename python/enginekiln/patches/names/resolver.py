@@ -70,12 +70,18 @@ class Resolver:
         return Missing(name) if parent and not self._is_open(parent, "") else None
 
     def _is_open(self, module: Module, name: str) -> bool:
-        """Say whether a module may get a name from its own code, or from another wheel."""
+        """Say whether a module may get a name from its own code, or from another wheel.
+
+        An empty name stands for any submodule.
+        """
         parts = module.name.split(".")
         chain = (self._package.find(".".join(parts[: at + 1])) for at in range(len(parts)))
         # Several wheels can share a namespace package, such as `nvidia`.
         is_shared = not any(each and each.path for each in chain)
-        return is_shared or self._reflection(module).may_bind(name)
+        may_be_submodule = module.is_package or not name
+        if is_shared or (may_be_submodule and dynamic.registers_modules(module)):
+            return True
+        return self._reflection(module).may_bind(name)
 
     def _binds(
         self,
