@@ -55,15 +55,19 @@ step(name = "folder", script = "cd bazel-out/*; rm -r bin; ln -s {tmp_path}/priv
     assert b"the operator's" not in [blob.read_bytes() for blob in executor.blobs()]
 
 
-def test_start_says_so_where_the_machine_allows_no_sandbox(tmp_path, cleanup, client, monkeypatch):
+def test_with_no_sandbox_it_starts_only_on_request(tmp_path, cleanup, client, monkeypatch):
     (tmp_path / "bwrap").write_text("#!/bin/sh\necho no namespaces here >&2; exit 1\n")
     (tmp_path / "bwrap").chmod(0o755)
     monkeypatch.setenv("ENGINEKILN_BWRAP", str(tmp_path / "bwrap"))
     executor = Executor(tmp_path / "executor")
     cleanup.callback(executor.__exit__)
-    started = executor.run(*executor.start_words, "--json")
+    refusal = executor.run(*executor.start_words, expect=1).stderr
+    assert "no namespaces here" in refusal
+    assert "--no-sandbox" in refusal
+    assert executor.processes() == {}
+    started = executor.run(*executor.start_words, "--no-sandbox", "--json")
     assert "warning: actions run with no sandbox" in started.stderr
-    assert "no namespaces here" in json.loads(started.stdout)["sandbox"]["obstacle"]
+    assert not json.loads(started.stdout)["sandbox"]["on"]
     user = client('step(name = "answer", script = "echo 42")')
     user.run(*remote(executor), ":answer")
     assert user.output("answer") == b"42\n"

@@ -114,7 +114,8 @@ def require_reachable(server: Address, credentials: Path | None) -> None:
     if not accepted:
         raise InputError(
             f"{server} refused the connection. If it uses TLS, run `enginekiln executor certify` "
-            "there and give --credentials that folder; if not, give none."
+            "there and give --credentials that folder. If not, give none, and run this as the "
+            "user who started it."
         )
 
 

@@ -6,20 +6,24 @@ from enginekiln.executor.paths import Paths
 from enginekiln.executor.settings import Settings
 
 
-def _public_channel(paths: Paths, settings: Settings) -> str:
-    """Describe the port that clients reach. With TLS, it demands a client certificate."""
-    if not settings.uses_tls:
-        return f'!channel {{address: "{settings.address}", insecure-mode: true}}'
-    files = {"server-key": "server.key", "server-cert": "server.crt", "client-certs": "ca.crt"}
-    credentials = json.dumps({f"tls-{key}": str(paths.tls / name) for key, name in files.items()})
-    return f'!channel {{address: "{settings.address}", insecure-mode: false, credentials: {credentials}}}'  # noqa: E501
+def _channels(paths: Paths, settings: Settings) -> str:
+    """List where the server listens. It has a port only with TLS, and demands a certificate there.
+
+    Without TLS, `daemons/gate.py` holds the port.
+    """
+    channels = [{"address": f"unix:{paths.sockets}/grid", "insecure-mode": True}]
+    if settings.uses_tls:
+        files = {"server-key": "server.key", "server-cert": "server.crt", "client-certs": "ca.crt"}
+        credentials = {f"tls-{key}": str(paths.tls / name) for key, name in files.items()}
+        address = str(settings.address)
+        channels.append({"address": address, "insecure-mode": False, "credentials": credentials})
+    return "\n".join(f"  - !channel {json.dumps(channel)}" for channel in channels)
 
 
 def grid_config(paths: Paths, settings: Settings) -> str:
     return f"""\
 server:
-  - {_public_channel(paths, settings)}
-  - !channel {{address: {json.dumps(f"unix:{paths.sockets}/grid")}, insecure-mode: true}}
+{_channels(paths, settings)}
 authorization: {{method: none}}
 # Each action that a client waits for holds a thread.
 thread-pool-size: 1000

@@ -17,6 +17,7 @@ from enginekiln.base.locking import exclusive
 from enginekiln.base.reporting import say
 from enginekiln.executor import certificates, programs, software, status, supervision
 from enginekiln.executor.activity import Activity
+from enginekiln.executor.address import Address
 from enginekiln.executor.buildbox import SANDBOX_RUNNER, find_buildbox
 from enginekiln.executor.grid_config import grid_config
 from enginekiln.executor.paths import Paths
@@ -141,24 +142,31 @@ def _prepare_folder(paths: Paths) -> None:
 
 
 def _choose_sandbox(buildbox: dict[str, str], paths: Paths, settings: Settings) -> Sandbox:
+    """Return the workers' sandbox. Refuse to go without one, unless the user asked for that."""
     if not settings.sandbox:
         return Sandbox([], "it was started with --no-sandbox. Start it with --sandbox")
-    if SANDBOX_RUNNER not in buildbox:
-        return Sandbox([], f"the buildbox on PATH lacks {SANDBOX_RUNNER}. Install it")
-    return find_sandbox(paths)
+    if SANDBOX_RUNNER in buildbox:
+        sandbox = find_sandbox(paths)
+    else:
+        sandbox = Sandbox([], f"the buildbox on PATH lacks {SANDBOX_RUNNER}. Install it")
+    if sandbox.obstacle:
+        raise InputError(
+            f"actions need a sandbox, but {sandbox.obstacle}, or give --no-sandbox to let every "
+            "action read and change all of this user's files."
+        )
+    return sandbox
 
 
 def _launch(buildbox: dict[str, str] | None, paths: Paths, settings: Settings) -> None:
     """Start each program after those that it depends on, and wait until all of them run."""
     _prepare_folder(paths)
-    planned = []
-    if settings.serves:
-        _prepare_server(paths, settings)
-        planned = programs.server_programs(paths, settings)
+    planned = programs.server_programs(paths, settings) if settings.serves else []
     if buildbox:
         sandbox = _choose_sandbox(buildbox, paths, settings)
         sandbox.install(paths)
         planned += programs.worker_programs(buildbox, paths, settings, bool(sandbox.command))
+    if settings.serves:
+        _prepare_server(paths, settings)
     supervision.launch(paths, planned)
     for name in (program.name for program in planned):
         if name == "server":
@@ -167,6 +175,8 @@ def _launch(buildbox: dict[str, str] | None, paths: Paths, settings: Settings) -
         supervision.start(paths, name)
         if name == "postgres":
             _wait_until(paths, name, lambda: status.query(paths, "select to_json(true)"))
+        elif name == "gate":
+            _wait_until(paths, name, partial(_admits_us, settings.address))
         elif name in _SOCKETS:
             _wait_until(paths, name, partial(_listens, paths.sockets / _SOCKETS[name]))
     for worker in programs.planned_workers(settings) if settings.serves else ():
@@ -214,6 +224,14 @@ def _is_steady(paths: Paths, name: str) -> bool:
 def _listens(path: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         return probe.connect_ex(os.fspath(path)) == 0
+
+
+def _admits_us(address: Address) -> bool:
+    try:
+        certificates.require_reachable(address, None)
+    except InputError:
+        return False
+    return True
 
 
 def _has_joined(paths: Paths, worker: programs.Worker) -> bool:

@@ -39,7 +39,10 @@ class Worker(NamedTuple):
 
 
 def server_programs(paths: Paths, settings: Settings) -> list[Program]:
-    """Return PostgreSQL for the queue, Redis for the action cache, and the BuildGrid server."""
+    """Return PostgreSQL for the queue, Redis for the action cache, and the BuildGrid server.
+
+    Without TLS, a gate in front of the server keeps the machine's other users out.
+    """
     postgres = [software.program("postgres"), "-D", str(paths.root / "postgres")]
     postgres += ["-h", "", "-k", f'"{paths.sockets}"', "-c", "max_wal_size=256MB"]
     # Without synchronous commits, a crash may lose the newest requests. Clients send them again.
@@ -49,10 +52,12 @@ def server_programs(paths: Paths, settings: Settings) -> list[Program]:
     redis += ["--maxmemory", _REDIS_MEMORY, "--maxmemory-policy", "allkeys-lru"]
     grid = [*software.daemon("grid"), "server", "start", str(paths.run / "grid.yml")]
     store = {"STORE_BYTES": str(settings.store_bytes), "LAST_REFUSAL": str(paths.last_refusal)}
+    gate = [*software.daemon("gate"), *map(str, settings.address), f"{paths.sockets}/grid"]
     return [
         Program("postgres", [*software.daemon("unprivileged"), *postgres]),
         Program("redis", redis),
         Program("server", grid, store),
+        *([] if settings.uses_tls else [Program("gate", gate)]),
     ]
 
 

@@ -25,7 +25,7 @@ class Settings(NamedTuple):
     worker_cache_bytes: int = 30 << 30
     jobs: int | None = None  # None: as many as the cores and memory allow.
     gpus: tuple[str, ...] | None = None  # Architectures; None: those that the driver reports.
-    sandbox: bool = True  # Whether to use one where the machine allows it.
+    sandbox: bool = True  # If set, workers do not start on a machine that allows none.
 
     @classmethod
     def read(cls, folder: Path) -> "Settings | None":

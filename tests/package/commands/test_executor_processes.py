@@ -1,8 +1,10 @@
-"""Tests the executor's sandbox, and how long a start waits, without running a server."""
+"""Tests the executor's sandbox, its gate, and how long a start waits, without running a server."""
 
 import fcntl
 import itertools
 import os
+import socket
+import struct
 import subprocess
 
 import pytest
@@ -10,8 +12,9 @@ from support.runfiles import runfile
 
 from enginekiln.base.errors import InputError
 from enginekiln.executor import lifecycle, sandbox
-from enginekiln.executor.daemons import confine
+from enginekiln.executor.daemons import confine, gate
 from enginekiln.executor.paths import Paths
+from enginekiln.executor.settings import Settings
 
 
 @pytest.fixture
@@ -86,6 +89,26 @@ def test_a_sandbox_that_hides_nothing_is_rejected(paths, monkeypatch):
     monkeypatch.setenv("ENGINEKILN_BWRAP", str(program))
     found = sandbox.find_sandbox(paths)
     assert (found.command, "is visible" in found.obstacle) == ([], True)
+
+
+@pytest.mark.parametrize("runners", [{}, {"buildbox-run-bubblewrap": "runner"}])
+def test_workers_go_without_a_sandbox_only_on_request(paths, monkeypatch, runners):
+    monkeypatch.setenv("ENGINEKILN_BWRAP", "/bin/false")
+    with pytest.raises(InputError, match=r"need a sandbox, but .* or give --no-sandbox"):
+        lifecycle._choose_sandbox(runners, paths, Settings())
+    assert lifecycle._choose_sandbox(runners, paths, Settings(sandbox=False)).command == []
+
+
+@pytest.mark.parametrize("ending", ["close", "reset"])
+def test_the_gate_knows_a_peers_user_only_while_it_is_connected(ending):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        client = socket.create_connection(listener.getsockname())
+        with listener.accept()[0] as link:
+            assert gate.peer_user(link) == os.geteuid()
+            if ending == "reset":
+                client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("2i", 1, 0))
+            client.close()
+            assert gate.peer_user(link) is None
 
 
 @pytest.fixture

@@ -43,8 +43,12 @@ def test_settings_survive_a_round_trip(tmp_path_factory, settings):
 def test_any_address_but_loopback_asks_for_client_certificates(tmp_path, listen, secured):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/sockets").symlink_to("/nowhere")
-    channel = grid_config(Paths(tmp_path), Settings(Address.parse(listen))).splitlines()[1]
-    assert ("insecure-mode: false" in channel, "tls-client-certs" in channel) == (secured, secured)
+    paths, settings = Paths(tmp_path), Settings(Address.parse(listen))
+    lines = grid_config(paths, settings).splitlines()
+    private, *ports = (json.loads(x.partition("!channel")[2]) for x in lines if "!channel" in x)
+    assert private["address"] == "unix:/nowhere/grid"
+    demands = [(port["insecure-mode"], "tls-client-certs" in port["credentials"]) for port in ports]
+    assert demands == [(False, True)] * secured
 
 
 def test_each_detected_gpu_gets_a_worker_of_its_own(monkeypatch):

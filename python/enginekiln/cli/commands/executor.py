@@ -26,7 +26,7 @@ def configure(parser: ArgumentParser) -> None:
     action = add(start, "start", "start the server and its workers; options are remembered")
     text = f"default: {Settings().address}"
     action.add_argument("--listen", dest="address", metavar="ADDRESS", help=text)
-    text = "use TLS on loopback too; on any other address it is always on"
+    text = "use TLS on loopback too, to admit other users; elsewhere it is always on"
     action.add_argument("--tls", action=BooleanOptionalAction, help=text)
     text = "a host name by which clients reach the server"
     action.add_argument("--name", dest="names", action="append", metavar="HOST", help=text)
@@ -56,7 +56,7 @@ def _add_worker_options(parser: ArgumentParser, default_jobs: str) -> None:
     parser.add_argument("--gpus", metavar="LIST", help=text)
     text = "the disk space for the actions' inputs (default: 30G)"
     parser.add_argument("--worker-cache", dest="worker_cache_bytes", metavar="SIZE", help=text)
-    text = "sandbox the actions where the machine allows it (the default)"
+    text = "run actions in a sandbox, and refuse to start without one (the default)"
     parser.add_argument("--sandbox", action=BooleanOptionalAction, help=text)
 
 
