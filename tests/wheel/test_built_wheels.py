@@ -63,7 +63,17 @@ def test_the_wheelhouse_has_the_built_wheels_and_the_same_pins():
     assert "flashinfer/data/aot/sampling/sampling.so" in zipfile.ZipFile(flashinfer).namelist()
     offline = (runfile("VLLM_BUNDLE") / "requirements.txt").read_text()
     online = re.sub(r"(?m)^(--no-index|vllm-prebuilt==.*)\n", "", offline)
-    assert (folder / "requirements.txt").read_text() == online
+    differing = {*(folder / "requirements.txt").read_text().splitlines()} ^ {*online.splitlines()}
+    # The bundle has a copy of this wheel, without a file that FlashInfer's has too.
+    assert [line.partition("==")[0] for line in differing] == ["torch-c-dlpack-ext"] * 2
+
+
+def test_no_two_wheels_of_the_bundle_differ_in_a_file():
+    checksums = {}
+    for wheel in runfile("VLLM_BUNDLE").glob("*.whl"):
+        with zipfile.ZipFile(wheel) as archive:
+            for member in archive.infolist():
+                assert checksums.setdefault(member.filename, member.CRC) == member.CRC, member
 
 
 @pytest.mark.parametrize("variable", ["VLLM_BUNDLE", "VLLM_WHEELHOUSE"])

@@ -1,12 +1,13 @@
 """Checks the tools with which the engines and Triton compile kernels at run time."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from enginekiln.doctor import flashinfer
-from enginekiln.doctor.environment import Environment
+from enginekiln.doctor.environment import Environment, Installed
 from enginekiln.doctor.finding import Finding
 from enginekiln.doctor.nvcc import Fault, nvcc_fault, offers_pips_tools
 from enginekiln.doctor.probing import probe
@@ -81,4 +82,33 @@ def check_triton_tools(environment: Environment) -> Iterator[Finding]:
         if failure := probe(command, "#include <Python.h>\n").failure:
             problem = f"Triton needs a C compiler, and {compiler} fails on Python.h: {failure}"
             fix = "install gcc and the C library's headers, such as libc6-dev"
+            yield Finding("error", "compiler", problem, fix)
+
+
+def _triton_ptxas(triton: Installed, arch: Arch) -> tuple[str, list[str]]:
+    """Return the variable that chooses Triton's ptxas for a GPU, and the paths that it tries."""
+    # Since 3.6, Triton has a second ptxas for Blackwell and later.
+    folder = triton.folder / "backends/nvidia/bin"
+    is_second = arch.major >= 10 and os.path.exists(folder / "ptxas-blackwell")
+    name = "ptxas-blackwell" if is_second else "ptxas"
+    variable = f"TRITON_{name.upper().replace('-', '_')}_PATH"
+    return variable, [*filter(None, [os.environ.get(variable)]), str(folder / name)]
+
+
+def check_triton_ptxas(environment: Environment, archs: list[Arch]) -> Iterator[Finding]:
+    """Check that the ptxas with which Triton assembles every kernel knows each GPU."""
+    if not (environment.servers and (triton := environment.packages.get("triton"))):
+        return
+    for arch in archs:
+        variable, paths = _triton_ptxas(triton, arch)
+        # Triton takes the first one that runs.
+        answers = ((path, probe([path, "--help"])) for path in paths)
+        ptxas, answer = next((each for each in answers if not each[1].failure), ("", None))
+        target = f"sm_{arch.major}{arch.minor}{'a' if arch.major >= 9 else ''}"
+        fix = f"set {variable} to the ptxas of a CUDA toolkit that supports {arch}"
+        if answer and target not in re.findall(r"sm_\w+", answer.output):
+            problem = f"Triton's ptxas ({ptxas}) does not know {target}, so no kernel compiles"
+            yield Finding("error", "compiler", problem, fix)
+        elif not answer and os.path.isdir(triton.folder / "backends/nvidia"):
+            problem = f"Triton has no ptxas that runs: it tries {' and '.join(paths)}"
             yield Finding("error", "compiler", problem, fix)

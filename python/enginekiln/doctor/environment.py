@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
 from enginekiln.engines import ENGINES
+from enginekiln.fetch.origins.install import record_rows
 from enginekiln.fetch.pin import canonical_name
 from enginekiln.wheels import manifest
 from enginekiln.wheels.manifest import Manifest
@@ -47,6 +48,7 @@ class Installed(NamedTuple):
     version: str
     site: Path
     distribution: metadata.Distribution
+    record: dict[str, str]  # The hash of each file, as its RECORD has it.
 
     @property
     def folder(self) -> Path:
@@ -83,7 +85,9 @@ class Environment(NamedTuple):
         for found in metadata.distributions(path=path):
             if "Name" in found.metadata and "Version" in found.metadata:
                 name, site = canonical_name(found.name), Path(str(found.locate_file("")))
-                packages.setdefault(name, Installed(name, found.version, site, found))
+                # Not `found.files`: from Python 3.12 on it leaves out files that are missing.
+                record = {row[0]: row[1] for row in record_rows(found) if len(row) == 3}
+                packages.setdefault(name, Installed(name, found.version, site, found, record))
         return cls(python, version, path, packages, Path(scripts), Path(include))
 
     @property

@@ -9,6 +9,8 @@ from enginekiln.doctor import (
     files,
     flashinfer,
     hardware,
+    libraries,
+    overwrites,
     packages,
     torch_build,
 )
@@ -57,6 +59,8 @@ def examine(
         )
         yield Finding("note", "packages", problem, "give --lock the bundle's requirements.txt")
     yield from packages.check_packages(environment, main, lock, strict)
+    yield from overwrites.check_overwrites(environment)
+    yield from libraries.check_libraries(environment, lock)
     # If no GPU is visible, check for the ones that the wheel was built for.
     archs = hardware.archs_of(gpus) or (list(manifest.archs) if (manifest := main.manifest) else [])
     yield from torch_build.check_cuda_major(environment, lock)
@@ -64,6 +68,7 @@ def examine(
     yield from flashinfer.check_kernel_packages(environment)
     yield from compilers.check_kernel_tools(environment, archs)
     yield from compilers.check_triton_tools(environment)
+    yield from compilers.check_triton_ptxas(environment, archs)
     yield from bytecode.check_bytecode(environment)
     if driver:
         yield from hardware.check_driver(environment.torch_cuda, driver)

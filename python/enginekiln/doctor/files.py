@@ -2,7 +2,6 @@
 
 import _imp
 import base64
-import csv
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -33,11 +32,9 @@ def _sha256(path: Path) -> str | None:
 
 def _recorded_hashes(engine: Installed) -> dict[str, str | None]:
     """Read the hash of each file in the package's folder from its RECORD."""
-    # Not `Distribution.files`: from Python 3.12 on it leaves out missing files, which we report.
-    rows = csv.reader((engine.distribution.read_text("RECORD") or "").splitlines())
     return {
         path: base64.urlsafe_b64decode(digest.removeprefix("sha256=") + "=").hex()
-        for path, digest, _size in (row for row in rows if len(row) == 3)
+        for path, digest in engine.record.items()
         if len(digest) == _DIGEST_LENGTH and path.startswith(f"{engine.folder.name}/")
     }
 

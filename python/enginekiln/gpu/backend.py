@@ -125,6 +125,10 @@ class Backend(ABC):
         """Find the GPU runtime's version, such as 13.0, among locked packages. It may be empty."""
 
     @abstractmethod
+    def package_suffix(self, version: str) -> str:
+        """Return how a package's name ends if it is for this version of the runtime, if any."""
+
+    @abstractmethod
     def toolkit(self, versions: Mapping[str, str], base: str, linked: Iterable[str]) -> Toolkit:
         """Say how to complete a lock, and refuse one whose GPU runtime does not fit the engine.
 

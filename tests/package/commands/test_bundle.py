@@ -105,3 +105,50 @@ def test_an_old_lock_with_an_sdist_builds_a_wheel_but_no_bundle(project, lane):
     path.write_text(json.dumps(fields))
     assert b"return 100" in lane.built()["vllm/engine.py"]
     assert "enginekiln pin toy toy" in bundle(project, expect=1).stderr
+
+
+def lane_with_shared_files(project, second, requires=()):
+    """Return a lane in which `second` and `zbase` hold the same paths, with other contents."""
+    toy.publish(project.index, requires=["zbase", second])
+    for name, needs in (("zbase", ()), (second, requires)):
+        files = {"shared/differs.py": name, "shared/same.py": "", f"shared/{name}.py": ""}
+        toy.write_wheel(project.index, files | {"build_backend.py": name}, name, "1.0", needs)
+    return toy.Lane(project, first=toy.engine_diff("return 1\n", "return 100\n"))
+
+
+def owners_in_bundle(project):
+    """Return the packages that hold each file outside the dist-info folders."""
+    owners = {}
+    for wheel in sorted(project.root.glob("my bundle/*.whl")):
+        for name in toy.members(wheel):
+            if name.startswith(("shared/", "build_")):
+                owners.setdefault(name, []).append(wheel.name.partition("-")[0])
+    return owners
+
+
+@pytest.mark.parametrize("tool", ["pip", "uv pip"])
+def test_a_file_that_wheels_share_is_left_to_the_one_that_goes_on_top(project, tool):
+    lane_with_shared_files(project, "top", ["zbase"])
+    bundle(project)
+    tops = ("shared/differs.py", "shared/same.py", "shared/top.py", "build_backend.py")
+    assert owners_in_bundle(project) == {"shared/zbase.py": ["zbase"]} | {n: ["top"] for n in tops}
+    assert install(project, tool).returncode == 0
+    assert (project.root / "site/shared/differs.py").read_text() == "top"
+
+
+def test_wheels_that_share_a_file_with_no_rule_need_the_users_choice(project):
+    lane_with_shared_files(project, "rival")
+    refusal = bundle(project, expect=1).stderr
+    assert "rival and zbase install different files" in refusal
+    assert "shared/differs.py" in refusal
+    project.run("pin", "toy", "toy", "--with", "zbase")
+    bundle(project)
+    assert owners_in_bundle(project)["shared/differs.py"] == ["zbase"]
+
+
+def test_a_patch_to_a_file_that_another_wheel_replaces_is_refused(project):
+    lane = lane_with_shared_files(project, "top", ["zbase"])
+    (series := lane.patches / "zbase").mkdir()
+    (series / "fix.patch").write_text(toy.diff("shared/same.py", "", "MINE = 1\n"))
+    (series / "series").write_text("fix.patch\n")
+    assert "Patch top instead" in bundle(project, expect=1).stderr

@@ -3,6 +3,7 @@
 import json
 import py_compile
 import shutil
+import struct
 import subprocess
 import sys
 import venv
@@ -148,3 +149,60 @@ def test_a_stale_patch_set_a_wrong_lock_and_a_shadowing_checkout_are_reported(se
     shutil.copytree(server.site / "vllm", server.project.root / "checkout/vllm")
     server.project.environment["PYTHONPATH"] += f":{server.project.root}/checkout"
     assert "hides the installed vllm" in server.errors()[0]
+
+
+def linking_to(*names, runpath=""):
+    """Return the smallest ELF file that has a dynamic section with these needs."""
+    texts = [*((1, name) for name in names), (29, runpath)]  # DT_NEEDED and DT_RUNPATH.
+    strings = b"\0" + b"".join(text.encode() + b"\0" for _, text in texts)
+    tags = [(tag, strings.index(text.encode() + b"\0")) for tag, text in texts]
+    dynamic = b"".join(struct.pack("<2Q", *tag) for tag in (*tags, (0, 0)))
+    header = bytearray(b"\x7fELF\x02\x01".ljust(64, b"\0"))
+    struct.pack_into("<Q", header, 0x28, 64 + len(strings) + len(dynamic))
+    struct.pack_into("<3H", header, 0x3A, 64, 2, 0)
+    rows = [(3, 64, len(strings)), (6, 64 + len(strings), len(dynamic))]
+    return (
+        bytes(header) + strings + dynamic + b"".join(struct.pack("<4xI16xQQ24x", *r) for r in rows)
+    )
+
+
+def add_package(server, name, files, requires=()):
+    server.install(toy.write_wheel(server.project.root, files, name, "1.0", requires))
+
+
+def test_a_linked_library_must_be_in_a_wheel_or_on_the_system(server):
+    optional = ("libavcodec.so.99", "libibverbs.so.99", "libcudart.so.99", "libcuda.so.1")
+    needs = ("libm.so.6", "libpreloaded.so.1", "libbeside.so.1", "libabsent.so.1", *optional)
+    files = {"codec/_C.so": linking_to(*needs, runpath="$ORIGIN/../extra"), "codec/text.so": "x"}
+    add_package(server, "codec", files)
+    add_package(server, "other", {"other/lib/libpreloaded.so.1": linking_to()})
+    (server.site / "extra").mkdir()
+    (server.site / "extra/libbeside.so.1").touch()
+    assert server.errors() == []  # Nothing requires that package yet.
+    (metadata,) = server.site.glob("torch-*/METADATA")
+    metadata.write_text("Requires-Dist: codec\n" + metadata.read_text())
+    assert server.errors() == ["libabsent.so.1 cannot be loaded, and is needed by codec"]
+    (server.site / "other/lib/libpreloaded.so.1").unlink()
+    assert "libpreloaded.so.1 cannot be loaded" in server.errors()[1]
+
+
+@pytest.mark.parametrize(
+    ("second", "requires", "on_disk", "verdict"),
+    [
+        ("dsl_top", ["dsl-base"], ["second", "second"], None),
+        ("dsl_top", ["dsl-base"], ["second", "base"], "those of dsl-top are needed"),
+        ("dsl_cu13", [], ["second", "second"], None),
+        ("dsl_cu13", [], ["base", "base"], "those of dsl-cu13 are needed"),
+        ("rival", [], ["base", "base"], None),
+        ("rival", [], ["base", "second"], "no package has all of its own"),
+    ],
+)
+def test_wheels_that_overwrite_each_other(server, second, requires, on_disk, verdict):
+    paths = ("shared/a.py", "shared/b.py", "tests/__init__.py", "build_backend.py")
+    for name, text, needs in (("dsl_base", "base", []), (second, "second", requires)):
+        add_package(server, name, dict.fromkeys(paths, text), needs)
+        for path in paths:
+            (server.site / path).unlink()
+    for path, text in zip(paths, on_disk, strict=False):
+        (server.site / path).write_text(text)
+    assert [error.endswith(verdict) for error in server.errors()] == [True] * bool(verdict)

@@ -367,3 +367,26 @@ def test_the_command_checks_the_named_environment(project):
     report = json.loads(project.run("doctor", "--python", "venv", "--json", expect=1).stdout)
     errors = [f["problem"] for f in report["findings"] if f["level"] == "error"]
     assert any("has no bin/nvcc" in problem for problem in errors)
+
+
+def ptxas(path, *targets):
+    program(path, f'echo "Allowed values for this option: {",".join(map(repr, targets))}."')
+
+
+def test_tritons_ptxas_must_know_the_gpu(host):
+    host.unset("TRITON_PTXAS_PATH", raising=False)
+    host.unset("TRITON_PTXAS_BLACKWELL_PATH", raising=False)
+    folder = host.site / "triton/backends/nvidia/bin"
+    ptxas(folder / "ptxas", "sm_80", "sm_90a", "sm_120a")
+    assert [host.levels("compiler", arch) for arch in ("sm80", "sm90", "sm120")] == [[]] * 3
+    assert "does not know sm_121a" in (error := host.error("compiler", "sm121"))
+    assert "set TRITON_PTXAS_PATH" in error
+    ptxas(host.root / "newer", "sm_121a")
+    host.set("TRITON_PTXAS_PATH", str(host.root / "newer"))
+    assert host.levels("compiler", "sm121") == []
+    ptxas(folder / "ptxas-blackwell", "sm_120a")
+    assert "set TRITON_PTXAS_BLACKWELL_PATH" in host.error("compiler", "sm121")
+    host.set("TRITON_PTXAS_BLACKWELL_PATH", "/nowhere")  # Triton falls back on its own.
+    assert host.levels("compiler", "sm120") == []
+    (folder / "ptxas-blackwell").chmod(0o644)
+    assert "no ptxas that runs" in host.error("compiler", "sm120")

@@ -49,6 +49,9 @@ class Nvidia(Backend):
     def runtime_version(self, versions: Mapping[str, str]) -> str:
         return packages.runtime_version(versions)
 
+    def package_suffix(self, version: str) -> str:
+        return packages.name_suffix(version)
+
     def toolkit(self, versions: Mapping[str, str], base: str, linked: Iterable[str]) -> Toolkit:
         return packages.toolkit(versions, base, linked)
 

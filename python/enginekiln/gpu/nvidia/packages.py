@@ -27,6 +27,11 @@ def runtime_version(versions: Mapping[str, str]) -> str:
     return ".".join(versions.get(_runtime_name(versions), "").split(".")[:2])
 
 
+def name_suffix(version: str) -> str:
+    """Return how a package's name ends if it is for this version of CUDA, such as `-cu13`."""
+    return version and f"-cu{version.partition('.')[0]}"
+
+
 def _needed_major(version: str, linked: Iterable[str]) -> str:
     """Read CUDA's major version from one such as 1.0+cu129, or from the name of a libcudart."""
     if named := re.search(r"[+.]cu(\d\d)\d\b", version):

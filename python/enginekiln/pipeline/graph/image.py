@@ -96,10 +96,10 @@ def _package_layers(runtime: Runtime, archs: Archs) -> Iterator[Output]:
     yield from (changes(wheel, None).output for wheel in runtime.warm_caches)
 
 
-def _runtime_layers(pins: list[Pin]) -> Iterator[Output]:
+def _runtime_layers(pins: Mapping[Pin, Pin | Output]) -> Iterator[Output]:
     """Pack the unchanged wheels in a few layers, which all architectures share."""
     for kind in sorted(set(map(layer_kind_of, pins))):
-        name, wheels = kind.name.lower(), [pin for pin in pins if layer_kind_of(pin) == kind]
+        name, wheels = kind.name.lower(), [pins[pin] for pin in pins if layer_kind_of(pin) == kind]
         what = f"the {name} layer"
         step = _layers(f"lane.{name}", "wheels.pack_runtime", {"runtime": wheels}, what)
         yield replace(step, placement="in place").output

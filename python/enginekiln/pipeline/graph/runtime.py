@@ -1,11 +1,13 @@
 """Chooses which packages of a lane's runtime we build, and gathers them in a bundle."""
 
+import json
 from functools import cached_property
 
 from enginekiln.base.errors import UsageError
 from enginekiln.fetch.pin import Pin
 from enginekiln.gpu.arch import ARCHITECTURES, Archs
 from enginekiln.lanes.lane import Release
+from enginekiln.lanes.releases import derived_folder
 from enginekiln.lanes.specs import Spec
 from enginekiln.pipeline.graph.package import Package, step_name
 from enginekiln.pipeline.graph.prebuild import (
@@ -15,14 +17,29 @@ from enginekiln.pipeline.graph.prebuild import (
 )
 from enginekiln.pipeline.locking import lock_of
 from enginekiln.pipeline.selection import Series
-from enginekiln.pipeline.step import Output, Step
+from enginekiln.pipeline.step import Argument, Cache, Output, Step
+from enginekiln.steps.shared_files import DROPPED
 from enginekiln.steps.wheelhouse import require_wheels
+
+_CACHE = Cache(lambda key: derived_folder() / key)
 
 
 def require_whole_lane(spec: Spec) -> None:
     """Refuse a SPEC that names one package of a lane, such as `vllm/flashinfer`."""
     if spec.lane and not spec.is_whole_lane:
         raise UsageError(f"a bundle or an image holds a whole lane. Name {spec.lane.name} alone.")
+
+
+def _without(pin: Pin, members: list[str]) -> Output:
+    """Return a copy of a pinned wheel that lacks some members."""
+    return Step(
+        step_name(pin.name, (), "drop_shared"),
+        "shared_files.drop_files",
+        {"wheel": pin, "members": members},
+        f"Copying {pin.file} without the files that another wheel replaces",
+        [pin.file],
+        _CACHE,
+    ).output
 
 
 class Runtime:
@@ -47,11 +64,28 @@ class Runtime:
             self.packages.append(Package(Series(spec, patches.get(name, [])), runner))
 
     @cached_property
-    def unchanged(self) -> list[Pin]:
-        """The wheels of the packages that we do not build."""
-        require_wheels(self.lane)
-        built = {package.name for package in self.packages}
-        return [pin for pin in self.lane.runtime if pin.name not in built]
+    def unchanged(self) -> dict[Pin, Pin | Output]:
+        """The packages that we do not build: each one's pin, and the wheel to install for it.
+
+        That is the pinned wheel itself, unless it must leave some of its files to another.
+        """
+        require_wheels(lane := self.lane)
+        built = [package.name for package in self.packages]
+        arguments: dict[str, Argument] = {
+            "wheels": [lane.release.wheel, *lane.runtime],
+            "built": built,
+            "overridden": sorted(lane.packages),
+            "target": lane.target,
+        }
+        message = "Looking for files that wheels share"
+        choice = Step(
+            "lane.owners", "shared_files.choose_owners", arguments, message, [DROPPED], _CACHE
+        )
+        dropped = json.loads(self.packages[0].runner.path(choice.output).read_bytes())
+        pins = (pin for pin in lane.runtime if pin.name not in built)
+        return {
+            pin: _without(pin, dropped[pin.name]) if pin.name in dropped else pin for pin in pins
+        }
 
     @cached_property
     def warm_caches(self) -> list[Output]:
@@ -73,7 +107,10 @@ class Runtime:
 
     def bundle(self, archs: Archs) -> Step:
         """Return the step that writes every wheel of the runtime and a lock."""
-        runtime, wheels = self.unchanged, self._built(archs) + self.warm_caches
+        # A copy has another hash than its pin, so it is listed with the wheels that we build.
+        runtime = [pin for pin, wheel in self.unchanged.items() if wheel is pin]
+        copies = [wheel for wheel in self.unchanged.values() if isinstance(wheel, Output)]
+        wheels = [*copies, *self._built(archs), *self.warm_caches]
         return Step(
             step_name("lane", archs, "bundle"),
             "wheelhouse.write_bundle",

@@ -29,7 +29,6 @@ def pack_runtime(*, runtime: Sequence[Path], python: Path, out: Path) -> None:
     """Write the layers of the runtime's packages that are not patched."""
     layers: dict[LayerKind, LayerFiles] = {}
     with ExitStack() as stack:
-        # Where wheels share a file, the last one wins.
         for pin, path in sorted((Pin.of_wheel(path.name), path) for path in runtime):
             files = install(stack.enter_context(Wheel(path)), Scheme())
             layers.setdefault(layer_kind_of(pin), {}).update(files)
