@@ -56,7 +56,7 @@ def tar_of(files):
                 tar.addfile(entry)
             else:
                 data = content.encode() if isinstance(content, str) else content
-                entry.size = len(data)
+                entry.size, entry.mode = len(data), 0o755 if data.startswith(b"#!") else 0o644
                 tar.addfile(entry, io.BytesIO(data))
     return out.getvalue()
 

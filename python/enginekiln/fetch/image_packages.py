@@ -5,6 +5,7 @@ import functools
 import hashlib
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Sequence
 from importlib import metadata
 from typing import NamedTuple
@@ -12,10 +13,12 @@ from typing import NamedTuple
 from enginekiln.base.derived import cached
 from enginekiln.base.errors import InputError
 from enginekiln.base.text import encode
-from enginekiln.fetch.origins.install import editable_folders, record_rows
+from enginekiln.fetch.origins.install import INSTALLERS_OWN, editable_folders, record_rows
 from enginekiln.fetch.pin import canonical_name
 from enginekiln.oci import blobs
 from enginekiln.oci.filesystem import Filesystem
+from enginekiln.oci.launch import launch_of
+from enginekiln.oci.python_path import provider, search_paths
 
 _DIST_INFO = re.compile(
     r"(?P<site>.*/(site|dist)-packages)/(?P<name>[^/-]+)-(?P<version>[^/-]+)\.dist-info"
@@ -36,7 +39,9 @@ class InstallRecord(NamedTuple):
 
     package: metadata.Distribution  # Reads a cached copy of its dist-info folder.
     rows: list[list[str]]  # The path, hash and size of each file in its RECORD.
-    checkout: str | None  # The package's folder, if it is an editable install.
+    # The package's folder, if Python imports it from elsewhere than the site folder. That is so
+    # for an editable install, and for a checkout that comes first on Python's path.
+    checkout: str | None
 
     def recorded_paths(self, site: str) -> list[str]:
         return [posixpath.normpath(f"{site}/{path}") for path, *_ in self.rows]
@@ -52,25 +57,57 @@ def packages_in(files: Filesystem) -> Sequence[Installed]:
     )
 
 
+def packages_seen_from(files: Filesystem, site: str) -> list[Installed]:
+    """List the packages that the Python of a site folder sees, in the order of its path."""
+    path = search_paths(files, site)[0]
+    return [package for folder in path for package in packages_in(files) if package.site == folder]
+
+
 def packages_at(files: Filesystem, site: str) -> dict[str, Installed]:
-    """Return the packages in one site-packages folder of an image, by name."""
-    return {package.name: package for package in packages_in(files) if package.site == site}
+    """Return, by name, the install of each package that the Python of a site folder uses."""
+    return {package.name: package for package in reversed(packages_seen_from(files, site))}
+
+
+def installs_in_use(files: Filesystem, name: str) -> list[Installed]:
+    """List a package's installs, except those that the image is sure not to import."""
+
+    def first_on_path(site: str) -> list[Installed]:
+        seen = [each for each in packages_seen_from(files, site) if each.name == name]
+        return [each for each in seen if each.site == seen[0].site]
+
+    if launch_of(files).is_certain and (found := first_on_path("")):
+        return found
+    return [
+        each
+        for each in packages_in(files)
+        if each.name == name and each in first_on_path(each.site)
+    ]
+
+
+def choice_of(files: Filesystem, installed: Installed) -> str:
+    """Return the text after the `#` of a SPEC that names this install and no other."""
+    same = [p for p in packages_in(files) if (p.name, p.site) == (installed.name, installed.site)]
+    version = f"=={installed.version}" if len(same) > 1 else ""
+    return f"/{installed.site}/{installed.name}{version}"
 
 
 def chosen_package(files: Filesystem, choice: str, engines: Sequence[str]) -> Installed:
-    """Find the package that `choice` names as NAME or /SITE/NAME, or else the one engine."""
-    site, _, name = choice.rpartition("/")
+    """Find the package that `choice` names as [/SITE/]NAME[==VERSION], or else the one engine."""
+    site, _, requirement = choice.rpartition("/")
+    name, _, version = requirement.partition("==")
     names, image = [canonical_name(name)] if name else engines, files.image.name
-    found = [p for p in packages_in(files) if p.name in names]
-    found = [p for p in found if not site or p.site == files.real(site)]
-    if not found:
+    if site:
+        found = [p for p in packages_in(files) if p.name in names and p.site == files.real(site)]
+    else:
+        found = [p for name in sorted(names) for p in installs_in_use(files, name)]
+    if not (found := [p for p in found if version in ("", p.version)]):
         raise InputError(
-            f"the image {image} has no {' or '.join(names)} installed{site and f' in {site}'}. "
-            "Name one that has, or a package in it as oci:IMAGE#NAME. To build on it, name a "
-            "release, and give the image to --base."
+            f"the image {image} has no {requirement or ' or '.join(names)} installed"
+            f"{site and f' in {site}'}. Name one that has, or a package in it as oci:IMAGE#NAME. "
+            "To build on it, name a release, and give the image to --base."
         )
     if len(found) > 1:
-        each = "".join(f"\n  oci:{image}#/{p.site}/{p.name}" for p in found)
+        each = "".join(f"\n  oci:{image}#{choice_of(files, p)}" for p in found)
         what = " and ".join(f"{p.name} {p.version}" for p in found)
         raise InputError(f"the image {image} has {what}. Name the one to patch:{each}")
     return found[0]
@@ -90,8 +127,28 @@ def install_record(files: Filesystem, installed: Installed) -> InstallRecord:
         folders = editable_folders(installed.name, package.read_text("direct_url.json"))
     except (csv.Error, ValueError, LookupError, AttributeError) as error:
         raise blobs.damaged(files.image.name, f"{installed.dist_info}: {error}") from None
-    checkouts = (str(f).lstrip("/") for f in folders if files.is_file(f"{f}/__init__.py"))
-    return InstallRecord(package, rows, next(checkouts, None))
+    editable = [str(f).lstrip("/") for f in folders if files.is_file(f"{f}/__init__.py")]
+    return InstallRecord(package, rows, _checkout(files, installed, rows, editable))
+
+
+def _checkout(
+    files: Filesystem, installed: Installed, rows: list[list[str]], editable: list[str]
+) -> str | None:
+    """Return the folder that Python imports the package from, unless that is an installed one."""
+    sources = (path for path, *_ in rows if path.endswith(".py") and not INSTALLERS_OWN.match(path))
+    tops = Counter(path.partition("/")[0] for path in sources if "/" in path)
+    top = (
+        posixpath.basename(editable[0]) if editable else max(tops, key=tops.__getitem__, default="")
+    )
+    if not top:
+        return None
+    folder = provider(files, search_paths(files, installed.site)[0], f"{top}/__init__.py")
+    is_installed = any((p.name, p.site) == (installed.name, folder) for p in packages_in(files))
+    if folder is None or (is_installed and folder != installed.site):
+        # An editable install's import hook is asked after all the folders on the path.
+        return next(iter(editable), None)
+    path = posixpath.join(folder, top)
+    return path if not is_installed and files.is_file(f"{path}/__init__.py") else None
 
 
 def paths_of(files: Filesystem, installed: Installed) -> list[str]:

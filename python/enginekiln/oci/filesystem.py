@@ -6,7 +6,7 @@ Links are resolved within that tree, and never on this machine.
 import posixpath
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -54,10 +54,15 @@ class Filesystem:
             earlier = parent.children.get(name)
             children = earlier.children if earlier and item.kind == FOLDER else {}
             is_hard_link = item.kind == HARD_LINK
-            node = self.node(item.detail) if is_hard_link else Node(item, children, layer, number)
+            node = self._entry(item.detail) if is_hard_link else Node(item, children, layer, number)
             if not node or (is_hard_link and node.item.kind == FOLDER):
                 raise blobs.damaged(self.image.name, f"{item.name} is a hard link to no file")
             parent.children[name] = node
+
+    def _entry(self, path: str) -> Node | None:
+        """Return the node at a path. If that is a symbolic link, it is not followed."""
+        folder, _, name = path.rpartition("/")
+        return parent.children.get(name) if (parent := self.node(folder)) else None
 
     def _make_folder(self, folder: str) -> Node:
         node = self._root
@@ -90,6 +95,13 @@ class Filesystem:
 
     def is_file(self, path: str) -> bool:
         return bool((node := self.node(path)) and node.item.kind == FILE)
+
+    def names_in(self, folder: str) -> Collection[str]:
+        return node.children.keys() if (node := self.node(folder)) else ()
+
+    def text(self, path: str) -> str:
+        """Return what the layer's listing keeps of a file's text, which for most files is none."""
+        return node.item.detail if (node := self.node(path)) and node.item.kind == FILE else ""
 
     def walk(self, folder: str = "") -> Iterator[tuple[str, Node]]:
         """Yield the path and node of everything below a folder, without following links."""

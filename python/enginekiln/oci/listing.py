@@ -14,12 +14,16 @@ from enginekiln.base.decompressing import DAMAGE_ERRORS, decompressed
 from enginekiln.base.derived import cached
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import say
+from enginekiln.base.text import decode
 from enginekiln.oci import blobs
 from enginekiln.oci.image import Blob, Image
 
 FILE, FOLDER, LINK, HARD_LINK, OTHER = "fdlho"
 _KINDS = {tarfile.DIRTYPE: FOLDER, tarfile.SYMTYPE: LINK, tarfile.LNKTYPE: HARD_LINK}
 _LIBC = re.compile(r"libc(\.so\.6|-2\.\d+\.so)")
+# The small files that decide what Python imports. torch's checkpoints end in .pth too.
+_SETTINGS = re.compile(r".*(-packages/[^/]+\.pth|/pyvenv\.cfg|-info/top_level\.txt)|etc/passwd")
+_MAX_TEXT_BYTES = 1 << 16
 
 
 class Item(NamedTuple):
@@ -29,7 +33,9 @@ class Item(NamedTuple):
     kind: str  # FILE, FOLDER, LINK, HARD_LINK or OTHER.
     mode: int
     owner: tuple[int, int]
-    detail: str  # A link's target or, for libc.so.6, its glibc version.
+    # A link's target. For libc.so.6, its glibc version. For a file that decides what Python
+    # imports, its text: of a script, only the `#!` line and those that set PYTHONPATH.
+    detail: str
 
 
 class _HashingReader:
@@ -92,7 +98,7 @@ def items_of(layer: Blob, image: Image) -> list[Item]:
             items = [_item(*entry, image.name) for entry in members(layer, image)]
         path.write_text(json.dumps(items))
 
-    name = f"items-{layer.path.name[:32]}-{blobs.hex_of(layer.diff_id)[:32]}.json"
+    name = f"list-{layer.path.name[:32]}-{blobs.hex_of(layer.diff_id)[:32]}.json"
     return [Item(*row) for row in json.loads(cached(blobs.cache_path(name), write).read_bytes())]
 
 
@@ -114,5 +120,10 @@ def _item(member: tarfile.TarInfo, content: IO[bytes] | None, image: str) -> Ite
     elif content and _LIBC.fullmatch(posixpath.basename(name)):
         minors = re.findall(rb"\0GLIBC_2\.(\d+)(?=\0)", content.read())
         detail = f"2.{max(map(int, minors))}" if minors else ""
+    elif content and _SETTINGS.fullmatch(name):
+        detail = decode(content.read(_MAX_TEXT_BYTES))
+    elif content and (member.mode & 0o111 or name.endswith(".sh")):
+        text = content.read(_MAX_TEXT_BYTES)
+        detail = decode(b"\n".join(re.findall(rb"(?m)\A#!.*|^.*PYTHONPATH=.*", text)))
     kind = FILE if content else _KINDS.get(member.type, OTHER)
     return Item(name, kind, member.mode, (member.uid, member.gid), detail)

@@ -163,6 +163,31 @@ def test_a_base_image_replaces_the_system_layer(project, tools, lane):
     assert str(base.parent) not in json.dumps(bill)
 
 
+def test_a_shared_file_is_the_right_wheels_whatever_the_order_of_layers(project, tools):
+    toy.publish(project.index, requires=["zbase", "nvidia-top"])
+    for name, needs in (("zbase", []), ("nvidia_top", ["zbase"])):
+        toy.write_wheel(project.index, {"shared/file.py": f"{name} = 1\n"}, name, "1.0", needs)
+    toy.Lane(project)
+    build(project)
+    root = tools.unpack(project.root / "image", project.root / "root")
+    assert (root / SITE / "shared/file.py").read_text() == "nvidia_top = 1\n"
+
+
+def test_a_bases_python_settings_do_not_hide_the_runtime(project, tools, lane):
+    def variables_on(folder):
+        files = images.system() | {"src/vllm/__init__.py": "", "plugins/mine.py": ""}
+        given = [f"PYTHONPATH=/{folder}", "PYTHONHOME=/usr"]
+        build(project, "--base", images.write_layout(project.root / folder, files, Env=given))
+        variables = tools.described(project.root / "image", "--config")["config"]["Env"]
+        return [line for line in variables if line.startswith("PYTHON")]
+
+    assert variables_on("plugins") == ["PYTHONPATH=/plugins"]
+    assert variables_on("src") == [f"PYTHONPATH=/{SITE}:/src"]
+    in_front = {"u/lib/python3.12/site-packages/torch.py": ""}
+    images.write_layout(project.root / "user", images.system(), in_front, Env=["PYTHONUSERBASE=/u"])
+    assert "may import torch from /u/lib/" in build(project, "--base", "user", out="no", expect=1)
+
+
 def test_a_base_that_does_not_fit_is_refused(project, lane):
     other = toy.write_wheel(project.root, toy.PACKAGE, version="8.0")
     for number, (files, options, words) in enumerate(

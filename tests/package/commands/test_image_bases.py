@@ -167,6 +167,73 @@ def test_a_lanes_packages_and_a_companions_patches_are_in_the_layer(project, too
     assert not [*site.glob("dropped*"), *site.glob("moved-1*"), *site.glob("moved/only_1.py")]
 
 
+def checkout_of(engine, folder):
+    return {k.replace(SITE, folder): v for k, v in engine.items() if k.startswith(f"{SITE}/vllm/")}
+
+
+USER_SITE = "root/.local/lib/python3.12/site-packages"
+AS_MODULE = {"Entrypoint": ["python3", "-m", "vllm"], "WorkingDir": "/src"}
+LAUNCHER = {"usr/local/bin/vllm": "#!/usr/bin/python3\n"}
+
+
+@pytest.mark.parametrize(
+    ("more", "settings", "patched"),
+    [
+        ({}, {"Env": ["PYTHONPATH=/src"]}, "src"),
+        ({}, AS_MODULE, "src"),
+        (LAUNCHER, AS_MODULE | {"Entrypoint": ["vllm"]}, SITE),
+        ({f"{SITE}/a.pth": "/src"}, {}, SITE),
+        ({f"{USER_SITE}/a.pth": "/src"}, {}, "src"),
+    ],
+)
+def test_the_copy_that_python_imports_is_patched(project, tools, engine, more, settings, patched):
+    files = images.python() | engine | checkout_of(engine, "src") | more
+    images.write_layout(project.root / "base", files, **settings)
+    build(project, "oci:base")
+    root = tools.unpack(project.root / "image", project.root / "root")
+    assert [f for f in ("src", SITE) if (root / f / "vllm/engine.py").read_text() == PATCHED] == [
+        patched
+    ]
+
+
+def test_an_install_that_may_not_be_the_one_that_runs_is_refused(project, tools, engine):
+    in_home = {name.replace(SITE, USER_SITE): data for name, data in engine.items()}
+    images.write_layout(project.root / "two", images.python(), engine, in_home)
+    assert f"two#/{USER_SITE}/vllm\n" in build(project, f"oci:two#/{SITE}/vllm", expect=1)
+    files = images.python() | engine | checkout_of(engine, "src")
+    images.write_layout(project.root / "unsure", files, Cmd=["bash"], WorkingDir="/src")
+    assert "may import vllm from /src/vllm" in build(project, "oci:unsure", expect=1)
+    build(project, "oci:two")
+    root = tools.unpack(project.root / "image", project.root / "root")
+    assert (root / USER_SITE / "vllm/engine.py").read_text() == PATCHED
+
+
+def test_a_removed_package_goes_from_every_site_folder(project, tools, engine):
+    system = "usr/lib/python3/dist-packages"
+    spare = {k.replace(SITE, system): v for k, v in engine.items() if "/spare" in k}
+    images.write_layout(project.root / "base", images.python(), engine, spare)
+    project.run("pin", "toy", "oci:base", "--remove", "spare")
+    build(project, "toy")
+    assert not [*tools.unpack(project.root / "image", project.root / "root").rglob("spare*")]
+    debians = {f"{system}/Spare-1.0.egg-info/top_level.txt": "extra\n", f"{system}/extra.py": ""}
+    images.write_layout(project.root / "apt", images.python(), engine, debians)
+    project.run("pin", "toy", "oci:apt", "--remove", "spare")
+    assert f"removes, from /{system}/extra" in build(project, "toy", out="no", expect=1)
+
+
+def test_odd_files_that_container_runtimes_accept(project, tools, engine):
+    links = {"etc/mtab": Link("/proc/mounts"), "etc/old": Link("etc/mtab", tarfile.LNKTYPE)}
+    stale = images.as_installed(toy.write_wheel(project.root, {}, "vllm", "8.0"))
+    images.write_layout(project.root / "base", engine, links, stale)
+    *_, older, newer = build(project, "oci:base", expect=1).split()
+    assert (older[-9:], newer[-9:]) == ("vllm==8.0", "vllm==9.0")
+    build(project, newer)
+    site = tools.unpack(project.root / "image", project.root / "root") / SITE
+    assert [path.name[:9] for path in site.glob("vllm-*")] == ["vllm-9.0+"]
+    images.write_layout(project.root / "latin", engine | {f"{SITE}/vllm/caf\udce9.txt": ""})
+    assert "Rename or remove it" in build(project, "oci:latin", out="no", expect=1)
+
+
 def test_a_dockerfile_on_its_own_base(project, tools, engine):
     images.write_layout(project.root / "base", engine | {f"{SITE}/vllm/theirs.py": "A = 1\n"})
     (project.root / "Dockerfile").write_text(

@@ -50,9 +50,9 @@ def pin_in(files: Filesystem, installed: Installed) -> Pin:
         path.write_text(json.dumps(store.add(partial(_repack, files, installed))))
 
     return named._replace(
-        sha256=json.loads(cached(blobs.cache_path(f"pin-{key}.json"), hash_copy).read_bytes()),
+        sha256=json.loads(cached(blobs.cache_path(f"wheel-{key}.json"), hash_copy).read_bytes()),
         origin=ON_DISK if files.image.is_local else ORIGIN.name,
-        location=f"{files.image.name}#/{installed.site}/{installed.name}",
+        location=f"{files.image.name}#{image_packages.choice_of(files, installed)}",
     )
 
 
@@ -61,7 +61,8 @@ def _repack(files: Filesystem, installed: Installed, path: Path) -> None:
     with atomic.scratch_beside(blobs.cache_path("files")) as root:
         files.extract((path for path in paths if "/__pycache__/" not in path), root)
         package = metadata.PathDistribution(root / installed.dist_info)
-        install.repack(install.files_of(package, root), path)
+        checkout = image_packages.install_record(files, installed).checkout
+        install.repack(install.files_of(package, [root / checkout] if checkout else []), path)
 
 
 def _identify(place: str, query: PackageQuery) -> Pin:
@@ -74,7 +75,7 @@ def _identify(place: str, query: PackageQuery) -> Pin:
 
 
 def _neighbours(pin: Pin) -> dict[str, str]:
-    """Return the version of each package in the same site-packages folder."""
+    """Return the version of each package that the same Python sees."""
     files, own = locate(pin)
     return {
         name: each.version for name, each in image_packages.packages_at(files, own.site).items()

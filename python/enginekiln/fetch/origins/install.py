@@ -14,6 +14,7 @@ from pathlib import Path
 from enginekiln.base import document
 from enginekiln.base.derived import sha256_of
 from enginekiln.base.errors import InputError
+from enginekiln.base.text import encode
 from enginekiln.fetch import snapshot, store
 from enginekiln.fetch.origins.origin import Download, Origin, PackageQuery
 from enginekiln.fetch.pin import ANCESTRY, Pin, canonical_name
@@ -76,14 +77,23 @@ def record_rows(package: metadata.Distribution) -> list[list[str]]:
     return list(filter(None, csv.reader((package.read_text("RECORD") or "").splitlines())))
 
 
-def files_of(package: metadata.Distribution, root: Path = Path("/")) -> dict[str, Path]:
-    """Return the files that a package's RECORD lists, and any that were added to its folders."""
+def files_of(
+    package: metadata.Distribution, checkouts: list[Path] | None = None
+) -> dict[str, Path]:
+    """Return the files that a package's RECORD lists, and any that were added to its folders.
+
+    A package among the `checkouts` takes the place of the installed folder of its name. By default
+    they are the folders of an editable install.
+    """
     site = Path(str(package.locate_file("")))
+    if checkouts is None:
+        checkouts = editable_folders(package.name, package.read_text("direct_url.json"))
+    checkouts = [folder for folder in checkouts if (folder / "__init__.py").is_file()]
+    replaced = tuple(f"{folder.name}/" for folder in checkouts)
     listed = [name for name, *_ in record_rows(package) if not INSTALLERS_OWN.match(name)]
+    listed = [name for name in listed if not name.startswith(replaced)]
     files = {name: site / name for name in listed if (site / name).is_file()}
-    top_folders = {site / name.partition("/")[0] for name in listed}
-    checkouts = editable_folders(package.name, package.read_text("direct_url.json"))
-    top_folders.update(root.joinpath(*folder.parts[1:]) for folder in checkouts)
+    top_folders = {*(site / name.partition("/")[0] for name in listed), *checkouts}
     for top in sorted(top for top in top_folders if (top / "__init__.py").is_file()):
         files |= {f"{top.name}/{n}": f for n, f in snapshot.files_in(top, top.iterdir()).items()}
     if all(".dist-info/" in name or name.endswith(".pth") for name in files):
@@ -109,7 +119,7 @@ def repack(files: Mapping[str, Path], path: Path) -> None:
     for member, file in sorted(files.items()):
         digest = base64.urlsafe_b64encode(bytes.fromhex(sha256_of(file))).rstrip(b"=")
         rows.writerow((member, f"sha256={digest.decode()}", file.stat().st_size))
-    own = {"RECORD": record.getvalue().encode(), ANCESTRY: document.render({"upstream": []})}
+    own = {"RECORD": encode(record.getvalue()), ANCESTRY: document.render({"upstream": []})}
     snapshot.write(path, {**files, **{f"{info}/{n}": data for n, data in own.items()}})
 
 

@@ -6,7 +6,13 @@ from collections.abc import Iterator
 from packaging.requirements import Requirement
 
 from enginekiln.base.errors import InputError, UsageError
-from enginekiln.fetch.image_packages import Installed, chosen_package, packages_at
+from enginekiln.fetch.image_packages import (
+    Installed,
+    choice_of,
+    chosen_package,
+    installs_in_use,
+    packages_at,
+)
 from enginekiln.fetch.origins.image import pin_in
 from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.gpu.arch import Archs
@@ -32,7 +38,7 @@ def patch_layer(
     """Return the layer with the patches and the lane's overrides. `choice` names the engine."""
     spec, engine = all_series[0].spec, chosen_package(image, choice, ())
     _require_patchable(spec, image, engine)
-    own = packages_at(image, engine.site)
+    own = packages_at(image, engine.site) | {engine.name: engine}
     overrides = spec.lane.packages if spec.lane else {}
     needs = [Requirement(name) for name, wanted in overrides.items() if wanted]
     built, originals = list[Output](), list[File]()
@@ -61,11 +67,11 @@ def patch_layer(
         {
             "base": image.image.name,
             "base_sha256": image.image.sha256,
-            "site": engine.site,
+            "engine": choice_of(image, engine),
             "built": built,
             "originals": originals,
             "added": added,
-            "removed": sorted(own.keys() & {*gone, *(pin.name for pin in added)}),
+            "removed": sorted({*gone, *(pin.name for pin in added)}),
             "lane": spec.lane,
             "target": spec.target.on(*archs),
             # Bytecode only serves the version of Python that wrote it.
@@ -79,6 +85,11 @@ def patch_layer(
 def _require_patchable(spec: Spec, image: Filesystem, engine: Installed) -> None:
     """Refuse an image whose engine or Python is not the one that the SPEC names."""
     name = image.image.name
+    if engine not in (used := installs_in_use(image, engine.name)):
+        raise InputError(
+            f"the image {name} does not import the {engine.name} in /{engine.site}. "
+            f"Patch the one that it runs: oci:{name}#{choice_of(image, used[0])}"
+        )
     if spec.release.source or pin_in(image, engine).sha256 != spec.release.wheel.sha256:
         raise InputError(
             f"the image {name} has its own {engine.name} {engine.version}, which is not the "

@@ -39,7 +39,7 @@ class Scheme(NamedTuple):
     prefix: str = PREFIX
     site: str = f"{PREFIX}/lib/python{DEFAULT_PYTHON}/site-packages"
     python: str = f"{PREFIX}/bin/python{DEFAULT_PYTHON}"
-    checkout: str | None = None  # The package's own folder, in an editable install.
+    checkout: str | None = None  # The package's own folder, if it is not in `site`.
 
     def place(self, wheel: Wheel, name: str) -> str:
         """Return the path in the image where a member of the wheel is installed."""

@@ -69,12 +69,25 @@ class Layer(NamedTuple):
     diff_id: str  # The digest of the uncompressed tar file.
 
 
+# For Python files such as `vllm/engine.py`, the folder on `sys.path` that each must come from.
+# None stands for a file that was removed, and must come from nowhere.
+Sources = Mapping[str, str | None]
+
+
+class ImportChanges(NamedTuple):
+    """What a layer changes for the Python of a base image that reads the folder `site`."""
+
+    site: str
+    sources: Sources
+
+
 class LayerSet(NamedTuple):
     """The layers that one step wrote, and the packages in them, for the SBOM."""
 
     layers: list[Layer]
     pins: list[Pin]
     built: dict[Path, str]  # For each wheel that we built: a copy of its dist-info, and its hash.
+    changes: ImportChanges | None
 
     @classmethod
     def read(cls, folder: Path) -> "LayerSet":
@@ -84,7 +97,8 @@ class LayerSet(NamedTuple):
             for x in index["layers"]
         ]
         built = {folder / name: sha256 for name, sha256 in index["built"].items()}
-        return cls(layers, [Pin(**pin) for pin in index["pins"]], built)
+        changes = ImportChanges(*index["changes"]) if index["changes"] else None
+        return cls(layers, [Pin(**pin) for pin in index["pins"]], built, changes)
 
 
 def write_layer_set(
@@ -94,6 +108,7 @@ def write_layer_set(
     pins: Iterable[Pin] = (),
     built: Iterable[Wheel] = (),
     folder_at: Callable[[str], Entry] = lambda _path: Entry(),
+    changes: ImportChanges | None = None,
 ) -> None:
     """Write the layers that have any files into a folder, for `LayerSet.read`.
 
@@ -112,7 +127,7 @@ def write_layer_set(
         write_archive(folder / wheel.path.name, map(wheel.member, metadata))
         hashes[wheel.path.name] = sha256_of(wheel.path)
     index = {"package": package, "layers": written, "pins": [pin.fields() for pin in pins]}
-    (folder / _INDEX).write_text(json.dumps({**index, "built": hashes}))
+    (folder / _INDEX).write_text(json.dumps({**index, "built": hashes, "changes": changes}))
 
 
 def folders_of(paths: Iterable[str]) -> set[str]:

@@ -1,17 +1,27 @@
 """Builds one layer that patches, adds or removes Python packages in an existing image."""
 
 import posixpath
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from enginekiln.fetch.image_packages import Installed, install_record
+from enginekiln.fetch.image_packages import Installed, install_record, packages_seen_from
 from enginekiln.fetch.origins.install import INSTALLERS_OWN
-from enginekiln.fetch.pin import Pin
+from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.oci.filesystem import Filesystem
 from enginekiln.oci.listing import FOLDER
+from enginekiln.oci.python_path import search_paths
 from enginekiln.steps.image import bytecode
+from enginekiln.steps.image.imports import sources_among
 from enginekiln.steps.image.installing import Scheme, install, unchanged
-from enginekiln.steps.image.layer import Entry, LayerFiles, LayerKind, whiteouts, write_layer_set
+from enginekiln.steps.image.layer import (
+    Entry,
+    ImportChanges,
+    LayerFiles,
+    LayerKind,
+    whiteouts,
+    write_layer_set,
+)
 from enginekiln.wheels.wheel import Wheel
 
 
@@ -30,6 +40,7 @@ class OverlayLayer:
         self._gone: set[str] = set()
         self._pins: list[Pin] = []
         self._built: list[Wheel] = []
+        self._sources: dict[str, str | None] = {}
 
     def _scheme(self, site: str, checkout: str | None = None) -> Scheme:
         prefix = "/".join(site.split("/")[:-3])
@@ -50,18 +61,40 @@ class OverlayLayer:
             if (text := record.package.read_text(name)) is not None
         }
         rows = [(path, *rest) for path, *rest in record.rows if _is_launcher(path)]
-        self._files |= install(built, scheme, unchanged(built, copy), dist_info_files, rows)
+        present = unchanged(built, copy)
+        self._files |= install(built, scheme, present, dist_info_files, rows)
+        self._expect(built, scheme, {*built.names} - present)
         self._gone |= {*scheme.places(copy).values()} - {*scheme.places(built).values()}
-        self._gone |= {path for path, _ in self._image.walk(installed.dist_info)}
+        # An old dist-info folder that was left beside it would give the wrong version.
+        for each in self._installs_of(installed.name):
+            if each.site == installed.site:
+                self._gone |= {path for path, _ in self._image.walk(each.dist_info)}
         self._built.append(built)
 
-    def remove(self, installed: Installed) -> None:
-        listed = install_record(self._image, installed).recorded_paths(installed.site)
-        self._gone |= {*listed, *(path for path, _ in self._image.walk(installed.dist_info))}
+    def remove(self, name: str) -> None:
+        """Remove a package from every folder on Python's path, wherever its RECORD lists files."""
+        # A copy with no RECORD cannot be removed. The check of the finished image then finds it.
+        modules = [name.replace("-", "_"), *self._listed_modules(name)]
+        sources = [module + ending for module in modules for ending in (".py", "/__init__.py")]
+        for installed in self._installs_of(name):
+            record = install_record(self._image, installed)
+            self._gone |= {*record.recorded_paths(installed.site)}
+            self._gone |= {path for path, _ in self._image.walk(installed.dist_info)}
+            sources += (path for path, *_ in record.rows)
+        self._sources |= dict.fromkeys(sources_among(sources))
+
+    def _listed_modules(self, name: str) -> Iterator[str]:
+        """Yield the modules that a package's top_level.txt names. Debian's have only that list."""
+        for folder in search_paths(self._image, self._site)[0]:
+            for entry in self._image.names_in(folder):
+                is_metadata = entry.endswith((".egg-info", ".dist-info"))
+                if is_metadata and canonical_name(re.split(r"-|\.egg", entry)[0]) == name:
+                    yield from self._image.text(f"{folder}/{entry}/top_level.txt").split()
 
     def add(self, wheel: Wheel, pin: Pin | None) -> None:
         """Install a wheel. `pin` is None for one that we built."""
-        self._files |= install(wheel, self._scheme(self._site))
+        self._files |= install(wheel, scheme := self._scheme(self._site))
+        self._expect(wheel, scheme, wheel.names)
         self._pins += [pin] if pin else []
         self._built += [] if pin else [wheel]
 
@@ -77,7 +110,16 @@ class OverlayLayer:
         existing = {path for path, node in self._image.walk() if not node.children}
         hidden = whiteouts(gone & existing, (existing - gone) | files.keys())
         layers = {LayerKind.PATCHED: files | hidden}
-        write_layer_set(out, layers, pins=self._pins, built=self._built, folder_at=self._folder_at)
+        changes = ImportChanges(self._site, self._sources)
+        write_layer_set(out, layers, "", self._pins, self._built, self._folder_at, changes)
+
+    def _installs_of(self, name: str) -> list[Installed]:
+        return [each for each in packages_seen_from(self._image, self._site) if each.name == name]
+
+    def _expect(self, wheel: Wheel, scheme: Scheme, names: Iterable[str]) -> None:
+        """Note the folder from which the finished image must import these members of a wheel."""
+        for name in sources_among(names):
+            self._sources[name] = self._image.real(scheme.place(wheel, name).removesuffix(name))
 
     def _real(self, path: str) -> str:
         """Resolve the links in a path's folder. A folder in our layer would replace them."""

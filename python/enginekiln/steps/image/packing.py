@@ -8,15 +8,18 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from enginekiln.base.document import Fields
 from enginekiln.base.errors import InputError
 from enginekiln.base.sharing import link_or_copy
-from enginekiln.fetch.image_packages import packages_at
+from enginekiln.fetch.image_packages import chosen_package, packages_at
 from enginekiln.fetch.origins.image import open_filesystem
 from enginekiln.fetch.pin import Pin, read_lock
 from enginekiln.lanes.lane import Lane, Release
 from enginekiln.lanes.target import Target
 from enginekiln.oci.filesystem import Filesystem
-from enginekiln.steps.image import layout, system
+from enginekiln.oci.image import Image
+from enginekiln.steps.image import imports, layout, system
+from enginekiln.steps.image.installing import Scheme
 from enginekiln.steps.image.layer import LayerSet
 from enginekiln.steps.image.overlay_layer import OverlayLayer
 from enginekiln.steps.image.settings import settings
@@ -45,7 +48,7 @@ def patch_installed(
     *,
     base: str,
     base_sha256: str,
-    site: str,
+    engine: str,
     built: Sequence[Path],
     originals: Sequence[Path] = (),
     added: Sequence[Path] = (),
@@ -55,14 +58,15 @@ def patch_installed(
     python: Path | None = None,
     out: Path,
 ) -> None:
-    """Write one layer that changes the packages in the folder `site` of an image.
+    """Write one layer that changes the packages of the Python that has the install `engine`.
 
     `originals` are copies of installed packages, and each is replaced by the wheel in `built`
     that was made from it. The other wheels in `built`, and the lane's wheels in `added`, are
     installed whole. `removed` names the packages that they replace, and those that go.
     """
     files = _open_base(base, base_sha256, target.cpu)
-    installed, layer = packages_at(files, site), OverlayLayer(files, site)
+    own = chosen_package(files, engine, ())
+    installed, layer = packages_at(files, own.site) | {own.name: own}, OverlayLayer(files, own.site)
     with ExitStack() as stack:
         ours, copies, pinned = (
             {Pin.of_wheel(path.name).name: stack.enter_context(Wheel(path)) for path in paths}
@@ -71,10 +75,21 @@ def patch_installed(
         for name, copy in copies.items():
             layer.patch(installed[name], copy, ours.pop(name))
         for name in removed:
-            layer.remove(installed[name])
+            layer.remove(name)
         for name, wheel in sorted((pinned | ours).items()):
             layer.add(wheel, lane.pin_of(name) if lane and name not in ours else None)
         layer.write(python, out)
+
+
+def _checked_settings(contents: layout.ImageContents, base: Image, has_runtime: bool) -> Fields:
+    """Check that the finished image imports what we put into it, and return its final settings."""
+    files = imports.finished_image(base, contents.layers, contents.settings)
+    if has_runtime:
+        files = imports.with_runtime_first(files)
+        imports.require_imported(files, Scheme().site, imports.runtime_sources(files))
+    for changes in (each.changes for each in contents.layer_sets if each.changes):
+        imports.require_imported(files, changes.site, changes.sources)
+    return dict(files.image.config["config"])
 
 
 def write_image(
@@ -98,6 +113,8 @@ def write_image(
     config = settings(lane, image) if lane else (image and image.config.get("config")) or {}
     sets, pins = list(map(LayerSet.read, layers)), lane.runtime if lane else ()
     contents = layout.ImageContents(name, release, target, sets, pins, config, image)
+    if image:
+        contents = contents._replace(settings=_checked_settings(contents, image, bool(lane)))
     if replace:
         return layout.write_layout(contents, out), contents.tag
     own = {layer.path.name for layer in contents.layers}

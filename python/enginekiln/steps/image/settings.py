@@ -41,6 +41,7 @@ def settings(lane: Lane, base: Image | None) -> Fields:
         # torch asks for the user's name, and most user ids are not in /etc/passwd.
         "USER": USER,
     }
+    variables.pop("PYTHONHOME", None)  # It would give our Python the base's library and packages.
     command = list(server.command)
     inherited = (base.config.get("config") or {}) if base else {}
     return {key: value for key, value in inherited.items() if key != "Cmd"} | {
