@@ -16,11 +16,12 @@ from enginekiln.wheels.shared_files import required_names
 
 # The driver has a check of its own, and is often absent where an environment is prepared.
 _DRIVER = re.compile(r"lib(cuda|nvcuvid|nvidia-.*)\.so")
-# Other packages than the engines and torch link to these only in parts that they load on request.
+# The libraries that torch brings, in its own wheel and in NVIDIA's.
+_WITH_TORCH = re.compile(r"lib(torch|c10|cu(blas|dart|dnn|fft|rand|solver|sparse|tensor)|nccl|nv)")
+# Packages other than the engines and torch link to these only in parts that they load on request.
 _OPTIONAL = re.compile(
     r"lib(av[a-z]+|sw[a-z]+|sox|python3.*"  # Video and audio.
     r"|fabric|ibverbs|mlx5|rdmacm|mpi|oshmem|pmix|uc[mpst]"  # Clusters.
-    r"|cu(blas|dart|dnn|fft|rand|solver|sparse|tensor)\w*|nccl|nvrtc|nvJitLink"  # Other CUDAs.
     r"|tbb)\.so|libgomp\.so\.1\.0\.0"  # Numba's other thread pools.
 )
 _DEBIAN_PACKAGES = {"libz.so.1": "zlib1g", "libgcc_s.so.1": "libgcc-s1", "libGL.so.1": "libgl1"}
@@ -64,9 +65,24 @@ def _with_requirements(environment: Environment, names: Iterable[str]) -> list[I
 
 
 def _install_advice(library: str) -> str:
+    if _WITH_TORCH.match(library):
+        return "install the bundle's requirements.txt again, with --force-reinstall"
     stem, _, version = library.partition(".so.")
     package = _DEBIAN_PACKAGES.get(library, stem + version)
     return f"install the package that has it (on Debian, try {package}), or set LD_LIBRARY_PATH"
+
+
+def _is_essential(environment: Environment, package: Installed, library: str) -> bool:
+    """Say whether a package fails at launch if no wheel and no system folder has this library."""
+    is_core = package.name == "torch" or package in environment.engines
+    if _DRIVER.match(library):
+        return False
+    if _WITH_TORCH.match(library):
+        # Other packages ship builds for several versions of CUDA. And a torch that was not
+        # installed from a wheel does not list its libraries.
+        torch = environment.packages.get("torch")
+        return bool(is_core and torch and _libraries_of(torch))
+    return is_core or not _OPTIONAL.match(library)
 
 
 def check_libraries(environment: Environment, lock: Collection[str]) -> Iterator[Finding]:
@@ -79,8 +95,7 @@ def check_libraries(environment: Environment, lock: Collection[str]) -> Iterator
     for package in _with_requirements(environment, [*engines, *lock]):
         needed = {name for library in _libraries_of(package) for name in _needs(library)}
         for name in needed - present:
-            is_optional = package.name not in (*engines, "torch") and _OPTIONAL.match(name)
-            if not (is_optional or _DRIVER.match(name)):
+            if _is_essential(environment, package, name):
                 users[name].append(package.name)
     if not users:
         return
