@@ -10,18 +10,24 @@ from enginekiln.base.errors import InputError
 _SKIPPED = (".git", "__pycache__")
 
 
-def files_in(root: Path, entries: Iterable[Path]) -> dict[str, Path]:
+def files_in(
+    root: Path, entries: Iterable[Path], broken: list[Path] | None = None
+) -> dict[str, Path]:
     """Return the files at or below `entries`, by their paths relative to `root`.
 
-    Links are followed unless they leave `root`. Virtual environments and .git are skipped.
+    Links are followed. Those that lead outside `root`, or nowhere, are added to `broken` instead.
+    Virtual environments and .git are skipped.
     """
     real_root = root.resolve()
 
     def walk(path: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
         target = Path(os.path.realpath(path))
-        if not target.is_relative_to(real_root) or target in ancestors or path.name in _SKIPPED:
+        if target in ancestors or path.name in _SKIPPED:
             return
-        if target.is_file():
+        if not (target.is_relative_to(real_root) and target.exists()):
+            if broken is not None and path.is_symlink():
+                broken.append(path)
+        elif target.is_file():
             yield path
         elif target.is_dir() and not (path / "pyvenv.cfg").exists():
             for child in path.iterdir():

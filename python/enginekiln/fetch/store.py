@@ -83,7 +83,9 @@ def _download(pin: Pin) -> str:
         failures.append(
             f"{shown(download.url)}: its sha256 is {found}, but the pin is {pin.sha256}"
         )
-    causes = "".join(f"\n  {cause}" for cause in failures or ["no configured index lists it"])
+    causes = "".join(
+        f"\n  {cause}" for cause in dict.fromkeys(failures) or ["no configured index lists it"]
+    )
     raise InputError(
         f"cannot get {pin.file}:{causes}\nCheck the pin, the network and {origin.advice}."
     )

@@ -9,15 +9,20 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
+import tomllib
+
 from enginekiln.base.derived import sha256_of
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import note
+from enginekiln.base.text import decode_saved
 from enginekiln.engines import engine_of, guard
 from enginekiln.engines.engine import SITE, Engine, Role
 from enginekiln.engines.sdist import index_sdist
 from enginekiln.engines.source import SDIST_PIN, File, SourceTree
 from enginekiln.fetch.pin import ANCESTRY
+from enginekiln.fetch.source_tree import OMITTED
 from enginekiln.gpu.elf import is_library
+from enginekiln.lanes.omissions import unchanged_omissions
 from enginekiln.patches import requirements
 from enginekiln.patches.patching import Files, PatchedTree
 from enginekiln.wheels import ancestry
@@ -43,7 +48,9 @@ def overlay_source(
             built_from = indexed
         wheel = stack.enter_context(Wheel(binaries))
         engine = engine_of(wheel)
-        old, new = (_files(stack.enter_context(Archive(p)), engine) for p in (built_from, source))
+        upstream, fork = (stack.enter_context(Archive(path)) for path in (built_from, source))
+        old, new = _files(upstream, engine), _files(fork, engine)
+        new |= unchanged_omissions(wheel, engine, upstream, fork, old)
         # Only a known engine is sure to have an `__init__.py`, by which to tell its tree.
         if engine.is_pruned and guard.init_path(engine) not in new:
             raise InputError(
@@ -56,8 +63,13 @@ def overlay_source(
         # A packaging file that only the sdist has, such as PKG-INFO, does not count.
         if ignored := [p for p in differing if engine.role(p) is Role.PACKAGING and p in new]:
             paths = _format_paths(ignored)
-            note(f"upstream's packaging is not run, so changes to {paths} have no effect")
+            note(
+                f"upstream's packaging is not run, so of the changes to {paths}, only "
+                "the requirements and entry points in a pyproject.toml count"
+            )
         changes = dict(_changed_members(wheel, engine, old, new, differing))
+        if OMITTED in fork:  # A tree without that list is an older lane's, whose wheel must stay.
+            changes |= _changed_entry_points(wheel, old, new)
         # The wheel records both of its parents, for the manifest of the wheels built from it.
         release, tree = (Upstream(path.name, sha256_of(path)) for path in (binaries, source))
         ancestry_name = f"{wheel.dist_info}/{ANCESTRY}"
@@ -73,14 +85,14 @@ def overlay_source(
 
 
 def _files(archive: Archive, engine: Engine) -> dict[str, File]:
-    """Read a source archive, without any libraries, which are left over from another build.
+    """Read a source archive, without any libraries, which come from the binaries.
 
     Paths become those of the wheel, so `python/sglang/x.py` is `sglang/x.py`.
     """
     return {
         engine.tree_path(name): File(bytes(archive.read(name)), archive.is_executable(name))
         for name in archive.names
-        if name != SDIST_PIN and not is_library(name)
+        if name not in (SDIST_PIN, OMITTED) and not is_library(name)
     }
 
 
@@ -112,6 +124,31 @@ def _requirements(wheel: Wheel, old: dict[str, File], new: dict[str, File]) -> R
             f"{wheel.path.name} was linked against another. Give --binaries a release with it."
         )
     return changed
+
+
+def _entry_points(files: dict[str, File]) -> str:
+    """Format the scripts and entry points of a tree's pyproject.toml as entry_points.txt."""
+    path = next(filter(files.__contains__, ("python/pyproject.toml", "pyproject.toml")), "")
+    try:
+        project = tomllib.loads(decode_saved(files[path].data, path) if path else "").get(
+            "project", {}
+        )
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is malformed: {error}. Correct it.") from None
+    groups = {"console_scripts": project.get("scripts"), **project.get("entry-points", {})}
+    return "".join(
+        f"[{group}]\n" + "".join(f"{name} = {value}\n" for name, value in sorted(entries.items()))
+        for group, entries in sorted(groups.items())
+        if entries
+    )
+
+
+def _changed_entry_points(
+    wheel: Wheel, old: dict[str, File], new: dict[str, File]
+) -> dict[str, Recorded]:
+    """Return the wheel's new entry_points.txt, if the tree changes what goes into it."""
+    name, text = f"{wheel.dist_info}/entry_points.txt", _entry_points(new)
+    return {} if text == _entry_points(old) else {name: Recorded.compress(name, text.encode())}
 
 
 def _changed_members(

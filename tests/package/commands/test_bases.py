@@ -224,11 +224,11 @@ def test_a_source_folder_is_a_base(project, fork):
     for name in ("engine", "built"):
         (fork.folder / f"vllm/{name}.py").write_text(FORKED)
     (fork.folder / "vllm/link.py").symlink_to("engine.py")
-    (fork.folder / "vllm/outside.py").symlink_to(project.upstream)
+    (fork.folder / "outside").symlink_to(project.upstream)
     _, built = pinned_and_patched(project, "./my fork", *BINARIES)
     files = toy.members(project.wheel("toy"))
     assert files["vllm/link.py"].decode() == FORKED
-    assert not {"vllm/built.py", "vllm/outside.py"} & files.keys()
+    assert "vllm/built.py" not in files
     assert project.lock()["source"]["location"] == "my fork"
     shutil.rmtree(project.root / "cache")
     os.utime(fork.folder / "vllm/engine.py", (1, 1))

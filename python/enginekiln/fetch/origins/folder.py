@@ -4,34 +4,34 @@ import os
 from functools import partial
 from pathlib import Path
 
-from enginekiln.base import git
 from enginekiln.base.errors import InputError
-from enginekiln.base.text import decode
-from enginekiln.fetch import snapshot, store
+from enginekiln.fetch import source_tree, store
 from enginekiln.fetch.origins.origin import Download, Origin, PackageQuery
 from enginekiln.fetch.pin import Pin
 
 
-def _pack(root: Path, out: Path) -> None:
-    if not root.is_dir():
+def _existing(location: str) -> Path:
+    if not (root := Path(location)).is_dir():
         raise InputError(f"there is no folder {root}. Check the path.")
-    entries = list(root.iterdir())
-    if (root / ".git").exists():  # Leave out what git ignores, such as the results of a build.
-        listed = git.output(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
-        entries = [root / file for file in decode(listed).split("\0") if file]
-    snapshot.write(out, snapshot.files_in(root, entries))
+    return root
+
+
+def _downloads(pin: Pin, _: list[str]) -> list[Download]:
+    root = _existing(str(pin.location))
+    return [Download(str(root), partial(pack, root)) for pack in source_tree.FORMS]
 
 
 def _identify(folder: str, _: PackageQuery) -> Pin:
-    pin = Pin("source", "", "source.zip", "", origin=ORIGIN.name, location=os.path.abspath(folder))
-    digest = store.hashed(pin).sha256
-    return pin._replace(version=f"d{digest[:12]}", sha256=digest)
+    root = _existing(os.path.abspath(folder))
+    digest = store.add(partial(source_tree.pack, root))
+    pin = Pin("source", f"d{digest[:12]}", "source.zip", digest)
+    return pin._replace(origin=ORIGIN.name, location=str(root))
 
 
 ORIGIN = Origin(
     "folder",
     "whether the folder has changed since; if so, pin it again",
-    lambda pin, _: [Download(str(pin.location), partial(_pack, Path(str(pin.location))))],
+    _downloads,
     spec=r"(\.\.?|\.{0,2}/.*|.+/)",
     identify=_identify,
     is_local=True,

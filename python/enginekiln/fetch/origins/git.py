@@ -5,7 +5,7 @@ git reaches the server with the user's own settings, such as their SSH keys.
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.folders import cache_folder
 from enginekiln.base.reporting import say
 from enginekiln.base.text import decode
-from enginekiln.fetch import resolved_refs, snapshot, store, urls
+from enginekiln.fetch import resolved_refs, source_tree, store, urls
 from enginekiln.fetch.origins.origin import Download, Origin, PackageQuery
 from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.transport import NotFoundError, TransferError
@@ -71,18 +71,21 @@ def _fetch(folder: Path, url: str, commit: str) -> str:
     return decode(found.stdout).strip()
 
 
-def _pack(folder: Path, commit: str, out: Path) -> None:
-    """Zip a commit's files. `git archive` would drop or rewrite some, as .gitattributes says."""
+def _checked_out(folder: Path, commit: str) -> Path:
+    """Check a commit out. `git archive` would drop or rewrite files, as .gitattributes says."""
     git.output(folder, "checkout", "--quiet", "--detach", commit)
-    snapshot.write(out, snapshot.files_in(folder, folder.iterdir()))
+    return folder
 
 
-def _download(location: str, out: Path) -> None:
-    repository, _, commit = location.rpartition("@")
-    if not re.fullmatch(_FULL_HASH, commit):
-        raise TransferError(f"{commit!r} is not the 40 hex digits of a commit")
-    with _scratch_repository() as folder:
-        _pack(folder, _fetch(folder, repository, commit), out)
+def _downloads(pin: Pin, _: list[str]) -> list[Download]:
+    def download(pack: Callable[[Path, Path], None], out: Path) -> None:
+        repository, _, commit = str(pin.location).rpartition("@")
+        if not re.fullmatch(_FULL_HASH, commit):
+            raise TransferError(f"{commit!r} is not the 40 hex digits of a commit")
+        with _scratch_repository() as folder:
+            pack(_checked_out(folder, _fetch(folder, repository, commit)), out)
+
+    return [Download(str(pin.location), partial(download, pack)) for pack in source_tree.FORMS]
 
 
 def split(location: str) -> tuple[str, str]:
@@ -111,7 +114,7 @@ def _look_up(folder: Path, url: str, name: str) -> tuple[str, bool]:
 
 def _resolve(url: str, name: str) -> resolved_refs.ResolvedRef:
     """Store the tree that a ref names now. Refuse a tag that has moved since its first use."""
-    resolved = resolved_refs.last(f"{url}@{name}")
+    resolved = resolved_refs.last(f"git+{url}@{name}")
     stored = resolved if resolved and store.has(resolved.sha256) else None
     if stored and stored.revision.startswith(name) and re.fullmatch("[0-9a-f]{7,}", name):
         return stored
@@ -127,7 +130,8 @@ def _resolve(url: str, name: str) -> resolved_refs.ResolvedRef:
         if stored and stored.revision == commit:
             return stored
         commit = _fetch(folder, url, commit)
-        return resolved_refs.ResolvedRef(store.add(lambda out: _pack(folder, commit, out)), commit)
+        packed = store.add(partial(source_tree.pack, _checked_out(folder, commit)))
+        return resolved_refs.ResolvedRef(packed, commit)
 
 
 def _identify(location: str, _: PackageQuery) -> Pin:
@@ -141,7 +145,7 @@ def _identify(location: str, _: PackageQuery) -> Pin:
             f"cannot read {error}\nCheck the address and the login. To build offline, pin a lane."
         ) from None
     for known_as in (name, resolved.revision):
-        resolved_refs.record(f"{url}@{known_as}", resolved)
+        resolved_refs.record(f"git+{url}@{known_as}", resolved)
     commit = resolved.revision
     pin = Pin("source", f"g{commit[:12]}", f"{commit}.zip", resolved.sha256)
     return pin._replace(origin=ORIGIN.name, location=f"{url}@{commit}")
@@ -150,7 +154,7 @@ def _identify(location: str, _: PackageQuery) -> Pin:
 ORIGIN = Origin(
     "git",
     "that git can reach that commit",
-    lambda pin, _: [Download(str(pin.location), partial(_download, str(pin.location)))],
+    _downloads,
     spec=r"git\+(.+)",
     identify=_identify,
     is_source_tree=True,

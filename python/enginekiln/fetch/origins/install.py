@@ -6,7 +6,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -15,7 +15,7 @@ from enginekiln.base import document
 from enginekiln.base.derived import sha256_of
 from enginekiln.base.errors import InputError
 from enginekiln.base.text import encode
-from enginekiln.fetch import snapshot, store
+from enginekiln.fetch import snapshot, source_tree, store
 from enginekiln.fetch.origins.origin import Download, Origin, PackageQuery
 from enginekiln.fetch.pin import ANCESTRY, Pin, canonical_name
 from enginekiln.fetch.transport import local_path
@@ -78,12 +78,14 @@ def record_rows(package: metadata.Distribution) -> list[list[str]]:
 
 
 def files_of(
-    package: metadata.Distribution, checkouts: list[Path] | None = None
+    package: metadata.Distribution,
+    checkouts: list[Path] | None = None,
+    broken: list[Path] | None = None,
 ) -> dict[str, Path]:
     """Return the files that a package's RECORD lists, and any that were added to its folders.
 
     A package among the `checkouts` takes the place of the installed folder of its name. By default
-    they are the folders of an editable install.
+    they are the folders of an editable install. Links that lead outside are added to `broken`.
     """
     site = Path(str(package.locate_file("")))
     if checkouts is None:
@@ -95,7 +97,8 @@ def files_of(
     files = {name: site / name for name in listed if (site / name).is_file()}
     top_folders = {*(site / name.partition("/")[0] for name in listed), *checkouts}
     for top in sorted(top for top in top_folders if (top / "__init__.py").is_file()):
-        files |= {f"{top.name}/{n}": f for n, f in snapshot.files_in(top, top.iterdir()).items()}
+        found = snapshot.files_in(top, top.iterdir(), broken)
+        files |= {f"{top.name}/{name}": file for name, file in found.items()}
     if all(".dist-info/" in name or name.endswith(".pth") for name in files):
         raise InputError(f"the files of {package.name} are not in {site}. Install it from a wheel.")
     return files
@@ -123,15 +126,39 @@ def repack(files: Mapping[str, Path], path: Path) -> None:
     snapshot.write(path, {**files, **{f"{info}/{n}": data for n, data in own.items()}})
 
 
-def _download(location: str, out: Path) -> None:
-    _, package = chosen_package(location, ())
-    repack(files_of(package), out)
+def _shippable_files(package: metadata.Distribution) -> dict[str, Path]:
+    """Return a package's files without added hidden ones. Refuse an added secret or a lost link."""
+    broken: list[Path] = []
+    files = files_of(package, broken=broken)
+    if lost := set(broken) - set(files.values()):
+        raise InputError(
+            f"{min(lost)} is a link that leads outside the package. Put a copy in its place."
+        )
+    added = files.keys() - {name for name, *_ in record_rows(package)}
+    private = {name: why for name in sorted(added) if (why := source_tree.private_reason(name))}
+    tracked = source_tree.tracked_files(files[min(private)]) if private else set()
+    for name in (name for name in private if files[name].resolve() not in tracked):
+        if private[name] is source_tree.Reason.SECRET:
+            raise InputError(
+                f"{files[name]} was added to the package, and is named like a secret. Move it "
+                "away. If it belongs to an editable install, `git add` it."
+            )
+        del files[name]
+    return files
+
+
+def _downloads(pin: Pin, _: list[str]) -> Iterator[Download]:
+    _location, package = chosen_package(str(pin.location), ())
+    # The pin's hash tells whether its lane has all files, as those of 0.2.0 do.
+    for select in (files_of, _shippable_files):
+        yield Download(str(pin.location), partial(repack, select(package)))
 
 
 def _identify(place: str, wanted: PackageQuery) -> Pin:
     location, package = chosen_package(place, [*wanted.engines, *wanted.companions])
     pin = Pin.of_wheel(wheel_name(package))
-    return store.hashed(pin._replace(origin=ORIGIN.name, location=location))
+    digest = store.add(partial(repack, _shippable_files(package)))
+    return pin._replace(sha256=digest, origin=ORIGIN.name, location=location)
 
 
 def _neighbours(pin: Pin) -> dict[str, str]:
@@ -142,7 +169,7 @@ def _neighbours(pin: Pin) -> dict[str, str]:
 ORIGIN = Origin(
     "env",
     "whether that environment has changed since; if so, pin it again",
-    lambda pin, _: [Download(str(pin.location), partial(_download, str(pin.location)))],
+    _downloads,
     spec=r"env:(.+)",
     identify=_identify,
     is_local=True,
