@@ -43,7 +43,8 @@ def explained() -> Iterator[None]:
         yield
     except Exception as error:
         if isinstance(error, OSError) and is_full_disk(error):
-            cause = ": ".join(str(part) for part in (error.filename, error.strerror) if part)
+            place = error.filename2 or error.filename  # A copy names its source first.
+            cause = f"{place}: {error.strerror}" if place else str(error.strerror)
         elif line := _MESSAGE.search(str(error)):
             cause = line[0].strip()
         else:

@@ -1,5 +1,6 @@
 """A full disk is named as such. /dev/full refuses every write as a full disk does."""
 
+import errno
 import os
 import sys
 from pathlib import Path
@@ -42,3 +43,8 @@ def test_any_other_failure_is_left_alone():
     assert processes.run(["sh", "-c", "echo 'error: no space here' >&2; exit 3"]).returncode == 3
     with pytest.raises(PermissionError), disk_space.explained():
         raise PermissionError(13, "Permission denied")
+
+
+def test_a_copy_names_its_target():
+    with pytest.raises(InputError, match="the disk is full: target: "), disk_space.explained():
+        raise OSError(errno.ENOSPC, "No space left on device", "source", None, "target")

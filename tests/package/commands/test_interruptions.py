@@ -19,7 +19,7 @@ from support import toy
 from enginekiln import cli
 from enginekiln.base import git, locking
 from enginekiln.base.errors import InputError
-from enginekiln.lanes import pinning
+from enginekiln.lanes import pinning, runtime_resolver
 from enginekiln.lanes.lane import LANES, find_lane
 from enginekiln.patches.series import read_series_if_any
 from enginekiln.workspace.lane_series import patched_series
@@ -156,7 +156,8 @@ def workspace(project, monkeypatch):
         (project.root / "hooks" / name).write_text(HOOK)
         (project.root / "hooks" / name).chmod(0o755)
     resolve = pinning.resolve_requirements
-    monkeypatch.setattr(pinning, "resolve_requirements", lambda *key: answer(resolve, key))
+    for module in (pinning, runtime_resolver):
+        monkeypatch.setattr(module, "resolve_requirements", lambda *key: answer(resolve, key))
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(os, "fsync", lambda _: None)  # Slow, and no kill can tell.
     for version in ("9.1", "9.0"):
