@@ -21,6 +21,9 @@ set(CMAKE_CXX_STANDARD 17)
 Python_add_library(_C MODULE USE_SABI 3 csrc/kernel.cu)
 set_source_files_properties(csrc/kernel.cu PROPERTIES COMPILE_FLAGS "${GENCODES}")
 """
+# They share a file, so torch's wheel is copied without it.
+PLUGIN = {"plugin/__init__.py": "A = 1\n", "build_backend.py": "A = 1\n"}
+TORCH = {"torch/__init__.py": "", "build_backend.py": "A = 2\n"}
 PYTHON_PATCH = toy.engine_diff("return 5", "return 55")
 PATCHES = {
     # The name has what a BUILD file, a label and a shell would each read as more than text.
@@ -47,10 +50,8 @@ wheel = toy.publish(index, sdist_only={"CMakeLists.txt": CMAKE, "csrc/kernel.cu"
 write_lane(
     "toy",
     Release(pin(wheel, "vllm", "9.0"), pin(index / "vllm-9.0.tar.gz", "vllm", "9.0")),
-    pin(
-        toy.write_wheel(index, {"plugin/__init__.py": "A = 1\n"}, "plugin", "1.0"), "plugin", "1.0"
-    ),
-    pin(toy.write_wheel(index, {"torch/__init__.py": ""}, "torch", "2.0"), "torch", "2.0"),
+    pin(toy.write_wheel(index, PLUGIN, "plugin", "1.0"), "plugin", "1.0"),
+    pin(toy.write_wheel(index, TORCH, "torch", "2.0"), "torch", "2.0"),
 )
 images.write_layout(Path("base"), images.system())
 images.write_layout(Path("upstream"), images.system() | images.python(), images.as_installed(wheel))

@@ -20,7 +20,7 @@ _DRIVER = re.compile(r"lib(cuda|nvcuvid|nvidia-.*)\.so")
 _WITH_TORCH = re.compile(r"lib(torch|c10|cu(blas|dart|dnn|fft|rand|solver|sparse|tensor)|nccl|nv)")
 # Packages other than the engines and torch link to these only in parts that they load on request.
 _OPTIONAL = re.compile(
-    r"lib(av[a-z]+|sw[a-z]+|sox|python3.*"  # Video and audio.
+    r"lib(av[a-z]+|sw[a-z]+|heif|sox|python3.*"  # Video, audio and pictures.
     r"|fabric|ibverbs|mlx5|rdmacm|mpi|oshmem|pmix|uc[mpst]"  # Clusters.
     r"|tbb)\.so|libgomp\.so\.1\.0\.0"  # Numba's other thread pools.
 )

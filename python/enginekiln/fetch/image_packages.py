@@ -13,7 +13,7 @@ from typing import NamedTuple
 from enginekiln.base.derived import cached
 from enginekiln.base.errors import InputError
 from enginekiln.base.text import encode
-from enginekiln.fetch.origins.install import INSTALLERS_OWN, editable_folders, record_rows
+from enginekiln.fetch.origins.install import editable_folders, record_rows
 from enginekiln.fetch.pin import canonical_name
 from enginekiln.oci import blobs
 from enginekiln.oci.filesystem import Filesystem
@@ -135,11 +135,11 @@ def _checkout(
     files: Filesystem, installed: Installed, rows: list[list[str]], editable: list[str]
 ) -> str | None:
     """Return the folder that Python imports the package from, unless that is an installed one."""
-    sources = (path for path, *_ in rows if path.endswith(".py") and not INSTALLERS_OWN.match(path))
-    tops = Counter(path.partition("/")[0] for path in sources if "/" in path)
-    top = (
-        posixpath.basename(editable[0]) if editable else max(tops, key=tops.__getitem__, default="")
-    )
+    paths = [path for path, *_ in rows]
+    sizes = Counter(path.partition("/")[0] for path in paths)
+    # Of a wheel's top-level packages, the largest is the one that it is known for.
+    tops = [top for top, _ in sizes.most_common() if f"{top}/__init__.py" in paths]
+    top = next(iter([*map(posixpath.basename, editable), *tops]), "")
     if not top:
         return None
     folder = provider(files, search_paths(files, installed.site)[0], f"{top}/__init__.py")

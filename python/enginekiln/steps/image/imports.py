@@ -17,7 +17,7 @@ from enginekiln.wheels.shared_files import is_stray
 
 def finished_image(base: Image, layers: Iterable[Layer], settings: Fields) -> Filesystem:
     """Read our layers back on top of the base's, as a container runtime would."""
-    blobs = (*base.layers, *(Blob(layer.path.resolve(), layer.diff_id) for layer in layers))
+    blobs = (*base.layers, *(Blob(layer.path, layer.diff_id) for layer in layers))
     return Filesystem(base._replace(layers=blobs, config={**base.config, "config": settings}))
 
 
