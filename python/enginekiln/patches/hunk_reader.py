@@ -67,11 +67,14 @@ class HunkReader:
             line = self._lines[below]
             if self._starts_file(below) or line.startswith("From "):
                 break
-            if line.startswith(("@@", "+", "-")) and not _DASHED_PROSE.match(
-                line.replace("+", "-")
-            ):
+            is_prose = _DASHED_PROSE.match(line.replace("+", "-"))
+            if line.startswith(("@@", "+", "-")) and not is_prose:
                 return False
         return True
+
+    def _ends_in_notes(self, hunk_lines: list[str], at: int) -> bool:
+        """Say whether notes start here, and the hunk above has no line that looks like them."""
+        return self._starts_notes(at) and not any(map(_ODD_INDENT.match, hunk_lines))
 
     def _is_last(self) -> bool:
         """Say whether no file, hunk or signature follows the cursor."""
@@ -121,7 +124,7 @@ class HunkReader:
         following = next((i for i in range(at, len(self._lines)) if self._lines[i]), at)
         is_mail_signature = self._in_mail and self._line(following) == "-- "
         ends = self._starts_names(following) or self._starts_signature(following)
-        ends |= self._starts_notes(following) and not any(map(_ODD_INDENT.match, lines))
+        ends |= self._ends_in_notes(lines, following)
         goes_on = self._line(following).startswith(_MARKERS) and not (is_mail_signature or ends)
         if before or after or goes_on:
             return None
@@ -135,11 +138,7 @@ class HunkReader:
             if self._starts_signature(self._at) or self._starts_names(self._at):
                 break
             # With wrong counts, only an empty line sets notes apart from the hunk.
-            if (
-                body[-1:] == [""]
-                and self._starts_notes(self._at)
-                and not any(map(_ODD_INDENT.match, body))
-            ):
+            if body[-1:] == [""] and self._ends_in_notes(body, self._at):
                 break
             body.append(self._line())
             self._at += 1

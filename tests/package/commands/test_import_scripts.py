@@ -428,6 +428,8 @@ def test_a_failure_that_the_script_hides_is_refused(importer, command):
         f"{APPLY} -p4 <fix.diff || {PATCH} <fix.diff",
         f"{PATCH} <fix.diff; patch -N -p1 -d {SITE} <fix.diff || true",
         f"{APPLY} --check <half.diff 2>&- || PYTHONPATH= {PATCH} <fix.diff",
+        f'printf "fix.diff\\nfix.diff\\n" >list\n'
+        f'while read -r name; do {PATCH} -i "$PWD/$name" || true; done <list',
         f"python3 -c 'exit(1)' || {PATCH} <fix.diff",
     ],
 )

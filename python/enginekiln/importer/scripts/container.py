@@ -51,12 +51,16 @@ _REAL_PYTHON = "python-real"
 _APPLY = f'exec "${{0%/*}}/{_REAL_PYTHON}" -ES "${{0%/*}}/../guest/_appliers.py"'
 # The start of any replacement of git. It hands the commands that apply a diff to `_appliers`.
 GIT_APPLY = f'case " $* " in *" apply "*|*" am "*) {_APPLY} git "$@" ;; esac\n'
-# Logs how a Python script ends, or any other Python code that has written to the engine.
+# Logs how a Python script ends, or any other Python code that has written to the engine. Two runs
+# of a script count as tries of the same thing if they differ only in options, such as `--check`.
 _PYTHON = """export ENGINEKILN_CALL=$$
 {real} "$@"
 status=$? outcome=worked
 [ $status = 0 ] || outcome=failed
-case $1 in *.py) call=$1 ;; *) grep -qx "edits $$" {log} && call=$$ || exit $status ;; esac
+case $1 in
+  *.py) call=; for word; do case $word in -*) ;; *) call=$call,$word ;; esac; done ;;
+  *) grep -qx "edits $$" {log} || exit $status; call=$$ ;;
+esac
 printf '%s %s python3 %s\\n' $outcome "$call" "${{1:--}}" >>{log}
 exit $status"""
 # Shell code that replaces these programs. Most only write to the log what they were asked to do.

@@ -63,14 +63,13 @@ def _is_reflection(node: ast.AST) -> bool:
             return True
         case ast.Call():
             # A function that is told a module's name can fill that module.
-            is_told = any(_last_word(each) == "__name__" for each in _arguments(node, ast.Name))
+            is_told = any(getattr(each, "id", "") == "__name__" for each in _arguments(node))
             return is_told and "logger" not in _last_word(node.func).lower()
     return False
 
 
-def _arguments(call: ast.Call, kind: type[ast.expr] = ast.expr) -> list[ast.expr]:
-    values = [*call.args, *(keyword.value for keyword in call.keywords)]
-    return [value for value in values if isinstance(value, kind)]
+def _arguments(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(keyword.value for keyword in call.keywords)]
 
 
 def _last_word(node: ast.AST) -> str:
@@ -104,6 +103,7 @@ def may_set_name(package: Package, module: Module, name: str) -> bool:
             nodes = _nodes(other)
             if nodes is None or any(_sets_attribute(node, name) for node in nodes):
                 return True
+    # A function that the module imports may reach into its caller's globals.
     uses = module.outline.uses if module.outline else []
     imported = {".".join([each.reference.module, *each.reference.names[:1]]) for each in uses}
     for helper in map(package.find, imported | {each.reference.module for each in uses}):
@@ -129,6 +129,7 @@ def _may_fill(other: Module, module: Module) -> bool:
     """Say whether `other` gets hold of `module` in a way that lets it set any name there."""
     source, (parent, _, stem) = other.source or b"", module.name.rpartition(".")
     sets_attributes = _SETS_ATTRIBUTES.search(source) or registers_modules(other)
+    # The text must import the module as a whole, or spell its name, for a parse to be worth it.
     ways = (
         rf"import\b.*\b{module.name}\b",
         rf"from ({parent}|\.[\w.]*) {IMPORT_LIST}\b{stem}\b",

@@ -75,7 +75,9 @@ class _Comparison:
         reported = set[tuple[str, Missing]]()
         for module, uses in self._suspects():
             failures = list(self._new.failures(module, uses))
-            for use, missing in failures if failures and not self._was_broken(module) else ():
+            if not failures or self._was_broken(module):
+                continue
+            for use, missing in failures:
                 if (module.path, missing) not in reported:
                     reported.add((module.path, missing))
                     yield Fault(module.path, use, missing)
