@@ -2,7 +2,7 @@
 
 load("//rules/private:cuda_arch.bzl", "for_arch")
 load(":lanes.bzl", "PATCH_TESTS")
-load(":pytest_test.bzl", "IMAGE_TOOLS", "pinned_variable", "pytest_test")
+load(":pytest_test.bzl", "COMPILERS", "IMAGE_TOOLS", "pinned_variable", "pytest_test")
 
 _WITHOUT_GPU = (
     "This test needs an {arch} GPU, and there is none here. Choose another with " +
@@ -69,7 +69,7 @@ def gpu_tests(name, arch):
     parts = {
         "engine": (engine, {"VLLM_UPSTREAM": "@upstream_vllm_wheel//:files", "VLLM_WHEEL": "//:vllm_wheel_" + arch, "VLLM_WITH_CUBINS": name + "_cubins"}),
         "joined": (joined, {"VLLM_UPSTREAM": "@upstream_vllm_wheel//:files", "VLLM_WHEEL": "joined_vllm_wheel_" + arch}),
-        "yue2": (native.glob(["gpu/test_*.py"], exclude = engine + joined + ["gpu/test_compiled_ops.py"]), {"YUE2_WHEEL": "//:yue2_kernels_wheel_" + arch}),
+        "yue2": (native.glob(["gpu/test_*.py"], exclude = engine + joined + ["gpu/test_compiled_ops.py", "gpu/test_joined_kernels.py"]), {"YUE2_WHEEL": "//:yue2_kernels_wheel_" + arch}),
     }
     for folder, form, test in _YUE2_FORMS if arch == "sm90" else []:
         library = "%s_%s_%s" % (name, folder, form)
@@ -110,6 +110,14 @@ def gpu_tests(name, arch):
         **shared
     )
     pytest_test(
+        name = name + "_joined_kernels_test",
+        size = "large",
+        srcs = ["gpu/conftest.py", "gpu/test_joined_kernels.py"],
+        data = native.glob(["native/toy/**"]) + COMPILERS,
+        deps = ["//python:enginekiln", "@engine_runtime//:packages"],
+        **(shared | {"env": shared["env"] | pinned_variable(COMPILERS)})
+    )
+    pytest_test(
         name = name + "_image_test",
         size = "enormous",
         srcs = ["serving/conftest.py", "serving/test_image.py"],
@@ -137,7 +145,7 @@ def gpu_tests(name, arch):
     _arch_test(name = name + "_native_test", arch = arch, program = ":native_program", **shared)
     native.test_suite(
         name = name,
-        tests = ["%s_%s_test" % (name, part) for part in ["native", "joined_0_22", "image"] + parts.keys() + ["serving_" + lane for lane in PATCH_TESTS]],
+        tests = ["%s_%s_test" % (name, part) for part in ["native", "joined_0_22", "joined_kernels", "image"] + parts.keys() + ["serving_" + lane for lane in PATCH_TESTS]],
         tags = ["manual"],
         visibility = ["//visibility:public"],
     )

@@ -8,6 +8,8 @@ IMAGE_TOOLS = [
     for name in ["bootstrap", "crane", "image", "python", "skopeo", "system", "zstd"]
 ]
 
+COMPILERS = ["@enginekiln_pinned_%s//:files" % name for name in ["bootstrap", "cmake", "cuda", "gcc", "ptx", "python"]]
+
 def pinned_variable(labels):
     return {"PINNED": " ".join(["$(rootpaths %s)" % label for label in labels])}
 

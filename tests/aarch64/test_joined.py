@@ -2,7 +2,7 @@
 
 import pytest
 from support.toy_extension import STOCK, Upstream, patch
-from support.toy_patches import JOINED, REFUSED
+from support.toy_patches import ALL_OURS, COMPILED_WHOLE, JOINED, REFUSED
 
 from enginekiln.base.folders import cache_folder
 
@@ -28,7 +28,15 @@ def test_a_patch_is_in_effect_for_every_caller(release, upstream, arm_python, ca
     assert upstream.results(release.wheel(*BUILD, arch="sm90"), arm_python) == STOCK | changed
 
 
+@pytest.mark.parametrize("cause", COMPILED_WHOLE)
+def test_what_cannot_be_proven_is_compiled_whole(release, upstream, arm_python, cause):
+    edits, changed = COMPILED_WHOLE[cause]
+    release.write_series(mine=patch(edits))
+    wheel = release.wheel(*BUILD, arch="sm90")
+    assert upstream.results(wheel, arm_python) == STOCK | ALL_OURS | changed
+
+
 @pytest.mark.parametrize("cause", REFUSED)
-def test_what_cannot_be_proven_is_refused(release, cause):
+def test_what_cannot_be_built_is_refused(release, cause):
     release.write_series(mine=patch(REFUSED[cause]))
     assert cause in release.refusal(*BUILD)

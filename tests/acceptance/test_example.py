@@ -112,7 +112,7 @@ def test_both_ways_compile_the_same_bytes(example):
         targets = ["//:program", *(f"@{native}//:{part}" for part in parts)]
         digests.append({each: digest(example.build("-c", "opt", each)) for each in targets})
     assert digests[0] == digests[1]
-    compiles = "mnemonic(CompileJob, deps(//:vllm_0_22_wheel_sm120))"
+    compiles = "mnemonic(CompileJob, deps(//:vllm_0_22_wheel_sm90))"
     assert (
         "moe_align_sum_kernels"
         in example.bazel("aquery", "--@enginekiln//rules:compile_extensions", compiles).stdout

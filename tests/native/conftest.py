@@ -7,7 +7,7 @@ from support.toy_extension import Upstream
 def compiler_cache(tmp_path_factory):
     """One for all tests, as the compilers take a while to unpack."""
     cache = tmp_path_factory.mktemp("cache")
-    images.seed(cache, ("bootstrap", "cmake", "cuda", "gcc", "ptx", "python"))
+    images.seed(cache, images.COMPILERS)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ENGINEKILN_CACHE", str(cache))
         yield cache

@@ -20,6 +20,7 @@ from enginekiln.fetch.pin import read_lock
 from enginekiln.fetch.toolchains import installed
 
 LOCKS = ("bootstrap", "crane", "image", "python", "skopeo", "system", "zstd")
+COMPILERS = ("bootstrap", "cmake", "cuda", "gcc", "ptx", "python")
 SITE = "usr/local/lib/python3.12/dist-packages"
 _TYPES = "application/vnd.oci.image."
 

@@ -34,12 +34,12 @@ print(json.dumps({name: value for name, value in vars(_C).items() if name[0] != 
 class Upstream:
     """Compiles the release as its CMake file says, with none of our commands."""
 
-    def __init__(self, folder, cpu="x86_64"):
-        self.folder, self.cpu = folder, cpu
+    def __init__(self, folder, cpu="x86_64", files=FILES):
+        self.folder, self.cpu, self.files = folder, cpu, files
         gcc = installed("gcc" if cpu == "x86_64" else f"gcc_{cpu}")
         self.tool = lambda name: gcc / f"bin/{cpu}-conda-linux-gnu-{name}"
         self._standard = [gcc / "lib/libstdc++.so.6", "-l:libstdc++.a"]
-        for path, text in FILES.items():
+        for path, text in files.items():
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / path).write_text(text)
         self.objects = [self.compile(source) for source in SOURCES]
@@ -72,7 +72,7 @@ class Upstream:
         return (self.folder / "out.so").read_bytes()
 
     def publish(self, project, library=None, files=None):
-        toy.publish(project.index, sdist_only=FILES | (files or {}), cpu=self.cpu)
+        toy.publish(project.index, sdist_only=self.files | (files or {}), cpu=self.cpu)
         members = toy.PACKAGE | {LIBRARY: library or self.link(self.objects)}
         toy.write_wheel(project.index, members, cpu=self.cpu)
 

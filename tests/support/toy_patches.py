@@ -71,19 +71,59 @@ JOINED = {
 }
 
 
+# What no join is sure to get right, with the reason, and what the ops give after a whole compile.
+COMPILED_WHOLE = {
+    "hides the variable hidden_limit": (
+        {SCALE: ("kFactor * x", "hidden_limit * x")},
+        {"scale": 100, "total": 302, "at_start": 700, "pointer": 500},
+    ),
+    "each have their own hidden_limit": ({STATE: ("100", "200")}, {"limits": 220}),
+    "each have their own calls": (
+        {SCALE: ("  if (x > 100)", "  ++calls();\n  if (x > 100)")},
+        {},  # The op that counts runs before the one that calls `checked`.
+    ),
+    "launch_shared, and upstream's copy of it may hold": (
+        {LEFT: ("launch_shared<1>()", "9")},
+        {"left_shared": 9},
+    ),
+    "two addresses for scale": (
+        {SCALE: ("int checked(", "int (*other_pointer)(int) = scale;\nint checked(")},
+        {},
+    ),
+    "an initializer with a priority": (
+        {
+            SCALE: (
+                "int scale(",
+                "__attribute__((constructor(200))) void f() { tiny(); }\nint scale(",
+            )
+        },
+        {},
+    ),
+    "the order of its sources changes": (
+        {CMAKE: (f"  {SCALE}\n  csrc/offset.cpp\n", f"  csrc/offset.cpp\n  {SCALE}\n")},
+        {},
+    ),
+}
+ALL_OURS = {name: OURS for name in STOCK if name.startswith(("left", "right"))}
+ALL_OURS |= {"product": ATTRIBUTE + OURS}
+
 REFUSED = {
-    "scale is still called": {SCALE: ("int scale(int x)", "int scale(long x)")},
-    "checked is still called": {SCALE: ("int checked(", "int renamed(")},
-    "offset is still called": {CMAKE: ("  csrc/offset.cpp\n", ""), "csrc/offset.cpp": None},
+    "scale is still used": {SCALE: ("int scale(int x)", "int scale(long x)")},
+    "checked is still used": {SCALE: ("int checked(", "int renamed(")},
+    "offset is still used": {CMAKE: ("  csrc/offset.cpp\n", ""), "csrc/offset.cpp": None},
+    "exported_limit is still used": {"csrc/offset.cpp": ("int exported_limit", "int renamed")},
     "missing is used, and no source": {
         SCALE: ("int scale(int x) {", "int missing();\nint scale(int x) {missing();")
     },
-    "tiny is defined by an unchanged source": {
-        "csrc/launcher.cu": ("extern", "int tiny() { return 1; }\nextern")
+    "no_such_limit is used, and no source": {
+        SCALE: (
+            "int scale(int x) {",
+            "extern int no_such_limit;\nint scale(int x) {++no_such_limit;",
+        )
     },
-    "hides the variable hidden_limit": {SCALE: ("kFactor * x", "hidden_limit * x")},
-    "hidden_limit has a variable that unchanged": {STATE: ("100", "200")},
-    "calls has a variable that unchanged": {SCALE: ("kFactor * x", "++calls()")},
+    "offset is defined by an unchanged source": {
+        "csrc/launcher.cu": ("extern", "int offset(int) { return 1; }\nextern")
+    },
     "linked with nccl": more_cmake("target_link_libraries(_C PRIVATE nccl)"),
     "scale.cpp needs CUTLASS v0.1": {SCALE: ("#include", '#include "cutlass/half.h"\n#include')},
 }

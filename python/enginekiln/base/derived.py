@@ -5,15 +5,19 @@ import hashlib
 import json
 import os
 import shutil
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from enginekiln.base import atomic
+from enginekiln.base.errors import InputError
 from enginekiln.base.locking import exclusive
 from enginekiln.base.reporting import warn
 
 Fingerprint = Callable[[Path], str]
+_MANY_FILES = 100
+_CLOCK_TICK_NS = 2 * 10**9
 
 
 def sha256_of(path: Path) -> str:
@@ -55,8 +59,29 @@ def is_cached(path: Path, fingerprint: Fingerprint) -> bool:
     """Say whether `cached` has made this file or folder, and it has not changed since."""
     with suppress(OSError, ValueError, AttributeError):
         recorded = json.loads(_record_of(path).read_bytes()).items()
-        return bool(recorded) and all(fingerprint(path / name) == was for name, was in recorded)
+        # Hashing the compilers takes seconds, so it is skipped while no file's status changes.
+        stamp, status = path.with_name(f".{path.name}.verified"), ""
+        if len(recorded) >= _MANY_FILES:
+            status = _status([_record_of(path), *(f"{path}/{name}" for name, _ in recorded)])
+        if status and stamp.exists() and stamp.read_text() == status:
+            return True
+        if not (recorded and all(fingerprint(path / name) == was for name, was in recorded)):
+            return False
+        with suppress(OSError, InputError):  # The cache may be read-only.
+            if status:
+                atomic.write_bytes(stamp, status.encode())
+        return True
     return False
+
+
+def _status(files: list[Path | str]) -> str:
+    """Hash what any write to the files would change, or return "" if one was written just now.
+
+    A second write within one tick of the file system's clock would leave the status as it is.
+    """
+    found = [(each.st_ctime_ns, each.st_ino, each.st_size) for each in map(os.lstat, files)]
+    is_settled = max(found)[0] < time.time_ns() - _CLOCK_TICK_NS
+    return hashlib.sha256(repr(found).encode()).hexdigest() if is_settled else ""
 
 
 def cached(

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 MAGIC = b"\x7fELF\x02\x01"
 OBJECT, FUNCTION, FILE, THREAD_LOCAL = 1, 2, 4, 6  # Kinds of symbols.
 LOCAL, STRONG = 0, 1  # Their bindings. Any other is weak.
+_SECTION = struct.Struct("<IIQQQQII16x")
+_ESCAPE = 0xFFFF  # Stands for a section's index that needs more than 16 bits.
 
 
 def is_library(name: str) -> bool:
@@ -93,10 +95,13 @@ class Section(NamedTuple):
     """A section's header."""
 
     name: str
+    kind: int
+    flags: int
     address: int
     offset: int
     size: int
-    link: int
+    link: int  # Of a symbol table, the section with its names.
+    info: int  # Of relocations, the section that they apply to.
 
 
 class Segment(NamedTuple):
@@ -120,15 +125,42 @@ class Symbol(NamedTuple):
     section: int  # 0 if it is undefined.
 
 
-def layout(data: bytes | bytearray) -> tuple[list[Section], list[Segment]]:
-    """Return the file's sections, and the segments that are loaded."""
+class Relocation(NamedTuple):
+    """A place that the linker or the loader fills in with a symbol's address."""
+
+    address: int  # In an object file, the offset in the section.
+    kind: int
+    symbol: int  # An index in the symbol table.
+    addend: int
+
+
+# The tables below are read with `struct`. elftools takes seconds for those of a large library, or
+# of an object with a section for each function.
+
+
+def _text(table: bytes, at: int) -> str:
+    return table[at : table.index(0, at)].decode(errors="surrogateescape")
+
+
+def section_table(data: bytes | bytearray) -> list[Section]:
+    """Return the file's sections. Raise ValueError if it is no ELF file, or is cut off."""
+    try:
+        start, count, names_at = struct.unpack_from("<40xQ12xHH", data)
+        # Where these two need more than 16 bits, they are in the first section's header.
+        first = Section(*_SECTION.unpack_from(data, start))
+        count, names_at = count or first.size, first.link if names_at == _ESCAPE else names_at
+        rows = [_SECTION.unpack_from(data, start + _SECTION.size * at) for at in range(count)]
+        names = contents(data, Section(*rows[names_at]))
+    except (struct.error, IndexError, OverflowError):
+        raise ValueError("its section table is cut off or damaged") from None
+    return [Section(_text(names, row[0]), *row[1:]) for row in rows]
+
+
+def segments(data: bytes | bytearray) -> list[Segment]:
+    """Return the segments that are loaded."""
     with _opened(data) as file:
-        found = [
-            Section(s.name, s["sh_addr"], s["sh_offset"], s["sh_size"], s["sh_link"])
-            for s in file.iter_sections()
-        ]
         first, step = file["e_phoff"], file["e_phentsize"]
-        return found, [
+        return [
             Segment(first + index * step, s["p_vaddr"], s["p_memsz"], bool(s["p_flags"] & 2))
             for index, s in enumerate(file.iter_segments())
             if s["p_type"] == "PT_LOAD"
@@ -141,15 +173,21 @@ def contents(data: bytes | bytearray, section: Section) -> bytes:
 
 
 def symbols(data: bytes | bytearray, found: list[Section], table: str) -> list[Symbol]:
-    """Read the symbol table of that name. elftools would take seconds for a large library's."""
-    section = next((section for section in found if section.name == table), None)
-    if not section:
+    """Read the symbol table of that name."""
+    by_name = {section.name: section for section in found}
+    if not (section := by_name.get(table)):
         return []
     names, rows = contents(data, found[section.link]), contents(data, section)
-    return [
-        Symbol(
-            names[at : names.index(0, at)].decode(errors="surrogateescape"),
-            *(address, size, info & 15, info >> 4, other & 3 in (1, 2), index),
-        )
+    read = [
+        Symbol(_text(names, at), address, size, info & 15, info >> 4, other & 3 in (1, 2), index)
         for at, info, other, index, address, size in struct.iter_unpack("<IBBHQQ", rows)
     ]
+    if wide := by_name.get(f"{table}_shndx"):
+        for at, (index,) in enumerate(struct.iter_unpack("<I", contents(data, wide))):
+            read[at] = read[at]._replace(section=index) if index else read[at]
+    return read
+
+
+def relocations(data: bytes | bytearray, section: Section) -> list[Relocation]:
+    """Read a section of relocations."""
+    return list(map(Relocation._make, struct.iter_unpack("<QIIq", contents(data, section))))

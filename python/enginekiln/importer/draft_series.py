@@ -31,24 +31,33 @@ class DraftSeries:
         self.added: dict[Patch, bytes] = {}
         self._plan: Plan | None = None  # That of the series with all the added patches.
 
-    def add(self, after: Files, title: str, header: str, source: str) -> Path:
+    def add(self, after: Files, title: str, header: str, source: str, force: bool = False) -> Path:
         """Add a patch that turns the tree's files into `after`, and return its future path.
 
-        `source` names the patch in messages.
+        `source` names the patch in messages. `force` leaves out new C++ that nothing compiles.
         """
         taken = {*(path.name for path in self.folder.glob("*")), *(p.name for p in self.added)}
         before = {path: self.tree.get(path) for path in after}
         data = with_header(header, diff_files(self.tree.source.engine, before, after))
         patch = Patch(new_name(title, taken), source, read_diff(data, source))
-        self._prove(patch, after)
+        patches = [*self.earlier, *self.added, patch]
+        plan = make_plan(self.tree.source, patches, self._target, is_complete=False)
+        unused = sorted(plan.native.unused & after.keys()) if plan.native else []
+        if unused and len(unused) < len(after):
+            if not force:
+                raise InputError(
+                    f"{source} adds {listing(unused)}, which no extension lists or includes. Add "
+                    "it to CMakeLists.txt. If you compile it apart from the engine, add --force."
+                )
+            warn(f"{listing(unused)} is left out: nothing compiles it, so no wheel takes it")
+            return self.add({p: after[p] for p in after if p not in unused}, title, header, source)
+        self._prove(plan, after)
         self.added[patch] = data
         return self.folder / patch.name
 
-    def _prove(self, patch: Patch, after: Files) -> None:
+    def _prove(self, plan: Plan, after: Files) -> None:
         """Check that a build accepts the new patch and gets `after`, and apply that to the tree."""
-        tree, name = self.tree, patch.source
-        patches = [*self.earlier, *self.added, patch]
-        plan = self._plan = make_plan(tree.source, patches, self._target, is_complete=False)
+        tree, name, self._plan = self.tree, plan.outcomes[-1].patch.source, plan
         if refusal := plan.outcomes[-1].refusal:
             raise InputError(refusal)
         # The plan has applied the very bytes that will be stored, in the same way as a build.

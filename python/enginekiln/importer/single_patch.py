@@ -53,7 +53,8 @@ def import_patch(
     if not after:
         raise InputError(f"{given} changes nothing in the wheel of {release} with this series.")
     title = _title(given.path.resolve())
-    path = series.add(after, title, _header(change, title, given, release), str(given))
+    header = _header(change, title, given, release)
+    path = series.add(after, title, header, str(given), options.force)
     write_all(series.writes(options.force))
     return path
 

@@ -82,6 +82,12 @@ class Runner:
         def visit(step: Step) -> None:
             if step.key in self._folders or step.key in waiting:
                 return
+            if step.condition and not self.path(step.condition).stat().st_size:
+                self._folders[step.key] = folder = self._scratch / step.key
+                folder.mkdir(parents=True)
+                for name in step.outputs:
+                    (folder / name).touch()
+                return
             if (cache := step.cache) and not step.code:
                 folder = self._cached_folder(step, cache)
                 if is_cached(folder, cache.fingerprint):

@@ -72,6 +72,9 @@ class Step:
     # "local" keeps a step with gigabytes of inputs off executors. "in place" also keeps it out
     # of Bazel's sandbox and cache, which would copy its gigabytes of outputs.
     placement: str = ""
+    # One of its inputs. If that file is empty, so are all outputs. The function sees to that in
+    # Bazel, and the command line does not even make the other inputs.
+    condition: Output | None = None
 
     def values(self) -> Iterator[tuple[str, Value]]:
         """Yield each argument's name and value, once for each item of a list."""

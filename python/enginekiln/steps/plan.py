@@ -23,10 +23,11 @@ from enginekiln.wheels.manifest import Rebuilt, Requirements
 
 if TYPE_CHECKING:
     from enginekiln.steps.native.changes import NativeChanges
+    from enginekiln.steps.native.cmake_targets import AlsoRead
 
 _REFUSALS = {
-    Role.NATIVE: "goes into {binary}, which enginekiln cannot compile. Upstream's would be older "
-    "than the patch, so remove that file's hunks",
+    Role.NATIVE: "goes into {binary}, which enginekiln cannot compile{because}. Upstream's would "
+    "be older than the patch, so remove that file's hunks",
     Role.REQUIREMENTS: "only the sdist has, and this base has none. Name the release, as in "
     "{package}==VERSION, or remove that file's hunks",
     Role.PACKAGING: "only steers upstream's packaging, which is not run again, so the change "
@@ -111,17 +112,23 @@ def make_plan(
     *,
     list_extensions: bool = False,
     is_complete: bool = True,
+    also_read: "AlsoRead | None" = None,
 ) -> Plan:
     """Apply the patches in order, skipping any that does not fit, and record each outcome.
 
     With `list_extensions`, CMake's files are read even if no patch changes native code. Unless the
     series `is_complete`, its imports are not checked, as a patch that is to come may mend them.
+    `also_read` adds the headers that only a compiler can find.
     """
     tree = PatchedTree(base)
+    if list_extensions or any(map(is_cmake_source, (p for x in patches for p in _paths(tree, x)))):
+        target = _with_cuda_of(base, target)
     compiles = bool(base.engine.compiles and target.toolchain and base.get("CMakeLists.txt"))
-    outcomes = [_apply(tree, patch, compiles) for patch in patches]
+    outcomes = [_apply(tree, patch, compiles, target) for patch in patches]
     requirements, listing = _requirements(tree, outcomes)
-    native = _native(tree, outcomes, cmake, target.cpu, list_extensions) if compiles else None
+    native = None
+    if compiles:
+        native = _native(tree, outcomes, cmake, target.cpu, list_extensions, also_read or {})
     traced = [_trace_files(tree, each, listing, native) for each in outcomes]
     plan = Plan(target, tree, traced, requirements, native)
     return check_imports(plan) if is_complete else plan
@@ -141,6 +148,17 @@ def check_imports(plan: Plan) -> Plan:
     return plan._replace(outcomes=outcomes)
 
 
+def _with_cuda_of(base: SourceTree, target: Target) -> Target:
+    """Give the target the CUDA version of the release's binaries, unless a lock has told it."""
+    if target.cuda or not base.engine.compiles:
+        return target
+    from enginekiln.gpu.nvidia.packages import needed_major
+    from enginekiln.wheels.binaries import linked_libraries
+
+    linked = linked_libraries(base.wheel.path)
+    return target._replace(cuda=needed_major(base.wheel.name.version, linked))
+
+
 def _paths(tree: PatchedTree, patch: Patch) -> list[str]:
     return list(map(tree.source.engine.tree_path, patch.diff.paths))
 
@@ -152,7 +170,7 @@ def _ships(base: SourceTree, path: str) -> bool:
     return path.removeprefix(SITE) in base.wheel or base.get(path) is None
 
 
-def _refusals(tree: PatchedTree, patch: Patch, compiles: bool) -> Iterator[str]:
+def _refusals(tree: PatchedTree, patch: Patch, compiles: bool, target: Target) -> Iterator[str]:
     """Yield a message for each file of a patch whose change could not reach the wheel."""
     engine = tree.source.engine
     for path in _paths(tree, patch):
@@ -160,13 +178,15 @@ def _refusals(tree: PatchedTree, patch: Patch, compiles: bool) -> Iterator[str]:
         is_read = role is Role.REQUIREMENTS and tree.source.sdist
         if role in _REFUSALS and not is_read and not (compiles and is_cmake_source(path)):
             binary = f"{engine.name}'s " + ("Rust programs" if "rust" in path else "binaries")
-            cause = _REFUSALS[role].format(package=engine.package, binary=binary)
+            lacks = target.cuda and not target.toolchain and is_cmake_source(path)
+            because = f", as it has no compiler for CUDA {target.cuda}" if lacks else ""
+            cause = _REFUSALS[role].format(package=engine.package, binary=binary, because=because)
             yield f"{patch.source} changes {path}, which {cause}."
 
 
-def _apply(tree: PatchedTree, patch: Patch, compiles: bool) -> Outcome:
+def _apply(tree: PatchedTree, patch: Patch, compiles: bool, target: Target) -> Outcome:
     """Apply one patch to the tree, unless it is refused."""
-    outcome, cause = Outcome(patch), next(_refusals(tree, patch, compiles), "")
+    outcome, cause = Outcome(patch), next(_refusals(tree, patch, compiles, target), "")
     try:
         try:
             files = tree.result_of(patch)
@@ -216,6 +236,7 @@ def _native(
     cmake: Callable[[], Path],
     cpu: str,
     list_extensions: bool,
+    also_read: "AlsoRead",
 ) -> "NativeChanges | None":
     """Find what to recompile for the whole series, as one patch may add what the next one lists."""
     touched = [path for path in tree.changes if is_cmake_source(path) and not path.endswith(".md")]
@@ -228,7 +249,7 @@ def _native(
         return None
     tools = Tools(cmake(), cpu)
     try:
-        return changes.find_changes(touched, tree, tools)
+        return changes.find_changes(touched, tree, tools, also_read)
     except InputError as error:
         if not touched:
             raise

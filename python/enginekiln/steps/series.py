@@ -20,17 +20,24 @@ def apply_patches(
     packages: str,
     cmake: Path | None = None,
     compile_all: bool = False,
+    also_read: str = "{}",
     jobs: Sequence[str] = (),
     out: Path,
 ) -> None:
     """Write the files that the patches change as an overlay, and any compile jobs.
 
-    `packages` holds, as JSON, the versions that the lane overrides. `jobs` names the compile
-    jobs that later steps expect. With `compile_all`, they cover every extension's sources.
+    `packages` holds, as JSON, the versions that the lane overrides, and `also_read` the argument
+    of `make_plan`. `jobs` names the compile jobs that later steps expect. With `compile_all`, they
+    cover every extension's sources.
     """
     with open_tree(wheel, sources) as tree:
         plan = make_plan(
-            tree, [*patches], target, lambda: cmake or pinned_cmake(), list_extensions=compile_all
+            tree,
+            [*patches],
+            target,
+            lambda: cmake or pinned_cmake(),
+            list_extensions=compile_all,
+            also_read=json.loads(also_read),
         )
         make_overlay(plan, json.loads(packages)).write(out / OVERLAY)
         if plan.native:

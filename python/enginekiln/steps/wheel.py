@@ -44,7 +44,9 @@ def assemble(
 ) -> None:
     """Lay patched and compiled files over a pruned wheel, and end its version with `label`."""
     with Wheel(pruned) as parent, ExitStack() as stack:
-        archives = (stack.enter_context(Archive(path)) for path in (overlay, *compiled))
+        # Of an extension's join and its whole compile, the one that was not needed is empty.
+        paths = [path for path in (overlay, *compiled) if path.stat().st_size]
+        archives = (stack.enter_context(Archive(path)) for path in paths)
         patched, *libraries = map(Overlay.read, archives)
         path = patch_wheel(parent, patched, libraries, out, label)
         if not keep_code:

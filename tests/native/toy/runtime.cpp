@@ -36,7 +36,7 @@ int cudaFuncSetAttribute(const void* host, int, int value) {
 }
 
 void __cudaRegisterFunction(const Wrapper* wrapper, const void* host, char*, const char* name) {
-  kernels[host] = {wrapper, name};
+  kernels.emplace(host, Kernel{wrapper, name});  // As in CUDA, the first one stays.
 }
 
 int __cudaGetKernel(const void** handle, const void* host) {

@@ -22,6 +22,7 @@ from enginekiln.patches.patching import PatchedTree
 from enginekiln.patches.series import Patch
 from enginekiln.steps.native.cmake import Tools, configure
 from enginekiln.steps.native.cmake_targets import CMakeTargets, native_sources
+from enginekiln.steps.native.joining.library import Library
 from enginekiln.steps.plan import make_plan
 from enginekiln.wheels.archive import Archive
 from enginekiln.wheels.wheel import Wheel
@@ -78,7 +79,7 @@ def test_files_get_the_targets_that_upstreams_binary_has(extension, arch):
 
 
 def test_the_ops_of_other_repositories_are_named_as_missing():
-    survey = CMakeTargets(sources("OLD"), tools())
+    survey = CMakeTargets(sources("OLD"), tools(), {})
     lacks = {name: parts for name in survey.extensions if (parts := survey.external_projects(name))}
     assert lacks == {"_C": [("qutlass", ["sm100", "sm120", "sm121"])]}
 
@@ -117,7 +118,14 @@ def test_a_build_file_that_adds_a_source_makes_no_other_stale():
     ],
 )
 def test_upstreams_real_binaries_can_be_joined(lane, extension, path):
-    assert ways({path: b"\n"}, lane) == {extension: ("joined", [path])}
+    changes = plan({path: b"\n"}, lane).native
+    assert (changes.rebuilt[extension].way, changes.rebuilt[extension].sources) == (
+        "joined",
+        [path],
+    )
+    data = base(lane).wheel.read(f"vllm/{extension}.abi3.so")
+    library = Library(data, extension, "x86_64", list(changes.stock.extensions[extension]))
+    assert 0 < len(library.shared_functions_of([path])) < len(library.shared) / 2
 
 
 def test_a_header_reaches_each_source_that_includes_it():

@@ -19,18 +19,19 @@ def test_a_name_has_its_scopes_and_none_of_its_parameters(scopes, arguments):
 
 
 @pytest.mark.parametrize(
-    ("text", "defines"),
+    ("symbol", "is_special"),
     [
-        ("int scale(int x) { return x; }", True),
-        ("template <>\nint scale<2>(std::function<void(int)> f,\n int x) noexcept {", True),
-        ("DEFINE_OP(scale, 2)", True),
-        ("int scale(int x);\nvoid other() {}", False),
-        ("if (scale(2)) { run(); }", False),
-        ('// int scale(int x) {\nLIBRARY(ops) { ops.def("scale(int x) {");', False),
+        ("_ZN4vllm5ShapeC2Ev", True),  # vllm::Shape::Shape()
+        ("_ZN5ShapeD1Ev", True),  # Shape::~Shape()
+        ("_ZNK5ShapeltERKS_", True),  # Shape::operator<(Shape const&) const
+        ("_ZeqRK5ShapeS1_", True),  # operator==(Shape const&, Shape const&)
+        ("_ZN4vllm5Shape4sizeEv", False),  # vllm::Shape::size()
+        ("_Z5scaleii", False),  # scale(int, int)
+        ("scale", False),
     ],
 )
-def test_a_definition_is_told_from_a_use(text, defines):
-    assert names.may_be_defined_in("_Z5scalei", names.code_of(text)) == defines
+def test_operators_and_constructors_are_told_from_named_functions(symbol, is_special):
+    assert names.is_special(symbol) == is_special
 
 
 @pytest.mark.parametrize("cpu", INSTRUCTION_SETS)

@@ -32,7 +32,7 @@ def name_suffix(version: str) -> str:
     return version and f"-cu{version.partition('.')[0]}"
 
 
-def _needed_major(version: str, linked: Iterable[str]) -> str:
+def needed_major(version: str, linked: Iterable[str]) -> str:
     """Read CUDA's major version from one such as 1.0+cu129, or from the name of a libcudart."""
     if named := re.search(r"[+.]cu(\d\d)\d\b", version):
         return named[1]
@@ -43,7 +43,7 @@ def _needed_major(version: str, linked: Iterable[str]) -> str:
 def toolkit(versions: Mapping[str, str], base: str, linked: Iterable[str]) -> Toolkit:
     """Hold nvcc and the other CUDA packages at the version of torch's CUDA runtime."""
     name, series = _runtime_name(versions), f"{runtime_version(versions)}.*"
-    if name and (major := _needed_major(base, linked)) and not series.startswith(f"{major}."):
+    if name and (major := needed_major(base, linked)) and not series.startswith(f"{major}."):
         raise InputError(
             f"the base is built for CUDA {major}, and the indexes give it {name} "
             f"{versions[name]}. Give --index the one that has torch's builds for CUDA {major}."
@@ -73,7 +73,7 @@ def torch_advice(versions: Mapping[str, str], base: str, build: str) -> str:
     """Name the index to use, if the locked torch was built without CUDA."""
     if not (re.search(r"(?m)^cuda\b.*= *None", build) or _is_for_another_device(versions["torch"])):
         return ""
-    major = _needed_major(base, ()) or versions.get("cuda-python", "").partition(".")[0]
+    major = needed_major(base, ()) or versions.get("cuda-python", "").partition(".")[0]
     index = _TORCH_INDEXES.get(major) or " or ".join(list(_TORCH_INDEXES.values())[1:])
     return (
         "has no CUDA, so the engine would see no GPU. Give `enginekiln pin` PyTorch's own index "

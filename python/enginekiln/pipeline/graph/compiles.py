@@ -1,25 +1,21 @@
-"""The steps that run a compiler: for an extension's sources, a JIT module, or upstream's PTX."""
+"""The steps that run a compiler: for a job of sources, or for upstream's PTX."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from enginekiln.base.folders import cache_folder, lock_path
-from enginekiln.base.host import DEFAULT_CPU
-from enginekiln.fetch.pin import read_lock
+from enginekiln.base.folders import cache_folder
 from enginekiln.gpu.arch import Archs, format_archs
 from enginekiln.lanes.target import Target
 from enginekiln.pipeline.graph.package import Package, step_name
-from enginekiln.pipeline.locking import lock_of
-from enginekiln.pipeline.step import Argument, Cache, Data, Output, Step, Tool
+from enginekiln.pipeline.step import Cache, Output, Step, Tool
 from enginekiln.steps import cubins
-from enginekiln.steps.native import headers
-from enginekiln.steps.overlay import OVERLAY
 
 # What took long to compile outlasts an upgrade of enginekiln, and the usual pruning of the cache.
 COMPILED = Cache(lambda key: cache_folder() / "prebuilt" / key)
 
 
-def _gcc(target: Target) -> Tool:
+def gcc_for(target: Target) -> Tool:
+    """Return the pinned GCC for the target's CPU."""
     assert target.toolchain
     return Tool(target.toolchain.lock)
 
@@ -32,7 +28,7 @@ def compile_job(
     return Step(
         f"{job.step.name}.{name}",
         "compiler.compile_job",
-        {"job": job, "headers": list(shared), "cuda": Tool("cuda"), "gcc": _gcc(target)},
+        {"job": job, "headers": list(shared), "cuda": Tool("cuda"), "gcc": gcc_for(target)},
         f"Compiling {what} for {format_archs(target.archs)}",
         [f"{name}.bin"],
         COMPILED,
@@ -40,62 +36,6 @@ def compile_job(
         memory_gb=memory_gb,
         cores=cores,
     ).output
-
-
-def compile_extensions(
-    package: Package, archs: Archs, applied: Step, pruned: Output
-) -> list[Output]:
-    """Compile and link the extensions that the step `applied` wrote jobs for."""
-    target, extensions, overlays = package.spec.target.on(*archs), package.jobs(archs), []
-    needed = {name for each in extensions for job in each.compiles for name in job.headers}
-    archives = {name: _pack_headers(package, name) for name in needed}
-    for link, compiles in extensions:
-        name = link.rebuilt.extension
-        objects = []
-        for job in compiles:
-            archive, shared = Output(applied, f"{job.name}.zip"), [archives[h] for h in job.headers]
-            objects.append(compile_job(archive, shared, target, job.source, job.memory_gb))
-        step = Step(
-            step_name(package.name, archs, f"link.{name}"),
-            "native.linking.link_extension",
-            {
-                "link": Output(applied, f"{name}.json"),
-                "objects": objects,
-                "pruned": pruned,
-                "target": target,
-                "gcc": _gcc(target),
-            },
-            f"Linking {name}",
-            [OVERLAY],
-            memory_gb=2,
-        )
-        overlays.append(step.output)
-    return overlays
-
-
-def _pack_headers(package: Package, name: str) -> Output:
-    """Pack a set of headers. torch's are those of the lane, with upstream's fixes applied."""
-    step = Step(
-        step_name(package.name, (), f"headers.{name}"),
-        "native.headers.pack_python",
-        {"python": Tool("python")},
-        f"Packing the headers of {name}",
-        [headers.ARCHIVE],
-        package.cache,
-    )
-    if name == headers.PYTHON:
-        return step.output
-    wanted, plan = headers.SETS[name], package.native_plan
-    pins = [pin for lock in wanted.locks for pin in read_lock(lock_path(lock, DEFAULT_CPU))]
-    pins = pins or list(lock_of(package.spec, package.patches).runtime)
-    files = plan.native.patched.files if plan and plan.native and name == headers.TORCH else {}
-    fixes = [data for path, data in files.items() if path.startswith(headers.TORCH_FIXES)]
-    arguments: dict[str, Argument] = {
-        "name": name,
-        "wheels": [pin for pin in pins if pin.name in wanted.packages],
-        "fixes": [Data(f"{index}.patch", data) for index, data in enumerate(fixes)],
-    }
-    return replace(step, function="native.headers.pack", arguments=arguments).output
 
 
 def compile_ptx(package: Package, archs: Archs) -> list[Output]:

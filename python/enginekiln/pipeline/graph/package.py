@@ -5,7 +5,7 @@
 
 import json
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from enginekiln.base.errors import InputError
@@ -89,13 +89,16 @@ class Package:
             return None
         files = map(self.runner.path, filter(None, [self.upstream, self._sources]))
         with open_tree(*files) as tree:
-            return make_plan(
-                tree,
-                self.patches,
-                self.spec.target,
-                lambda: self.runner.tool("cmake"),
-                list_extensions=compile_all,
+            make = partial(
+                make_plan, tree, self.patches, self.spec.target, list_extensions=compile_all
             )
+            plan = make(lambda: self.runner.tool("cmake"))
+            if plan.native and not plan.refusal:
+                from enginekiln.pipeline.graph.extensions import unlisted_headers
+
+                if also_read := unlisted_headers(self, plan.native):
+                    return make(lambda: self.runner.tool("cmake"), also_read=also_read)
+            return plan
 
     def jobs(self, archs: Archs) -> "list[ExtensionJobs]":
         """List the extensions to rebuild, each with the sources to compile."""
@@ -113,9 +116,9 @@ class Package:
     def apply(self, archs: Archs) -> Step:
         """Return the step that applies the patches, and writes any compile jobs."""
         extensions = self.jobs(archs)
-        jobs = [job.name for extension in extensions for job in extension.compiles]
-        links = [f"{extension.link.rebuilt.extension}.json" for extension in extensions]
-        reads_cmake = bool(self.native_plan and self.native_plan.native)
+        jobs = [job.name for each in extensions for job in (*each.compiles, *each.stock)]
+        links = [name for extension in extensions for name in extension.outputs]
+        native = self.native_plan.native if self.native_plan else None
         # Only compile jobs depend on the GPU. Without them, all architectures share this step.
         archs = archs if extensions else ()
         arguments: dict[str, Argument] = {
@@ -124,8 +127,9 @@ class Package:
             "patches": self.patches,
             "target": self.spec.target.on(*archs),
             "packages": json.dumps(self.spec.packages),
-            "cmake": Tool("cmake") if reads_cmake else None,
-            "compile_all": reads_cmake and self.spec.compiling.extensions,
+            "cmake": Tool("cmake") if native else None,
+            "compile_all": bool(native) and self.spec.compiling.extensions,
+            "also_read": json.dumps(native.patched.also_read) if native else None,
             "jobs": jobs,
         }
         return Step(
@@ -165,7 +169,7 @@ class Package:
         """Return the step that writes the patched wheel, with any prebuilt modules in it."""
         applied, pruned, libraries = self.apply(archs), self.prune(archs).output, []
         if self.jobs(archs):
-            from enginekiln.pipeline.graph.compiles import compile_extensions
+            from enginekiln.pipeline.graph.extensions import compile_extensions
 
             libraries = compile_extensions(self, archs, applied, pruned)
         # These give other bytes from the same patches, so pip must see another version.

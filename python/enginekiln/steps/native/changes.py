@@ -1,23 +1,29 @@
 """Finds the native sources that a series changes, and chooses how to get them into the wheel.
 
-A few changed sources are compiled and joined to upstream's library. Where that is impossible, the
-whole extension is compiled. Where neither works, the patch is refused.
+A few changed sources are compiled, to be joined to upstream's library. Where the build files rule
+that out, the whole extension is compiled. Where neither works, the patch is refused.
 """
 
 from collections.abc import Collection
 from typing import NamedTuple
 
+from enginekiln.base.errors import InputError
 from enginekiln.engines.engine import Role
 from enginekiln.engines.source import SourceTree
 from enginekiln.patches.patching import PatchedTree
-from enginekiln.steps.native.cmake import Tools
-from enginekiln.steps.native.cmake_targets import CMakeTargets, ExternalProject, native_sources
+from enginekiln.steps.native.cmake import CMakeError, Tools
+from enginekiln.steps.native.cmake_targets import (
+    AlsoRead,
+    CMakeTargets,
+    ExternalProject,
+    native_sources,
+)
 from enginekiln.steps.native.configuration import LIBRARIES
 from enginekiln.steps.native.includes import IncludeScanner
-from enginekiln.steps.native.joining.library import Library, UnjoinableError
 from enginekiln.wheels.manifest import Rebuilt
 
 _ENDING = "Upstream's binary would be older than the patch, so remove that file's hunks."
+_REORDERED = "the order of its sources changes"
 
 
 class Extension(NamedTuple):
@@ -40,6 +46,7 @@ class NativeChanges(NamedTuple):
     # For each changed file, the extensions that it goes into, with the sources that it reaches.
     users: dict[str, list[Rebuilt]]
     refusals: dict[str, str]  # For each changed file that cannot reach a binary, why.
+    unused: set[str]  # Those of them that are new, and that no extension lists or includes.
 
 
 def library_path(base: SourceTree, extension: str) -> str:
@@ -58,18 +65,38 @@ def reaches_cuda(touched: Collection[str], tree: PatchedTree) -> bool:
     return any(not scanner.includes(path, ["csrc"]).files.isdisjoint(touched) for path in ours)
 
 
-def find_changes(touched: Collection[str], tree: PatchedTree, tools: Tools) -> NativeChanges:
+def _targets(tree: PatchedTree, tools: Tools, also_read: AlsoRead) -> list[CMakeTargets]:
+    """Configure the stock and the patched build, and blame a patch only for the second."""
+    found = []
+    try:
+        for each in (PatchedTree(tree.source), tree):
+            found.append(CMakeTargets(native_sources(each), tools, also_read))
+    except CMakeError as error:
+        if found:
+            raise InputError(
+                f"CMake cannot read the build files:\n{error}\nCorrect the patch that changes them."
+            ) from None
+        raise InputError(
+            f"{tree.source} would have to be compiled, and enginekiln cannot run its own build "
+            f"files:\n{error}\nLeave out the changes to C++ and CUDA, or take a later release."
+        ) from None
+    return found
+
+
+def find_changes(
+    touched: Collection[str], tree: PatchedTree, tools: Tools, also_read: AlsoRead
+) -> NativeChanges:
     """Compare the stock and the patched build, and trace each changed file to its extensions."""
     base = tree.source
-    stock, patched = (CMakeTargets(native_sources(t), tools) for t in (PatchedTree(base), tree))
-    changes = NativeChanges(stock, patched, tools, [], {}, {}, {})
+    stock, patched = _targets(tree, tools, also_read)
+    changes = NativeChanges(stock, patched, tools, [], {}, {}, {}, set())
     obstacles = {}
     for name, sources in patched.extensions.items():
         if library_path(base, name) in base.wheel and name in stock.extensions:
             whole = patched.obstacle(sources.values())
             extension = Extension(name, len(sources), whole, patched.external_projects(name))
             changes.extensions.append(extension)
-            if rebuilt := _rebuilt(changes, extension, base):
+            if rebuilt := _rebuilt(changes, extension):
                 changes.rebuilt[name] = rebuilt
             obstacles[name] = _obstacle(changes, extension)
     external = stock.external_inputs() | patched.external_inputs()
@@ -92,9 +119,12 @@ def find_changes(touched: Collection[str], tree: PatchedTree, tools: Tools) -> N
                 for name, sources in users.items()
                 if sources and (rebuilt := changes.rebuilt[name])
             ]
-        elif path not in stock.files and path.endswith((".cu", ".cpp")):
-            changes.refusals[path] = (
-                f"adds {path}, which no extension lists. Add it to CMakeLists.txt."
+        elif path not in stock.files:
+            changes.unused.add(path)
+            changes.refusals[path] = f"adds {path}, which " + (
+                "no extension lists. Add it to CMakeLists.txt."
+                if path.endswith((".cu", ".cpp"))
+                else "no source includes. Remove that file's hunks."
             )
         else:
             # Not left out: the file may be in an extension that the derivation missed.
@@ -124,13 +154,15 @@ def _differs(
     return any(stock.files.get(file) != patched.files.get(file) for file in read)
 
 
-def _rebuilt(changes: NativeChanges, extension: Extension, base: SourceTree) -> Rebuilt | None:
+def _rebuilt(changes: NativeChanges, extension: Extension) -> Rebuilt | None:
     """Choose between joining and a whole compile, or return None if nothing changed."""
     name = extension.name
     old, new = changes.stock.extensions[name], changes.patched.extensions[name]
     stale = [path for path in new if _differs(changes, name, path)]
     removed = [path for path in old if path not in new]
-    if not stale and not removed:
+    kept = [path for path in new if path not in stale]
+    is_reordered = kept != [path for path in old if path in kept]
+    if not (stale or removed or is_reordered):
         return None
     reason = ""
     options = {option for path in stale for option in new[path].command.options}
@@ -138,11 +170,10 @@ def _rebuilt(changes: NativeChanges, extension: Extension, base: SourceTree) -> 
         reason = "every source of it changes"
     elif options & {"-rdc=true", "-dc", "--relocatable-device-code=true", "-flto"}:
         reason = "its sources are compiled to be linked with each other"
-    else:
-        try:
-            Library(base.wheel.read(library_path(base, name)), name, changes.tools.cpu, list(old))
-        except UnjoinableError as error:
-            reason = str(error)
+    elif is_reordered:
+        reason, stale = _REORDERED, list(new)
+    elif obstacle := changes.stock.obstacle(old[p] for p in (*stale, *removed) if p in old):
+        reason = f"without the patches, {obstacle}"
     return Rebuilt(name, "whole" if reason else "joined", reason, stale, removed)
 
 
@@ -156,9 +187,8 @@ def _obstacle(changes: NativeChanges, extension: Extension) -> str | None:
         return None
     if rebuilt.way == "joined":
         return patched.obstacle(patched.extensions[name][path] for path in rebuilt.sources)
-    lacking = next((f"it would be {project}" for project in extension.missing), None)
-    if cause := extension.obstacle or lacking:
-        return f"all of it would have to be, because {rebuilt.reason}, and {cause}"
+    if extension.obstacle:
+        return f"all of it would have to be, because {rebuilt.reason}, and {extension.obstacle}"
     return None
 
 
@@ -170,5 +200,7 @@ def _reached(changes: NativeChanges, extension: str, path: str) -> set[str] | No
     if readers := {source.command.source for source in every if path in source.includes.files}:
         return readers & stale
     if any(path in targets.build_files_of(extension) for targets in sides):
-        return {source for source in stale if _differs(changes, extension, source, True)}
+        changed = {source for source in stale if _differs(changes, extension, source, True)}
+        # A new order of the sources changes no command.
+        return changed or (stale if rebuilt and rebuilt.reason == _REORDERED else set())
     return None

@@ -38,6 +38,10 @@ _TORCH = {
 }
 
 
+class CMakeError(InputError):
+    """CMake stopped on the build files. The message is its own."""
+
+
 class Tools(NamedTuple):
     """The folder of the pinned CMake and its Python packages, and the CPU to configure for."""
 
@@ -98,9 +102,7 @@ def _configure(sources: SourceFiles, gencodes: str, tools: Tools, scratch: Path)
         logs = [log.read_bytes()[-600:] for log in sorted(named)]
         said = decode(b"\n".join([result.stderr[-1500:].strip(), *logs])).strip()
         said = said.replace("upstream.cmake", "CMakeLists.txt")
-        raise InputError(
-            f"CMake cannot read the build files:\n{said}\nCorrect any patch that changes them."
-        )
+        raise CMakeError(said)
     written = {str(p.relative_to(root)): p for p in sorted(root.rglob("*")) if p.is_file()}
     generated = {
         name: decode(path.read_bytes())

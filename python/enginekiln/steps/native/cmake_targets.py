@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
@@ -14,6 +14,9 @@ from enginekiln.steps.native.cmake import EXTERNAL, SourceFiles, Tools, configur
 from enginekiln.steps.native.configuration import CompileCommand
 from enginekiln.steps.native.headers import CUTLASS
 from enginekiln.steps.native.includes import Includes, IncludeScanner
+
+# For each source, the files of the tree that the compiler reads and no `#include` line leads to.
+AlsoRead = Mapping[str, list[str]]
 
 
 class ExternalProject(NamedTuple):
@@ -46,8 +49,13 @@ class CMakeTargets:
     """
 
     def __init__(
-        self, written: SourceFiles, tools: Tools, archs: Iterable[Arch] = ARCHITECTURES
+        self,
+        written: SourceFiles,
+        tools: Tools,
+        also_read: AlsoRead,
+        archs: Iterable[Arch] = ARCHITECTURES,
     ) -> None:
+        self.also_read = also_read
         self.written, self.configuration = written, configure(written, archs, tools)
         generated = {path: encode(text) for path, text in self.configuration.generated.items()}
         self.files = {**written, **generated}
@@ -60,14 +68,17 @@ class CMakeTargets:
     def _source(self, command: CompileCommand) -> SourceFile:
         if command.source not in self.files:
             raise InputError(f"the build files list {command.source}, which is not there. Add it.")
-        forced = re.findall(r"(?m)^(?:-include|--pre-include)[=\n](.+)", "\n".join(command.options))
+        forced = re.findall(
+            r"(?m)^(?:-include|-imacros|--pre-include)[=\n](.+)", "\n".join(command.options)
+        )
+        forced += self.also_read.get(command.source, ())
         folders = [*command.includes, *(o[2:] for o in command.options if o.startswith("-I")), "."]
         includes = self._scanner.includes(command.source, folders, forced)
         if includes.has_computed_include:
             extensions = self.configuration.extensions.values()
             compiled = {each.source for commands in extensions for each in commands}
             headers = (path for path in self.files.keys() - compiled if not is_build_file(path))
-            includes = self._scanner.includes(command.source, folders, headers)
+            includes = self._scanner.includes(command.source, folders, [*forced, *headers])
         return SourceFile(command, includes)
 
     def obstacle(self, sources: Iterable[SourceFile]) -> str | None:

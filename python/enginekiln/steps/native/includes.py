@@ -1,5 +1,9 @@
-"""Finds the headers that a source may include. It ignores `#if`, so it may find too many."""
+"""Finds the headers of the engine's tree that a source may include, without a compiler.
 
+It ignores `#if`, so it may find too many. `header_lists` adds those that only a compiler finds.
+"""
+
+import codecs
 import posixpath
 import re
 from collections.abc import Iterable, Mapping
@@ -7,8 +11,15 @@ from typing import NamedTuple
 
 from enginekiln.base.text import decode
 
-_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)[>"]', re.M)
-_COMPUTED = re.compile(rb"^[ \t]*#[ \t]*include[ \t]+\w", re.M)
+_SPLICE = re.compile(rb"\\[ \t]*(?:\r\n?|\n)")
+_GAP = rb"(?:[ \t\f\v]|/\*(?:[^*]|\*(?!/))*\*/)*"
+# The group is missing where a macro names the header. What precedes the `#` is checked apart, as
+# a pattern that starts with a line's start is slow to search for.
+_INCLUDE = re.compile(
+    rb"(?:#|%%:)%s(?:include(?:_next)?|import)\b%s(?:[<\"]([^>\"\n]+)[>\"]|\w)" % (_GAP, _GAP)
+)
+_TESTED = re.compile(rb'__has_include(?:_next)?\s*\(\s*[<"]([^>"\n]+)')
+_BEFORE_A_DIRECTIVE = (b"\n", b"\r", b"*/", codecs.BOM_UTF8)
 
 
 class Includes(NamedTuple):
@@ -48,7 +59,13 @@ class IncludeScanner:
 
     def _names_in(self, path: str) -> list[str]:
         if path not in self._named:
-            text = self._sources.get(path, b"")
-            self._named[path] = list(map(decode, _INCLUDE.findall(text)))
-            self._open.update([path] if _COMPUTED.search(text) else [])
+            text = _SPLICE.sub(b"", b"\n" + self._sources.get(path, b""))
+            named = [match[1] for match in _INCLUDE.finditer(text) if _is_directive(match)]
+            self._named[path] = list(map(decode, [*filter(None, named), *_TESTED.findall(text)]))
+            self._open.update([] if all(named) else [path])
         return self._named[path]
+
+
+def _is_directive(match: re.Match[bytes]) -> bool:
+    line = match.string[match.string.rfind(b"\n", 0, match.start()) : match.start()]
+    return line.rstrip(b" \t\f\v").endswith(_BEFORE_A_DIRECTIVE)

@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-import struct
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import cached_property
@@ -14,11 +13,16 @@ from enginekiln.gpu.elf import Section, Symbol
 from enginekiln.steps.native.joining.machines import INSTRUCTION_SETS
 
 _NVCC_FILE = re.compile(r"(?:tmpxft_\w+-\d+_)?(.*?)(?:\.compute_\w+)?\.cudafe1\.cpp")
-_CONTAINER = "fatbinData"
+CONTAINER = "fatbinData"  # The private symbol of a source's GPU code.
+_STARTUP = "frame_dummy"
 
 
 class UnjoinableError(Exception):
-    """Joining is impossible. The message completes a sentence after the word "because"."""
+    """Joining may not give what a whole compile gives. The message says why."""
+
+
+class BrokenSourcesError(Exception):
+    """The patched sources could not be linked and loaded in any way. The message says why."""
 
 
 class Pointer(NamedTuple):
@@ -37,7 +41,7 @@ class Library:
             raise UnjoinableError(f"enginekiln knows no instructions of {cpu}")
         self.data, self.machine, self.sources = data, INSTRUCTION_SETS[cpu], list(sources)
         try:
-            self._sections, self.segments = elf.layout(data)
+            self._sections, self.segments = elf.section_table(data), elf.segments(data)
         except ValueError:
             raise UnjoinableError("upstream's binary is not an ELF library") from None
         self.sections = {section.name: section for section in self._sections}
@@ -84,17 +88,17 @@ class Library:
         The symbol table has only base names, so equal names are told apart by their order.
         """
         found, listed = defaultdict(list), defaultdict(list)
-        for name, own in sorted(self._files, key=lambda file: container_of(file[1])):
+        for name, own in sorted(self._files, key=lambda file: _container_of(file[1])):
             found[name].append(own)
         for source in self.sources:
             listed[posixpath.basename(source)].append(source)
         private: dict[str, list[Symbol]] = {}
         for name in listed.keys() & found.keys():
-            is_ordered = len(found[name]) == 1 or all(map(container_of, found[name]))
+            is_ordered = len(found[name]) == 1 or all(map(_container_of, found[name]))
             if len(listed[name]) != len(found[name]) or not is_ordered:
                 raise UnjoinableError(f"the sources that are named {name} cannot be told apart")
             private |= zip(listed[name], found[name], strict=True)
-        places = [at for source in self.sources if (at := container_of(private.get(source, [])))]
+        places = [at for source in self.sources if (at := _container_of(private.get(source, [])))]
         # Some are missing where upstream built for other GPUs.
         if 2 * len(private) < len(self.sources) or places != sorted(places):
             raise UnjoinableError("upstream's binary was not linked as its build files say")
@@ -108,20 +112,15 @@ class Library:
     def exported(self) -> set[str]:
         return {symbol.name for symbol in self._dynamic_symbols if symbol.section}
 
-    @cached_property
-    def imported(self) -> set[str]:
-        return {symbol.name for symbol in self._dynamic_symbols if not symbol.section}
-
-    @cached_property
-    def functions(self) -> list[Symbol]:
-        """All functions, sorted by address."""
+    def symbols(self, kind: int) -> list[Symbol]:
+        """List all functions, or all variables, of every source."""
         every = [*self.shared.values(), *(symbol for _, own in self._files for symbol in own)]
-        return sorted((s for s in every if s.kind == elf.FUNCTION), key=lambda s: s.address)
+        return [symbol for symbol in every if symbol.kind == kind]
 
     @cached_property
     def room(self) -> dict[int, int]:
         """The number of bytes from each function's start to the next one's."""
-        starts = sorted({function.address for function in self.functions})
+        starts = sorted({function.address for function in self.symbols(elf.FUNCTION)})
         text = self.sections[".text"]
         inside = [at for at in starts if 0 <= at - text.address < text.size]
         return {start: end - start for start, end in pairwise([*inside, text.address + text.size])}
@@ -131,8 +130,7 @@ class Library:
         """The relocations, by the address that each one writes."""
         found = {}
         for name in {".rela.dyn", ".rela.plt"} & self.sections.keys():
-            rows = elf.contents(self.data, self.sections[name])
-            for address, _, index, addend in struct.iter_unpack("<QIIq", rows):
+            for address, _, index, addend in elf.relocations(self.data, self.sections[name]):
                 symbol = self._dynamic_symbols[index]
                 is_own = not index or (symbol.section and symbol.kind != elf.THREAD_LOCAL)
                 found[address] = Pointer(symbol.address + addend if is_own else None, symbol.name)
@@ -154,32 +152,44 @@ class Library:
         start = self.offset(address, self.sections[section])
         return bytes(self.data[start : start + size])
 
-    def shared_functions_near(self, sources: Collection[str]) -> set[int]:
-        """Return the non-private functions of some sources, and a few of their neighbours'.
-
-        The symbol table names no source for these. But a linker keeps the order of its inputs,
-        starting again for each kind of code, so the private functions around them show the source.
-        """
-        wanted = [index for index, source in enumerate(self.sources) if source in sources]
-        owners = {
-            symbol.address: index
-            for index, source in enumerate(self.sources)
-            for symbol in self.private.get(source, [])
+    @cached_property
+    def owners(self) -> dict[int, str]:
+        """The source of each private function, by the function's address."""
+        return {
+            symbol.address: source
+            for source, own in self.private.items()
+            for symbol in own
             if symbol.kind == elf.FUNCTION
         }
-        shared = {symbol.address for symbol in self.shared.values() if symbol.kind == elf.FUNCTION}
-        near, between, before = set[int](), list[int](), 0
-        for address in [*sorted(shared | owners.keys()), -1]:
-            between += [address] if address in shared else []
-            if address in owners or address < 0:
-                after = owners.get(address, len(self.sources))
-                wraps = after < before
-                if any((before <= index) + (index <= after) + wraps > 1 for index in wanted):
-                    near.update(between)
-                between, before = [], after
-        return near
+
+    @cached_property
+    def startup(self) -> int:
+        """The address of the C runtime's initializer, which precedes the code of every source."""
+        return next((s.address for s in self.symbols(elf.FUNCTION) if s.name == _STARTUP), 0)
+
+    def shared_functions_of(self, sources: Collection[str]) -> dict[str, Symbol]:
+        """Return every non-private function that may have come from one of some sources.
+
+        The symbol table names no source for these. But a linker keeps the order of its inputs, so
+        a source's code lies between the private functions of earlier and of later sources.
+        """
+        rank = {source: index for index, source in enumerate(self.sources)}
+        marks = [(at, rank[own]) for at, own in sorted(self.owners.items()) if at > self.startup]
+        if marks != sorted(marks, key=lambda mark: mark[1]):
+            marks = []
+        # Code that seldom runs is gathered from all sources, and put before the rest.
+        spans = [range(self.startup)]
+        for source in sources:
+            start = max((at for at, own in marks if own < rank[source]), default=0)
+            stop = min((at for at, own in marks if own > rank[source]), default=1 << 63)
+            spans.append(range(start, stop))
+        return {
+            name: symbol
+            for name, symbol in self.shared.items()
+            if symbol.kind == elf.FUNCTION and any(symbol.address in span for span in spans)
+        }
 
 
-def container_of(private: list[Symbol]) -> int:
+def _container_of(private: list[Symbol]) -> int:
     """Return the address of a source's GPU code, given its private symbols, or 0 if it has none."""
-    return next((symbol.address for symbol in private if symbol.name == _CONTAINER), 0)
+    return next((symbol.address for symbol in private if symbol.name == CONTAINER), 0)

@@ -28,7 +28,8 @@ _X86_USE = re.compile(
     re.S,
 )
 # The bytes of the constant that follows an operand, by opcode.
-_X86_CONSTANTS = {0x80: 1, 0x83: 1, 0xC6: 1, 0xF6: 1, 0x81: 4, 0xC7: 4, 0xF7: 4}
+_X86_CONSTANTS = dict.fromkeys(b"\x6b\x80\x83\xc0\xc1\xc6\xf6", 1)
+_X86_CONSTANTS |= dict.fromkeys(b"\x69\x81\xc7\xf7", 4)
 
 
 def _x86_jump(address: int, pointer: int) -> bytes:

@@ -2,12 +2,14 @@
 
 import hashlib
 import struct
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from string import Template
 
 from enginekiln.gpu import elf
 from enginekiln.gpu.nvidia import fatbin
 from enginekiln.steps.compiler import BuildDirectory
+from enginekiln.steps.native.joining.initializers import NewInitializer
 from enginekiln.steps.native.joining.library import Library
 from enginekiln.steps.native.joining.link_plan import LinkPlan
 from enginekiln.wheels.manifest import KEPT
@@ -15,35 +17,43 @@ from enginekiln.wheels.manifest import KEPT
 _GLUE = Path(__file__).with_name("glue.c.in")
 _INIT_ARRAY_SIZE = 27
 _SIZE_IN_MEMORY = 40  # In a segment's header.
-_OUR_ENTRY = "enginekiln_entry"
+_OUR_ENTRY, _START = "enginekiln_entry", "enginekiln_start_"
 
 
 def link_with_trampolines(
     library: Library,
     plan: LinkPlan,
     directory: BuildDirectory,
-    objects: list[str],
-    needed: list[str],
+    objects: Mapping[str, str],
+    needed: Sequence[str],
 ) -> tuple[bytes, str]:
-    """Edit `library.data` in place, and return our library and the file name for upstream's."""
+    """Edit `library.data` in place, and return our library and the file name for upstream's.
+
+    `objects` names the object file of each recompiled source.
+    """
     end = library.segments[-1].address + library.segments[-1].size
     slots = end + -end % 8
     _edit(library, plan, slots)
     # So that our library cannot load one with other jumps, or from another release.
     digest = hashlib.sha256(library.data).hexdigest()[:10]
     original = f"{library.entry.removeprefix('PyInit_')}{KEPT}{digest}.so"
-    if library.entry in plan.moved.values():
-        # The glue finds upstream's library by this name.
-        for name in objects:
-            rename = f"--redefine-sym={library.entry}={_OUR_ENTRY}"
-            directory.run([f"gcc/bin/{directory.triple}-objcopy", rename, name])
+    for source, name in objects.items():
+        # The glue finds upstream's library by its entry's name, and runs all initializers itself.
+        edits = [f"--redefine-sym={library.entry}={_OUR_ENTRY}", "--remove-section=.init_array"]
+        edits += [
+            f"--add-symbol={_START}{index}={own.function.section}:{own.function.offset},global"
+            for index, own in enumerate(plan.initializers)
+            if isinstance(own, NewInitializer) and own.source == source
+        ]
+        directory.run([f"gcc/bin/{directory.triple}-objcopy", *edits, name])
     (directory.folder / "glue.c").write_text(_glue(library, plan, slots))
     exported = "".join(f'"{name}";\n' for name in plan.exported)
     script = f"{{\n{'global:' * bool(exported)}\n{exported}local: *;\n}};\n"
     (directory.folder / "exports.lds").write_text(script)
     directory.run([*directory.gcc, "-O2", "-fPIC", "-ffunction-sections", "-c", "glue.c"])
     options = "-Wl,--strip-debug,--version-script=exports.lds,--wrap=__cudaRegisterFunction"
-    return directory.link([options, "glue.o", *objects], [f"$ORIGIN/{original}", *needed]), original
+    words = [options, "glue.o", *objects.values()]
+    return directory.link(words, [f"$ORIGIN/{original}", *needed]), original
 
 
 def _edit(library: Library, plan: LinkPlan, slots: int) -> None:
@@ -72,9 +82,8 @@ def _edit(library: Library, plan: LinkPlan, slots: int) -> None:
 
 def _glue(library: Library, plan: LinkPlan, slots: int) -> str:
     """Fill in the C source that sets the jumps' targets when our library is loaded."""
-
     lines = "\n".join
-
+    new = [at for at, start in enumerate(plan.initializers) if isinstance(start, NewInitializer)]
     ours = [_OUR_ENTRY if name == library.entry else name for name in plan.moved.values()]
     return Template(_GLUE.read_text()).substitute(
         entry=library.entry,
@@ -89,5 +98,11 @@ def _glue(library: Library, plan: LinkPlan, slots: int) -> str:
             f'BORROWED({index}, "{name}", {address})'
             for index, (name, address) in enumerate(plan.borrowed.items())
         ),
-        initializers=lines(f"{address}," for address in plan.initializers),
+        new_initializers=lines(f"extern initializer {_START}{index};" for index in new),
+        initializers=lines(
+            f"  {_START}{index}(ARGUMENTS);"
+            if isinstance(start, NewInitializer)
+            else f"  ((initializer *)upstream({start}))(ARGUMENTS);"
+            for index, start in enumerate(plan.initializers)
+        ),
     )

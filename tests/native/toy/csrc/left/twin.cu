@@ -6,4 +6,4 @@ static Op own_op("left", [] {
   left_kernel<<<1, 1>>>(nullptr);
   return last_launch();
 });
-static Op shared_op("left_shared", launch_shared<1>);
+static Op shared_op("left_shared", [] { return launch_shared<1>(); });

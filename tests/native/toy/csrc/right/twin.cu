@@ -6,4 +6,4 @@ static Op own_op("right", [] {
   right_kernel<<<1, 1>>>(nullptr);
   return last_launch();
 });
-static Op shared_op("right_shared", launch_shared<1>);
+static Op shared_op("right_shared", [] { return launch_shared<1>(); });
