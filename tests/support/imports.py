@@ -6,6 +6,7 @@ import subprocess
 from support import toy
 
 from enginekiln.cli import main
+from enginekiln.fetch.pip_client import _ask_pip
 
 
 class Importer:
@@ -16,6 +17,7 @@ class Importer:
         for name, value in project.environment.items():
             monkeypatch.setenv(name, value)
         monkeypatch.chdir(self.root)
+        _ask_pip.cache_clear()  # It would still name an earlier test's index.
         self.release()
 
     def release(self, changes=None, requires=()):
