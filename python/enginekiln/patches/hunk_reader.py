@@ -133,7 +133,7 @@ class HunkReader:
 
     def _read_body(self) -> list[str]:
         """Read all the lines that could belong to a hunk."""
-        body = []
+        body: list[str] = []
         while self._at < len(self._lines) and self._line()[:1] in ("", *_MARKERS):
             if self._starts_signature(self._at) or self._starts_names(self._at):
                 break

@@ -50,7 +50,9 @@ class Module:
     def outline(self) -> Outline | None:
         """The module's top level, or None if it cannot be read."""
         tree = (self._reading.skims and self.skimmed and parse(self.skimmed)) or self.syntax()
-        return tree and Outline(tree, self.name, self.package, self._reading.lazy_annotations)
+        if not tree:
+            return None
+        return Outline(tree, self.name, self.package, self._reading.lazy_annotations)
 
     @property
     def exports(self) -> list[str] | None:
