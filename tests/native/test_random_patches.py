@@ -81,15 +81,22 @@ def built(folder):
     return toy.manifest(wheel)["rebuilt"][0]["way"], said
 
 
+@pytest.fixture(scope="module")
+def ways(compiler_cache):
+    yield (taken := Counter())
+    print("ways:", dict(taken))
+    assert taken["joined"] > taken.total() / 4, "too few patches were joined to test joining"
+
+
 @pytest.mark.parametrize("seed", range(EXTENSIONS))
-def test_a_join_gives_what_a_whole_compile_gives(seed, compiler_cache, tmp_path, monkeypatch):
+def test_a_join_gives_what_a_whole_compile_gives(seed, ways, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    draw, ways = random.Random(seed), Counter()
+    draw, done = random.Random(seed), 0
     stock = files_of(entities := random_extension(draw))
     # Upstream's compiler inlines otherwise than ours.
     level = draw.choice(["-O1", "-O2", "-O2", "-O3"])
     write_lane(tmp_path, stock, compiled_whole(stock, tmp_path / "stock", level))
-    while ways.total() < PATCHES_OF_EACH:
+    while done < PATCHES_OF_EACH:
         files = files_of(random_patch(draw, entities))
         # A patch to a header that no source includes is refused, which is not what is tested.
         changed = [path for path in included(files) if files[path] != stock.get(path)]
@@ -97,9 +104,8 @@ def test_a_join_gives_what_a_whole_compile_gives(seed, compiler_cache, tmp_path,
             continue
         text = "".join(toy.diff(path, stock.get(path), files[path]) for path in changed)
         (tmp_path / "patches/toy/mine.patch").write_text(text)
-        whole = compiled_whole(files, tmp_path / f"whole{ways.total()}", "-O2")
-        way, got = built(tmp_path / f"out{ways.total()}")
+        whole = compiled_whole(files, tmp_path / f"whole{done}", "-O2")
+        way, got = built(tmp_path / f"out{done}")
         assert got == (whole and answer(whole)), f"{way}:\n{text}"
         ways[way] += 1
-    print("ways:", dict(ways))
-    assert ways["joined"], "no patch was joined, so this tests too little"
+        done += 1
