@@ -34,8 +34,8 @@ def compiled_whole(files, folder, level):
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_text(text)
     gcc = installed("gcc")
-    command = [gcc / "bin/x86_64-conda-linux-gnu-gcc", "-std=c++17", level, "-fPIC", "-shared"]
-    command += [*SOURCES, MAIN, gcc / "lib/libstdc++.so.6", "-o", "whole.so"]
+    command = [gcc / "bin/x86_64-conda-linux-gnu-gcc", "-std=c++17", "-fPIC", "-shared"]
+    command += [*level.split(), *SOURCES, MAIN, gcc / "lib/libstdc++.so.6", "-o", "whole.so"]
     done = subprocess.run(command, cwd=folder, capture_output=True, check=False)
     return None if done.returncode else folder / "whole.so"
 
@@ -94,7 +94,7 @@ def test_a_join_gives_what_a_whole_compile_gives(seed, ways, tmp_path, monkeypat
     draw, done = random.Random(seed), 0
     stock = files_of(entities := random_extension(draw))
     # Upstream's compiler inlines otherwise than ours.
-    level = draw.choice(["-O1", "-O2", "-O2", "-O3"])
+    level = draw.choice(["-O2", "-O3", "-O2 -fno-inline", "-O1 -falign-functions=16"])
     write_lane(tmp_path, stock, compiled_whole(stock, tmp_path / "stock", level))
     while done < PATCHES_OF_EACH:
         files = files_of(random_patch(draw, entities))

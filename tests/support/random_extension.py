@@ -43,6 +43,7 @@ KINDS = {
 # The plainest kinds are the most frequent, as in real code.
 _DRAWN = [*KINDS, *["function"] * 5, *["template", "inline", "initializer"] * 2]
 _IN_HEADERS = {"inline", "template", "explicit", "counter"}
+_STATELESS = {"function", "inline", "template", "explicit", "virtual"}
 _BASE = "#pragma once\nusing U = unsigned;\nU note(U value);\n"
 _MAIN = """#include "base.h"
 static U trace;
@@ -87,7 +88,8 @@ def _uses(draw, entities, kind, home, most):
 def _entity(draw, entities, name):
     kind, home = draw.choice(_DRAWN), draw.randrange(len(SOURCES))
     uses = _uses(draw, entities, kind, home, 2) if "BODY" in "".join(KINDS[kind][:2]) else ()
-    is_hidden = draw.random() < (0.7 if "(U x)" in KINDS[kind][0] and kind != "counter" else 0.15)
+    # One hidden variable rules out most joins, which would leave them untested.
+    is_hidden = draw.random() < (0.7 if kind in _STATELESS else 0.04)
     return Entity(name, kind, home, draw.randrange(99), uses, is_hidden, draw.random() < 0.5)
 
 

@@ -51,8 +51,8 @@ def write_repository(
             spec = Spec(lock.release, lock.target, lock, patches, compiling=compiling)
             series = Series(spec, read_series_if_any(patches))
             is_alone = own.product == "wheel"
-            others = [series] if is_alone else with_companions(spec, series.patches, patches)
-            return Graph(others, runner, base or None)
+            all_series = [series] if is_alone else with_companions(spec, series.patches, patches)
+            return Graph(all_series, runner, base or None)
 
         def products(variant: Variant) -> dict[str, Step]:
             make = getattr(graph(CompileOptions(variant.extensions, variant.ptx)), variant.product)
