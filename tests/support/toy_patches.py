@@ -29,6 +29,12 @@ JOINED = {
         ["csrc/offset.cpp"],
         {"limits": 130},
     ),
+    # As when two sources give one function to std::call_once.
+    "the address of an exported function, which is the same on both sides": (
+        {"csrc/offset.cpp": ("x + kFactor + EXTRA", "x + kFactor + (offset_pointer == offset)")},
+        ["csrc/offset.cpp"],
+        {"offset": 13, "total": 9},
+    ),
     "the module's own entry": (
         {"csrc/bindings.cpp": ("scale(1)", "scale(4)")},
         ["csrc/bindings.cpp"],

@@ -15,4 +15,5 @@ inline int& calls() {
 #pragma GCC visibility pop
 
 int offset(int x);
+extern int (*offset_pointer)(int);
 extern int exported_limit;

@@ -4,6 +4,7 @@
 
 static const int at_start = scale(7);
 static int (*volatile pointer)(int) = scale;
+int (*offset_pointer)(int) = offset;
 
 static Op total_op("total", [] { return scale(3) + offset(0); });
 static Op start_op("at_start", [] { return at_start; });

@@ -27,10 +27,9 @@ def check_uses(change: Replacement, moved: Mapping[int, str], borrowed: Iterable
     Upstream's `moved` functions jump to ours, and ours call the `borrowed` ones.
     """
     shared, compared = [*change.suspects.values(), *change.variables.values()], _compared(change)
-    reach = References(change.library, change.private, shared, compared).reach(
-        [*borrowed, *_entry_points(change)],
-        {*moved, *(change.variables[name].address for name in change.merged)},
-    )
+    merged = (own.address for name, own in change.variables.items() if name in change.merged)
+    references = References(change.library, change.private, shared, compared)
+    reach = references.reach([*borrowed, *_entry_points(change)], {*moved, *merged})
     _require_none(UnjoinableError, _stale_functions(change, reach, moved))
     _require_none(UnjoinableError, _stale_kernels(change, reach))
     _require_none(UnjoinableError, _doubled_variables(change, reach))
@@ -131,17 +130,10 @@ def _doubled_variables(change: Replacement, reach: Reach) -> Iterator[str]:
 
 def _compared(change: Replacement) -> list[Symbol]:
     """List upstream's functions whose address the objects take, and would find to be another."""
-    addressed = {name for each in change.objects.values() for name in each.addressed()}
-    # The glue registers a kernel under both addresses.
-    addressed -= {name for each in change.objects.values() for name in each.kernels()}
     # The loader gives the objects upstream's own address for a function, unless it is hidden.
     hidden = {name for name, symbol in change.undefined.items() if symbol.is_hidden}
-    return [
-        theirs
-        for name in sorted(addressed & (change.defined.keys() | hidden))
-        if (theirs := change.library.shared.get(name)) and theirs.kind == elf.FUNCTION
-        if not (names.is_library_code(name) or names.is_special(name))
-    ]
+    apart = (change.addressed - change.merged) & (change.defined.keys() | hidden)
+    return [change.library.shared[name] for name in sorted(apart)]
 
 
 def _doubled_addresses(compared: list[Symbol], reach: Reach) -> Iterator[str]:

@@ -7,6 +7,7 @@ that the patched sources compile to.
 from collections.abc import Mapping, Sequence
 
 from enginekiln.gpu import elf
+from enginekiln.steps.native.joining import names
 from enginekiln.steps.native.joining.library import Library
 from enginekiln.steps.native.joining.objects import Definition, ObjectFile
 from enginekiln.steps.native.joining.stock_source import StockSource
@@ -50,12 +51,26 @@ class Replacement:
             if (symbol := library.shared.get(name)) and symbol.kind != elf.FUNCTION
             if not name.startswith("DW.ref.")
         }
-        # The variables for which the loader gives upstream's code our copy in place of its own.
+        self.addressed = self._addressed()
+        # For these, the loader gives upstream's code our copy in place of its own.
         by_name = {pointer.name for pointer in library.pointers.values()}
-        self.merged = {name for name in self.variables if name in by_name and self.exports(name)}
+        self.merged = set(filter(self.exports, by_name & {*self.variables, *self.addressed}))
+
+    def _addressed(self) -> set[str]:
+        """Name the engine's functions whose address the objects take, and so might compare."""
+        taken = {name for each in self.objects.values() for name in each.addressed()}
+        # The glue registers a kernel under both of its addresses.
+        taken -= {name for each in self.objects.values() for name in each.kernels()}
+        return {
+            name
+            for name in taken & self.library.shared.keys()
+            if self.library.shared[name].kind == elf.FUNCTION
+            if not (names.is_library_code(name) or names.is_special(name))
+        }
 
     def exports(self, name: str) -> bool:
-        """Say whether our library exports a symbol, as it does variables and new functions."""
+        """Say whether our library exports a symbol: a new function, or what must be one only."""
         if not (own := self.defined.get(name)) or own.symbol.is_hidden:
             return False
-        return not own.is_function or (own.is_strong and name not in self.library.exported)
+        is_new = own.is_strong and name not in self.library.exported
+        return is_new or not own.is_function or name in self.addressed
