@@ -125,6 +125,10 @@ class Backend(ABC):
         """Find the GPU runtime's version, such as 13.0, among locked packages. It may be empty."""
 
     @abstractmethod
+    def needed_major(self, base: str, linked: Iterable[str]) -> str:
+        """Find the runtime's major version that a wheel is built for, as in `toolkit`, or ""."""
+
+    @abstractmethod
     def package_suffix(self, version: str) -> str:
         """Return how a package's name ends if it is for this version of the runtime, if any."""
 

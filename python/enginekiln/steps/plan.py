@@ -152,11 +152,12 @@ def _with_cuda_of(base: SourceTree, target: Target) -> Target:
     """Give the target the CUDA version of the release's binaries, unless a lock has told it."""
     if target.cuda or not base.engine.compiles:
         return target
-    from enginekiln.gpu.nvidia.packages import needed_major
     from enginekiln.wheels.binaries import linked_libraries
 
+    # A step that all architectures share has a target with none.
+    backend = (target if target.archs else Target()).backend
     linked = linked_libraries(base.wheel.path)
-    return target._replace(cuda=needed_major(base.wheel.name.version, linked))
+    return target._replace(cuda=backend.needed_major(base.wheel.name.version, linked))
 
 
 def _paths(tree: PatchedTree, patch: Patch) -> list[str]:

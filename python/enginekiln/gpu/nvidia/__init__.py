@@ -49,6 +49,9 @@ class Nvidia(Backend):
     def runtime_version(self, versions: Mapping[str, str]) -> str:
         return packages.runtime_version(versions)
 
+    def needed_major(self, base: str, linked: Iterable[str]) -> str:
+        return packages.needed_major(base, linked)
+
     def package_suffix(self, version: str) -> str:
         return packages.name_suffix(version)
 
