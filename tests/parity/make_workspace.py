@@ -18,7 +18,7 @@ KERNEL = (
 )
 CMAKE = """find_package(Python)
 set(CMAKE_CXX_STANDARD 17)
-Python_add_library(_C MODULE USE_SABI 3 csrc/kernel.cu)
+Python_add_library(_C MODULE USE_SABI 3 csrc/kernel.cu csrc/other.cpp)
 set_source_files_properties(csrc/kernel.cu PROPERTIES COMPILE_FLAGS "${GENCODES}")
 """
 # They share a file, so torch's wheel is copied without it.
@@ -46,7 +46,9 @@ def write_lane(name, release, *runtime):
 
 (index := Path("index").absolute()).mkdir()
 LANES.mkdir(parents=True)
-wheel = toy.publish(index, sdist_only={"CMakeLists.txt": CMAKE, "csrc/kernel.cu": KERNEL})
+# Its library cannot be joined, so the patch to one source falls back to a whole compile.
+sources = {"CMakeLists.txt": CMAKE, "csrc/kernel.cu": KERNEL, "csrc/other.cpp": "int other;\n"}
+wheel = toy.publish(index, sdist_only=sources)
 write_lane(
     "toy",
     Release(pin(wheel, "vllm", "9.0"), pin(index / "vllm-9.0.tar.gz", "vllm", "9.0")),
