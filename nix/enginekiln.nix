@@ -9,7 +9,7 @@ let
     let tags = builtins.match "[^-]+-[^-]+-([^-]+)-([^-]+)-([^-]+)\\.whl" pin.file;
     in pkgs.fetchPypi {
       inherit (pin) version sha256;
-      pname = builtins.head (pkgs.lib.splitString "-" pin.file);
+      pname = builtins.head (builtins.split "-" pin.file);
       format = "wheel";
       dist = builtins.elemAt tags 0;
       python = builtins.elemAt tags 0;

@@ -7,7 +7,7 @@ load(":run_action.bzl", "ACTION_ATTRS", "run_action")
 
 def _kernel_wheel_impl(ctx):
     # The wheel serves any Python, and links the CUDA runtime statically.
-    target = "%s///%s" % (ctx.attr.cpu, ctx.attr.arch)
+    target = "%s///%s/" % (ctx.attr.cpu, ctx.attr.arch)
     name = "yue2_kernels-%s+%s-py3-none-manylinux_2_28_%s.whl" % (ctx.attr.version, ctx.attr.arch, ctx.attr.cpu)
 
     # The version gets a hash of the contents, so the file's name is not known yet.

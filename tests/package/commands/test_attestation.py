@@ -201,7 +201,13 @@ def test_a_build_that_ended_before_its_requirements_can_be_repeated(built, tmp_p
     shutil.copytree(built.root / "out", out := tmp_path / "out")
     (out / "requirements.txt").unlink()
     bundle(built, "toy", out=out)
-    assert texts(out) == texts(built.root / "out")
+    # With that record gone, the runtime's wheels could be the user's, and a comment says so.
+    before, after = (
+        [line for line in (folder / "requirements.txt").read_text().split("\n") if line[:1] != "#"]
+        for folder in (built.root / "out", out)
+    )
+    assert after == before
+    assert {p.name for p in out.iterdir()} == {p.name for p in (built.root / "out").iterdir()}
 
 
 def test_a_rewritten_runtime_wheel_names_its_pin_as_its_ancestor(project):
