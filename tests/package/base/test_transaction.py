@@ -98,6 +98,7 @@ def test_a_git_that_outlives_its_command_keeps_the_folder_locked(tmp_path, monke
 
     def start(command, pass_fds, **_):
         started.append(subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=pass_fds))
+        return subprocess.CompletedProcess(command, 0)
 
     monkeypatch.setattr(subprocess, "run", start)
     with exclusive_folder(tmp_path):
