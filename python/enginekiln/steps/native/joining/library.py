@@ -77,7 +77,10 @@ class Library:
             (names & {"<artificial>", ""}, "was optimized across its sources"),
             ("__nv_relfatbin" in self.sections, "links GPU code across its sources"),
             (".relr.dyn" in self.sections, "has packed relocations"),
-            (not self.segments[-1].is_writable, "does not end in writable memory"),
+            (
+                not any(last.is_writable for last in self.segments[-1:]),
+                "does not end in writable memory",
+            ),
         ):
             if is_so:
                 raise UnjoinableError(f"upstream's binary {cause}")
