@@ -41,7 +41,7 @@ class ExtensionSources(NamedTuple):
     def __str__(self) -> str:
         """Say how much work it is to compile them all."""
         sizes = [memory_gb(source) for source in self.sources.values()]
-        minutes = max(1, round(sum(_MINUTES[size] for size in sizes)))
+        minutes = max(2, round(sum(_MINUTES[size] for size in sizes)))
         return f"{len(sizes)} sources, or roughly {minutes} minutes divided among the CPU's cores"
 
     @property
