@@ -27,7 +27,7 @@ def test_remote_and_cached_wheels_have_the_local_bytes(clone, executor, tmp_path
         ("remote again", remote, "remote cache hit"),
         ("cache only", reader, "remote cache hit"),
     ):
-        checkout = clone(name)
+        checkout = clone(name, cached=False)
         checkout.run("tools/bazel", "build", "--nobuild", *TARGETS)
         started = time.monotonic()
         runners = checkout.runners(*TARGETS, *flags)
