@@ -9,7 +9,7 @@ from enginekiln.steps.compiler import compile_job
 
 
 def compile_batch(*, job: Path, headers: Sequence[Path], cuda: Path, gcc: Path, out: Path) -> None:
-    """Compile an archive of jobs into an archive of their objects. An empty file gives one."""
+    """Compile an archive of jobs into an archive of objects, or an empty file into another."""
     result = out / f"{job.stem}.bin"
     if not job.stat().st_size:
         result.touch()

@@ -13,9 +13,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from enginekiln.base.errors import InputError
 from enginekiln.steps.compiler import BuildDirectory
-from enginekiln.steps.native.unpacked_job import unpacked_job
+from enginekiln.steps.native.unpacked_job import try_compile, unpacked_job
 
 READERS = "readers.json"
 _WORD = re.compile(r"(?:\\ |[^\s\\])+")
@@ -39,9 +38,7 @@ def _read_by(directory: BuildDirectory, index: int, source: str, flags: list[str
     """Preprocess a source, and read the Makefile rule that the compiler writes for it."""
     # This halves nvcc's time, as it would otherwise expand every macro.
     quickly = ["-Xcompiler=-fdirectives-only"] * source.endswith(".cu")
-    try:
-        directory.compile(source, [*flags, *quickly, "-M"], f"{index}.d")
-    except InputError:  # It needs a header that we lack, so its `#include` lines are all we know.
-        return []
+    if not try_compile(directory, source, [*flags, *quickly, "-M"], f"{index}.d"):
+        return []  # It needs a header that we lack, so its `#include` lines are all we know.
     rule = os.fsdecode((directory.folder / f"{index}.d").read_bytes()).partition(":")[2]
     return sorted({posixpath.normpath(word.replace("\\ ", " ")) for word in _WORD.findall(rule)})

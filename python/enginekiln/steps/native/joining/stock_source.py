@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from enginekiln.base.errors import InputError
 from enginekiln.steps.native.joining.objects import ObjectFile
-from enginekiln.steps.native.unpacked_job import unpacked_job
+from enginekiln.steps.native.unpacked_job import try_compile, unpacked_job
 
 
 class StockSource(NamedTuple):
@@ -29,12 +28,12 @@ def describe(*, job: Path, headers: Sequence[Path], cuda: Path, gcc: Path, out: 
     """Write `NAME.json` for the job `NAME.zip`, which has an optimized and a plain command."""
     with unpacked_job(job, headers, cuda, gcc) as (directory, work):
         objects = []
-        try:
-            for source, flags in work.commands:
-                directory.compile(source, flags, "stock.o")
-                objects.append(ObjectFile((directory.folder / "stock.o").read_bytes()))
-        except InputError:  # A patch may be just what makes it compile.
-            described = StockSource(f"{work.name} does not compile without the patches")
+        for source, flags in work.commands:
+            if not try_compile(directory, source, flags, "stock.o"):
+                # A patch may be just what makes it compile.
+                described = StockSource(f"{work.name} does not compile without the patches")
+                break
+            objects.append(ObjectFile((directory.folder / "stock.o").read_bytes()))
         else:
             described = _described(work.name, *objects)
     (out / f"{job.stem}.json").write_text(json.dumps(described._asdict()))
