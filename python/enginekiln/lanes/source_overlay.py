@@ -4,6 +4,7 @@ This lets a user patch a fork or a commit without compiling it. It is refused if
 CUDA sources differ from those that the binaries were compiled from.
 """
 
+import ast
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -32,6 +33,8 @@ from enginekiln.wheels.wheel import Recorded, Wheel, rewrite
 
 SOURCES = "sources.zip"
 _MAX_PATHS_SHOWN = 20
+# The arguments of `setup()` that decide what a wheel requires or installs beside its package.
+_SETUP_ARGUMENTS = ("install_requires", "entry_points", "scripts", "py_modules", "data_files")
 
 
 def overlay_source(
@@ -69,6 +72,7 @@ def overlay_source(
             )
         changes = dict(_changed_members(wheel, engine, old, new, differing))
         if OMITTED in fork:  # A tree without that list is an older lane's, whose wheel must stay.
+            _require_same_setup(old, new)
             changes |= _changed_entry_points(wheel, old, new)
         # The wheel records both of its parents, for the manifest of the wheels built from it.
         release, tree = (Upstream(path.name, sha256_of(path)) for path in (binaries, source))
@@ -124,6 +128,28 @@ def _requirements(wheel: Wheel, old: dict[str, File], new: dict[str, File]) -> R
             f"{wheel.path.name} was linked against another. Give --binaries a release with it."
         )
     return changed
+
+
+def _setup_arguments(file: File, path: str) -> dict[str, str]:
+    """Return the source of each argument in `_SETUP_ARGUMENTS` that a setup.py passes."""
+    try:
+        nodes = ast.walk(ast.parse(file.data))
+    except SyntaxError as error:
+        raise InputError(f"{path} is malformed: {error}. Correct it.") from None
+    keywords = (node for node in nodes if isinstance(node, ast.keyword))
+    return {str(k.arg): ast.unparse(k.value) for k in keywords if k.arg in _SETUP_ARGUMENTS}
+
+
+def _require_same_setup(old: dict[str, File], new: dict[str, File]) -> None:
+    """Refuse a tree whose setup.py, which is not run, asks for another wheel than upstream's."""
+    for path in ("setup.py", "python/setup.py"):
+        if path in new and old.get(path) != new[path]:
+            before = _setup_arguments(old[path], path) if path in old else {}
+            if changed := before.items() ^ _setup_arguments(new[path], path).items():
+                raise InputError(
+                    f"the source tree changes {min(changed)[0]} in {path}, which enginekiln does "
+                    "not run. Make that change in pyproject.toml or in the requirements' files."
+                )
 
 
 def _entry_points(files: dict[str, File]) -> str:

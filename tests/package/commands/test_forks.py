@@ -96,6 +96,13 @@ def test_tracked_files_submodules_and_entry_points_are_shipped(fork, build):
     assert listed == b"[vllm.general_plugins]\nmine = vllm.mine:load\n"
 
 
+def test_a_setup_script_that_asks_for_another_wheel_is_refused(fork, build):
+    fork.commit({"setup.py": "setup(author='me')\n"})
+    assert "vllm/engine.py" in build()
+    fork.commit({"setup.py": "setup(install_requires=['tqdm'])\n"})
+    assert "changes install_requires in setup.py" in build()
+
+
 def test_an_install_gives_away_no_secret_and_loses_no_link(project, build):
     install(project.upstream, site := project.root / "env/lib/python3.12/site-packages")
     (site / "vllm/.env").write_text(TOKEN)

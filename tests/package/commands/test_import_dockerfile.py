@@ -265,8 +265,9 @@ def test_sglangs_image_starts_in_its_checkout(importer, docker):
     importer.wheel = toy.write_wheel(importer.root, {"sglang/a.py": "A = 1\n"}, "sglang")
     importer.stock = {"python/sglang/a.py": "A = 1\n"}
     importer.write({"a.diff": toy.diff("python/sglang/a.py", "A = 1\n", "A = 2\n")})
-    docker.run("FROM lmsysorg/sglang:v9.1\nCOPY a.diff .\nRUN git apply a.diff\n")
-    assert "Dockerfile:1 starts from sglang 9.1, and SPEC is sglang 9.0" in docker.said
+    text = "FROM lmsysorg/sglang:v9.1\nCOPY a.diff .\nRUN git apply a.diff\n"
+    assert "it starts from sglang 9.1, and SPEC is sglang 9.0" in docker.refusal(text)
+    docker.run(text, "--force")
     assert importer.changes() == {"python/sglang/a.py": "A = 2\n"}
 
 
@@ -389,11 +390,6 @@ def test_a_diff_that_half_applies_is_refused_although_its_step_succeeds(importer
     assert "only in part" in docker.refusal(text)
     docker.run(text, "--force")
     assert importer.changes() == {ENGINE: engine_with((5, 55))}
-
-
-def test_an_edit_that_misses_is_refused_if_the_image_has_another_release(docker):
-    error = docker.refusal(f"FROM vllm/vllm-openai:v8.0\nRUN {sed(77, 78)}\n")
-    assert "Import it on the release of vllm/vllm-openai:v8.0" in error
 
 
 def test_a_long_chain_of_stages_works_or_is_refused(importer, docker):

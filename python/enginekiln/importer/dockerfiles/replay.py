@@ -87,7 +87,7 @@ def _apply_setting(state: StageState, entry: Entry) -> None:
 
 
 def _explain_from(state: StageState, entry: Entry) -> None:
-    """Explain a FROM, and warn if its image has another engine or release than SPEC."""
+    """Explain a FROM, and refuse an image with another engine or release than SPEC."""
     image, engine, source = state.stage.image, state.engine, state.build.draft.source
     if entry.step is not state.stage.chain[0].start:
         entry.explain("it goes on from an earlier stage")
@@ -100,6 +100,11 @@ def _explain_from(state: StageState, entry: Entry) -> None:
     elif engine.serves and engine.package not in image:
         other = next((e.name for e in ENGINES.values() if e.serves and e.package in image), None)
     if other and state.recorder:
+        if not state.build.options.force:
+            raise InputError(
+                f"it starts from {other}, and SPEC is {source}, on which its edits may do "
+                "something else. Import it on its own release, then upgrade. Or add --force."
+            )
         where = f"{state.build.dockerfile.path}:{entry.line}"
         warn(f"{where} starts from {other}, and SPEC is {source}. Read each patch with care")
         entry.explain(f"that image has {other}")

@@ -69,18 +69,7 @@ def judge(
         written = [path for files in changes.values() for path in files if files[path]]
         if signs := output.signs_of_a_partial_run(result, written):
             raise InputError(f"it {output.partial_run_error(signs)}. {skip}")
-    if command.means_to_edit and not (changes or code or options.force):
-        _refuse_on_another_release(state, skip)
     _check_files(state, result, changes)
-
-
-def _refuse_on_another_release(state: StageState, skip: str) -> None:
-    """Refuse an edit that changes nothing, if it might have in the release of the real image."""
-    if state.recorder and state.build.has_spec(state.stage.image) is False:
-        raise InputError(
-            f"it looks like an edit, and changes nothing in {state.build.draft.source}. Import it "
-            f"on the release of {state.stage.image}, and then upgrade. {skip}"
-        )
 
 
 def _lacks_a_download(printed: str, fetching: str) -> bool:
