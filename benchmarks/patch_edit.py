@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from enginekiln.lanes.lane import find_lane
+from enginekiln.lanes.recipe import find_lane
 from enginekiln.lanes.releases import named_file
 from enginekiln.patches.series import read_series
 

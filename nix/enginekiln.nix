@@ -1,4 +1,4 @@
-# The command line tool, with its lanes and patches.
+# The command line tool, with its lanes, patches and recipes.
 { pkgs, python, source }:
 
 let
@@ -24,7 +24,7 @@ let
     for wheel in ${toString wheels}; do ${python}/bin/python3 -m zipfile -e $wheel $out; done
     cp -r --no-preserve=mode ${source}/python/enginekiln $out/
     mkdir $out/enginekiln/data
-    cp -r ${source}/patches ${source}/third_party $out/enginekiln/data/
+    cp -r ${source}/patches ${source}/recipes ${source}/third_party $out/enginekiln/data/
   '';
 in
 pkgs.writeShellScriptBin "enginekiln" ''

@@ -9,8 +9,8 @@ load(":variants.bzl", "PRODUCTS", "variants")
 def last_step(lane, cpu, kind, arch):
     """Selects a product's step from the repository that the compile flags call for."""
     return select({
-        Label(":extensions_%s_ptx_%s" % (variant.extensions, variant.ptx)): declared("@%s//:%s" % (variant.repository, arch))
-        for variant in variants(lane, cpu)
+        Label(":extensions_%s_ptx_%s" % (variant.extensions, variant.ptx)): declared("@%s%s//:%s" % (lane, variant.suffix, arch))
+        for variant in variants(cpu)
         if variant.product == kind
     })
 
@@ -22,7 +22,8 @@ def engine_wheels(name, **kwargs):
     images, the twins and the targets for `several` are tagged `manual`.
 
     Args:
-      name: A lane that WORKSPACE or MODULE.bazel declares, with `engine_lanes` or `engine_lane`.
+      name: A lane or a recipe that WORKSPACE or MODULE.bazel declares, with
+        `engine_lanes` or `engine_lane`.
       **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     for cpu in CPUS:

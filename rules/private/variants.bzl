@@ -7,14 +7,14 @@ build needs, so a wheel downloads no runtime, and a Python patch no compiler.
 # Each builds on those before it.
 PRODUCTS = ["wheel", "wheelhouse", "bundle", "image"]
 
-def _variant(lane, cpu, product, extensions, ptx):
-    parts = [lane, cpu, product] + (["extensions"] if extensions else []) + (["ptx"] if ptx else [])
-    return struct(repository = ".".join(parts), product = product, extensions = extensions, ptx = ptx)
+def _variant(cpu, product, extensions, ptx):
+    parts = ["", cpu, product] + (["extensions"] if extensions else []) + (["ptx"] if ptx else [])
+    return struct(suffix = ".".join(parts), product = product, extensions = extensions, ptx = ptx)
 
-def variants(lane, cpu):
-    """Lists a lane's variants for one CPU. Each comes after all whose steps it can share."""
+def variants(cpu):
+    """Lists the variants for one CPU. Each comes after all whose steps it can share."""
     return [
-        _variant(lane, cpu, product, extensions, ptx)
+        _variant(cpu, product, extensions, ptx)
         for ptx in [False, True]
         for extensions in [False, True]
         for product in PRODUCTS

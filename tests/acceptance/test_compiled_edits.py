@@ -8,7 +8,7 @@ import pytest
 from support import toy
 from support.toy_extension import LIBRARY, Upstream
 
-from enginekiln.lanes.lane import find_lane
+from enginekiln.lanes.recipe import find_lane
 from enginekiln.lanes.releases import open_release
 from enginekiln.patches.patching import PatchedTree
 from enginekiln.steps.native.cmake_targets import native_sources

@@ -11,7 +11,7 @@ import pytest
 
 from enginekiln.gpu.elf import is_library
 from enginekiln.gpu.nvidia import fatbin
-from enginekiln.lanes.lane import find_lane
+from enginekiln.lanes.recipe import find_lane
 from enginekiln.lanes.releases import named_file
 
 WHEEL = "//:vllm_wheel_sm120"

@@ -1,6 +1,7 @@
 """Writes a workspace with two small lanes into the working folder, for Bazel and the CLI to build.
 
 `toy` has a Python patch, a CUDA patch and a patched companion. `installed` is an image's engine.
+`served` is a recipe of `toy`.
 """
 
 from pathlib import Path
@@ -33,6 +34,12 @@ PATCHES = {
     "toy/plugin/series": "fix.patch\n",
     "installed/python.patch": PYTHON_PATCH,
 }
+RECIPE = """lane: toy
+model: "a 'é' $(x) model"
+args: [--chat-template, "{{ a }}\\n%s", ""]
+env: {NOTE: a=b "c"}
+without: [cuda.patch]
+"""
 
 
 def pin(path, name, version):
@@ -61,4 +68,6 @@ write_lane("installed", resolve("oci:upstream", Target()).release)
 for name, text in PATCHES.items():
     Path("patches", name).parent.mkdir(parents=True, exist_ok=True)
     Path("patches", name).write_text(text)
+Path("recipes").mkdir()
+Path("recipes/served.yaml").write_text(RECIPE)
 Path("BUILD.bazel").write_text('exports_files(["BUILD.bazel"])\n')

@@ -16,6 +16,7 @@ PRODUCTS = {
     "SEVERAL": "build toy --arch sm89,sm120",
     "BUNDLE": "bundle toy --arch sm120",
     "IMAGE": "image toy --arch sm120 --base base",
+    "RECIPE_IMAGE": "image served --arch sm120 --base base",
     "PATCHED_IMAGE": "image installed --arch sm120",
 }
 

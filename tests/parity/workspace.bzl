@@ -15,10 +15,10 @@ def _workspace_impl(ctx):
 _workspace = repository_rule(implementation = _workspace_impl)
 
 def parity_lanes(name):
-    """Declares the workspace `name`, and its lanes as `<name>_toy` and `<name>_installed`."""
+    """Declares the workspace `name`, and each of its lanes and recipes as `<name>_NAME`."""
     _workspace(name = name)
-    for lane, base in {"installed": "", "toy": "base"}.items():
-        lane_repositories("%s_%s" % (name, lane), base, lane = lane, patches = "patches/" + lane, workspace = "@%s//:BUILD.bazel" % name)
+    for lane, base in {"installed": "", "served": "base", "toy": "base"}.items():
+        lane_repositories("%s_%s" % (name, lane), base, lane, workspace = "@%s//:BUILD.bazel" % name)
 
 _two_archs = transition(implementation = lambda _settings, _attr: {"//rules:archs": "sm120,8.9"}, inputs = [], outputs = ["//rules:archs"])
 

@@ -1,4 +1,4 @@
-"""Recognises by its name a file that must not be shipped unasked: a hidden one, or a secret."""
+"""Recognises by its name a file or a setting that must not be shipped unasked."""
 
 import re
 
@@ -7,6 +7,11 @@ SOURCE_SUFFIXES = (
     *(".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl"),
 )
 _SECRET = r"secrets?|credentials?|passw(or)?ds?|tokens?|(api|access|private)[_-]?keys?|netrc"
+# An LLM engine has many settings about tokens, so only some kinds of token count.
+_SECRET_SETTING = (
+    r"(^|_)(secret(_key)?|passw(or)?d|(api|access|private)_?key"
+    r"|(hf|hub|github|gh|auth|access|api|session)_token)$"
+)
 _KEY_FILE = re.compile(r"^\.|^id_(rsa|dsa|ecdsa|ed25519)|\.(env|pem|key|p12|pfx|kdbx)$")
 
 
@@ -20,3 +25,10 @@ def is_private(name: str) -> bool:
     if not name.endswith(SOURCE_SUFFIXES):
         secret = rf"(?<![a-z])({_SECRET})(?![a-z])"
     return bool(_KEY_FILE.search(name) or re.search(secret, name))
+
+
+def is_secret_setting(name: str, value: str) -> bool:
+    """Say whether a variable or a flag holds a secret, by its name or by a login in its value."""
+    is_named = re.search(_SECRET_SETTING, name.lower().replace("-", "_"))
+    has_value = not re.fullmatch(r"|[01]|[Tt]rue|[Ff]alse|--.*", value)
+    return bool(is_named and has_value) or bool(re.search(r"://[^/\s:@]+:[^/\s@]+@", value))

@@ -1,6 +1,7 @@
 """Fills a Bazel repository with the part of a lane's build graph that one product needs."""
 
 import functools
+import itertools
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -12,12 +13,13 @@ from enginekiln.base.errors import InputError
 from enginekiln.bazel.build_file import BuildFile
 from enginekiln.gpu.arch import ARCHITECTURES
 from enginekiln.lanes.lane import LANES, Lane
+from enginekiln.lanes.recipe import find, recipe_files
 from enginekiln.lanes.specs import CompileOptions, Spec
 from enginekiln.patches.series import read_series_if_any
 from enginekiln.pipeline.graph import Graph
 from enginekiln.pipeline.graph.package import SEVERAL
 from enginekiln.pipeline.runner import local_runner
-from enginekiln.pipeline.selection import Series, with_companions
+from enginekiln.pipeline.selection import own_series, series_of
 from enginekiln.pipeline.step import Step
 
 # Bazel reads --archs only after this has run. So the graph for `several` is that for all
@@ -26,49 +28,80 @@ _CHOICES = {str(arch): (arch,) for arch in ARCHITECTURES} | {SEVERAL: ARCHITECTU
 
 
 class Variant(NamedTuple):
-    """One repository of a lane: a product, and the flags that add compiles."""
+    """One repository of a lane or a recipe: a product, and the flags that add compiles."""
 
-    repository: str
+    suffix: str  # Of the repository's name.
     product: str  # The name of a method of `Graph`.
     extensions: bool
     ptx: bool
 
 
-def write_repository(
-    *, lane: str, cpu: str, patches: Path, base: str, variants: Sequence[str], rules: str, out: Path
-) -> None:
-    """Write the last of the `variants`, each of which is JSON. The working folder is the workspace.
+class Subject(NamedTuple):
+    """A lane or a recipe, as a workspace declares it."""
 
-    A step that an earlier variant has too is taken from there, so Bazel runs it once for all.
-    This prints, as JSON, the files that Bazel must watch beyond the lane's own.
+    prefix: str  # Of its repositories' names.
+    name: str
+    base: str  # The image that its images are built on.
+    patches: str = ""  # The folder of the series, if that is not the lane's own.
+
+
+def write_repository(
+    *, subjects: Sequence[str], cpu: str, variants: Sequence[str], rules: str, out: Path
+) -> None:
+    """Write the last of the `variants` for the last of the `subjects`. Each of those is JSON.
+
+    A step that an earlier variant has too, or an earlier subject of the same lane, is taken from
+    there, so Bazel runs it once for all. The working folder is the workspace. This prints, as JSON,
+    the files that Bazel must watch beyond the lane's own.
     """
-    lock = _read_lock(lane, cpu)
-    *earlier, own = (Variant(**json.loads(text)) for text in variants)
+    specs = _specs_of_one_lane([Subject(**json.loads(text)) for text in subjects], cpu)
+    wanted = [Variant(**json.loads(text)) for text in variants]
+    *earlier, (own, variant) = itertools.product(specs, wanted)
     with local_runner() as runner:
 
         @functools.cache
-        def graph(compiling: CompileOptions) -> Graph:
-            spec = Spec(lock.release, lock.target, lock, patches, compiling=compiling)
-            series = Series(spec, read_series_if_any(patches))
-            is_alone = own.product == "wheel"
-            all_series = [series] if is_alone else with_companions(spec, series.patches, patches)
-            return Graph(all_series, runner, base or None)
+        def graph(subject: Subject, compiling: CompileOptions) -> Graph:
+            spec = specs[subject]._replace(compiling=compiling)
+            assert spec.patches
+            given = spec, read_series_if_any(spec.patches), spec.patches
+            all_series = [own_series(*given)] if variant.product == "wheel" else series_of(*given)
+            return Graph(all_series, runner, subject.base or None)
 
-        def products(variant: Variant) -> dict[str, Step]:
-            make = getattr(graph(CompileOptions(variant.extensions, variant.ptx)), variant.product)
+        def products(subject: Subject, each: Variant) -> dict[str, Step]:
+            make = getattr(graph(subject, CompileOptions(each.extensions, each.ptx)), each.product)
             return {name: make(archs) for name, archs in _CHOICES.items()}
 
-        roots, owners = products(own), dict[str, str]()
-        for variant in earlier:
+        roots, owners = products(own, variant), dict[str, str]()
+        for subject, each in earlier:
             with suppress(InputError):  # A lane may lack a product, and still have a later one.
-                _claim(products(variant).values(), variant.repository, owners)
-    file = BuildFile(own.repository, out, owners, rules)
-    for step in _claim(roots.values(), own.repository, owners):
+                _claim(products(subject, each).values(), subject.prefix + each.suffix, owners)
+    file = BuildFile(repository := own.prefix + variant.suffix, out, owners, rules)
+    for step in _claim(roots.values(), repository, owners):
         file.add_step(step)
     for name, step in roots.items():
         file.add_alias(name, step)
     file.write()
-    print(json.dumps(_base_files(base, str(roots[SEVERAL].arguments.get("base", "")))))
+    print(json.dumps(_base_files(own.base, str(roots[SEVERAL].arguments.get("base", "")))))
+
+
+def _specs_of_one_lane(subjects: Sequence[Subject], cpu: str) -> dict[Subject, Spec]:
+    """Read the subjects that have the last one's lane. A recipe with no base gets its lane's."""
+    last, specs = _read_spec(subjects[-1], cpu), {}
+    for subject in subjects[:-1]:
+        with suppress(InputError):  # Its own repositories report that.
+            if (spec := _read_spec(subject, cpu)).lane == last.lane:
+                specs[subject] = spec
+    base = next((subject.base for subject, spec in specs.items() if not spec.recipe), "")
+    specs[subjects[-1]] = last
+    return {subject._replace(base=subject.base or base): spec for subject, spec in specs.items()}
+
+
+def _read_spec(subject: Subject, cpu: str) -> Spec:
+    path = recipe_files().get(subject.name)
+    recipe = find(subject.name)[1] if path and not path.is_absolute() else None
+    lock = _read_lock(recipe.lane if recipe else subject.name, cpu)
+    patches = Path(subject.patches or lock.patches)
+    return Spec(lock.release, lock.target, lock, patches, recipe=recipe)
 
 
 def _read_lock(name: str, cpu: str) -> Lane:

@@ -16,16 +16,17 @@ from enginekiln.engines import engine_named
 from enginekiln.fetch import urls
 from enginekiln.fetch.pip_client import as_url
 from enginekiln.gpu.arch import ARCHITECTURES, REQUIRED_CPU, Archs
-from enginekiln.lanes.lane import Lane, lane_files
+from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.platforms import PLATFORMS
+from enginekiln.lanes.recipe import known_names
 from enginekiln.lanes.specs import CompileOptions, Spec, resolve
 from enginekiln.lanes.target import DEFAULT_PYTHON, Target
 from enginekiln.patches.series import Patch, companion_folders, read_series, read_series_if_any
-from enginekiln.pipeline.selection import Series, with_companions, without
+from enginekiln.pipeline.selection import Series, series_of, without
 
 SPEC_HELP = (
-    "a lane, a package in it (vllm/flashinfer), a release (vllm==0.28.0), a wheel's path or URL, "
-    "git+URL@COMMIT, a folder, env:PATH for a virtual environment, or oci:IMAGE"
+    "a lane, a recipe, a package in either (vllm/flashinfer), a release (vllm==0.28.0), a wheel's "
+    "path or URL, git+URL@COMMIT, a folder, env:PATH for a virtual environment, or oci:IMAGE"
 )
 SERIES_HELP = "a lane, or a package in it (vllm/flashinfer)"
 
@@ -61,7 +62,7 @@ def add_arch(parser: ArgumentParser, text: str, required: bool = False) -> None:
 
 
 def add_lane(parser: ArgumentParser, text: str, name: str = "lane") -> None:
-    _suggest(parser.add_argument(name, help=text), lane_files)
+    _suggest(parser.add_argument(name, help=text), known_names)
 
 
 def add_patches(parser: ArgumentParser, has_without: bool = False) -> None:
@@ -91,7 +92,7 @@ def add_spec_options(parser: ArgumentParser) -> None:
 def add_spec(parser: ArgumentParser, default: str | None = None) -> None:
     text = f"{SPEC_HELP} (default: {default})" if default else SPEC_HELP
     spec = parser.add_argument("spec", nargs="?" if default else None, default=default, help=text)
-    _suggest(spec, lane_files)
+    _suggest(spec, known_names)
     add_spec_options(parser)
 
 
@@ -225,6 +226,6 @@ def chosen_patches(spec: Spec, folder: Path | None) -> list[Patch]:
 
 
 def chosen_series(spec: Spec, arguments: Namespace) -> list[Series]:
-    """Read the patches of SPEC and of its lane's other packages, less those of --without."""
+    """Read the patches of SPEC and of its other packages, less those that are to be left out."""
     patches, folder = chosen_patches(spec, arguments.patches), arguments.patches or spec.patches
-    return without(with_companions(spec, patches, folder), arguments.without)
+    return without(series_of(spec, patches, folder), arguments.without)

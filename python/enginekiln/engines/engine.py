@@ -1,7 +1,7 @@
 """The description of an engine, from which shared code learns all that is particular to it."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -84,6 +84,11 @@ class Server(NamedTuple):
     command: tuple[str, ...]
     port: int
     runs_commands: bool = False  # Whether arguments that start with no flag are a whole command.
+    model_flag: tuple[str, ...] = ()  # What comes before the model's name.
+
+    def arguments_for(self, model: str, others: Sequence[str]) -> list[str]:
+        """Return the arguments that serve a model, which may be empty if `others` name one."""
+        return [*((*self.model_flag, model) if model else ()), *others]
 
 
 class Engine(NamedTuple):

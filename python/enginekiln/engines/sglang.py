@@ -62,5 +62,10 @@ ENGINE = Engine(
         JitModules("sglang", lambda _arch: _KERNELS),
     ),
     compiles_at_launch=_compiles_at_launch,
-    server=Server(("python3", "-m", "sglang.launch_server"), 30000, runs_commands=True),
+    server=Server(
+        ("python3", "-m", "sglang.launch_server"),
+        30000,
+        runs_commands=True,
+        model_flag=("--model-path",),
+    ),
 )

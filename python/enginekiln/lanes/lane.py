@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base import document, transaction
-from enginekiln.base.errors import InputError, UsageError
+from enginekiln.base.errors import InputError
 from enginekiln.base.folders import project_folder
 from enginekiln.base.host import DEFAULT_CPU
 from enginekiln.base.text import decode
@@ -296,13 +296,3 @@ def lane_files() -> dict[str, Path]:
 def all_locks() -> list[Lane]:
     """Read the locks of all lanes, for all CPUs."""
     return [lock for path in lane_files().values() for lock in Lane.read(path).locks()]
-
-
-def find_lane(name: str) -> Lane:
-    files = lane_files()
-    if name not in files:
-        raise UsageError(
-            f"unknown lane {name!r}. Choose one of: {' '.join(files)}, "
-            "or name a release, such as vllm==0.28.0"
-        )
-    return Lane.read(files[name])

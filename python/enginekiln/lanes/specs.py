@@ -1,4 +1,4 @@
-"""Resolves a command's SPEC: a lane, a release, a wheel, a source tree, an install or an image."""
+"""Resolves a SPEC: a lane, a recipe, a release, a wheel, a tree, an install or an image."""
 
 import os
 import re
@@ -16,8 +16,9 @@ from enginekiln.fetch import store
 from enginekiln.fetch.origins import origin_of, origins
 from enginekiln.fetch.origins.origin import Origin, PackageQuery
 from enginekiln.fetch.pin import Pin
-from enginekiln.lanes.lane import Lane, Release, find_lane, lane_files
+from enginekiln.lanes.lane import Lane, Release
 from enginekiln.lanes.platforms import PLATFORMS, installs_on
+from enginekiln.lanes.recipe import Recipe, find, known_names
 from enginekiln.lanes.releases import find_release
 from enginekiln.lanes.target import Target
 from enginekiln.wheels.manifest import Packages
@@ -45,6 +46,12 @@ class Spec(NamedTuple):
     patches: Path | None = None  # The lane's series for this package.
     indexes: tuple[str, ...] = ()  # Searched before the user's own.
     compiling: CompileOptions = CompileOptions()
+    recipe: Recipe | None = None
+
+    @property
+    def name(self) -> str:
+        """The recipe's name, or else the lane's, or else the package's."""
+        return (self.recipe or self.lane or self.release.wheel).name
 
     @property
     def is_whole_lane(self) -> bool:
@@ -71,7 +78,7 @@ def resolve(
     The result's target may differ from `target`: a lane or a wheel may be for another Python or
     another CPU.
     """
-    is_lane = spec.partition("/")[0] in lane_files() and not binaries
+    is_lane = spec.partition("/")[0] in known_names() and not binaries
     if not (located := origin_of_spec(spec)) and os.path.isdir(spec) and not is_lane:
         located = origin_of_spec(f"{spec}/")
     if located and located.origin.is_source_tree:
@@ -92,13 +99,13 @@ def resolve(
         return Spec(Release(wheel), target.with_glibc_of([wheel.file]), indexes=tuple(indexes))
     if not re.search(r"[=<>~@]", spec):
         name, _, companion = spec.partition("/")
-        lane = find_lane(name)
+        lane, recipe = find(name)
         lane = lane.lock_for(target.cpu) or lane
         searched = tuple(dict.fromkeys([*indexes, *lane.indexes]))
         if companion:
             pin, folder = lane.companion(companion)
-            return Spec(Release(pin), lane.target, lane, folder, searched)
-        return Spec(lane.release, lane.target, lane, lane.patches, searched)
+            return Spec(Release(pin), lane.target, lane, folder, searched, recipe=recipe)
+        return Spec(lane.release, lane.target, lane, lane.patches, searched, recipe=recipe)
     match = re.fullmatch(r"\s*([\w.-]+)\s*==\s*([^\s*,]+)\s*", spec)
     if not match:
         shown = re.sub(r"//\S*@", "//", spec)

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from enginekiln.base.errors import UsageError
+from enginekiln.base.errors import InputError, UsageError
 from enginekiln.engines import package_name
 from enginekiln.fetch.image_packages import chosen_package
 from enginekiln.fetch.origins import image
 from enginekiln.lanes.lane import Release
 from enginekiln.lanes.releases import pinned_companion
 from enginekiln.lanes.specs import Spec
-from enginekiln.patches.series import Patch, companion_folders, read_series
+from enginekiln.patches.series import Patch, companion_folders, read_series, read_series_if_any
 from enginekiln.pipeline.locking import lock_of
 
 
@@ -28,13 +28,34 @@ class Series(NamedTuple):
         return self.spec.release.wheel.name
 
 
-def with_companions(spec: Spec, patches: list[Patch], folder: Path | None) -> list[Series]:
-    """Return the engine's series, and then one for each package with a subfolder in `folder`."""
+def series_of(spec: Spec, patches: list[Patch], folder: Path | None) -> list[Series]:
+    """Return the engine's series, and then one for each package with a subfolder in `folder`.
+
+    The patches that a recipe leaves out are in none of them.
+    """
     found = [Series(spec, patches)]
     for name, inner in (companion_folders(folder) if folder else {}).items():
         companion = spec._replace(release=companion_release(spec, patches, name), patches=inner)
         found.append(Series(companion, read_series(inner), f"{inner.name}/"))
-    return found
+    if not (spec.lane and spec.recipe and spec.recipe.without):
+        return found
+    # The recipe's names are for the whole lane, of which SPEC may be one package.
+    whole = found
+    if not spec.is_whole_lane:
+        engine = spec._replace(release=spec.lane.release, recipe=None)
+        whole = series_of(engine, read_series_if_any(spec.lane.patches), spec.lane.patches)
+    dropped = set()
+    for name, where in spec.recipe.without.items():
+        try:
+            dropped |= _meant_by(name, whole)
+        except UsageError as error:
+            raise InputError(f"{where}: {error}") from None
+    return _drop(found, dropped)
+
+
+def own_series(spec: Spec, patches: list[Patch], folder: Path | None) -> Series:
+    """Return the series of SPEC's own package, less the patches that a recipe leaves out."""
+    return series_of(spec, patches, folder if spec.recipe and spec.recipe.without else None)[0]
 
 
 def companion_release(spec: Spec, patches: list[Patch], name: str) -> Release:
@@ -50,21 +71,26 @@ def companion_release(spec: Spec, patches: list[Patch], name: str) -> Release:
 
 
 def without(all_series: list[Series], names: Sequence[str]) -> list[Series]:
-    """Leave patches out, as `--without` asks. A name may lack its folder and its suffix."""
-    dropped = set()
-    for name in names:
-        folder, stem = Path(name).parent.name, Path(name).name
-        found = [
-            (series.package, patch.name)
-            for series in all_series
-            for patch in series.patches
-            if stem in (patch.name, Path(patch.name).stem)
-        ]
-        meant = [item for item in found if item[0] == package_name(folder)] or found[:1]
-        if not meant:
-            known = " ".join(s.prefix + patch.name for s in all_series for patch in s.patches)
-            raise UsageError(f"there is no patch {name} to leave out. There are: {known or 'none'}")
-        dropped.update(meant)
+    """Leave patches out, as `--without` asks."""
+    return _drop(all_series, {item for name in names for item in _meant_by(name, all_series)})
+
+
+def _meant_by(name: str, all_series: list[Series]) -> set[tuple[str, str]]:
+    """Find the package and file of a patch, whose name may lack its folder and its suffix."""
+    folder, stem = Path(name).parent.name, Path(name).name
+    found = [
+        (series.package, patch.name)
+        for series in all_series
+        for patch in series.patches
+        if stem in (patch.name, Path(patch.name).stem)
+    ]
+    if not found:
+        known = " ".join(s.prefix + patch.name for s in all_series for patch in s.patches)
+        raise UsageError(f"there is no patch {name} to leave out. There are: {known or 'none'}")
+    return {item for item in found if item[0] == package_name(folder)} or {found[0]}
+
+
+def _drop(all_series: list[Series], dropped: set[tuple[str, str]]) -> list[Series]:
     return [
         each._replace(patches=[p for p in each.patches if (each.package, p.name) not in dropped])
         for each in all_series

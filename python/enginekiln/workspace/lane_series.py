@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from enginekiln.base import atomic, transaction
 from enginekiln.base.errors import InputError
-from enginekiln.lanes.lane import LANES, Lane, Release, find_lane, workspace_root
+from enginekiln.lanes.lane import LANES, Lane, Release, workspace_root
+from enginekiln.lanes.recipe import find_lane
 from enginekiln.lanes.target import Target
 from enginekiln.patches.series import Patch, companion_folders, read_series_if_any
 from enginekiln.workspace.worktree import WorkTree
@@ -64,8 +65,8 @@ def locked_lane(name: str) -> Iterator[Lane]:
     lane = find_lane(name)
     if lane.root != workspace_root():
         raise InputError(
-            f"the lane {name} is built in, and this folder is in no workspace that has it. Run "
-            "this in a checkout, or make a lane of your own with `enginekiln pin`."
+            f"the lane {lane.name} is built in, and this folder is in no workspace that has it. "
+            "Run this in a checkout, or make a lane of your own with `enginekiln pin`."
         )
     folders = lane.patches, *companion_folders(lane.patches).values()
     with transaction.changing(lane.root / LANES, *folders):

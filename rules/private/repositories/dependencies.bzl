@@ -57,6 +57,7 @@ def tool_repositories():
         # Each file makes every action's sandbox slower to set up.
         prefixes = ["auditwheel/__init__.py", "auditwheel/policy/manylinux-policy.json", "elftools/", "installer/", "packaging/"],
     )
+    python_packages(name = "enginekiln_yaml", lock = _lock("cli"), only = ["ruamel-yaml"])
     python_packages(name = "enginekiln_cli", lock = _lock("cli"))
     for cpu in CPUS:
         gcc = "gcc" + cpu_suffix(cpu)
@@ -93,7 +94,8 @@ def enginekiln_dependencies():
     """Declares the tools, each of which is fetched only when a target needs it.
 
     It also declares `@enginekiln_lanes//:lanes.bzl`. There, `LANES` names the files of
-    `third_party/lanes`, and `engine_lanes()` declares each one's repositories with `engine_lane`.
+    `third_party/lanes` and of `recipes`, `RECIPES` names the latter alone, and `engine_lanes()`
+    declares each one's repositories as `engine_lane` does.
     """
     tool_repositories()
     native.register_toolchains(str(Label("//rules/private:all")))

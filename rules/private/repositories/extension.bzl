@@ -1,8 +1,8 @@
 """The module extension, which declares under Bzlmod the repositories that WORKSPACE does."""
 
-load("@enginekiln_lanes//:lanes.bzl", "LANES")
+load("@enginekiln_lanes//:lanes.bzl", "LANES", "RECIPES")
 load(":dependencies.bzl", "tool_repositories")
-load(":engine_lane.bzl", "engine_lane")
+load(":engine_lane.bzl", "declare_all")
 
 def _bases_by_lane(module):
     """Returns the lanes that a module declares, each with its base image."""
@@ -10,15 +10,14 @@ def _bases_by_lane(module):
     if not module.is_root and (named or module.tags.engine_lanes):
         fail("the module %s declares lanes, which only the root module can. In its MODULE.bazel, give use_extension `dev_dependency = True`." % module.name)
     for name in named:
-        if not name[:1].isalpha() or not name.replace("_", "").replace("-", "").isalnum():
+        if not name[:1].isalpha() or not name.replace("_", "").replace("-", "").replace(".", "").isalnum():
             fail("%r cannot name a lane. Give engine_lane the NAME of third_party/lanes/NAME.json: a letter, then letters, digits, `_` and `-`." % name)
     return {name: "" for name in (LANES if module.tags.engine_lanes else [])} | named
 
 def _enginekiln_impl(ctx):
     tool_repositories()
     for module in ctx.modules:
-        for name, base in _bases_by_lane(module).items():
-            engine_lane(name = name, base = base)
+        declare_all(_bases_by_lane(module), RECIPES)
 
     # The locks pin every file, so MODULE.bazel.lock need not.
     return ctx.extension_metadata(reproducible = True)
@@ -28,9 +27,9 @@ enginekiln = module_extension(
     doc = "Declares the tools and the root module's lanes. `engine_wheels` and `cuda_library` find them with no `use_repo`. Import `enginekiln_lanes` for its `LANES`.",
     tag_classes = {
         "engine_lane": tag_class(
-            doc = "With `name` and any `base`, declares that lane, as `engine_lane` does.",
+            doc = "With `name` and any `base`, declares that lane or recipe, as `engine_lane` does.",
             attrs = {"base": attr.string(), "name": attr.string(mandatory = True)},
         ),
-        "engine_lanes": tag_class(doc = "Declares each lane of `third_party/lanes`."),
+        "engine_lanes": tag_class(doc = "Declares each lane of `third_party/lanes`, and each recipe of `recipes`."),
     },
 )

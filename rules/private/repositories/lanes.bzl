@@ -1,28 +1,31 @@
-"""Lists the lanes of a workspace, so that a new one needs no edit of its Bazel files."""
+"""Lists the lanes and recipes of a workspace, so that a new one needs no edit of its Bazel files."""
 
 _LANES = """\
-load({rules}, "engine_lane")
+load({rules}, "declare_all", "declared_bases")
 
-LANES = {names}
+RECIPES = {recipes}
+LANES = {lanes} + RECIPES
 
 def engine_lanes():
-    for name in LANES:
-        if not native.existing_rule(name + ".x86_64.wheel"):
-            engine_lane(name = name)
+    declared = declared_bases()
+    declare_all({{name: "" for name in LANES}} | declared, RECIPES, declared)
 """
 _LETTERS = "abcdefghijklmnopqrstuvwxyz"
 
-def _is_lane(file):
-    """Accepts only the names that `enginekiln pin` does, which leaves out editors' copies."""
-    stem = file.removesuffix(".json")
-    return stem != file and file[0] in _LETTERS and not stem.strip(_LETTERS + "0123456789_")
+def _names(ctx, folder, extensions, punctuation):
+    """Lists the files whose names the command line accepts too, which leaves out editors' copies."""
+    path = ctx.workspace_root.get_child(folder)
+    ctx.watch(path)
+    files = [file.basename.rpartition(".") for file in path.readdir(watch = "yes")] if path.is_dir else []
+    stems = [stem for stem, _, extension in files if stem and extension in extensions]
+    return sorted({stem: None for stem in stems if stem[0] in _LETTERS and not stem.strip(_LETTERS + "0123456789" + punctuation)})
 
 def _lanes_repository_impl(ctx):
-    folder = ctx.workspace_root.get_child("third_party/lanes")
-    ctx.watch(folder)
-    files = [path.basename for path in folder.readdir(watch = "yes")] if folder.is_dir else []
-    names = sorted([file.removesuffix(".json") for file in files if _is_lane(file)])
+    lanes = _names(ctx, "third_party/lanes", ["json"], "_")
+
+    # For a recipe with a lane's name, that lane's targets report the clash.
+    recipes = [name for name in _names(ctx, "recipes", ["yaml", "yml"], "_.-") if name not in lanes]
     ctx.file("BUILD.bazel")
-    ctx.file("lanes.bzl", _LANES.format(rules = repr(str(Label(":engine_lane.bzl"))), names = names))
+    ctx.file("lanes.bzl", _LANES.format(rules = repr(str(Label(":engine_lane.bzl"))), lanes = lanes, recipes = recipes))
 
 lanes_repository = repository_rule(implementation = _lanes_repository_impl)

@@ -165,7 +165,7 @@ def test_without_a_series_patches_apply_in_name_order(project):
 @pytest.mark.parametrize(
     ("spec", "arch", "code", "expected"),
     [
-        ("vlm", "sm120", 2, "unknown lane 'vlm'. Choose one of: sglang vllm"),
+        ("vlm", "sm120", 2, "unknown lane or recipe 'vlm'. Choose one of: sglang vllm"),
         ("vllm==9.0", "sm75", 2, "unknown architecture 'sm75'"),
         ("vllm>=9", "sm120", 2, "not one exact release"),
         ("vllm==8.0", "sm120", 1, "The newest releases are: 9.0"),

@@ -107,6 +107,21 @@ def test_it_serves_as_any_user_and_holds_what_pip_would_install(project, tools, 
     assert [patch["diff"]["url"] for patch in patches] == ["fix.patch", "gone.patch"]
 
 
+def test_a_recipes_image_serves_its_model_with_no_arguments(project, tools, lane):
+    (project.root / "recipes").mkdir()
+    (project.root / "recipes/chat.yaml").write_text(
+        "lane: toy\nmodel: a $(model)\nargs: [--port, 9000, --share, 0.90]\n"
+        "env: {USER: other}\nwithout: [fix]\n"
+    )
+    build(project, spec="chat")
+    _, run = enter(project, tools)
+    words = ["serve", "a $(model)", "--port", "9000", "--share", "0.90", "--host", "0.0.0.0"]
+    assert json.loads(run()) == [words, 5, "other", 4321]
+    assert json.loads(run("--share", "1"))[0] == [*words, "--share", "1"]
+    settings = tools.described(project.root / "image", "--config")["config"]
+    assert "9000/tcp" in settings["ExposedPorts"]
+
+
 def test_an_edit_makes_and_pushes_one_layer(project, tools, lane, registry):
     image, name = project.root / "image", f"{registry.address}/team/toy:v1"
     first = build(project, "--push", name)

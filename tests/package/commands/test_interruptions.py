@@ -20,7 +20,8 @@ from enginekiln import cli
 from enginekiln.base import git, locking
 from enginekiln.base.errors import InputError
 from enginekiln.lanes import pinning, runtime_resolver
-from enginekiln.lanes.lane import LANES, find_lane
+from enginekiln.lanes.lane import LANES
+from enginekiln.lanes.recipe import find_lane
 from enginekiln.patches.series import read_series_if_any
 from enginekiln.workspace.lane_series import patched_series
 

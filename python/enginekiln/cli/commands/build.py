@@ -7,7 +7,7 @@ from enginekiln.cli import options, output
 from enginekiln.gpu.arch import parse_archs
 from enginekiln.patches.series import companion_folders
 from enginekiln.pipeline.build import build_wheel
-from enginekiln.pipeline.selection import Series, without
+from enginekiln.pipeline.selection import own_series, without
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -24,6 +24,6 @@ def run(arguments: Namespace) -> None:
             spec.lane.companion(name)  # Refuses a folder for a package that the lane lacks.
         else:
             note(f"{inner} is for another package, so only a bundle has those patches")
-    (series,) = without([Series(spec, patches)], arguments.without)
+    (series,) = without([own_series(spec, patches, folder)], arguments.without)
     wheel = build_wheel(spec, series.patches, archs, arguments.out)
     output.report(arguments, {"path": wheel}, wheel)

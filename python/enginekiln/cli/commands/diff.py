@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from enginekiln.base.errors import UsageError
 from enginekiln.cli import options, output
-from enginekiln.lanes.lane import lane_files
+from enginekiln.lanes.recipe import known_names
 from enginekiln.lanes.specs import origin_of_spec
 from enginekiln.workspace import comparing
 
@@ -26,7 +26,7 @@ def _options_for(text: str) -> set[str]:
     if text.startswith("env:"):
         return set()
     origin, _location = origin_of_spec(text) or (None, "")
-    is_lane = not origin and text.partition("/")[0] in lane_files()
+    is_lane = not origin and text.partition("/")[0] in known_names()
     if origin.is_source_tree if origin else not is_lane and os.path.isdir(text):
         return {"python", "cpu", "index", "binaries"}
     return {"python", "cpu"} if origin or is_lane else {"python", "cpu", "index"}

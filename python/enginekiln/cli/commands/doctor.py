@@ -8,7 +8,7 @@ from enginekiln.doctor.environment import find_environment
 from enginekiln.doctor.examination import examine
 from enginekiln.doctor.packages import read_requirements
 from enginekiln.gpu.arch import parse_arch
-from enginekiln.lanes.lane import find_lane
+from enginekiln.lanes.recipe import find_lane
 
 
 def configure(parser: ArgumentParser) -> None:

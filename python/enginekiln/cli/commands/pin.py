@@ -10,6 +10,7 @@ from enginekiln.base.errors import UsageError
 from enginekiln.cli import options, output
 from enginekiln.lanes.lane import LANES, later_path, workspace_root
 from enginekiln.lanes.overrides import OverrideEdits
+from enginekiln.lanes.recipe import recipe_files
 from enginekiln.lanes.specs import Spec
 from enginekiln.lanes.target import Target
 from enginekiln.pipeline import locking
@@ -27,6 +28,8 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     if not re.fullmatch(r"[a-z][a-z0-9_]*", arguments.lane):
         raise UsageError("a lane's name holds lower-case letters, digits and underscores only")
+    if (recipe := recipe_files().get(arguments.lane)) and not recipe.is_absolute():
+        raise UsageError(f"{recipe} has that name. Name the recipe's lane, or choose another name.")
     path = (workspace_root() or Path()) / LANES / f"{arguments.lane}.json"
     with transaction.changing(path.parent):
         changes = OverrideEdits.parse(vars(arguments)["with"], arguments.remove, arguments.reset)

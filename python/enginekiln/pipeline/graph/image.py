@@ -21,7 +21,7 @@ from enginekiln.pipeline.graph.package import step_name
 from enginekiln.pipeline.graph.prebuild import wheels_with_modules
 from enginekiln.pipeline.graph.runtime import Runtime
 from enginekiln.pipeline.step import Argument, Cache, Data, Output, Step, Tool
-from enginekiln.steps.image.settings import require_cpu, require_usable, server_of
+from enginekiln.steps.image.settings import require_cpu, require_image_of, require_usable, server_of
 from enginekiln.steps.image.wheels import layer_kind_of
 
 _LAYERS = Cache(lambda key: blobs.cache_path(f"layers-{key}"), size_and_mtime)
@@ -34,23 +34,28 @@ def image(graph: Graph, archs: Archs) -> Step:
     on_base = {"base": files.image.name, "base_sha256": files.image.sha256} if files else {}
     arguments: dict[str, Argument]
     if files and engine:
-        name = spec.lane.name if spec.lane else spec.release.wheel.name
         layer = patch_layer(graph.all_series, graph.runner, files, engine, archs)
-        arguments = {"name": name, "target": spec.target.on(*archs), "layers": [layer]}
+        arguments = {"target": spec.target.on(*archs), "layers": [layer]}
     else:
         if files:
             require_usable(files, graph.runtime.lane.target)
         whole = graph.runtime
-        lane, name = whole.lane, whole.name
-        server_of(lane)  # Refuses a lane that cannot be an image, before any work is done.
+        lane = whole.lane
+        require_image_of(lane)  # Before any work is done.
         layers = [*_package_layers(whole, archs), *_runtime_layers(whole.unchanged)]
         layers += _conda_layers(lane.cpu, has_base=bool(files))
-        arguments = {"name": name, "target": lane.target.on(*archs), "layers": layers, "lane": lane}
+        arguments = {"target": lane.target.on(*archs), "layers": layers, "lane": lane}
+    if recipe := spec.recipe:
+        arguments |= {
+            "server_arguments": server_of(spec.release).arguments_for(recipe.model, recipe.args),
+            "variables": [f"{name}={value}" for name, value in recipe.env.items()],
+            "is_recipe": True,
+        }
     return Step(
         step_name("lane", archs, "image"),
         "image.packing.write_image",
-        {**arguments, **on_base, "release": spec.release},
-        f"Writing the image of {name}",
+        {**arguments, **on_base, "name": spec.name, "release": spec.release},
+        f"Writing the image of {spec.name}",
         placement="in place",
     )
 

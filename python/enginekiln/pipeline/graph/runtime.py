@@ -50,7 +50,7 @@ class Runtime:
         self.lane = lane = lock_of(engine.spec, engine.patches)
         lane.require_one_cpu()
         lane.require_gpu_torch(engine.runner.path)
-        self.name = lane.name if engine.spec.lane else engine.name
+        self.name, self.recipe = engine.spec.name, engine.spec.recipe
         runner, compiling = engine.runner, engine.spec.compiling
         if not engine.spec.lane:
             spec = engine.spec._replace(lane=lane, target=lane.target)

@@ -22,7 +22,7 @@ from enginekiln.steps.image import imports, layout, system
 from enginekiln.steps.image.installing import Scheme
 from enginekiln.steps.image.layer import LayerSet
 from enginekiln.steps.image.overlay_layer import OverlayLayer
-from enginekiln.steps.image.settings import settings
+from enginekiln.steps.image.settings import server_of, settings, with_recipe
 from enginekiln.wheels.wheel import Wheel
 
 
@@ -101,16 +101,22 @@ def write_image(
     lane: Lane | None = None,
     base: str = "",
     base_sha256: str = "",
+    is_recipe: bool = False,
+    server_arguments: Sequence[str] = (),
+    variables: Sequence[str] = (),
     replace: bool = False,
     out: Path,
 ) -> tuple[str, str]:
     """Write an OCI layout, and return the image's digest and its name in Docker.
 
     With a `lane`, the image has that runtime and starts its engine. Otherwise it starts as `base`
-    does. With `replace`, `out` is the user's folder, and may hold an earlier image.
+    does. A recipe's image starts the engine with `server_arguments` and `variables`. With
+    `replace`, `out` is the user's folder, and may hold an earlier image.
     """
     image = _open_base(base, base_sha256, target.cpu).image if base else None
     config = settings(lane, image) if lane else (image and image.config.get("config")) or {}
+    if is_recipe:
+        config = with_recipe(config, server_of(release), server_arguments, variables)
     sets, pins = list(map(LayerSet.read, layers)), lane.runtime if lane else ()
     contents = layout.ImageContents(name, release, target, sets, pins, config, image)
     if image:

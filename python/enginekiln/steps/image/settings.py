@@ -1,10 +1,13 @@
 """Sets an image's entry point and variables, and checks that a base image can run our runtime."""
 
+import re
+from collections.abc import Sequence
+
 from enginekiln.base.document import Fields
 from enginekiln.base.errors import InputError
 from enginekiln.engines import engine_named
 from enginekiln.engines.engine import Server
-from enginekiln.lanes.lane import Lane
+from enginekiln.lanes.lane import Lane, Release
 from enginekiln.lanes.target import DEFAULT_PYTHON, Target
 from enginekiln.oci.filesystem import USUAL_PATH, Filesystem
 from enginekiln.oci.image import Image
@@ -13,23 +16,28 @@ from enginekiln.steps.image.installing import PREFIX
 from enginekiln.steps.image.system import HOME, SERVE_OR_RUN, USER
 
 
-def server_of(lane: Lane) -> Server:
-    """Return how a lane's engine is started. Refuse a lane that we cannot build an image for."""
-    engine = engine_named(lane.release.wheel.name)
+def server_of(release: Release) -> Server:
+    """Return how an engine is started, or refuse a package that is no engine."""
+    engine = engine_named(release.wheel.name)
     if not (engine and engine.server):
-        raise InputError(f"{lane.release} has no server to start. Name an engine, or its lane.")
+        raise InputError(f"{release} has no server to start. Name an engine, or its lane.")
+    return engine.server
+
+
+def require_image_of(lane: Lane) -> None:
+    """Refuse a lane that we cannot build a whole image for."""
+    server_of(lane.release)
     if lane.python != DEFAULT_PYTHON:
         raise InputError(
             f"{lane.release} is locked for Python {lane.python}, and an image has the pinned "
             f"{DEFAULT_PYTHON}. Lock it with --python {DEFAULT_PYTHON}, or patch an image that has "
             "the engine, as oci:IMAGE."
         )
-    return engine.server
 
 
 def settings(lane: Lane, base: Image | None) -> Fields:
     """Return the `config` section of the image, which extends that of its base."""
-    server, given = server_of(lane), base.variables if base else {}
+    server, given = server_of(lane.release), base.variables if base else {}
     driver = (backend := lane.target.backend).driver_mount
     variables = {
         "LANG": "C.UTF-8",
@@ -48,6 +56,27 @@ def settings(lane: Lane, base: Image | None) -> Fields:
         "Entrypoint": [f"/{SERVE_OR_RUN}", *command, "--"] if server.runs_commands else command,
         "Env": [f"{name}={value}" for name, value in sorted(variables.items())],
         "ExposedPorts": {**(inherited.get("ExposedPorts") or {}), f"{server.port}/tcp": {}},
+    }
+
+
+def with_recipe(
+    config: Fields, server: Server, arguments: Sequence[str], variables: Sequence[str]
+) -> Fields:
+    """Make an image's `config` start the server with a recipe's arguments and variables.
+
+    The arguments of `docker run` come after the recipe's, so they win.
+    """
+    words = " ".join(arguments)
+    # Unless told otherwise, SGLang listens where nothing outside the container can reach it.
+    has_host = re.search(r"(^| )--host[ =]", words)
+    command = [*server.command, *arguments, *(() if has_host else ("--host", "0.0.0.0"))]
+    port = [server.port, *re.findall(r"(?:^| )--port[ =](\d+)", words)][-1]
+    is_wrapped = (config.get("Entrypoint") or [])[:1] == [f"/{SERVE_OR_RUN}"]
+    merged = {line.partition("=")[0]: line for line in (*(config.get("Env") or ()), *variables)}
+    return {key: value for key, value in config.items() if key != "Cmd"} | {
+        "Entrypoint": [f"/{SERVE_OR_RUN}", *command, "--"] if is_wrapped else command,
+        "Env": list(merged.values()),
+        "ExposedPorts": {**(config.get("ExposedPorts") or {}), f"{port}/tcp": {}},
     }
 
 
