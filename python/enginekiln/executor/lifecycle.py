@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from enginekiln.base import atomic
+from enginekiln.base import atomic, subreaper
 from enginekiln.base.errors import InputError
 from enginekiln.base.locking import exclusive
 from enginekiln.base.reporting import say
@@ -139,6 +139,8 @@ def _prepare_folder(paths: Paths) -> None:
     # Copy the scripts, so that a restarted process does not depend on this install of enginekiln.
     for source in Path(__file__).with_name("daemons").glob("*.py"):
         shutil.copyfile(source, paths.run / source.name)
+    (base := paths.run / "enginekiln/base").mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(subreaper.__file__, base / "subreaper.py")
 
 
 def _choose_sandbox(buildbox: dict[str, str], paths: Paths, settings: Settings) -> Sandbox:

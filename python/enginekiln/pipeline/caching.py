@@ -20,6 +20,7 @@ from enginekiln.oci import blobs
 _SECTIONS = {
     "downloads": DOWNLOADS,
     "derived": "derived",
+    "environments": "environments",
     "images": blobs.FOLDER,
     "prebuilt": "prebuilt",
     "cmake": "cmake",
@@ -28,7 +29,7 @@ _SECTIONS = {
     "actions": "actions",
 }
 # The others are small, took long to compile, or are bounded by Bazel.
-_USUALLY_PRUNED = ("downloads", "derived", "images", "tools")
+_USUALLY_PRUNED = ("downloads", "derived", "environments", "images", "tools")
 
 
 @contextmanager

@@ -4,51 +4,32 @@ Without this, a killed worker would leave its action running, and holding a GPU.
 JSON file with the program's command and environment.
 """
 
-import ctypes
 import fcntl
 import json
 import os
 import signal
-import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _GRACE_SECONDS = 15
 _STEADY_SECONDS = 3  # A program that has run this long counts as started.
-_prctl = ctypes.CDLL(None).prctl
-
-
-def _children() -> list[int]:
-    """List this process's children, which include the orphans that it has adopted."""
-    found = []
-    for status in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError):
-            if int(status.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(status.parent.name))
-    return found
 
 
 def _run(command: list[str], environment: dict[str, str], failed: Path) -> None:
     """Run the command until it ends or we are asked to stop. If it ends unasked, mark `failed`."""
+    # The executor keeps a copy of that one module beside its copy of this file.
+    sys.path.insert(0, os.path.dirname(__file__))
+    from enginekiln.base import subreaper  # noqa: PLC0415
+
     watched = {signal.SIGTERM, signal.SIGCHLD, signal.SIGALRM}
-
-    def prepare() -> None:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, watched)
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, watched)
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-    if os.getppid() != int(failed.with_name("pid").read_text()):
-        return  # The supervisor died before that call, so no signal will come.
-    child = subprocess.Popen(command, env=environment, preexec_fn=prepare)  # noqa: PLW1509
+    supervisor = int(failed.with_name("pid").read_text())
+    if not (child := subreaper.start(command, environment, watched, supervisor, signal.SIGTERM)):
+        return
     signal.alarm(_STEADY_SECONDS)
     stopping = False
-    while (received := signal.sigwait(watched)) != signal.SIGCHLD or not _reaped(child.pid):
-        if received == signal.SIGTERM:
+    while subreaper.reap(child.pid) is None:
+        if (received := signal.sigwait(watched)) == signal.SIGTERM:
             stopping = True
             # PostgreSQL takes SIGTERM as a request to wait for its clients.
             os.kill(child.pid, signal.SIGINT)
@@ -57,24 +38,13 @@ def _run(command: list[str], environment: dict[str, str], failed: Path) -> None:
             os.kill(child.pid, signal.SIGKILL)
         elif received == signal.SIGALRM:
             failed.unlink(missing_ok=True)
-    while orphans := _children():
-        for orphan in orphans:
-            os.kill(orphan, signal.SIGKILL)
-            os.waitpid(orphan, 0)
-    if not stopping:
+    subreaper.kill_orphans()
+    # A request to stop may have come in the same moment in which the program ended.
+    if not stopping and signal.SIGTERM not in signal.sigpending():
         failed.touch()
         with failed.with_suffix(".endings").open("a") as tally:  # Its size counts the crashes.
             tally.write("|")
         time.sleep(1)  # The supervisor restarts us at once, so slow a crash loop down.
-
-
-def _reaped(child: int) -> bool:
-    """Collect every process that has ended, and say whether `child` is one."""
-    ended = []
-    with suppress(ChildProcessError):
-        while pid := os.waitpid(-1, os.WNOHANG)[0]:
-            ended.append(pid)
-    return child in ended
 
 
 def main(path: Path) -> None:

@@ -29,7 +29,7 @@ _UNUSED = re.compile(
     r"|[^/]+/sysroot/(lib64/(gconv|locale)|usr/(lib(64)?/(gconv|locale)|s?bin|libexec|share))/"
     r"|lib/python3\.\d+/(test|idlelib|tkinter|turtledemo)/|lib/python3\.\d+/.*/libpython[^/]*\.a$"
 )
-_COMPILERS = {"cc": "gcc", "c++": "g++"} | {
+COMPILERS = {"cc": "gcc", "c++": "g++"} | {
     n: n for n in ("gcc", "g++", "ar", "as", "ld", "objdump")
 }
 _ETC_FILES = {
@@ -82,7 +82,7 @@ def write_python(archives: Mapping[Pin, Path], python: Path, folder: Path) -> No
     """Write the layer with Python, the compilers that Triton needs, and the entry point."""
     files = _files_of(archives, PREFIX, lambda n: None if _UNUSED.match(n) else f"{PREFIX}/{n}")
     (gcc,) = (p for p in files if re.fullmatch(rf"{PREFIX}/bin/\w+-conda-linux-gnu-gcc", p))
-    for name, program in _COMPILERS.items():
+    for name, program in COMPILERS.items():
         target = gcc.rpartition("/")[2].removesuffix("gcc") + program
         files[f"{PREFIX}/bin/{name}"] = Entry.link_to(target)
     script = f"#!/{Scheme().python} -IS\n".encode() + Path(serve_or_run.__file__).read_bytes()
