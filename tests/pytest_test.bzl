@@ -60,7 +60,7 @@ def package_tests(exclude):
     for name, srcs in groups.items():
         # For `support.attestation`. Not in every test, where they would hide an engine's protobuf.
         validates = name.startswith(("commands_attestation", "commands_image"))
-        pinned = IMAGE_TOOLS if name.startswith("commands_image") else []
+        pinned = IMAGE_TOOLS if name.startswith(("commands_image", "commands_warm")) else []
         pytest_test(
             name = name + "_test",
             size = "large",

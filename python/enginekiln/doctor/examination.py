@@ -9,6 +9,7 @@ from enginekiln.doctor import (
     files,
     flashinfer,
     hardware,
+    kernel_cache,
     libraries,
     overwrites,
     packages,
@@ -69,6 +70,7 @@ def examine(
     yield from compilers.check_kernel_tools(environment, archs)
     yield from compilers.check_triton_tools(environment)
     yield from compilers.check_triton_ptxas(environment, archs)
+    yield from kernel_cache.check_kernel_cache(environment)
     yield from bytecode.check_bytecode(environment)
     if driver:
         yield from hardware.check_driver(environment.torch_cuda, driver)

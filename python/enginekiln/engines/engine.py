@@ -78,6 +78,15 @@ class WarmCache(NamedTuple):
     installer: str  # The module of `embedded` that puts it in place at run time.
 
 
+class Recorded(NamedTuple):
+    """What a kernel cache takes from an engine's own cache folder, as patterns for its paths."""
+
+    for_any_launch: str  # Files whose names or contents tell the engine when they apply.
+    for_this_launch: str  # Other files, which hold only for the same arguments and weights.
+    # These make a start quicker, and are set only for a launch that is known to work with them.
+    variables: Mapping[str, str] = {}
+
+
 class Server(NamedTuple):
     """How upstream's container image starts the engine's server."""
 
@@ -120,6 +129,7 @@ class Engine(NamedTuple):
     prebuild: tuple[JitModules | WarmCache, ...] = ()  # What its bundles and images get ready-made.
     compiles_at_launch: Callable[[Launch], Iterable[StartupCompile]] = lambda _launch: ()
     server: Server | None = None
+    recorded: Recorded | None = None
 
     def tree_path(self, path: str) -> str:
         """Convert a path, given as in the repository or as in the wheel, to the one form we use."""

@@ -1,14 +1,25 @@
 """Generates the modules that a built wheel runs at import: the GPU check and the JIT set-up."""
 
 import ast
+import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from enginekiln.base.text import decode_saved, encode
 from enginekiln.engines import embedded
+from enginekiln.engines.embedded.jit_isolation import Cache, place_caches
 from enginekiln.engines.engine import Engine
 from enginekiln.gpu.arch import ARCHITECTURES, Archs, backend_of
 
 _MODULE, _TOOLKIT, _JIT = "_enginekiln_guard", "_enginekiln_toolkit", "_enginekiln_jit"
+_KERNELS = "_enginekiln_kernels"
+# The end of a serving engine's `_JIT`. The GPU check is half imported then, with its functions.
+_WITH_KERNEL_CACHE = f"""\
+from . import {_KERNELS}
+from .{_MODULE} import candidate_gpus
+
+GPUS = candidate_gpus()
+{_KERNELS}.install({{isolate}}, [gpu.name for gpu in GPUS])"""
 IMPORT = f"from . import {_MODULE}".encode()
 
 
@@ -34,14 +45,23 @@ def module_source(engine: Engine, archs: Archs) -> bytes:
 
 
 def jit_modules(engine: Engine, patch_set: str, changes_kernels: bool = False) -> dict[str, bytes]:
-    """Return the modules that find a CUDA toolkit and separate the JIT caches, by path."""
+    """Return the modules that find a toolkit, and separate and fill the JIT caches, by path."""
     if not engine.isolation:
         return {}
     isolate = engine.isolation.format(patch_set=patch_set, changes_kernels=changes_kernels)
-    return {
-        f"{engine.package}/{_TOOLKIT}.py": _copy(embedded.path("toolkit"), "offer()"),
-        f"{engine.package}/{_JIT}.py": _copy(embedded.path("jit_isolation"), isolate),
-    }
+    modules = {_TOOLKIT: _copy(embedded.path("toolkit"), "offer()")}
+    if engine.serves:
+        modules[_KERNELS] = embedded.path("kernel_cache").read_bytes()
+        isolate = _WITH_KERNEL_CACHE.format(isolate=isolate)
+    modules[_JIT] = _copy(embedded.path("jit_isolation"), isolate)
+    return {f"{engine.package}/{name}.py": source for name, source in modules.items()}
+
+
+def installed_caches(engine: Engine, site: Path, variables: Mapping[str, str]) -> dict[str, Cache]:
+    """Work out, without importing an installed engine, where its import would put each cache."""
+    source = (site / engine.package / f"{_JIT}.py").read_text()
+    patch_set = re.findall(r"isolate_\w+\('(\w+)'", source)[-1]
+    return place_caches(engine.name, patch_set, site, dict(variables))
 
 
 def with_import(init: bytes) -> bytes:

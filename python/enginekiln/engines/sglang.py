@@ -3,7 +3,15 @@
 from collections.abc import Iterator
 
 from enginekiln.engines import flashinfer
-from enginekiln.engines.engine import Engine, Jit, JitModules, Launch, Server, StartupCompile
+from enginekiln.engines.engine import (
+    Engine,
+    Jit,
+    JitModules,
+    Launch,
+    Recorded,
+    Server,
+    StartupCompile,
+)
 from enginekiln.gpu.arch import Arch
 
 _HEAD_SIZES = (64, 128)
@@ -62,6 +70,7 @@ ENGINE = Engine(
         JitModules("sglang", lambda _arch: _KERNELS),
     ),
     compiles_at_launch=_compiles_at_launch,
+    recorded=Recorded(r"cute_aot/.*|flashinfer/autotune/.*", r"torch_compile_cache/.*"),
     server=Server(
         ("python3", "-m", "sglang.launch_server"),
         30000,

@@ -9,6 +9,7 @@ from enginekiln.engines.engine import (
     Engine,
     JitModules,
     Launch,
+    Recorded,
     Server,
     StartupCompile,
     WarmCache,
@@ -46,11 +47,18 @@ ENGINE = Engine(
     ),
     tested_locks=("requirements/test/cuda.txt", "requirements/test.txt"),
     image_folders={"vllm/vllm-openai": "/vllm-workspace"},
-    isolation="isolate_vllm({patch_set!r})",
+    isolation="isolate_vllm({patch_set!r}, [gpu.arch for gpu in GPUS])",
     prebuild=(
         JitModules(flashinfer.NAME, lambda _arch: ("sampling",)),
         WarmCache("vllm_prebuilt", collector="model_infos", installer="vllm_warm_cache"),
     ),
     compiles_at_launch=_compiles_at_launch,
+    recorded=Recorded(
+        for_any_launch=r"flashinfer_autotune_cache/.*|modelinfos/[^.].*|.*/inductor_cache/.*",
+        # The file of factors lists the launch's variables, and nothing reads it.
+        for_this_launch=r"startup_plan/.*|torch_compile_cache/(?!.*cache_key_factors).*",
+        # The engine's process need not import everything again, or profile the memory again.
+        variables={"VLLM_WORKER_MULTIPROC_METHOD": "fork", "VLLM_ENABLE_STARTUP_PLAN": "1"},
+    ),
     server=Server(("vllm", "serve"), 8000),
 )

@@ -57,6 +57,10 @@ class Gpu(Protocol):
     """A GPU of this machine."""
 
     @property
+    def name(self) -> str:
+        """The name of its model, which tells two GPUs of one architecture apart."""
+
+    @property
     def uuid(self) -> str:
         """The identifier by which a process is given this GPU alone."""
 

@@ -29,7 +29,7 @@ class Tool(NamedTuple):
 
 
 class Data(NamedTuple):
-    """A small file whose contents the graph holds."""
+    """A file whose contents the graph holds."""
 
     name: str
     content: bytes
@@ -103,6 +103,8 @@ class Step:
                 return value.file, value.sha256
             if isinstance(value, Tool):
                 return value.name, (lock := lock_path(value.name)).exists() and sha256_of(lock)
+            if isinstance(value, Data):
+                return value.name, hashlib.sha256(value.content).hexdigest()
             if isinstance(value, Patch):
                 return value.name, value.diff.subject, value.sha256
             return value

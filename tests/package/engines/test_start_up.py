@@ -1,13 +1,17 @@
 """What a built wheel sets up when it is imported."""
 
+import fcntl
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import toy
+from support import nvml, toy
 from support.runfiles import install
+
+from enginekiln.engines.embedded.jit_isolation import place_caches
 
 ASK = "import json, os, vllm; print(json.dumps(dict(os.environ)))"
 PARTS = ("nvidia_cuda_runtime", "nvidia_cuda_nvcc", "nvidia_cuda_crt", "nvidia_nvvm")
@@ -41,6 +45,43 @@ def test_each_patch_set_has_its_own_cache(project, given):
     )
     (first / "flashinfer_python-1.0+sm120.p0123456789.m01234567.dist-info").mkdir()
     assert variables_after_import(first, **given)["VLLM_CACHE_ROOT"] != root
+
+
+def test_what_no_patch_can_change_stays_where_it_is(project):
+    first, second = (variables_after_import(site_with(project, f"{n}", n)) for n in (100, 200))
+    moved = {name for name in first if first[name] != second[name]}
+    assert moved == {"PYTHONPATH", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR"}
+    assert first["TRITON_CACHE_DIR"] == str(project.root / ".cache/vllm/triton")
+
+
+def test_sglangs_table_and_kernels_outlast_an_edit(tmp_path):
+    first, second = {"HOME": "/home"}, {"HOME": "/home"}
+    place_caches("sglang", "p0000000001", tmp_path, first)
+    place_caches("sglang", "p0000000002", tmp_path, second)
+    moved = {name for name in first if first[name] != second[name]}
+    assert moved == {"SGLANG_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"}
+    assert first["SGLANG_QWEN4_PLE_FILE_DIR"].endswith("/.cache/sglang/ple")
+
+
+def test_old_patch_sets_are_pruned_unless_a_server_uses_them(project):
+    folder = project.root / ".cache/vllm/enginekiln-patched"
+    old = [folder / f"p{number:010}" for number in range(7)]
+    for age, path in enumerate([*old, folder / "mine"]):
+        (path / "kernels").mkdir(parents=True)
+        os.utime(path, (1000 - age, 1000 - age))
+    fcntl.flock(held := os.open(old[6], os.O_RDONLY), fcntl.LOCK_SH)
+    new = Path(variables_after_import(site_with(project, "site", 100))["VLLM_CACHE_ROOT"])
+    os.close(held)
+    assert set(folder.iterdir()) == {new, *old[:4], old[6], folder / "mine"}
+
+
+def test_vllm_asks_no_server_unless_its_kernels_are_downloads(site):
+    given = {"PYTHONPATH": f"{site}:{os.environ['PYTHONPATH']}", "HOME": str(site.parent)}
+    given["ENGINEKILN_SKIP_GPU_CHECK"] = "1"
+    for gpu, expected in {90: "1", 120: "1", 100: None}.items():
+        command = [sys.executable, "-c", nvml.program([gpu], ASK)]
+        variables = json.loads(subprocess.check_output(command, env=given))
+        assert variables.get("VLLM_HAS_FLASHINFER_CUBIN") == expected
 
 
 def test_an_unpatched_wheel_keeps_the_usual_cache(project):

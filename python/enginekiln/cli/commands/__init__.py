@@ -22,6 +22,7 @@ GROUPS = {
         "build": "build a patched wheel",
         "bundle": "build the wheel and its whole runtime, to install offline",
         "image": "build an OCI image that serves, with no Docker daemon",
+        "warm": "record what a recipe compiles on this GPU, for its bundles and images",
     },
     "Examine and debug": {
         "doctor": "check an installed engine before launch",

@@ -26,20 +26,24 @@ def replace_with_cubins(
 ) -> bool:
     """Put cubins in the place of their PTX, and say whether the library changed.
 
-    `cubins` holds a container for each `cubin_name`. A container in the library cannot grow,
-    because the next one follows it, so PTX stays where its cubin is too large.
+    `cubins` holds containers by `cubin_name`, and PTX that has none there stays. A container in the
+    library cannot grow, because the next one follows it, so PTX also stays if its cubin is larger.
     """
     changed, too_large = False, 0
     for container in fatbin.containers(data, source):
         chosen = {gpu: image for gpu in gpus if (image := container.chosen(gpu))}
         if all(image.is_native for image in chosen.values()):
             continue
-        bodies = []
+        bodies, has_cubin = [], False
         for gpu, image in chosen.items():
             body = fatbin.body_of(data, [image])
-            if not image.is_native:
-                body = fatbin.without_header(cubins[cubin_name(fatbin.standalone(body), gpu)])
+            if not image.is_native and (
+                cubin := cubins.get(cubin_name(fatbin.standalone(body), gpu))
+            ):
+                body, has_cubin = fatbin.without_header(cubin), True
             bodies.append(body)
+        if not has_cubin:
+            continue
         if len(body := b"".join(dict.fromkeys(bodies))) > len(container.body):
             too_large += 1
         else:

@@ -38,8 +38,8 @@ def compile_job(
     ).output
 
 
-def compile_ptx(package: Package, archs: Archs) -> list[Output]:
-    """Compile each piece of the release's PTX that one of the architectures would need."""
+def compile_ptx(package: Package, archs: Archs, only: Sequence[str] | None) -> list[Output]:
+    """Compile each piece of the release's PTX that the architectures would need, or `only` some."""
     extracted = Step(
         step_name(package.name, (), "ptx"),
         "cubins.extract_ptx",
@@ -65,5 +65,5 @@ def compile_ptx(package: Package, archs: Archs) -> list[Output]:
         ).output
         for arch in archs
         for name in names
-        if name.endswith(f".{arch}")
+        if name.endswith(f".{arch}") and (only is None or name in only)
     ]

@@ -98,7 +98,8 @@ def _package_layers(runtime: Runtime, archs: Archs) -> Iterator[Output]:
             yield (replace(step, cache=None) if package is runtime.packages[0] else step).output
         name, what = f"{pruned.step.name}.layers", str(package.spec.release)
         yield _layers(name, "wheels.pack_base", {"pruned": pruned}, what).output
-    yield from (changes(wheel, None).output for wheel in runtime.warm_caches)
+    for wheel in runtime.warm_caches(archs):
+        yield replace(changes(wheel, None), arch=wheel.step.arch).output
 
 
 def _runtime_layers(pins: Mapping[Pin, Pin | Output]) -> Iterator[Output]:

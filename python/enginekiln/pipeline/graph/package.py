@@ -3,6 +3,7 @@
 # Few builds compile anything, and the others must not pay for importing that.
 # ruff: noqa: PLC0415
 
+import hashlib
 import json
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -13,7 +14,7 @@ from enginekiln.engines import engine_named
 from enginekiln.engines.engine import is_cmake_source
 from enginekiln.engines.source import open_tree
 from enginekiln.fetch.pin import Pin
-from enginekiln.gpu.arch import Archs, format_archs
+from enginekiln.gpu.arch import ARCHITECTURES, Archs, format_archs
 from enginekiln.lanes.releases import derived_folder, sources_folder
 from enginekiln.lanes.source_overlay import SOURCES
 from enginekiln.patches.series import UNPATCHED, patch_set
@@ -140,13 +141,25 @@ class Package:
             [OVERLAY, *links, *(f"{job}.zip" for job in jobs)],
         )
 
+    def _recorded_ptx(self, archs: Archs) -> list[str]:
+        """List this package's PTX that the driver compiled when the recipe was warmed."""
+        if not self.spec.recipe or self._keep_code:
+            return []
+        from enginekiln.lanes.recordings import recordings_for
+
+        # Bazel names a wheel for several architectures before it knows which those are.
+        chosen = ARCHITECTURES if len(archs) > 1 else archs
+        recordings = recordings_for(self.spec.recipe, self.spec.target.cpu, chosen)
+        pieces = {piece.partition("/") for each in recordings for piece in each.ptx}
+        return sorted(name for package, _, name in pieces if package == self.name)
+
     def prune(self, archs: Archs) -> Step:
         """Return the step that writes the unpatched wheel for the architectures."""
         spec, cubins = self.spec, []
-        if spec.compiles_ptx:
+        if spec.compiles_ptx or (recorded := self._recorded_ptx(archs)):
             from enginekiln.pipeline.graph.compiles import compile_ptx
 
-            cubins = compile_ptx(self, archs)
+            cubins = compile_ptx(self, archs, None if spec.compiles_ptx else recorded)
         replaced = spec.lane.replaced if spec.lane and spec.is_whole_lane else ()
         arguments: dict[str, Argument] = {
             "wheel": self.upstream,
@@ -175,6 +188,8 @@ class Package:
         # These give other bytes from the same patches, so pip must see another version.
         label = self.label + ".compiled" * bool(libraries and self.spec.compiling.extensions)
         label += modules_label + ".cubins" * self.spec.compiles_ptx
+        if not self.spec.compiles_ptx and (recorded := self._recorded_ptx(archs)):
+            label += ".c" + hashlib.sha256(repr(recorded).encode()).hexdigest()[:8]
         file = str(self._file._replace(version=self.version(archs, label)))
         arguments: dict[str, Argument] = {
             "overlay": applied.output,  # First, as a patch that does not fit is the usual fault.

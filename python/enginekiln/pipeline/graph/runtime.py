@@ -9,6 +9,7 @@ from enginekiln.gpu.arch import ARCHITECTURES, Archs
 from enginekiln.lanes.lane import Release
 from enginekiln.lanes.releases import derived_folder
 from enginekiln.lanes.specs import Spec
+from enginekiln.pipeline.graph.kernel_caches import kernel_cache_wheels
 from enginekiln.pipeline.graph.package import Package, step_name
 from enginekiln.pipeline.graph.prebuild import (
     chosen_modules,
@@ -61,6 +62,7 @@ class Runtime:
         names = {*lane.pruned, *lane.loosened, *patches, *chosen_modules(lane, ARCHITECTURES)}
         for name in sorted(names - {engine.name}):
             spec = Spec(Release(lane.companion(name).pin), lane.target, lane, compiling=compiling)
+            spec = spec._replace(recipe=self.recipe)
             self.packages.append(Package(Series(spec, patches.get(name, [])), runner))
 
     @cached_property
@@ -88,9 +90,13 @@ class Runtime:
         }
 
     @cached_property
-    def warm_caches(self) -> list[Output]:
-        """The wheels with what the engine would work out at its first start."""
+    def _collected(self) -> list[Output]:
         return warm_cache_wheels(self.lane, self.packages[0].runner)
+
+    def warm_caches(self, archs: Archs) -> list[Output]:
+        """Return the wheels with what the engine would work out or compile at its first start."""
+        recorded = kernel_cache_wheels(self.recipe, self.lane.cpu, archs) if self.recipe else []
+        return [*self._collected, *recorded]
 
     def _built(self, archs: Archs) -> list[Output]:
         each = (wheels_with_modules(self.lane, package, archs) for package in self.packages)
@@ -110,7 +116,7 @@ class Runtime:
         # A copy has another hash than its pin, so it is listed with the wheels that we build.
         runtime = [pin for pin, wheel in self.unchanged.items() if wheel is pin]
         copies = [wheel for wheel in self.unchanged.values() if isinstance(wheel, Output)]
-        wheels = [*copies, *self._built(archs), *self.warm_caches]
+        wheels = [*copies, *self._built(archs), *self.warm_caches(archs)]
         return Step(
             step_name("lane", archs, "bundle"),
             "wheelhouse.write_bundle",

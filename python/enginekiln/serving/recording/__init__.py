@@ -1,0 +1,1 @@
+"""Records what one launch of a recipe compiles and tunes, for `enginekiln warm`."""
