@@ -39,7 +39,7 @@ def _compile(ctx, toolchain, context, source, targets):
         env = {"PATH": "/nonexistent"},
         mnemonic = "CudaCompile",
         progress_message = "Compiling %s for %s" % (name, " ".join(targets)),
-        resource_set = RESOURCES[1, ctx.attr.memory_gb],
+        resource_set = RESOURCES[ctx.attr.memory_gb],
         execution_requirements = {"resources:memory:%d" % (1024 * ctx.attr.memory_gb): ""},
         toolchain = _CC_TOOLCHAIN,
     )

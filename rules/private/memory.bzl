@@ -1,4 +1,4 @@
-"""The cores and the memory that actions reserve, so that Bazel starts only as many as fit."""
+"""The memory that actions reserve, so that Bazel starts only as many as fit."""
 
 # `resource_set` takes only top-level functions, so each size needs one.
 def _1_gb(_os, _inputs):
@@ -10,11 +10,14 @@ def _2_gb(_os, _inputs):
 def _4_gb(_os, _inputs):
     return {"cpu": 1, "memory": 4096}
 
-def _8_gb_on_4_cores(_os, _inputs):
-    return {"cpu": 4, "memory": 8192}
+def _6_gb(_os, _inputs):
+    return {"cpu": 1, "memory": 6144}
+
+def _8_gb(_os, _inputs):
+    return {"cpu": 1, "memory": 8192}
 
 def _12_gb(_os, _inputs):
     return {"cpu": 1, "memory": 12288}
 
-# By the number of cores, and the memory in GiB.
-RESOURCES = {(1, 1): _1_gb, (1, 2): _2_gb, (1, 4): _4_gb, (4, 8): _8_gb_on_4_cores, (1, 12): _12_gb}
+# By the memory in GiB.
+RESOURCES = {1: _1_gb, 2: _2_gb, 4: _4_gb, 6: _6_gb, 8: _8_gb, 12: _12_gb}

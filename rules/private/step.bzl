@@ -23,7 +23,7 @@ def _command(ctx):
         name, index, part = entry.split(":", 2)
         target = ctx.attr.inputs[int(index)]
         if StepInfo in target:
-            if target[StepInfo].arch not in archs + [""]:
+            if not [arch for arch in target[StepInfo].arch.split(" ") if arch in archs + [""]]:
                 continue
             files = depset([target[StepInfo].outputs[part]])
         else:
@@ -39,7 +39,7 @@ def _command(ctx):
         code = ctx.attr.code,
         cache = ctx.attr.cache,
         message = _narrowed(ctx.attr.message, archs).replace("%", ""),
-        resources = (ctx.attr.cores, ctx.attr.memory_gb),
+        memory_gb = ctx.attr.memory_gb,
         requirements = _REQUIREMENTS[ctx.attr.placement],
     )
 
@@ -66,7 +66,7 @@ def run_command(ctx, command):
         code = command.code,
         env = {"ENGINEKILN_CACHE": command.cache or out + ".cache"},
         progress_message = command.message,
-        resource_set = RESOURCES[command.resources],
+        resource_set = RESOURCES[command.memory_gb],
         execution_requirements = command.requirements,
     )
     return outputs
@@ -83,7 +83,6 @@ step = rule(
         "arch": attr.string(),
         "cache": attr.string(doc = "enginekiln's cache folder, for a step that reads a base image."),
         "code": attr.string_list(),
-        "cores": attr.int(),
         "flags": attr.string_list(doc = "The arguments that are no files, each as `--name=value`."),
         "function": attr.string(mandatory = True),
         "inputs": attr.label_list(allow_files = True, doc = "The steps, files and tools that it reads."),

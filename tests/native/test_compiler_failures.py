@@ -4,15 +4,15 @@ import pytest
 
 from enginekiln.base.errors import InputError
 from enginekiln.fetch.toolchains import installed
-from enginekiln.steps.compiler import JOB, Job
-from enginekiln.steps.native.unpacked_job import try_compile, unpacked_job
+from enginekiln.steps.compiler import JOB, Job, unpacked_job
+from enginekiln.steps.native.trial_compile import try_compile
 from enginekiln.wheels.archive import write_files
 
 
 @pytest.fixture
 def attempt(compiler_cache, tmp_path):
     def run(source, text, flags=(), out="out.o"):
-        files = {source: text.encode(), JOB: Job(source, "", [], None).render()}
+        files = {source: text.encode(), JOB: Job(source, "", []).render()}
         write_files(job := tmp_path / "job.zip", files)
         with unpacked_job(job, [], installed("cuda"), installed("gcc")) as (directory, _):
             return try_compile(directory, source, list(flags), out)

@@ -96,10 +96,10 @@ def blobs(layout):
     return {path.name: path.stat() for path in (layout / "blobs/sha256").iterdir()}
 
 
-def seed(cache, locks=LOCKS):
+def seed(cache, locks=LOCKS, pins=()):
     """With the pinned tools, which Bazel gives a test, as that has no network."""
     given = {Path(path).name: Path(path) for path in os.environ.get("PINNED", "").split()}
-    for pin in (pin for name in locks for pin in read_lock(lock_path(name))):
+    for pin in (*pins, *(pin for name in locks for pin in read_lock(lock_path(name)))):
         if not (path := cache / store.DOWNLOADS / pin.sha256 / "file").exists():
             path.parent.mkdir(parents=True)
             path.symlink_to((given[pin.file] if given else store.fetch(pin)).resolve())

@@ -83,7 +83,6 @@ class BuildFile:
             "message": step.message,
             "code": list(step.code),
             "memory_gb": step.memory_gb,
-            "cores": step.cores,
             "arch": step.arch,
             "placement": step.placement,
             "is_for_several": SEVERAL in step.name.split("."),

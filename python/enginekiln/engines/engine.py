@@ -50,13 +50,10 @@ class Jit(NamedTuple):
     """How to build, ahead of time, the modules that a package would compile at run time."""
 
     describer: str  # The function in `embedded.describe_modules` that asks the package.
-    tools: tuple[str, ...]  # The runtime's packages that generating and compiling them reads.
-    # If set, a lane's `modules` are this package's, and may need these packages too.
-    tools_for_listed: tuple[str, ...] = ()
     # Other projects' headers, which go to every compile whole: some name their includes by macros.
     shared_headers: tuple[str, ...] = ()
     read: tuple[str, ...] = ("",)  # The parts of the package that its generators need.
-    has_many_sources: bool = True  # In one module.
+    has_small_modules: bool = False  # If so, one step describes many of them.
     # The next three are set where the modules go into a separate wheel.
     wheel: str = ""  # That wheel's name.
     lookup: str = ""  # The module of `embedded` that becomes its `__init__`.
@@ -68,6 +65,10 @@ class JitModules(NamedTuple):
 
     package: str
     names: Callable[[Arch], tuple[str, ...]]
+
+
+# The modules that a kind of model loads on an architecture, or None if it cannot run there.
+ModuleSet = Callable[[Arch], tuple[str, ...] | None]
 
 
 class WarmCache(NamedTuple):
@@ -127,9 +128,15 @@ class Engine(NamedTuple):
     affects_jit: Callable[[str, bytes | None], bool] = lambda _path, _data: False
     jit: Jit | None = None
     prebuild: tuple[JitModules | WarmCache, ...] = ()  # What its bundles and images get ready-made.
+    module_sets: Mapping[str, ModuleSet] = {}  # By the name that a lane or a recipe lists.
     compiles_at_launch: Callable[[Launch], Iterable[StartupCompile]] = lambda _launch: ()
     server: Server | None = None
     recorded: Recorded | None = None
+
+    @property
+    def generator_paths(self) -> tuple[str, ...]:
+        """The starts of the paths in its wheel that the generators of its JIT modules may read."""
+        return tuple(f"{self.package}/{part}" for part in (self.jit.read if self.jit else ()))
 
     def tree_path(self, path: str) -> str:
         """Convert a path, given as in the repository or as in the wheel, to the one form we use."""

@@ -6,16 +6,12 @@ from enginekiln.gpu.arch import Arch
 NAME = "flashinfer-python"
 SAMPLING = StartupCompile("FlashInfer's sampling", ("sampling",))
 ATTENTION = StartupCompile("FlashInfer's attention", ("batch_prefill*", "batch_decode*"))
-# Without these, a lane's FlashInfer is too old to prebuild for.
-TOOLS = (
-    "apache-tvm-ffi",
-    "filelock",
-    "jinja2",
-    "markupsafe",
-    "ninja",
-    "nvidia-curand",
-    "packaging",
-)
+# The runtime's packages that prebuilding reads: those that generators import, and those with
+# headers. Without them, a lane's FlashInfer is too old to prebuild for.
+GENERATOR_TOOLS = ("filelock", "jinja2", "markupsafe", "packaging")
+HEADER_TOOLS = ("apache-tvm-ffi", "nvidia-curand")
+# These are large downloads, and no module that is prebuilt by default needs their headers.
+MORE_HEADER_TOOLS = ("nvidia-cublas", "nvidia-cuda-nvrtc")
 _DATACENTER_BLACKWELL = 10
 
 
@@ -40,8 +36,6 @@ ENGINE = Engine(
     affects_jit=_affects_jit,
     jit=Jit(
         "flashinfer_describer",
-        TOOLS,
-        tools_for_listed=("nvidia-cublas", "nvidia-cuda-nvrtc"),
         shared_headers=tuple(f"flashinfer/data/{name}/" for name in ("cccl", "cutlass", "spdlog")),
     ),
     compiles_at_launch=lambda _launch: [SAMPLING],

@@ -58,9 +58,8 @@ ENGINE = Engine(
     isolation="isolate_sglang({patch_set!r})",
     jit=Jit(
         "sglang_describer",
-        flashinfer.TOOLS,
         read=("kernels/", "srt/environ"),
-        has_many_sources=False,
+        has_small_modules=True,
         wheel="sglang_prebuilt",
         lookup="sglang_lookup",
         flag_sources="kernels/jit/utils/**/*.py",

@@ -13,6 +13,7 @@ from typing import Any
 from enginekiln.base import atomic, reporting
 from enginekiln.base.derived import cached, code_digest, is_cached, sha256_of
 from enginekiln.base.folders import cache_folder
+from enginekiln.base.memory import available_gb
 from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.toolchains import installed
 from enginekiln.lanes.releases import named_files
@@ -119,6 +120,11 @@ class Runner:
         def make(folder: Path) -> None:
             self.prepare(step)
             (reporting.say if step.cache else reporting.detail)(step.message)
+            if step.code and step.memory_gb > (free_gb := available_gb()):
+                reporting.warn(
+                    f"this may take {step.memory_gb} GiB of memory, and {free_gb:.1f} are "
+                    "available. If it is killed, free some and build again."
+                )
             folder.mkdir(parents=True)
             self.call(step, folder)
 
@@ -131,7 +137,6 @@ class Runner:
     def _run_in_parallel(self, steps: Sequence[Step]) -> None:
         """Run as many at a time as the cores and the memory allow. None starts after a failure."""
         cores = len(os.sched_getaffinity(0))
-        memory_gb = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / (1 << 30)
         # The largest start first, so that small ones fill the memory that they leave.
         waiting = sorted(steps, key=lambda step: -step.memory_gb)
         running: dict[Future[None], Step] = {}
@@ -140,12 +145,16 @@ class Runner:
             ThreadPoolExecutor(cores) as pool,
         ):
             while waiting or running:
+                free_gb = available_gb()
+                if not running:
+                    budget_gb = free_gb
                 for step in list(waiting):
-                    together = [step, *running.values()]
-                    if not running or (
-                        sum(each.cores for each in together) <= cores
-                        and sum(each.memory_gb for each in together) <= memory_gb
-                    ):
+                    # A compile reaches its peak late, so what it declares counts from its start.
+                    # The memory that is free now also shows what other programs have taken since.
+                    reserved_gb = sum(each.memory_gb for each in running.values())
+                    fits = step.memory_gb <= min(budget_gb - reserved_gb, free_gb)
+                    if not running or (fits and len(running) < cores):
+                        free_gb -= step.memory_gb
                         waiting.remove(step)
                         running[pool.submit(self._run, step)] = step
                 for future in wait(running, return_when=FIRST_COMPLETED).done:

@@ -67,8 +67,8 @@ class Step:
     # or the contents of its inputs change, and it runs beside others of its kind.
     code: Sequence[str] = ()
     memory_gb: int = 1
-    cores: int = 1
-    arch: str = ""  # Set if a step for several architectures needs it only for this one.
+    # If set, a step for several architectures needs it only for these, which spaces separate.
+    arch: str = ""
     # "local" keeps a step with gigabytes of inputs off executors. "in place" also keeps it out
     # of Bazel's sandbox and cache, which would copy its gigabytes of outputs.
     placement: str = ""

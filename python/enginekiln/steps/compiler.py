@@ -12,7 +12,6 @@ import subprocess
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -29,8 +28,14 @@ SONAMES = {
     "cublasLt": "libcublasLt.so.13",
     "nvrtc": "libnvrtc.so.13",
 }
-PARALLEL_COMPILES = 4
 _SHOWN_LINES = 40
+MACHINE_ADVICE = "Check the free disk space and memory, and build again."
+# The compilers report some faults of the machine at a line of the source, too.
+MACHINE_FAULT = re.compile(
+    r"No space left|quota exceeded|File too large|Input/output error|Too many open files"
+    r"|out of memory|allocate memory|allocation failure|internal compiler error|signal \d|Killed",
+    re.I,
+)
 
 
 class Job(NamedTuple):
@@ -39,7 +44,6 @@ class Job(NamedTuple):
     name: str  # For errors: what is compiled.
     advice: str  # For errors: what to do.
     commands: list[tuple[str, list[str]]]  # Each source, with its flags.
-    libraries: list[str] | None  # To link with, or None if the result is one object file.
 
     def render(self) -> bytes:
         """Return the contents of the file `JOB`."""
@@ -76,7 +80,9 @@ class BuildDirectory(NamedTuple):
             lines = (done.stdout + done.stderr).decode(errors="replace").splitlines()
             first = next((at for at, line in enumerate(lines) if "error" in line), 0)
             shown = lines[first : first + _SHOWN_LINES] or [f"exit code {done.returncode}"]
-            raise InputError("\n  ".join([self.failure, *shown]) + f"\n{self.advice}")
+            is_machine = done.returncode < 0 or any(map(MACHINE_FAULT.search, shown))
+            advice = MACHINE_ADVICE if is_machine else self.advice
+            raise InputError("\n  ".join([self.failure, *shown]) + f"\n{advice}")
 
     def compile(self, source: str, flags: list[str], out: str) -> None:
         """Compile one source into an object file, with nvcc if it is CUDA."""
@@ -113,24 +119,32 @@ def build_directory(gcc: Path, failure: str, advice: str) -> Iterator[BuildDirec
         yield BuildDirectory(Path(scratch), triple, failure, advice)
 
 
-def compile_job(*, job: Path, headers: Sequence[Path], cuda: Path, gcc: Path, out: Path) -> None:
-    """Compile the archive `NAME.zip` into `NAME.bin`, which is empty if the job has no sources."""
-    result = out / f"{job.stem}.bin"
-    with zipfile.ZipFile(job) as archive:
-        work = Job(**json.loads(archive.read(JOB)))
-    if not work.commands:
-        result.touch()
-        return
+def _read_job(path: Path) -> Job:
+    with zipfile.ZipFile(path) as archive:
+        return Job(**json.loads(archive.read(JOB)))
+
+
+@contextmanager
+def unpacked_job(
+    job: Path, headers: Sequence[Path], cuda: Path, gcc: Path
+) -> Iterator[tuple[BuildDirectory, Job]]:
+    """Yield a directory that holds the job's sources, the headers and the compilers."""
+    work = _read_job(job)
     with build_directory(gcc, f"{work.name} does not compile:", work.advice) as directory:
         for path in (*headers, job):
             with zipfile.ZipFile(path) as archive:
                 archive.extractall(directory.folder)
         (directory.folder / "cuda").symlink_to(cuda.absolute() / "nvidia/cu13")
-        objects = [f"{index}.o" for index in range(len(work.commands))]
-        with ThreadPoolExecutor(min(PARALLEL_COMPILES, len(os.sched_getaffinity(0)))) as pool:
-            list(pool.map(directory.compile, *zip(*work.commands, strict=True), objects))
-        if work.libraries is None:
-            result.write_bytes((directory.folder / objects[0]).read_bytes())
-        else:
-            needed = [SONAMES[name] for name in work.libraries]
-            result.write_bytes(directory.link(["-Wl,--strip-all", *objects], needed))
+        yield directory, work
+
+
+def compile_job(*, job: Path, headers: Sequence[Path], cuda: Path, gcc: Path, out: Path) -> None:
+    """Compile the one source of `NAME.zip` into the object `NAME.bin`, which is empty if none."""
+    result = out / f"{job.stem}.bin"
+    if not _read_job(job).commands:
+        result.touch()
+        return
+    with unpacked_job(job, headers, cuda, gcc) as (directory, work):
+        ((source, flags),) = work.commands
+        directory.compile(source, flags, "0.o")
+        result.write_bytes((directory.folder / "0.o").read_bytes())

@@ -1,12 +1,29 @@
 """Asks an unpacked FlashInfer or SGLang how it would compile its JIT modules.
 
-It runs in a process of its own, in a scratch folder with the packages in `site`, and writes
-`answer.json` there. The package's own generators run. Whatever else they import, torch above all,
-is replaced by stubs, because it takes gigabytes and they read only a few names from it.
+It runs in a process of its own, in a scratch folder with the packages in `site`. It reads a list of
+modules from `request.json`, and writes `answer.json`. The package's own generators run. Whatever
+else they import, torch above all, is replaced by stubs, because it takes gigabytes and they read
+only a few names from it.
+
+A module is a short name, or a call in Python's syntax, which is parsed and never evaluated:
+
+    flashinfer.jit.activation.gen_act_and_mul_module('silu')
+    sglang.kernels.ops.layernorm.norm._jit_qknorm_module(128, torch.bfloat16)
+    sglang.kernels.jit.utils.compile.loader.load_jit('qknorm', '128', 'true', 'bf16_t',
+        cuda_files=['elementwise/qknorm.cuh'],
+        cuda_wrappers=[('qknorm', 'QKNormKernel<128, true, bf16_t>::run')])
+
+The function has its full dotted name. FlashInfer's must be named `gen_*` or `_gen_*`, and SGLang's
+must be under `sglang.kernels`. An argument, positional or by keyword, is a literal, `torch.DTYPE`,
+the full dotted name of a member of one of the package's enums, or a list, tuple or dict of those.
+In a string, `{site}` stands for the site-packages folder, as in `'{site}/sglang/kernels/jit/a.cuh'`
+or `'-I{site}/sglang/kernels'`. `load_jit` takes just what the kernel passes to it: its positional
+arguments as strings or numbers, and paths as strings. It adds the architecture's flags itself.
 """
 
 import ast
 import dataclasses
+import enum
 import importlib
 import importlib.abc
 import importlib.machinery
@@ -29,7 +46,9 @@ _DTYPES = {
     "i64": "int64",
 }
 _ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "int64": 8, "uint8": 1}
-_ITEM_SIZES |= {"float8_e4m3fn": 1, "float8_e5m2": 1}
+_ITEM_SIZES |= {"float8_e4m3fn": 1, "float8_e5m2": 1, "float8_e8m0fnu": 1, "float4_e2m1fn_x2": 1}
+_ITEM_SIZES |= {"bool": 1, "int8": 1, "int16": 2, "uint16": 2, "uint32": 4, "uint64": 8}
+_ITEM_SIZES |= {"float64": 8}
 # Their `__init__` would import the whole package, so it is not run.
 _EMPTY_PACKAGES = re.compile(r"flashinfer|sglang|sglang\.srt|sglang\.kernels(\.ops(\.\w+)?)?")
 _REAL_SGLANG = re.compile(r"sglang\.(srt\.environ|kernels\.(jit|ops)\b.*)")
@@ -37,13 +56,14 @@ _ATTENTION = re.compile(
     r"batch_(prefill|decode)_(bf16|f16)(?:_(e4m3))?_(64|128|256)(_swa)?(_softcap)?(_fa3)?"
 )
 _ATTENTION_FORM = "batch_{prefill,decode}_{bf16,f16}[_e4m3]_{64,128,256}[_swa][_softcap][_fa3]"
+_GENERATOR = re.compile(r"flashinfer\.[\w.]+\._?gen_\w+|flashinfer\._?gen_\w+|sglang\.kernels\..+")
 _ACTIVATIONS = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")
 
 Answer = dict[str, str]
 
 
 class AbsentError(Exception):
-    """This release has no such module."""
+    """The text names no module of this release."""
 
 
 class Stub(types.ModuleType):
@@ -159,12 +179,82 @@ def _call(module: str, functions: Sequence[str], *arguments: object) -> Any:  # 
     raise AbsentError(f"{module} has no {functions[-1]} for it")
 
 
-def _plain_generators() -> dict[str, str]:
-    """Find FlashInfer's `gen_NAME_module` functions that need no arguments, and their modules."""
+def _resolve(node: ast.expr, package: str) -> object:
+    """Return what a dotted name in a package means, or None."""
+    parts = ast.unparse(node).split(".")
+    if parts[0] != package or not all(map(str.isidentifier, parts)):
+        raise AbsentError(f"{ast.unparse(node)} is no literal, torch dtype or name in {package}")
+    for length in range(len(parts) - 1, 0, -1):
+        path = SITE.joinpath(*parts[:length])
+        if path.is_dir() or path.with_suffix(".py").exists():
+            found: object = importlib.import_module(".".join(parts[:length]))
+            for part in parts[length:]:
+                found = getattr(found, part, None)
+            return found
+    return None
+
+
+def _argument(node: ast.expr, package: str) -> object:
+    """Return the value of one argument of a call."""
+    match node:
+        case ast.Constant(str(text)):
+            return text.replace("{site}", str(SITE))
+        case ast.Constant() | ast.UnaryOp(ast.USub(), ast.Constant(int() | float())):
+            return ast.literal_eval(node)
+        case ast.List(items) | ast.Tuple(items):
+            values = [_argument(item, package) for item in items]
+            return values if isinstance(node, ast.List) else tuple(values)
+        case ast.Dict(keys, items) if all(keys):
+            pairs = zip(filter(None, keys), items, strict=True)
+            return {_argument(key, package): _argument(item, package) for key, item in pairs}
+        case ast.Attribute(ast.Name("torch"), name):
+            if not isinstance(dtype := getattr(stub("torch"), name, None), Dtype):
+                raise AbsentError(f"torch.{name} is none of the dtypes {' '.join(_ITEM_SIZES)}")
+            return dtype
+    if not isinstance(member := _resolve(node, package), enum.Enum):
+        raise AbsentError(f"{ast.unparse(node)} is no member of an enum")
+    return member
+
+
+def _generators_of(module: str) -> str:
+    """List the functions of a Python module that may describe a JIT module."""
+    names = vars(sys.modules[module]) if module in sys.modules else ()
+    return " ".join(sorted(name for name in names if re.match(r"_?gen_|\w+_module$", name)))
+
+
+def _run_call(text: str, package: str) -> Any:  # noqa: ANN401 - the package's own
+    """Parse a call of one of the package's generators, and make that call."""
+    try:
+        call = ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, ValueError) as error:
+        raise AbsentError(f"it is no call in Python's syntax: {error}") from None
+    if not (isinstance(call, ast.Call) and _GENERATOR.fullmatch(name := ast.unparse(call.func))):
+        raise AbsentError("it is no call of FlashInfer's gen_* or of a function in sglang.kernels")
+    function = _resolve(call.func, package)
+    if not callable(function) or not str(function.__module__).startswith(f"{package}."):
+        known = _generators_of(module := name.rpartition(".")[0])
+        raise AbsentError(f"there is no {name}" + f". {module} has: {known}" * bool(known))
+    arguments = [_argument(node, package) for node in call.args]
+    keywords = {each.arg or "**": _argument(each.value, package) for each in call.keywords}
+    try:
+        (signature := inspect.signature(function)).bind(*arguments, **keywords)
+    except TypeError as error:
+        raise AbsentError(f"{error}. It takes: {', '.join(signature.parameters)}") from None
+    return function(*arguments, **keywords)
+
+
+def _plain_generators(start: str = "") -> dict[str, str]:
+    """Find FlashInfer's `gen_NAME_module` functions that need no arguments, and their modules.
+
+    A `start` of the name saves parsing the files that cannot have it.
+    """
     found = {}
     for path in sorted(SITE.glob("flashinfer/jit/**/*.py")):
         module = ".".join(path.relative_to(SITE).with_suffix("").parts).removesuffix(".__init__")
-        for node in ast.parse(path.read_bytes()).body:
+        source = path.read_bytes()
+        for node in (
+            ast.parse(source).body if f"def gen_{start}".encode(errors="replace") in source else ()
+        ):
             is_plain = isinstance(node, ast.FunctionDef) and len(node.args.args) == len(
                 node.args.defaults
             )
@@ -173,16 +263,18 @@ def _plain_generators() -> dict[str, str]:
     return found
 
 
-def _flashinfer_spec(name: str, plain: dict[str, str]) -> Any:  # noqa: ANN401
-    """Return FlashInfer's build description for one of our module names."""
-    if name in plain:
-        return _call(plain[name], [f"gen_{name}_module"])
+def _flashinfer_spec(name: str) -> Any:  # noqa: ANN401
+    """Return FlashInfer's build description for a call or a short name."""
+    if "(" in name:
+        return _run_call(name, "flashinfer")
     if name in _ACTIVATIONS:
         kind = name.removesuffix("_and_mul")
         return _call("flashinfer.jit.activation", ["gen_act_and_mul_module"], kind)
     match = _ATTENTION.fullmatch(name)
+    if not match and name in (plain := _plain_generators(name)):
+        return _call(plain[name], [f"gen_{name}_module"])
     if not match or (match[1] == "decode" and match[7]):
-        known = " ".join([*sorted([*plain, *_ACTIVATIONS]), _ATTENTION_FORM])
+        known = " ".join([*sorted([*_plain_generators(), *_ACTIVATIONS]), _ATTENTION_FORM])
         raise AbsentError(f"FlashInfer has no module of that name. It has: {known}")
     phase, query, cache, size, window, softcap, hopper = match.groups()
     types = map(_dtype, (query, cache or query, query, "i32"))
@@ -197,10 +289,18 @@ def _flashinfer_spec(name: str, plain: dict[str, str]) -> Any:  # noqa: ANN401
 
 def flashinfer_describer() -> Callable[[str], Answer]:
     """Return a function that writes a FlashInfer module's ninja file, and says where it is."""
-    plain = _plain_generators()
+
+    def refuse_download(*_: object, **__: object) -> None:
+        raise RuntimeError("it downloads files")
+
+    if (SITE / "flashinfer/jit/cubin_loader.py").exists():
+        loader: Any = importlib.import_module("flashinfer.jit.cubin_loader")
+        loader.download_file = refuse_download
 
     def describe(name: str) -> Answer:
-        spec = _flashinfer_spec(name, plain)
+        spec = _flashinfer_spec(name)
+        if not hasattr(spec, "write_ninja") or not re.fullmatch(r"\w[\w.+-]*", spec.name):
+            raise RuntimeError("it describes no library that nvcc builds")
         spec.write_ninja()
         library = f"flashinfer/data/aot/{spec.name}/{spec.name}.so"
         return {"library": library, "ninja": str(spec.ninja_path)}
@@ -209,7 +309,10 @@ def flashinfer_describer() -> Callable[[str], Answer]:
 
 
 def _load_sglang_kernel(name: str) -> None:
-    """Make SGLang start to load the kernel that one of our module names means."""
+    """Make SGLang start to load the kernel that a call or a short name means."""
+    if "(" in name:
+        _run_call(name, "sglang")
+        return
     kind, short, size = re.findall(r"^(\w+?)_(bf16|f16|i32|i64)_?(\d*)$", name)[0]
     dtype: Any = _dtype(short)
     width = int(size or 0)
@@ -243,33 +346,46 @@ def sglang_describer() -> Callable[[str], Answer]:
             spec, build_file = described.args
         else:
             raise AbsentError("SGLang does not compile it")
-        folder = Path("generated", name).resolve()
-        folder.mkdir(parents=True)
+        key = lookup.key_of(spec, SITE)
+        # The key holds these paths, so the installed SGLang would never ask for such a build.
+        if re.search(r"'(-[IL])?/", repr(vars(spec)).replace(f"{SITE}/", "")):
+            raise RuntimeError("it names a path outside site-packages")
+        if not all(map(os.path.exists, (*spec.include_paths, *spec.sources))):
+            raise RuntimeError("it needs files that are not among SGLang's kernels")
+        folder = Path("generated", key).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
         (folder / "build.ninja").write_text(build_file)
         for unit in spec.translation_units():
             if unit.source is not None:
                 (folder / unit.filename).write_text(unit.source)
-        library, key = f"sglang_prebuilt/{name}.so", lookup.key_of(spec, SITE)
+        kind = re.sub(r"\W", "_", "_".join(spec.module_args[:1]), flags=re.A)
+        library = f"sglang_prebuilt/{f'{kind}_{key[:12]}' if '(' in name else name}.so"
         return {"library": library, "ninja": str(folder / "build.ninja"), "key": key}
 
     return describe
 
 
-def main(describer: str, capabilities: str, cuda: str, *names: str) -> None:
-    """Describe each module with the function named `describer`, and record any failure."""
+def main(describer: str, capabilities: str, cuda: str) -> None:
+    """Describe each module with the function named `describer`, and record any failure.
+
+    The answer also lists the files of `site` that were opened, as only those can change it.
+    """
+    opened: set[str] = set()
+    sys.addaudithook(lambda event, given: opened.add(str(given[0])) if event == "open" else None)
     os.environ |= {"HOME": os.getcwd(), "CUDA_HOME": os.path.abspath("cuda")}
     _install_stubs([divmod(int(number), 10) for number in capabilities.split(",")], cuda)
     importlib.import_module("torch")
     describe = globals()[describer]()
     answers = {}
-    for name in names:
+    for name in json.loads(Path("request.json").read_bytes()):
         try:
             answers[name] = describe(name)
         except AbsentError as error:
             answers[name] = {"absent": str(error)}
         except Exception as error:
             answers[name] = {"failed": f"{type(error).__name__}: {error}"}
-    Path("answer.json").write_text(json.dumps(answers))
+    read = sorted(path.removeprefix(f"{SITE}/") for path in opened if path.startswith(f"{SITE}/"))
+    Path("answer.json").write_text(json.dumps({"modules": answers, "read": read}))
 
 
 if __name__ == "__main__":

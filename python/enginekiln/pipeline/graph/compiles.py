@@ -21,7 +21,7 @@ def gcc_for(target: Target) -> Tool:
 
 
 def compile_job(
-    job: Output, shared: Sequence[Output], target: Target, what: str, memory_gb: int, cores: int = 1
+    job: Output, shared: Sequence[Output], target: Target, what: str, memory_gb: int
 ) -> Output:
     """Compile a job that an earlier step wrote. `shared` are archives of headers."""
     name = job.file.removesuffix(".zip")
@@ -34,7 +34,6 @@ def compile_job(
         COMPILED,
         code=["steps/compiler.py"],
         memory_gb=memory_gb,
-        cores=cores,
     ).output
 
 

@@ -22,10 +22,10 @@ from enginekiln.steps.native.unlisted_headers import HeaderQuery
 from enginekiln.steps.overlay import OVERLAY
 
 # The files of enginekiln that each slow step runs, beside steps/compiler.py.
-_UNPACKING = "steps/native/unpacked_job.py"
-_LISTING = [_UNPACKING, "steps/native/header_lists.py"]
+_TRYING = "steps/native/trial_compile.py"
+_LISTING = [_TRYING, "steps/native/header_lists.py"]
 _BATCHING = ["steps/native/batches.py"]
-_DESCRIBING = [_UNPACKING, "gpu/elf.py"]
+_DESCRIBING = [_TRYING, "gpu/elf.py"]
 _DESCRIBING += [f"steps/native/joining/{name}.py" for name in ("objects", "stock_source")]
 
 

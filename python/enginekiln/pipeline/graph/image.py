@@ -92,7 +92,7 @@ def _package_layers(runtime: Runtime, archs: Archs) -> Iterator[Output]:
 
     for package in runtime.packages:
         pruned = package.prune(archs).output
-        wheel, *others = wheels_with_modules(runtime.lane, package, archs)
+        wheel, *others = wheels_with_modules(runtime.modules, package, archs)
         for step in (changes(wheel, pruned), *(changes(other, None) for other in others)):
             # The engine's patches change with every edit, and would only fill the cache.
             yield (replace(step, cache=None) if package is runtime.packages[0] else step).output

@@ -5,14 +5,14 @@ from functools import cached_property
 
 from enginekiln.base.errors import UsageError
 from enginekiln.fetch.pin import Pin
-from enginekiln.gpu.arch import ARCHITECTURES, Archs
+from enginekiln.gpu.arch import Archs
 from enginekiln.lanes.lane import Release
 from enginekiln.lanes.releases import derived_folder
 from enginekiln.lanes.specs import Spec
 from enginekiln.pipeline.graph.kernel_caches import kernel_cache_wheels
+from enginekiln.pipeline.graph.module_choice import ModuleChoice
 from enginekiln.pipeline.graph.package import Package, step_name
 from enginekiln.pipeline.graph.prebuild import (
-    chosen_modules,
     warm_cache_wheels,
     wheels_with_modules,
 )
@@ -59,7 +59,8 @@ class Runtime:
         # The packages that we build, from the engine on. The others are taken as they are.
         self.packages = [engine]
         patches = {series.package: series.patches for series in companions}
-        names = {*lane.pruned, *lane.loosened, *patches, *chosen_modules(lane, ARCHITECTURES)}
+        self.modules = ModuleChoice(lane, self.recipe)
+        names = {*lane.pruned, *lane.loosened, *patches, *self.modules.packages}
         for name in sorted(names - {engine.name}):
             spec = Spec(Release(lane.companion(name).pin), lane.target, lane, compiling=compiling)
             spec = spec._replace(recipe=self.recipe)
@@ -99,7 +100,7 @@ class Runtime:
         return [*self._collected, *recorded]
 
     def _built(self, archs: Archs) -> list[Output]:
-        each = (wheels_with_modules(self.lane, package, archs) for package in self.packages)
+        each = (wheels_with_modules(self.modules, package, archs) for package in self.packages)
         return [wheel for wheels in each for wheel in wheels]
 
     def wheelhouse(self, archs: Archs) -> Step:

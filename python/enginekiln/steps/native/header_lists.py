@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from enginekiln.steps.compiler import BuildDirectory
-from enginekiln.steps.native.unpacked_job import try_compile, unpacked_job
+from enginekiln.steps.compiler import BuildDirectory, unpacked_job
+from enginekiln.steps.native.trial_compile import try_compile
 
 READERS = "readers.json"
 _WORD = re.compile(r"(?:\\ |[^\s\\])+")

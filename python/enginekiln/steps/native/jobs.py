@@ -41,7 +41,7 @@ def write_jobs(plan: Plan, everything: bool, expected: Collection[str], out: Pat
 
     Bazel's targets for several architectures expect the jobs of all. Those not needed stay empty.
     """
-    archives = {name: {JOB: Job("", "", [], None).render()} for name in expected}
+    archives = {name: {JOB: Job("", "", []).render()} for name in expected}
     for work in jobs_of(plan, everything):
         link, name = work.link, work.sources.extension
         if link.rebuilt.way == "whole":

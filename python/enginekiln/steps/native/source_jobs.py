@@ -55,7 +55,6 @@ class ExtensionSources(NamedTuple):
             name=f"with {patches}, {path}" if patches else path,
             advice="Mend the patch." if patches else "Build without compiling every extension.",
             commands=[(path, self.flags(path, is_joined))],
-            libraries=None,
         )
         return self._packed(self.extension, path, job)
 
@@ -66,7 +65,7 @@ class ExtensionSources(NamedTuple):
         if path.endswith(".cu"):
             flags, plain = [*flags, _HOST_ONLY], [f"-Xcompiler={flag}" for flag in plain]
         unoptimized = [flag for flag in flags if not re.fullmatch(r"-O\w?", flag)] + plain
-        job = Job(path, "", [(path, flags), (path, unoptimized)], None)
+        job = Job(path, "", [(path, flags), (path, unoptimized)])
         return self._packed(f"stock/{self.extension}", path, job)
 
     def _packed(self, folder: str, path: str, job: Job) -> SourceJob:

@@ -45,7 +45,7 @@ class HeaderQuery(NamedTuple):
     def job(self) -> dict[str, bytes]:
         """Return the members of the job's archive."""
         commands = [(path, extension.flags(path)) for extension, path in self._sources()]
-        return {**self.changes.stock.files, JOB: Job("", "", commands, None).render()}
+        return {**self.changes.stock.files, JOB: Job("", "", commands).render()}
 
     def also_read(self, answer: bytes) -> dict[str, list[str]]:
         """List, for each source, the files of the tree that only the compiler found."""

@@ -8,9 +8,8 @@ from enginekiln.base.errors import InputError
 from enginekiln.engines import embedded
 from enginekiln.lanes.target import Target
 from enginekiln.steps.audit import compiled_findings
-from enginekiln.steps.compiler import job_name
 from enginekiln.steps.overlay import OVERLAY, Overlay
-from enginekiln.steps.prebuilt.describing import Module, read_index
+from enginekiln.steps.prebuilt.describing import Module
 from enginekiln.wheels.wheel import Recorded, Wheel, WheelName, write_new_wheel
 
 _METADATA = """\
@@ -21,28 +20,45 @@ Summary: What the engine would work out at start-up
 """
 
 
-def _built(index: Path, libraries: Sequence[Path]) -> list[tuple[Module, bytes]]:
-    """Pair each module that the release has with its library."""
-    by_job = {path.stem: path for path in libraries}
-    modules = read_index(index).items()
-    return [(each, by_job[job_name(name)].read_bytes()) for name, each in modules if each.library]
+def _built(modules: Sequence[Path], libraries: Sequence[Path]) -> list[tuple[Module, bytes]]:
+    """Pair the description of each module with its library."""
+    pairs = zip(modules, libraries, strict=True)
+    return [(Module.read(module), library.read_bytes()) for module, library in pairs]
 
 
-def pack_overlay(*, index: Path, libraries: Sequence[Path], out: Path) -> None:
-    """Write modules as an overlay for their package's wheel, which also holds their sources."""
-    built = _built(index, libraries)
+def pack_overlay(
+    *,
+    modules: Sequence[Path] = (),
+    libraries: Sequence[Path] = (),
+    checks: Sequence[Path] = (),
+    out: Path,
+) -> None:
+    """Write modules as an overlay for their package's wheel, which also holds their sources.
+
+    `checks` are empty files. They only make this step wait for those that may refuse the build.
+    """
+    del checks
+    built = _built(modules, libraries)
     files = {each.library: Recorded.compress(each.library, data, True) for each, data in built}
     Overlay(dict(files)).write(out / OVERLAY)
 
 
 def pack_wheel(
-    *, index: Path, libraries: Sequence[Path], lookup: str, target: Target, file: str, out: Path
+    *,
+    modules: Sequence[Path] = (),
+    libraries: Sequence[Path] = (),
+    checks: Sequence[Path] = (),
+    lookup: str,
+    target: Target,
+    file: str,
+    out: Path,
 ) -> None:
     """Write modules as a separate wheel, so that an edit to their package need not wait for them.
 
-    `lookup` names the embedded module that hands them to the package.
+    `lookup` names the embedded module that hands them to the package. `checks` are as above.
     """
-    built = _built(index, libraries)
+    del checks
+    built = _built(modules, libraries)
     for module, data in built:
         for finding in compiled_findings(module.library, data, target):
             raise InputError(f"{file} fails its audit: {finding}.")

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from enginekiln.steps.compiler import unpacked_job
 from enginekiln.steps.native.joining.objects import ObjectFile
-from enginekiln.steps.native.unpacked_job import try_compile, unpacked_job
+from enginekiln.steps.native.trial_compile import try_compile
 
 
 class StockSource(NamedTuple):
