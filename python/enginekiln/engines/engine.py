@@ -67,8 +67,9 @@ class JitModules(NamedTuple):
     names: Callable[[Arch], tuple[str, ...]]
 
 
-# The modules that a kind of model loads on an architecture, or None if it cannot run there.
-ModuleSet = Callable[[Arch], tuple[str, ...] | None]
+# The modules that a kind of model loads by default, or None if it cannot run. It is given the
+# architecture, and the numbers of the engine's version.
+ModuleSet = Callable[[Arch, tuple[int, ...]], tuple[str, ...] | None]
 
 
 class WarmCache(NamedTuple):

@@ -12,12 +12,20 @@ GENERATOR_TOOLS = ("filelock", "jinja2", "markupsafe", "packaging")
 HEADER_TOOLS = ("apache-tvm-ffi", "nvidia-curand")
 # These are large downloads, and no module that is prebuilt by default needs their headers.
 MORE_HEADER_TOOLS = ("nvidia-cublas", "nvidia-cuda-nvrtc")
-_DATACENTER_BLACKWELL = 10
+# The major numbers of the architectures.
+HOPPER, DATACENTER_BLACKWELL, DESKTOP_BLACKWELL = 9, 10, 12
+
+# Modules that both engines' sets hold.
+CUBLAS_GEMM = "gemm"
+FP4_GEMM_SM120 = "flashinfer.jit.gemm.core.gen_gemm_sm120_module_cutlass_fp4()"
+FP8_KV_PREFILL = "batch_prefill_bf16_e4m3_128"  # With an FP8 cache, decoding uses it too.
+FUSED_MOE_SM90, FUSED_MOE_SM120 = "cutlass_fused_moe_sm90", "cutlass_fused_moe_sm120"
+SPARSE_MLA_SM120 = "sparse_mla_sm120"
 
 
 def downloaded_attention(arch: Arch | None) -> list[StartupCompile]:
     """Report TensorRT-LLM's attention where engines default to it, as it cannot be prebuilt."""
-    is_default = arch and arch.major == _DATACENTER_BLACKWELL
+    is_default = arch and arch.major == DATACENTER_BLACKWELL
     return [StartupCompile(f"the default attention of {arch}")] if is_default else []
 
 

@@ -8,6 +8,7 @@ from enginekiln.engines.engine import (
     Jit,
     JitModules,
     Launch,
+    ModuleSet,
     Recorded,
     Server,
     StartupCompile,
@@ -34,6 +35,32 @@ _KERNELS = (
 
 def _flashinfer_modules(arch: Arch) -> tuple[str, ...]:
     return ("sampling", *(() if arch.major in _OWN_ATTENTION else _ATTENTION))
+
+
+def _nvfp4(arch: Arch, _release: tuple[int, ...]) -> tuple[str, ...]:
+    # Older GPUs use Marlin. sm100 uses the CuTe DSL, and kernels that it downloads.
+    modules = (flashinfer.FP4_GEMM_SM120, "fp4_quantization_sm120f", flashinfer.FUSED_MOE_SM120)
+    return modules if arch.major == flashinfer.DESKTOP_BLACKWELL else ()
+
+
+def _deepseek_v4(arch: Arch, _release: tuple[int, ...]) -> tuple[str, ...] | None:
+    # Its MXFP4 experts run on FlashInfer's fused MoE, which on sm120 takes MXFP8 activations.
+    desktop = (flashinfer.SPARSE_MLA_SM120, flashinfer.FUSED_MOE_SM120, "mxfp8_quantization_sm100")
+    return {
+        flashinfer.HOPPER: (flashinfer.FUSED_MOE_SM90,),
+        flashinfer.DATACENTER_BLACKWELL: (),
+        flashinfer.DESKTOP_BLACKWELL: desktop,
+    }.get(arch.major)
+
+
+# These hold FlashInfer's modules only. SGLang's own kernels depend on the model's shapes.
+_SETS: dict[str, ModuleSet] = {
+    "fp8": lambda arch, _: (flashinfer.CUBLAS_GEMM,) if arch.major >= flashinfer.HOPPER else (),
+    "fp8-kv": lambda arch, _: () if arch.major in _OWN_ATTENTION else (flashinfer.FP8_KV_PREFILL,),
+    "nvfp4": _nvfp4,
+    "moe": lambda _arch, _: (),  # BF16 and FP8 experts run on Triton.
+    "deepseek-v4": _deepseek_v4,
+}
 
 
 def _compiles_at_launch(launch: Launch) -> Iterator[StartupCompile]:
@@ -68,6 +95,7 @@ ENGINE = Engine(
         JitModules(flashinfer.NAME, _flashinfer_modules),
         JitModules("sglang", lambda _arch: _KERNELS),
     ),
+    module_sets=_SETS,
     compiles_at_launch=_compiles_at_launch,
     recorded=Recorded(r"cute_aot/.*|flashinfer/autotune/.*", r"torch_compile_cache/.*"),
     server=Server(

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from enginekiln.engines import flashinfer
+from enginekiln.engines import flashinfer, vllm_modules
 from enginekiln.engines.engine import (
     CMAKE,
     Engine,
@@ -52,6 +52,7 @@ ENGINE = Engine(
         JitModules(flashinfer.NAME, lambda _arch: ("sampling",)),
         WarmCache("vllm_prebuilt", collector="model_infos", installer="vllm_warm_cache"),
     ),
+    module_sets=vllm_modules.SETS,
     compiles_at_launch=_compiles_at_launch,
     recorded=Recorded(
         for_any_launch=r"flashinfer_autotune_cache/.*|modelinfos/[^.].*|.*/inductor_cache/.*",

@@ -1,5 +1,6 @@
 """Gathers the JIT modules to prebuild: the engine's defaults, the listed ones, and the recorded."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -46,7 +47,12 @@ class ModuleChoice:
     def __init__(self, lane: Lane, recipe: Recipe | None) -> None:
         self.lane = lane
         engine = engine_named(lane.release.wheel.name)
-        self.sets = engine.module_sets if engine else {}
+        release = tuple(map(int, re.findall(r"\d+", lane.release.version)[:2]))
+        # The members of each set, for each architecture.
+        self.sets = {
+            name: {arch: members(arch, release) for arch in ARCHITECTURES}
+            for name, members in (engine.module_sets if engine else {}).items()
+        }
         # Each name, with the place that lists it.
         self._listed = dict.fromkeys(lane.modules, str(lane.path))
         self._listed.update(recipe.modules if recipe else {})
@@ -75,8 +81,8 @@ class ModuleChoice:
     def refusals(self, arch: Arch) -> Iterator[str]:
         """Report each listed set whose models cannot run on an architecture."""
         for name, where in self._listed.items():
-            if name in self.sets and self.sets[name](arch) is None:
-                able = " ".join(str(a) for a in ARCHITECTURES if self.sets[name](a) is not None)
+            if name in self.sets and self.sets[name][arch] is None:
+                able = " ".join(str(a) for a in ARCHITECTURES if self.sets[name][a] is not None)
                 yield (
                     f"{where}: {self.lane.release.wheel.name} cannot run {name} models on {arch}. "
                     f"Build for one of: {able}"
@@ -94,7 +100,7 @@ class ModuleChoice:
             )
         if name in self.sets:
             for arch in ARCHITECTURES:
-                for member in self.sets[name](arch) or ():
+                for member in self.sets[name][arch] or ():
                     self._add(package_of(member), member, Wanted((arch,)))
         elif self._has_package_of(name):
             self._add(package_of(name), name, Wanted(ARCHITECTURES, listed_at=where))
