@@ -7,6 +7,9 @@ build needs, so a wheel downloads no runtime, and a Python patch no compiler.
 # Each builds on those before it.
 PRODUCTS = ["wheel", "wheelhouse", "bundle", "image"]
 
+# What `engine_test` reads. It builds on the bundle, and holds the steps of the unpatched one.
+COMPARISON = "comparison"
+
 def _variant(cpu, product, extensions, ptx):
     parts = ["", cpu, product] + (["extensions"] if extensions else []) + (["ptx"] if ptx else [])
     return struct(suffix = ".".join(parts), product = product, extensions = extensions, ptx = ptx)
@@ -17,10 +20,12 @@ def variants(cpu):
         _variant(cpu, product, extensions, ptx)
         for ptx in [False, True]
         for extensions in [False, True]
-        for product in PRODUCTS
+        for product in PRODUCTS + [COMPARISON]
     ]
 
 def is_part_of(variant, other):
     """Says whether `other` can share the steps of `variant`."""
     has_flags = variant.extensions <= other.extensions and variant.ptx <= other.ptx
-    return has_flags and PRODUCTS.index(variant.product) <= PRODUCTS.index(other.product)
+    if other.product == COMPARISON:
+        return has_flags and variant.product != "image"
+    return has_flags and variant.product in PRODUCTS[:PRODUCTS.index(other.product) + 1]

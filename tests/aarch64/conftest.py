@@ -5,12 +5,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from engine_server import Environment, user_variables
+from engine_server import user_variables
 from support.installed import Installed
 from support.runfiles import runfile
 
 from enginekiln.base.folders import toolchains_folder
 from enginekiln.fetch.toolchains import installed, unpacked
+from enginekiln.serving.environment import Environment
 
 # The start of an aarch64 program's ELF header, and the bits of it that count.
 MAGIC = b"\x7fELF\2\1\1" + bytes(9) + b"\2\0\xb7\0"

@@ -32,7 +32,8 @@ def test_init_from_a_git_url_builds_with_the_cli_and_with_bazel(clone, tmp_path)
     run(tools / "bin/pip", "install", f"git+{checkout.root.as_uri()}")
     page = checkout.root / "docs" / _OF_ONES_OWN
     init, pin, bazel = manual.blocks(page)
-    edit = next(b for b in manual.blocks(checkout.root / "docs/tutorial.md") if " edit " in b)
+    tutorial = manual.blocks(checkout.root / "docs/tutorial.md")
+    edit = "".join(block for block in tutorial if " edit " in block or " export " in block)
     user = {f"GIT_{r}_{k}": "model" for r in ("AUTHOR", "COMMITTER") for k in ("NAME", "EMAIL")}
     again = "rm -r dist\nenginekiln build mine --arch sm120 -o dist\n"
     try:

@@ -21,7 +21,14 @@ SCRIPT = (
 )
 RUN_HERE = {
     *("README", "add-a-patch", "contributing", "dockerfile-to-wheel", "doctor"),
-    *("downloads-and-cache", "edit-a-series", "own-repository", "patch-cuda", "serving"),
+    *(
+        "downloads-and-cache",
+        "edit-and-run",
+        "edit-a-series",
+        "own-repository",
+        "patch-cuda",
+        "serving",
+    ),
     *("bases", "dgx-spark", "find-a-fault", "images", "packages", "tutorial", "upgrade-a-lane"),
 }
 
@@ -108,6 +115,7 @@ def test_add_a_patch(project):
 def test_the_tasks_around_one_lane(released):
     toy.Lane(released, "vllm", "0.28.0", fix=toy.engine_diff("return 5", "return 55"))
     said = run_guide(released, "edit-a-series", "downloads-and-cache", "serving", "doctor")
+    assert "has vllm, and is up to date" in run_guide(released, "edit-and-run")
     assert all(words in said for words in ("as the work tree has it", "Removed:", "No errors."))
 
 

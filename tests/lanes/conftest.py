@@ -5,4 +5,4 @@ from support.installed import Installed
 @pytest.fixture(scope="session")
 def installed(tmp_path_factory):
     """Bazel's sandbox has no network."""
-    return Installed(tmp_path_factory.mktemp("lane"), bytecode=False)
+    return Installed(tmp_path_factory.mktemp("lane"))

@@ -40,7 +40,7 @@ def test_pip_finds_every_requirement_met(installed):
 
 
 def test_every_registered_model_imports(installed):
-    count, failed = installed.probe("models", installed.environment.engine)
+    count, failed = installed.probe("models", installed.environment.engine.name)
     assert count > 150
     assert sorted(failed) == FAILING[os.environ["LANE"]].split(), failed
     for cause in failed.values():
@@ -48,7 +48,7 @@ def test_every_registered_model_imports(installed):
 
 
 def test_the_packages_load_their_prebuilt_modules(installed):
-    engine = installed.environment.engine
+    engine = installed.environment.engine.name
     loaded = installed.probe("modules", engine, runfile("DRIVER"), **NO_COMPILES)
     kernels = ["activation_bf16.so", "kvcache_bf16_1024.so", "rope_bf16_128.so"]
     assert loaded == [*kernels * (engine == "sglang"), "sampling.so"]
@@ -77,12 +77,12 @@ def check_vllms_model_infos(installed):
 
 def test_nothing_prebuilt_masks_a_changed_source(installed):
     {"sglang": check_sglangs_kernels, "vllm": check_vllms_model_infos}[
-        installed.environment.engine
+        installed.environment.engine.name
     ](installed)
 
 
 def test_the_engine_keeps_compiled_code_apart_by_patch_set(installed):
-    engine = installed.environment.engine
+    engine = installed.environment.engine.name
     ask = {
         "vllm": "import vllm.envs as e; print(e.VLLM_CACHE_ROOT)",
         "sglang": "import sglang, torch._inductor.codecache as c; print(c.cache_dir())",
@@ -94,7 +94,7 @@ def test_the_engine_keeps_compiled_code_apart_by_patch_set(installed):
 
 @pytest.mark.parametrize("state", ["patched", "stock"])
 def test_the_patches_work_and_the_stock_release_does_not(installed, state):
-    (ours,) = installed.bundle.glob(f"{installed.environment.engine}-*.whl")
+    (ours,) = installed.bundle.glob(f"{installed.environment.engine.name}-*.whl")
     wheel = ours if state == "patched" else runfile("UPSTREAM")
     installed.pytest(
         *os.environ["PATCH_TESTS"].split(), ENGINE_WHEEL=str(wheel), ENGINE_STATE=state

@@ -9,10 +9,11 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from engine_server import started
 from support import images
 from support.runfiles import runfile
-from support.serving import ask, check, note_runs
+from support.serving import NAMED, ask, check, note_runs
+
+from enginekiln.serving.launch import started
 
 ORACLE = Path(__file__).parent.parent / "support/probes/oracle.py"
 
@@ -61,7 +62,8 @@ def serve(image, home):
         options += ["--ro-bind", file, f"/model/{file.name}"]
     network = ["--share-net", "--setenv", "DO_NOT_TRACK", "1", "--setenv", "PYTHONUNBUFFERED", "1"]
     start = images.entering(root, settings, *options, *network, *_driver())
-    with started([*start, *settings["Entrypoint"], "/model"], {"HOME": str(home)}) as server:
+    command = [*settings["Entrypoint"], "/model", *NAMED]
+    with started(command, {"HOME": str(home)}, start) as server:
         replies = ask(server, log)
     oracle = ["python3", "-c", ORACLE.read_text(), "/model", *replies.for_the_oracle]
     printed = subprocess.check_output([*images.entering(root, settings, *options), *oracle])

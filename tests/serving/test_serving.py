@@ -3,9 +3,11 @@
 import tempfile
 
 import pytest
-from engine_server import serving, without_toolkit
+from engine_server import without_toolkit
 from support.runfiles import runfile
-from support.serving import ask, check, note_runs
+from support.serving import NAMED, ask, check, note_runs
+
+from enginekiln.serving.launch import launched
 
 
 @pytest.fixture(scope="module")
@@ -22,12 +24,12 @@ def compiles(installed):
 def test_the_server_answers_and_compiles_nothing(installed, compiles):
     model = runfile("MODEL").parent
     hidden = without_toolkit(runfile("BWRAP"))
+    environment = installed.environment
+    arguments = environment.engine.server.arguments_for(str(model), NAMED)
     # The engines put sockets there, and Bazel's folder has too long a path for one.
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as short,
-        serving(
-            installed.environment, model, installed.variables | {"TMPDIR": short}, hidden
-        ) as server,
+        launched(environment, arguments, installed.variables | {"TMPDIR": short}, hidden) as server,
     ):
         replies = ask(server, compiles)
     check(replies, installed.probe("oracle", model, *replies.for_the_oracle))
@@ -35,7 +37,7 @@ def test_the_server_answers_and_compiles_nothing(installed, compiles):
 
 def test_the_locked_nvcc_builds_any_other_module(installed, compiles):
     hidden = without_toolkit(runfile("BWRAP"))
-    packed, expected = installed.probe("packbits", installed.environment.engine, before=hidden)
+    packed, expected = installed.probe("packbits", installed.environment.engine.name, before=hidden)
     assert packed == expected
     assert {line.split()[0] for line in compiles.read_text().splitlines()} >= {"ninja", "nvcc"}
     compiles.write_text("")

@@ -6,8 +6,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from engine_server import Environment, user_variables
+from engine_server import user_variables
 from support.runfiles import runfile
+
+from enginekiln.serving.installing import install_bundle
 
 _TESTS = Path(__file__).absolute().parent.parent
 
@@ -16,9 +18,9 @@ class Installed:
     before = ()  # Starts each command.
     test_tools = (Path(pytest.__file__).parent.parent,)
 
-    def __init__(self, root, bytecode):
+    def __init__(self, root):
         self.bundle = runfile("BUNDLE")
-        self.environment = Environment.install(self.bundle, root / "env", bytecode)
+        self.environment = install_bundle(self.bundle, root / "env")
         self.variables = user_variables(root / "home")
 
     def run(self, *words, before=(), **variables):

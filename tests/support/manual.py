@@ -5,8 +5,8 @@ from pathlib import Path
 
 # The tests that have a GPU, Bazel, Nix or an executor run these. No test has Docker.
 _ELSEWHERE = re.compile(
-    r"\b(bazel|nix|enginekiln executor|vllm serve|docker run|python -m yue2_kernels) "
-    r"|pip install \.$",
+    r"\b(bazel|nix|enginekiln (executor|serve|test)|vllm serve|curl|docker run"
+    r"|python -m yue2_kernels) |pip install \.$",
     re.M,
 )
 

@@ -10,6 +10,8 @@ from runfiles import Runfiles
 
 
 def runfile(variable):
+    if os.path.isabs(os.environ[variable]):  # Given by hand, outside Bazel.
+        return Path(os.environ[variable])
     return Path(Runfiles.Create().Rlocation(os.environ[variable], source_repo=""))
 
 

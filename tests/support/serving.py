@@ -2,12 +2,16 @@
 
 import shlex
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+
+from engine_server import mapped_files
 
 COUNTING = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,"
 OPENING = "Once upon a time, in a small village by the sea,"
 REQUESTS = 16
+NAMED = ("--served-model-name", "model")
 
 
 class Replies(NamedTuple):
@@ -33,17 +37,19 @@ def note_runs(program, log, root=Path("/")):
 
 
 def ask(server, compiles):
+    complete = partial(server.post, "/v1/completions", model="model")
+
     def sample(_):
         fields = {"temperature": 0.8, "top_p": 0.95, "top_k": 40, "max_tokens": 24}
-        return server.post("/v1/completions", prompt=OPENING, **fields)["choices"][0]["text"]
+        return complete(prompt=OPENING, **fields)["choices"][0]["text"]
 
     try:
-        server.first_token()
-        greedy = server.post("/v1/completions", prompt=COUNTING, temperature=0, max_tokens=24)
+        server.wait_until_ready(900)
+        greedy = complete(prompt=COUNTING, temperature=0, max_tokens=24)
         with ThreadPoolExecutor(REQUESTS) as pool:
             texts = list(pool.map(sample, range(REQUESTS)))
         return Replies(
-            greedy["choices"][0]["text"], texts, server.mapped_files(), compiles.read_text()
+            greedy["choices"][0]["text"], texts, mapped_files(server), compiles.read_text()
         )
     finally:
         print(server.log, compiles.read_text())

@@ -12,8 +12,10 @@ from enginekiln.base.text import decode
 PROGRAM_VARIABLE = "ENGINEKILN_GIT"
 
 
-def run(folder: Path, *arguments: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
-    """Run git in a folder. The caller checks the exit code."""
+def run(
+    folder: Path, *arguments: str, stdin: bytes = b"", index: Path | None = None
+) -> subprocess.CompletedProcess[bytes]:
+    """Run git in a folder, with any other `index` than its own. The caller checks the exit code."""
     program = os.environ.get(PROGRAM_VARIABLE)
     environment = {key: value for key, value in os.environ.items() if not key.startswith("GIT_")}
     environment |= {
@@ -29,6 +31,8 @@ def run(folder: Path, *arguments: str, stdin: bytes = b"") -> subprocess.Complet
         "GIT_COMMITTER_NAME": "enginekiln",
         "GIT_COMMITTER_EMAIL": "",
     }
+    if index:
+        environment["GIT_INDEX_FILE"] = str(index)
     if program:  # For some steps, git runs the git that is on PATH.
         folders = (os.path.dirname(os.path.abspath(program)), os.environ.get("PATH", os.defpath))
         environment["PATH"] = os.pathsep.join(folders)
@@ -39,9 +43,9 @@ def run(folder: Path, *arguments: str, stdin: bytes = b"") -> subprocess.Complet
         raise InputError("git applies the patches, and it is not on PATH. Install it.") from None
 
 
-def output(folder: Path, *arguments: str, stdin: bytes = b"") -> bytes:
+def output(folder: Path, *arguments: str, stdin: bytes = b"", index: Path | None = None) -> bytes:
     """Run git in a folder and return its standard output, or raise with git's message."""
-    result = run(folder, *arguments, stdin=stdin)
+    result = run(folder, *arguments, stdin=stdin, index=index)
     if result.returncode:
         raise InputError(f"git failed in {folder}: {decode(result.stderr).strip()}")
     return result.stdout

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import IntEnum
 
 _SECONDS_BETWEEN_LINES = 3
+_ABRIDGED_LINES = 8
 # Takes the amount of work that was just finished.
 Advance = Callable[[int], object]
 
@@ -65,6 +66,14 @@ def note(text: str) -> None:
 def warn(text: str) -> None:
     """Report a warning, at every level."""
     display.say(f"warning: {text}")
+
+
+def abridged(lines: list[str]) -> list[str]:
+    """Cut a long list of details short, unless the level is VERBOSE."""
+    if level >= Level.VERBOSE or len(lines) <= 2 * _ABRIDGED_LINES:
+        return lines
+    more = len(lines) - _ABRIDGED_LINES
+    return [*lines[:_ABRIDGED_LINES], f"... --verbose shows {more} more lines"]
 
 
 def progress(label: str, total: int, unit: str) -> AbstractContextManager[Advance]:

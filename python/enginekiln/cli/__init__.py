@@ -14,10 +14,10 @@ from enginekiln import __version__
 from enginekiln.base import reporting
 from enginekiln.base.errors import InputError, exit_code_of
 from enginekiln.cli.commands import GROUPS, SUMMARIES
-from enginekiln.cli.output import add_output_options, set_runner
+from enginekiln.cli.output import add_output_options, set_level, set_runner
 
-# These pass the words after `--` on to the user's script or command.
-_PASS_THROUGH = ("import", "bisect")
+# These pass the words after `--` on to the user's script or command, or to the engine's server.
+_PASS_THROUGH = ("import", "bisect", "serve", "test")
 
 
 def _command_list() -> str:
@@ -78,7 +78,7 @@ def main(argv: list[str] | None = None) -> int:
     end = words.index("--") if name in _PASS_THROUGH and "--" in words else len(words)
     defaults = argparse.Namespace(rest=words[end + 1 :], json=False, needs_cache_alone=False)
     arguments = make_parser([name]).parse_args(words[:end], defaults)
-    reporting.level = getattr(arguments, "level", reporting.Level.NORMAL)
+    set_level(arguments)
     if sys.stderr.isatty():
         from enginekiln.cli.terminal import Bars
 

@@ -9,13 +9,23 @@ from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from enginekiln.base import host
 from enginekiln.base.errors import InputError, UsageError
+from enginekiln.base.reporting import note, say, warn
 from enginekiln.engines import engine_named
 from enginekiln.fetch import urls
 from enginekiln.fetch.pip_client import as_url
-from enginekiln.gpu.arch import ARCHITECTURES, REQUIRED_CPU, Archs
+from enginekiln.gpu.arch import (
+    ARCHITECTURES,
+    REQUIRED_CPU,
+    Archs,
+    format_archs,
+    parse_archs,
+    supported_archs,
+    visible_gpus,
+)
 from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.platforms import PLATFORMS
 from enginekiln.lanes.recipe import known_names
@@ -23,6 +33,9 @@ from enginekiln.lanes.specs import CompileOptions, Spec, resolve
 from enginekiln.lanes.target import DEFAULT_PYTHON, Target
 from enginekiln.patches.series import Patch, companion_folders, read_series, read_series_if_any
 from enginekiln.pipeline.selection import Series, series_of, without
+
+if TYPE_CHECKING:
+    from enginekiln.workspace.edits import Edits
 
 SPEC_HELP = (
     "a lane, a recipe, a package in either (vllm/flashinfer), a release (vllm==0.28.0), a wheel's "
@@ -56,9 +69,9 @@ def add_repeated(parser: ArgumentParser, flag: str, metavar: str, text: str) -> 
     parser.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
 
 
-def add_arch(parser: ArgumentParser, text: str, required: bool = False) -> None:
+def add_arch(parser: ArgumentParser, text: str) -> None:
     text += f": {' '.join(map(str, ARCHITECTURES))}; sm_120, 120 and 12.0 also work"
-    _suggest(parser.add_argument("--arch", required=required, help=text), lambda: ARCHITECTURES)
+    _suggest(parser.add_argument("--arch", help=text), lambda: ARCHITECTURES)
 
 
 def add_lane(parser: ArgumentParser, text: str, name: str = "lane") -> None:
@@ -96,17 +109,43 @@ def add_spec(parser: ArgumentParser, default: str | None = None) -> None:
     add_spec_options(parser)
 
 
-def add_build_options(parser: ArgumentParser) -> None:
-    """Add the arguments that `build`, `bundle` and `image` share."""
+def add_build_options(parser: ArgumentParser, out: str = "") -> None:
+    """Add the arguments of every command that builds. With `out`, that is the default of -o."""
     add_spec(parser)
     add_patches(parser, has_without=True)
-    add_arch(parser, "the GPU, or several with commas between them", required=True)
-    text = "the folder to write into"
-    parser.add_argument("-o", "--out", type=Path, required=True, metavar="DIR", help=text)
+    add_arch(parser, "the GPU, or several with commas between them (default: this machine's)")
+    if out:
+        text = f"the folder to write into (default: {out})"
+        parser.add_argument("-o", "--out", type=Path, default=Path(out), metavar="DIR", help=text)
     text = "compile every extension whole, not only the sources that a patch affects"
     parser.add_argument("--compile-extensions", action="store_true", help=text)
     text = "turn upstream's PTX into machine code now, so that the driver need not at run time"
     parser.add_argument("--compile-ptx", action="store_true", help=text)
+
+
+def chosen_archs(arguments: Namespace) -> Archs:
+    """Return the architectures of --arch, or else those of this machine's GPUs."""
+    if arguments.arch is not None:
+        return parse_archs(arguments.arch)
+    known = format_archs(ARCHITECTURES, " ")
+    if not (gpus := visible_gpus()):
+        raise UsageError(f"no GPU is visible here, so give --arch the one that serves: {known}")
+    if not (archs := supported_archs(gpus)):
+        raise UsageError(f"the {gpus[0].name} is {gpus[0].arch}. Give --arch one of: {known}")
+    say(f"Building for this machine's {format_archs(archs, ' and ')}")
+    return archs
+
+
+def archs_to_run(arguments: Namespace) -> Archs:
+    """Do what `chosen_archs` does for a command that starts the engine, and so needs a GPU."""
+    if not (gpus := visible_gpus()):
+        raise InputError(
+            "no GPU is visible, and the server needs one. Check `nvidia-smi` and "
+            "CUDA_VISIBLE_DEVICES. To serve on another machine, use `enginekiln bundle`."
+        )
+    if not set(archs := chosen_archs(arguments)) & set(supported_archs(gpus)):
+        raise UsageError(f"the {gpus[0].name} is {gpus[0].arch}. Leave --arch out.")
+    return archs
 
 
 def chosen_target(arguments: Namespace) -> Target:
@@ -229,3 +268,35 @@ def chosen_series(spec: Spec, arguments: Namespace) -> list[Series]:
     """Read the patches of SPEC and of its other packages, less those that are to be left out."""
     patches, folder = chosen_patches(spec, arguments.patches), arguments.patches or spec.patches
     return without(series_of(spec, patches, folder), arguments.without)
+
+
+def _edits(spec: Spec, arguments: Namespace) -> "list[Edits]":
+    """List the unexported edits to the lane's series, unless --patches takes their place."""
+    if not spec.lane or arguments.patches:
+        return []
+    from enginekiln.workspace.edits import unexported_edits  # noqa: PLC0415 - only lanes have any
+
+    return unexported_edits(spec.lane)
+
+
+def warn_of_edits(spec: Spec, arguments: Namespace, is_one_wheel: bool = False) -> None:
+    """Name each work tree whose edits a command leaves out, because it builds the series."""
+    for edits in _edits(spec, arguments):
+        if not is_one_wheel or edits.series.release.wheel.name == spec.release.wheel.name:
+            first = "commit them, and " * bool(edits.files)
+            warn(
+                f"this leaves out the edits in {edits}, which are not exported. To have them, "
+                f"{first}run `enginekiln export {edits.series.name}`"
+            )
+
+
+def edited_series(spec: Spec, arguments: Namespace) -> list[Series]:
+    """Do what `chosen_series` does, but take each series as its work tree has it, and say so."""
+    if not (found := _edits(spec, arguments)):
+        return chosen_series(spec, arguments)
+    from enginekiln.workspace.edits import edited_patches  # noqa: PLC0415
+
+    all_series = series_of(spec, chosen_patches(spec, None), spec.patches, edited_patches(found))
+    for edits in found:
+        note(f"this takes the edits in {edits}, which are not exported")
+    return without(all_series, arguments.without)

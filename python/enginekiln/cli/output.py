@@ -6,6 +6,7 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Callable, Mapping
 from functools import partial
 
+from enginekiln.base import reporting
 from enginekiln.base.document import FORMAT
 from enginekiln.base.reporting import Level
 
@@ -26,6 +27,11 @@ def set_runner(parser: ArgumentParser, run: Callable[[Namespace], int | None]) -
     """Make `run` the function behind a command, and give the command the output options."""
     parser.set_defaults(run=run)
     add_output_options(parser)
+
+
+def set_level(arguments: Namespace) -> None:
+    """Make --quiet or --verbose take effect."""
+    reporting.level = getattr(arguments, "level", Level.NORMAL)
 
 
 def report(arguments: Namespace, fields: Mapping[str, object], *lines: object) -> None:

@@ -21,6 +21,7 @@ from enginekiln.gpu.arch import Arch, format_archs
 from enginekiln.gpu.nvidia import devices
 from enginekiln.lanes.lane import Lane, lane_files
 from enginekiln.patches.series import patch_set, read_series_if_any
+from enginekiln.wheels.install_record import InstallRecord
 
 
 def examine(
@@ -31,6 +32,11 @@ def examine(
     `lane` and `lock` are what the user expects to be installed. Without them, the lane is the one
     that has the engine's release. `arch` takes the place of this machine's GPUs.
     """
+    if (record := InstallRecord.read(folder := environment.scripts.parent)).unfinished:
+        problem = f"an install into {folder} has not finished, so its files are of two builds"
+        fix = f"run `enginekiln install {record.spec or 'SPEC'} --into {folder}` again"
+        yield Finding("error", "files", problem, fix)
+        return
     if not environment.engines:
         fix = "give --python the interpreter that serves, or install a bundle"
         yield Finding("error", "engine", f"{environment.python} has no engine installed", fix)

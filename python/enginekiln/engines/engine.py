@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from enginekiln.engines.api import Api
 from enginekiln.gpu.arch import Arch
 
 # A patch names a file that is installed beside the package, such as a `.pth`, under this folder.
@@ -96,6 +97,7 @@ class Server(NamedTuple):
     port: int
     runs_commands: bool = False  # Whether arguments that start with no flag are a whole command.
     model_flag: tuple[str, ...] = ()  # What comes before the model's name.
+    api: Api | None = None
 
     def arguments_for(self, model: str, others: Sequence[str]) -> list[str]:
         """Return the arguments that serve a model, which may be empty if `others` name one."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from enginekiln.engines import flashinfer
+from enginekiln.engines.api import ALTERNATIVES, Api, FlagValue, Post, Reply, Token
 from enginekiln.engines.engine import (
     Engine,
     Jit,
@@ -73,6 +74,31 @@ def _compiles_at_launch(launch: Launch) -> Iterator[StartupCompile]:
             yield flashinfer.ATTENTION
 
 
+def _tokens(listed: list[tuple[float | None, int, None]]) -> list[Token]:
+    return [Token(token, logprob) for logprob, token, _text in listed]
+
+
+def _complete(post: Post, prompt: str, length: int) -> Reply:
+    greedy = {"temperature": 0, "max_new_tokens": length}
+    fields = {"return_logprob": True, "top_logprobs_num": ALTERNATIVES}
+    about = (reply := post("/generate", text=prompt, sampling_params=greedy, **fields))["meta_info"]
+    steps = list(map(_tokens, about["output_top_logprobs"]))
+    return Reply(reply["text"], _tokens(about["output_token_logprobs"]), steps)
+
+
+def _score(post: Post, text: str) -> list[Token]:
+    greedy = {"temperature": 0, "max_new_tokens": 1}
+    fields = {"return_logprob": True, "logprob_start_len": 0}
+    reply = post("/generate", text=text, sampling_params=greedy, **fields)
+    return _tokens(reply["meta_info"]["input_token_logprobs"][1:])
+
+
+def _benchmark_arguments(_value_of: FlagValue) -> list[str]:
+    # Its dataset `random` downloads conversations. With this ratio, all lengths are as given.
+    return ["--backend=sglang", "--dataset-name=random-ids", "--random-range-ratio=1"]
+
+
+_BENCHMARKS = ("sglang.benchmark.serving", "sglang.bench_serving")
 ENGINE = Engine(
     "sglang",
     "sglang",
@@ -103,5 +129,6 @@ ENGINE = Engine(
         30000,
         runs_commands=True,
         model_flag=("--model-path",),
+        api=Api(_complete, _score, _BENCHMARKS, _benchmark_arguments, "--output-file"),
     ),
 )

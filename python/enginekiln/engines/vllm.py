@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from enginekiln.engines import flashinfer, vllm_modules
+from enginekiln.engines.api import ALTERNATIVES, Api, FlagValue, Post, Reply, Token
 from enginekiln.engines.engine import (
     CMAKE,
     Engine,
@@ -16,6 +17,8 @@ from enginekiln.engines.engine import (
 )
 
 _SAMPLER = "VLLM_USE_FLASHINFER_SAMPLER"
+_COMPLETIONS = "/v1/completions"
+_TOKENIZER_FLAGS = ("--tokenizer", "--tokenizer-mode")
 
 
 def _samples_with_flashinfer(launch: Launch) -> bool:
@@ -31,6 +34,43 @@ def _compiles_at_launch(launch: Launch) -> Iterator[StartupCompile]:
         yield from flashinfer.downloaded_attention(launch.arch)
 
 
+def _complete(post: Post, prompt: str, length: int) -> Reply:
+    def token(name: str, logprob: float | None) -> Token:
+        return Token(int(name.removeprefix("token_id:")), logprob)
+
+    # A model's generation_config.json may set a penalty, which even a greedy reply obeys.
+    fields = {"temperature": 0, "repetition_penalty": 1, "return_tokens_as_token_ids": True}
+    reply = post(_COMPLETIONS, prompt=prompt, max_tokens=length, logprobs=ALTERNATIVES, **fields)
+    listed = (choice := reply["choices"][0])["logprobs"]
+    return Reply(
+        choice["text"],
+        list(map(token, listed["tokens"], listed["token_logprobs"])),
+        [[token(*item) for item in step.items()] for step in listed["top_logprobs"]],
+    )
+
+
+def _score(post: Post, text: str) -> list[Token]:
+    reply = post(_COMPLETIONS, prompt=text, max_tokens=1, temperature=0, prompt_logprobs=0)
+    # At each step, the prompt's own token is the first.
+    steps = (next(iter(step.items())) for step in reply["choices"][0]["prompt_logprobs"][1:])
+    return [Token(int(token), listed["logprob"]) for token, listed in steps]
+
+
+def _benchmark_arguments(value_of: FlagValue) -> list[str]:
+    words = ["bench", "serve", "--dataset-name=random", "--ignore-eos", "--temperature=0"]
+    words += [f"{flag}={value_of(flag)}" for flag in _TOKENIZER_FLAGS if value_of(flag)]
+    trusts = value_of("--trust-remote-code") is not None
+    return [*words, "--save-result", *["--trust-remote-code"] * trusts]
+
+
+_API = Api(
+    _complete,
+    _score,
+    ("vllm.entrypoints.cli.main",),
+    _benchmark_arguments,
+    "--result-filename",
+    key_variable="VLLM_API_KEY",
+)
 ENGINE = Engine(
     "vllm",
     "vllm",
@@ -61,5 +101,5 @@ ENGINE = Engine(
         # The engine's process need not import everything again, or profile the memory again.
         variables={"VLLM_WORKER_MULTIPROC_METHOD": "fork", "VLLM_ENABLE_STARTUP_PLAN": "1"},
     ),
-    server=Server(("vllm", "serve"), 8000),
+    server=Server(("vllm", "serve"), 8000, api=_API),
 )

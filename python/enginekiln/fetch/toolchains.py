@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -34,13 +34,15 @@ def find_program(name: str) -> str | Path:
     return on_path or installed(name) / "bin" / name
 
 
-def unpacked(lock: Path, site: str = "", finish: Finish | None = None) -> Path:
-    """Install a lock and return its folder. Its wheels go into the subfolder `site`."""
+def unpacked(
+    lock: Path, site: str = "", finish: Finish | None = None, also: Sequence[Pin] = ()
+) -> Path:
+    """Install a lock, and any pins `also`, and return the folder. Wheels go into its `site`."""
     prefix = tool_folder(lock)
 
     def set_up(folder: Path) -> None:
         folder.mkdir()
-        pins = read_lock(lock)
+        pins = [*read_lock(lock), *also]
         if programs := [pin for pin in pins if pin.subdir]:
             say(f"Setting up {lock.stem} in {prefix}")
             # A child process unpacks them, because rattler's threads sometimes crash a normal exit.

@@ -58,3 +58,9 @@ def gpu_code(library: bytes | bytearray, source: str) -> list[Container]:
 def visible_gpus() -> list[Gpu]:
     """List the GPUs of every vendor that this process may use."""
     return [gpu for backend in BACKENDS.values() for gpu in backend.visible_gpus()]
+
+
+def supported_archs(gpus: list[Gpu]) -> Archs:
+    """Return the architectures of those GPUs that we build for."""
+    found = {gpu.arch for gpu in gpus}
+    return tuple(sorted(arch for arch in ARCHITECTURES if str(arch) in found))

@@ -3,12 +3,15 @@
 # Building a wheel must not pay for importing the rest.
 # ruff: noqa: PLC0415
 
+import hashlib
 import os
 from pathlib import Path
 
 from enginekiln.base import atomic
 from enginekiln.base.errors import InputError, UsageError
+from enginekiln.base.folders import cache_folder
 from enginekiln.base.locking import exclusive_folder
+from enginekiln.base.reporting import say
 from enginekiln.gpu.arch import Archs
 from enginekiln.lanes.specs import Spec
 from enginekiln.patches.series import Patch
@@ -34,6 +37,27 @@ def build_wheel(spec: Spec, patches: list[Patch], archs: Archs, out: Path) -> Pa
         with atomic.scratch_beside(out / "wheel") as scratch:
             runner.call(step, scratch)
             return (scratch / step.output.file).replace(wheel)
+
+
+def remove_earlier_build(wheel: Path, spec: Spec, archs: Archs, without: list[str]) -> None:
+    """Remove the wheel that the same command last wrote beside this one, so that a glob finds one.
+
+    Wheels of other lanes, GPUs or options stay, and so does one that the user has changed.
+    """
+    assert spec.lane
+    folder, package = wheel.parent, spec.release.wheel.name
+    source = spec.lane.path.resolve(), spec.name, package, spec.compiling, sorted(without)
+    keys = (repr(each).encode() for each in (folder.resolve(), (source, archs)))
+    place, command = (hashlib.sha256(key).hexdigest()[:16] for key in keys)
+    record = cache_folder() / "records" / f"wheels-{place}" / command
+    if record.exists() and (earlier := folder / record.read_text()) != wheel:
+        # Another command may have written that very wheel too, or made it part of a bundle.
+        others = [path for path in record.parent.glob("[!.]*") if path != record]
+        is_shared = any(path.read_text() == earlier.name for path in others)
+        if is_as_built(earlier) and not is_shared and not (folder / "requirements.txt").exists():
+            earlier.unlink()
+            say(f"Removed the earlier {earlier.name}")
+    atomic.write_bytes(record, wheel.name.encode())
 
 
 def build_bundle(all_series: list[Series], archs: Archs, out: Path) -> None:

@@ -24,6 +24,7 @@ _SECTIONS = {
     "images": blobs.FOLDER,
     "prebuilt": "prebuilt",
     "cmake": "cmake",
+    "records": "records",
     "releases": "releases",
     "tools": "tools",
     "actions": "actions",

@@ -1,14 +1,23 @@
 """Reports what `check` and `extensions` print: how patches fit, and what can be compiled."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from enginekiln.base.reporting import abridged
 from enginekiln.lanes.releases import open_release
 from enginekiln.lanes.specs import Spec
 from enginekiln.patches.mismatch import Mismatch
 from enginekiln.patches.series import Patch
 from enginekiln.steps.plan import Plan, make_plan
 from enginekiln.wheels.manifest import Rebuilt
+
+_STATUS_WORDS = {
+    "applies": ("fits as it is", "fit as they are"),
+    "merged": ("fits after a merge", "fit after a merge"),
+    "upstreamed": ("is in the release already", "are in the release already"),
+    "conflict": ("does not fit", "do not fit"),
+}
 
 
 class Verdict(NamedTuple):
@@ -33,10 +42,21 @@ class Verdict(NamedTuple):
         }
 
     def __str__(self) -> str:
-        details = [line for item in self.mismatches for line in str(item).splitlines()]
+        details = abridged([line for item in self.mismatches for line in str(item).splitlines()])
         details += [f"{path} is left out: {reason}" for path, reason in self.left_out.items()]
         details += [f"{path}: {way}" for path, ways in self.ways.items() for way in ways]
         return "\n  ".join([f"{self.status:<10} {self.patch}", *details])
+
+
+def summary(verdicts: Sequence[Verdict]) -> str:
+    """Count the patches of each status, as in `3 patches: 2 fit as they are, 1 does not fit`."""
+    counts = Counter(verdict.status for verdict in verdicts)
+    parts = [
+        f"{counts[status]} {several if counts[status] > 1 else one}"
+        for status, (one, several) in _STATUS_WORDS.items()
+        if counts[status]
+    ]
+    return f"{len(verdicts)} patch{'es' * (len(verdicts) != 1)}: {', '.join(parts)}"
 
 
 class ExtensionReport(NamedTuple):

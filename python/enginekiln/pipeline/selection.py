@@ -1,6 +1,6 @@
 """Gathers the patches that a command works on: an engine's, and those of its companions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,15 +28,23 @@ class Series(NamedTuple):
         return self.spec.release.wheel.name
 
 
-def series_of(spec: Spec, patches: list[Patch], folder: Path | None) -> list[Series]:
+def series_of(
+    spec: Spec, patches: list[Patch], folder: Path | None, edited: Mapping[str, list[Patch]] = {}
+) -> list[Series]:
     """Return the engine's series, and then one for each package with a subfolder in `folder`.
 
-    The patches that a recipe leaves out are in none of them.
+    `edited` has patches that take the place of a package's own. Those that a recipe leaves out are
+    in none of the series.
     """
-    found = [Series(spec, patches)]
-    for name, inner in (companion_folders(folder) if folder else {}).items():
+    found = [Series(spec, edited.get(spec.release.wheel.name, patches))]
+    folders = companion_folders(folder) if folder else {}
+    if spec.lane and spec.is_whole_lane:  # A companion has no folder until its first export.
+        others = edited.keys() - {found[0].package, *folders}
+        folders |= {name: spec.lane.companion(name).patches for name in sorted(others)}
+    for name, inner in folders.items():
         companion = spec._replace(release=companion_release(spec, patches, name), patches=inner)
-        found.append(Series(companion, read_series(inner), f"{inner.name}/"))
+        own = edited[name] if name in edited else read_series(inner)
+        found.append(Series(companion, own, f"{inner.name}/"))
     if not (spec.lane and spec.recipe and spec.recipe.without):
         return found
     # The recipe's names are for the whole lane, of which SPEC may be one package.
@@ -75,7 +83,14 @@ def without(all_series: list[Series], names: Sequence[str]) -> list[Series]:
     return _drop(all_series, {item for name in names for item in _meant_by(name, all_series)})
 
 
-def _meant_by(name: str, all_series: list[Series]) -> set[tuple[str, str]]:
+def only(all_series: list[Series], names: Sequence[str]) -> list[Series]:
+    """Leave out every patch but the named ones."""
+    everything = {(each.package, patch.name) for each in all_series for patch in each.patches}
+    kept = {item for name in names for item in _meant_by(name, all_series, "keep")}
+    return _drop(all_series, everything - kept)
+
+
+def _meant_by(name: str, all_series: list[Series], aim: str = "leave out") -> set[tuple[str, str]]:
     """Find the package and file of a patch, whose name may lack its folder and its suffix."""
     folder, stem = Path(name).parent.name, Path(name).name
     found = [
@@ -86,7 +101,7 @@ def _meant_by(name: str, all_series: list[Series]) -> set[tuple[str, str]]:
     ]
     if not found:
         known = " ".join(s.prefix + patch.name for s in all_series for patch in s.patches)
-        raise UsageError(f"there is no patch {name} to leave out. There are: {known or 'none'}")
+        raise UsageError(f"there is no patch {name} to {aim}. There are: {known or 'none'}")
     return {item for item in found if item[0] == package_name(folder)} or {found[0]}
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from enginekiln.base import host
@@ -9,23 +10,36 @@ from enginekiln.base.derived import code_digest
 from enginekiln.base.errors import InputError
 from enginekiln.fetch.pin import Pin
 from enginekiln.gpu.arch import Archs
+from enginekiln.lanes.recordings import read_recordings
 from enginekiln.patches.series import patch_set
 from enginekiln.pipeline.graph import Graph
 from enginekiln.pipeline.runner import local_runner
 from enginekiln.pipeline.selection import Series
 from enginekiln.pipeline.step import Output
-from enginekiln.serving.environment import Environment
+from enginekiln.serving.environment import Environment, reserved_environment
 from enginekiln.serving.installing import Changes, Contents, Wanted, install
 from enginekiln.steps.wheelhouse import require_needs
 
+UNPATCHED_SUFFIX = ".unpatched"  # Of the environment that `test` compares a build with.
+
 
 def build_digest(all_series: list[Series]) -> str:
-    """Hash what a user changes between two builds: the lock, the recipe's modules, the patches."""
+    """Hash what a user changes between two builds: locks, modules and patches."""
     spec = all_series[0].spec
     patches = [(each.package, patch_set(each.patches)) for each in all_series if each.patches]
     pins = [pin.sha256 for pin in (*spec.release, *(spec.lane.runtime if spec.lane else ())) if pin]
     modules = [sorted(each.modules) for each in (spec.lane, spec.recipe) if each]
+    pins += map(repr, read_recordings(spec.recipe) if spec.recipe else ())
     return hashlib.sha256(repr((patches, pins, modules)).encode()).hexdigest()[:16]
+
+
+def shared_environment(
+    all_series: list[Series], archs: Archs, suffix: str = ""
+) -> AbstractContextManager[Environment]:
+    """Reserve our environment for a build. Other commands with the same build use it too."""
+    spec = all_series[0].spec
+    build = build_digest(all_series), archs, spec.compiling, code_digest()
+    return reserved_environment(spec.name + suffix, repr(build))
 
 
 def contents_of(graph: Graph, archs: Archs) -> Contents:

@@ -10,16 +10,18 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base import processes
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder, required_lock
+from enginekiln.base.locking import exclusive
 from enginekiln.base.text import decode
 from enginekiln.engines import ENGINES
 from enginekiln.engines.engine import Engine
+from enginekiln.fetch.pin import read_lock
 from enginekiln.lanes.lane import workspace_root
 from enginekiln.lanes.target import DEFAULT_PYTHON
 from enginekiln.wheels import install_record
@@ -37,6 +39,7 @@ class Environment(NamedTuple):
     tools: Path | None = None
     # Whether its unpatched packages are read-only hard links, which our other environments share.
     is_shared: bool = False
+    has_pip: bool = False  # Whether a new one gets pip.
 
     @property
     def python(self) -> Path:
@@ -92,6 +95,8 @@ class Environment(NamedTuple):
             interpreter = self._interpreter(python)
             install_record.InstallRecord.read(self.folder).write(self.folder)
             uv("venv", "--no-cache", "--allow-existing", "--python", interpreter, self.folder)
+            if self.has_pip:
+                self._add_pip()
 
     def _interpreter(self, python: str) -> Path:
         if python == DEFAULT_PYTHON and (self.tools or python != _OWN_PYTHON):
@@ -103,7 +108,7 @@ class Environment(NamedTuple):
             f"environment with `python{python} -m venv ENV`, and use `enginekiln install`."
         )
 
-    def add_pip(self) -> None:
+    def _add_pip(self) -> None:
         """Install the pip that our Python ships, if any, so that `pip` there is not another's."""
         bundled = Path(sysconfig.get_path("stdlib"), "ensurepip/_bundled")
         if any(bundled.glob("pip-*.whl")) and not (self.site / "pip").exists():
@@ -141,7 +146,10 @@ def pinned_tools() -> Path:
             target = f"../bin/{gcc.name.removesuffix('gcc')}{program}"
             (prefix / _COMPILERS / name).symlink_to(target)
 
-    return unpacked(required_lock("image"), finish=finish)
+    # OpenCV links to libxcb, which few servers have. Our Python finds the libraries beside it.
+    system = read_lock(required_lock("system"))
+    xcb = [pin for pin in system if pin.name.startswith(("libxcb", "xorg-"))]
+    return unpacked(required_lock("image"), finish=finish, also=xcb)
 
 
 def environments_folder() -> Path:
@@ -155,19 +163,24 @@ def workspace_folder() -> Path:
 
 
 @contextmanager
-def reserved_environment(name: str) -> Iterator[Environment]:
+def reserved_environment(name: str, build: str = "") -> Iterator[Environment]:
     """Yield the environment in our cache for a lane or recipe. It may not exist yet.
 
-    No other command changes it until the block ends. One that asks meanwhile gets a second one.
+    A command that asks for it before the block ends gets a second one, unless both give the same
+    `build`, which is their promise to install the same.
     """
-    (parent := workspace_folder()).mkdir(parents=True, exist_ok=True)
-    for number in itertools.count(1):
-        folder = parent / (name if number == 1 else f"{name}+{number}")
-        with (parent / f".{folder.name}.lock").open("w") as lock:
-            is_free = False
-            with suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                is_free = True
-            if is_free:
-                yield Environment(folder, pinned_tools(), is_shared=True)
-                return
+    parent, tools = workspace_folder(), pinned_tools()
+    with ExitStack() as stack:
+        with exclusive(parent / "all"):
+            for number in itertools.count(1):
+                folder = parent / (name if number == 1 else f"{name}.{number}")
+                lock = stack.enter_context((parent / f".{folder.name}.users").open("a+"))
+                with suppress(BlockingIOError):
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    lock.truncate(0)
+                    print(build, end="", file=lock, flush=True)
+                    break
+                if build and Path(lock.name).read_text() == build:
+                    break
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        yield Environment(folder, tools, is_shared=True)

@@ -211,7 +211,7 @@ class _Install:
             for name in (*wheels, *changes.removed):
                 new = wheels[name].names if name in wheels else []
                 unfinished[name] = [*{*unfinished.get(name, ()), *self._files(name), *new}]
-            self.record._replace(unfinished=unfinished).write(self.environment.folder)
+            self._announce(unfinished)
             for name, wheel in wheels.items():
                 if (written := self._update(name, wheel, edited[name])) is None:
                     changes.installed.append(name)
@@ -224,13 +224,18 @@ class _Install:
             others = self._sharers({path for name in gone for path in unfinished[name]}, gone)
             unfinished |= {wheel.pin.name: self._files(wheel.pin.name) for wheel in others}
             paths = {**paths, **dict(zip(others, self.contents.get(others), strict=True))}
-            self.record._replace(unfinished=unfinished).write(self.environment.folder)
+            self._announce(unfinished)
             changes.installed.extend(wheel.pin.name for wheel in others)
             for name in (*changes.installed, *changes.removed):
                 site_files.remove(site, unfinished[name])
                 if name in self.present and (site / self.present[name]).is_dir():
                     shutil.rmtree(site / self.present[name])
             self._install_whole({w: p for w, p in paths.items() if w.pin.name in changes.installed})
+
+    def _announce(self, unfinished: Mapping[str, list[str]]) -> None:
+        """Record the files that are about to change."""
+        record = self.record._replace(unfinished=unfinished, spec=self.contents.spec)
+        record.write(self.environment.folder)
 
     def _update(self, name: str, wheel: Wheel, edited: list[str]) -> list[str] | None:
         """Update a package in place and return the files written, or return None if we cannot."""

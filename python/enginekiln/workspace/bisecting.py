@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,17 +19,23 @@ from enginekiln.base import atomic
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder
 from enginekiln.base.reporting import note, say
+from enginekiln.base.text import encode
 from enginekiln.fetch.unpacking import unpack
-from enginekiln.gpu.arch import ARCHITECTURES, Archs, parse_archs, visible_gpus
+from enginekiln.gpu.arch import Archs, parse_archs, supported_archs, visible_gpus
 from enginekiln.lanes.releases import open_release
+from enginekiln.patches.series import Patch
+from enginekiln.patches.series_writer import with_header
 from enginekiln.pipeline.build import build_wheel
 from enginekiln.pipeline.selection import Series
 from enginekiln.steps.plan import make_plan
 from enginekiln.workspace import bisect_hook
 
 SKIP = 125  # The exit code that means "cannot tell", as in `git bisect run`.
-_NOT_STARTED = (126, 127)  # A shell's exit codes for a program that it cannot run.
+CANNOT_RUN = 126
+_NOT_STARTED = (CANNOT_RUN, 127)  # A shell's exit codes for a program that it cannot run.
 _FALLBACK_ARCH = "sm120"
+# For `enginekiln test`: a folder that lasts for the whole search, with the trial's series in it.
+TRIAL_VARIABLE, TRIAL_PATCHES = "ENGINEKILN_BISECT", "patches"
 
 
 class Outcome(NamedTuple):
@@ -58,8 +65,7 @@ class Outcome(NamedTuple):
 
 def default_archs() -> Archs:
     """Return the architectures of this machine's GPUs, for a bisection without --arch."""
-    visible = {gpu.arch for gpu in visible_gpus()}
-    if not (archs := tuple(arch for arch in ARCHITECTURES if str(arch) in visible)):
+    if not (archs := supported_archs(visible_gpus())):
         note(f"no known GPU is visible, so the wheels are for {_FALLBACK_ARCH}. See --arch")
     return archs or parse_archs(_FALLBACK_ARCH)
 
@@ -91,12 +97,14 @@ def bisect(all_series: list[Series], archs: Archs, command: list[str]) -> Outcom
         with open_release(series.spec.release) as tree:
             make_plan(tree, series.patches, series.spec.target.on(*archs)).accepted()
 
-    def is_bad(count: int) -> bool | None:
+    def is_bad(lasting: Path, count: int) -> bool | None:
         say(f"Trying {count} of {len(names)} patches" + (f", to {names[count - 1]}" * bool(count)))
         with atomic.scratch_beside(cache_folder() / "bundles/bisect") as scratch:
             wheels, left = [], count
+            atomic.remove(lasting / TRIAL_PATCHES)
             for series in ordered:
                 patches = series.patches[:left]
+                _copy_series(patches, lasting / TRIAL_PATCHES / series.prefix)
                 try:
                     wheels.append(build_wheel(series.spec, patches, archs, scratch / "wheels"))
                 except InputError as error:
@@ -105,12 +113,20 @@ def bisect(all_series: list[Series], archs: Archs, command: list[str]) -> Outcom
                 left -= len(patches)
             unpack(wheels, scratch / "site")
             with _python_path(scratch / "site") as folders:
-                code = _run(command, wheels[-1], folders)
+                code = _run(command, wheels[-1], folders, lasting)
         verdict = None if code == SKIP else bool(code)
         say(f"  {({None: 'skipped', True: 'bad', False: 'good'})[verdict]} (exit code {code})")
         return verdict
 
-    return search(names, is_bad)
+    with atomic.scratch_beside(cache_folder() / "bundles/search") as lasting:
+        return search(names, partial(is_bad, lasting))
+
+
+def _copy_series(patches: list[Patch], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for patch in patches:
+        (folder / patch.name).write_bytes(with_header(patch.diff.header, patch.diff.render()))
+    (folder / "series").write_bytes(encode("".join(f"{patch.name}\n" for patch in patches)))
 
 
 @contextmanager
@@ -129,9 +145,10 @@ def _python_path(site: Path) -> Iterator[list[str]]:
         yield [folder, str(link)]
 
 
-def _run(command: list[str], wheel: Path, folders: list[str]) -> int:
+def _run(command: list[str], wheel: Path, folders: list[str], lasting: Path) -> int:
     """Run the user's command with `folders` first on PYTHONPATH. Return its exit code."""
     variables = os.environ | {
+        TRIAL_VARIABLE: str(lasting),
         "ENGINEKILN_WHEEL": str(wheel),
         "PYTHONPATH": os.pathsep.join(filter(None, (*folders, os.environ.get("PYTHONPATH")))),
     }

@@ -1,9 +1,11 @@
 """Turns a series into a git work tree and back, without losing work on either side."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext
+from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
-from enginekiln.base.reporting import note
+from enginekiln.base.reporting import abridged, note
 from enginekiln.base.transaction import Writes, write_all
 from enginekiln.lanes.lane import Release
 from enginekiln.lanes.releases import open_release
@@ -24,7 +26,7 @@ def open_work_tree(series: LaneSeries) -> None:
     if series.tree.has_unexported_work:
         raise InputError(
             f"{series.folder} has changed, and {series.tree.folder} holds work that is not "
-            f"exported. {_divergence_advice(series)}"
+            f"exported. {divergence_advice(series)}"
         )
     opened = nullcontext(series.tree) if series.tree.exists else series.tree.creating()
     with open_release(series.release) as source, opened as tree:
@@ -34,7 +36,7 @@ def open_work_tree(series: LaneSeries) -> None:
         write_all(tree.synced_state(digest))
 
 
-def _divergence_advice(series: LaneSeries) -> str:
+def divergence_advice(series: LaneSeries) -> str:
     """Say what to do when a series and its work tree have both changed. The safe way is first."""
     commits = [] if series.tree.is_rebasing else series.tree.commits()
     committed = {commit.patch_name for commit in commits}
@@ -74,7 +76,7 @@ def require_exportable(series: LaneSeries, force: bool) -> SyncState:
         lane = series.name.partition("/")[0]
         raise InputError(
             f"{tree.conflicting_patch()} is in conflict in {folder}:"
-            + "".join(f"\n  {file}" for file in tree.unresolved_files())
+            + "".join(f"\n  {file}" for file in abridged(tree.unresolved_files()))
             + "\nResolve it there, then run `git add` and `git rebase --continue`; `git rebase "
             f"--skip` drops the patch. Then run `enginekiln export {lane}`."
             "\nThe lane is as it was until then. `git rebase --abort` gives up."
@@ -87,9 +89,39 @@ def require_exportable(series: LaneSeries, force: bool) -> SyncState:
     if state.series != series.digest and not force:
         raise InputError(
             f"{series.folder} or its lane has changed since {folder} was opened, and exporting "
-            f"would undo that. {_divergence_advice(series)}"
+            f"would undo that. {divergence_advice(series)}"
         )
     return state
+
+
+class NamedCommit(NamedTuple):
+    """A work tree's commit as a patch."""
+
+    commit: Commit
+    patch: Patch
+    diff: bytes
+    old: Patch | None  # The patch of the series that it takes the place of.
+
+
+def named_commits(series: LaneSeries) -> Iterator[NamedCommit]:
+    """Yield each commit that changes something, with the name that its patch file has or gets."""
+    unmatched = {patch.name: patch for patch in series.patches}
+    taken = {path.name for path in series.folder.glob("*")}
+    commits = series.tree.commits()
+    named = {commit.patch_name for commit in commits}
+    for commit in commits:
+        if not (diff := series.tree.diff_of(commit)):
+            note(f"{commit.id[:12]} changes nothing, and is left out")
+            continue
+        title = commit.patch_name or commit.message.partition("\n")[0]
+        # A user's own commit has no trailer even after an export, so match its subject.
+        subject = " ".join(title.split())
+        alike = (n for n, p in unmatched.items() if n not in named and p.diff.subject == subject)
+        old = unmatched.pop(commit.patch_name or next(alike, ""), None)
+        taken.add(name := old.name if old else new_name(title.removesuffix(".patch"), taken))
+        label = f"commit {commit.id[:12]} ({name})"
+        parsed = read_diff(diff, label)._replace(header=commit.message)
+        yield NamedCommit(commit, Patch(name, label, parsed), diff, old)
 
 
 def patch_files(series: LaneSeries, release: Release) -> dict[str, bytes]:
@@ -97,28 +129,13 @@ def patch_files(series: LaneSeries, release: Release) -> dict[str, bytes]:
 
     An existing file keeps its bytes if it has the same message and the same effect as its commit.
     """
-    unmatched = {patch.name: patch for patch in series.patches}
-    taken = {path.name for path in series.folder.glob("*")}
-    commits = series.tree.commits()
-    named = {commit.patch_name for commit in commits}
     files: dict[str, bytes] = {}
     patches = []
     with open_release(release) as source:
         tree = PatchedTree(source)
-        for commit in commits:
-            if not (diff := series.tree.diff_of(commit)):
-                note(f"{commit.id[:12]} changes nothing, and is left out")
-                continue
-            title = commit.patch_name or commit.message.partition("\n")[0]
-            # A user's own commit has no trailer even after an export, so match its subject.
-            subject = " ".join(title.split())
-            alike = (
-                n for n, p in unmatched.items() if n not in named and p.diff.subject == subject
-            )
-            old = unmatched.pop(commit.patch_name or next(alike, ""), None)
-            name = old.name if old else new_name(title.removesuffix(".patch"), {*taken, *files})
-            label = f"commit {commit.id[:12]} ({name})"
-            patches.append(patch := Patch(name, label, read_diff(diff, label)))
+        for commit, patch, diff, old in named_commits(series):
+            name = patch.name
+            patches.append(patch)
             result = tree.result_of(patch)
             if not (old and _has_message(old, commit)):
                 files[name] = with_header(commit.message, diff)

@@ -25,6 +25,7 @@ from enginekiln.pipeline.checking import (
     Verdict,
     list_extensions,
     patched_requirements,
+    summary,
 )
 from enginekiln.pipeline.locking import SpecFor, for_target, moved
 from enginekiln.workspace.editing import open_work_tree, patch_files, require_exportable
@@ -55,7 +56,8 @@ class Upgraded(NamedTuple):
         }
 
     def __str__(self) -> str:
-        return "\n".join(map(str, [*self.verdicts, self.summary, *self.extensions]))
+        counts = f" Of {summary(self.verdicts)}." if self.verdicts else ""
+        return "\n".join(map(str, [*self.verdicts, *self.extensions, self.summary + counts]))
 
 
 def upgrade(name: str, version: str, binaries: str | None, indexes: Sequence[str]) -> Upgraded:

@@ -2,8 +2,10 @@
 
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -237,3 +239,12 @@ class WorkTree(NamedTuple):
 
     def diff_of(self, commit: Commit) -> bytes:
         return diff_trees(self.folder, commit.parent, commit.id)
+
+    def diff_of_files(self, paths: list[str]) -> bytes:
+        """Return the diff from HEAD to these files as they are now. The user's index is kept."""
+        with tempfile.TemporaryDirectory() as scratch:
+            run = partial(git.output, self.folder, index=Path(scratch, "index").absolute())
+            run("read-tree", "HEAD")
+            listed = encode("".join(f"{path}\0" for path in paths))
+            run("update-index", "--add", "--remove", "--replace", "-z", "--stdin", stdin=listed)
+            return diff_trees(self.folder, "HEAD", decode(run("write-tree")).strip())

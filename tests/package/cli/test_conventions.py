@@ -76,9 +76,9 @@ def test_quiet_and_verbose_work_before_and_after_the_command(project):
         assert {"[-q]", "[-v]"} <= set(command.format_usage().split())
 
 
-def test_every_command_takes_json_but_for_the_shells_code():
+def test_every_command_takes_json_but_those_that_print_for_another_program():
     without = [c.prog for c in commands(make_parser()) if "--json" not in c.format_usage()]
-    assert without == ["enginekiln completion"]
+    assert without == ["enginekiln serve", "enginekiln completion"]
 
 
 def test_json_is_all_that_a_command_prints(project):

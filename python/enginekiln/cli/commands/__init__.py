@@ -17,12 +17,18 @@ GROUPS = {
         "edit": "open a series as a git work tree, with one commit for each patch",
         "export": "write a work tree's commits back as the series",
         "check": "report how each patch fits a release",
+        "status": "list the lanes, recipes, unexported edits and environments",
     },
     "Build": {
         "build": "build a patched wheel",
         "bundle": "build the wheel and its whole runtime, to install offline",
         "image": "build an OCI image that serves, with no Docker daemon",
         "warm": "record what a recipe compiles on this GPU, for its bundles and images",
+    },
+    "Run": {
+        "install": "make a virtual environment hold a build, and write only what differs",
+        "serve": "build, install, check and start the engine's server",
+        "test": "compare the patched engine's answers and speed with the unpatched one's",
     },
     "Examine and debug": {
         "doctor": "check an installed engine before launch",

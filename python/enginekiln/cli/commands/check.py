@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from enginekiln.base.errors import UsageError
 from enginekiln.cli import options, output
-from enginekiln.pipeline.checking import check_series
+from enginekiln.pipeline.checking import check_series, summary
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -19,5 +19,7 @@ def run(arguments: Namespace) -> int:
     all_series = options.chosen_series(spec, arguments)
     verdicts = [v for s in all_series for v in check_series(s.spec, s.patches, s.prefix)]
     fields = {"release": str(spec.release), "patches": [verdict.fields() for verdict in verdicts]}
-    output.report(arguments, fields, "\n".join(map(str, verdicts)) or f"{folder} has no patches.")
+    last = f"{folder} has no patches."
+    last = f"On {spec.release}, of {summary(verdicts)}." if verdicts else last
+    output.report(arguments, fields, *verdicts, last)
     return int(any(verdict.status != "applies" for verdict in verdicts))

@@ -5,13 +5,12 @@ from argparse import ArgumentParser, Namespace
 from enginekiln.base.reporting import say
 from enginekiln.cli import options, output
 from enginekiln.fetch.toolchains import find_program
-from enginekiln.gpu.arch import parse_archs
 from enginekiln.oci import registry
 from enginekiln.pipeline.build import build_image
 
 
 def configure(parser: ArgumentParser) -> None:
-    options.add_build_options(parser)
+    options.add_build_options(parser, out="dist/image")
     text = "a layout, an archive or a registry's image to build on (default: pinned packages)"
     parser.add_argument("--base", metavar="IMAGE", help=text)
     text = "also push the image to this name in a registry, with Docker's or Podman's login"
@@ -19,7 +18,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    archs, out = parse_archs(arguments.arch), arguments.out
+    archs, out = options.chosen_archs(arguments), arguments.out
     if arguments.push:
         registry.parse(arguments.push)  # Refuses a bad name before the build, not after it.
     # An image that is patched where it is brings its own runtime.
@@ -27,6 +26,7 @@ def run(arguments: Namespace) -> None:
     index_use = options.IndexUse.NOTHING if is_patched else options.IndexUse.RUNTIME
     spec = options.chosen_build_spec(arguments, archs, index_use)
     all_series = options.chosen_series(spec, arguments)
+    options.warn_of_edits(spec, arguments)
     digest, tag = build_image(all_series, archs, arguments.base, out)
     if arguments.push:
         registry.push(out, arguments.push, find_program)

@@ -24,5 +24,6 @@ def run(arguments: Namespace) -> None:
     fields = {"path": arguments.folder, "lane": lane.name, "release": str(lane.release)}
     text = f"{arguments.folder} has the lane {lane.name}, at {lane.release}. In that folder, run:"
     cpu = "" if spec.target.cpu == host.cpu() else f" --cpu {spec.target.cpu}"
-    command = f"  enginekiln build {lane.name} --arch sm120{cpu} -o dist"
-    output.report(arguments, fields, text, command)
+    commands = [f"  enginekiln build {lane.name} --arch sm120{cpu} -o dist"]
+    commands += [f"or, with a GPU:\n  enginekiln serve {lane.name} -- MODEL"] * (not cpu)
+    output.report(arguments, fields, text, *commands)

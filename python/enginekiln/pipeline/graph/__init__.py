@@ -53,6 +53,18 @@ class Graph:
         """Return the step that writes a folder with every wheel of the runtime."""
         return self.runtime.bundle(archs)
 
+    def upstream_tests(self) -> Step:
+        """Return the step that gathers upstream's tests for the engine's patched files."""
+        from enginekiln.pipeline.graph.comparison import upstream_tests
+
+        return upstream_tests(self)
+
+    def comparison(self, archs: Archs) -> Step:
+        """Return the step that writes all that Bazel's test of the patches needs."""
+        from enginekiln.pipeline.graph.comparison import comparison
+
+        return comparison(self, archs)
+
     def image(self, archs: Archs) -> Step:
         """Return the step that writes an OCI layout."""
         from enginekiln.pipeline.graph.image import image

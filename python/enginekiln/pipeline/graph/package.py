@@ -48,7 +48,7 @@ class Package:
         self._file = WheelName.parse(release.wheel.file)
         # The unpatched wheel, and an archive of the sources that the wheel lacks.
         self.upstream: Pin | Output = release.wheel
-        self._sources: Output | None = None
+        self.sources: Output | None = None
         cache = Cache(lambda _key: sources_folder(release))
         if release.source:
             self._file = self._file._replace(version=release.version)
@@ -61,11 +61,11 @@ class Package:
                 [str(self._file), SOURCES],
                 cache,
             )
-            self.upstream, self._sources = combined.output, Output(combined, SOURCES)
+            self.upstream, self.sources = combined.output, Output(combined, SOURCES)
         elif sdist := release.sdist:
             name, message = step_name(self.name, (), "index"), f"Indexing {sdist.file}"
             indexed = Step(name, "sources.index", {"sdist": sdist}, message, [SOURCES], cache)
-            self._sources = indexed.output
+            self.sources = indexed.output
 
     @property
     def cache(self) -> Cache:
@@ -88,7 +88,7 @@ class Package:
         paths = (path for patch in self.patches for path in patch.diff.paths)
         if not (engine and engine.compiles and (compile_all or any(map(is_cmake_source, paths)))):
             return None
-        files = map(self.runner.path, filter(None, [self.upstream, self._sources]))
+        files = map(self.runner.path, filter(None, [self.upstream, self.sources]))
         with open_tree(*files) as tree:
             make = partial(
                 make_plan, tree, self.patches, self.spec.target, list_extensions=compile_all
@@ -124,7 +124,7 @@ class Package:
         archs = archs if extensions else ()
         arguments: dict[str, Argument] = {
             "wheel": self.upstream,
-            "sources": self._sources,
+            "sources": self.sources,
             "patches": self.patches,
             "target": self.spec.target.on(*archs),
             "packages": json.dumps(self.spec.packages),

@@ -1,0 +1,1 @@
+"""Compares a patched engine with the same one without patches, for `enginekiln test`."""
