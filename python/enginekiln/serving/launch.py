@@ -28,6 +28,10 @@ _SHOWN_LINES = 40
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+class RefusedRequestError(InputError):
+    """The server is well, but does not take this request."""
+
+
 class Program:
     """A program under a subreaper, which kills all that it started when it ends, or when we do.
 
@@ -163,7 +167,9 @@ class RunningServer(Program):
         except urllib.error.HTTPError as error:
             reply = error.read().decode(errors="replace")[:2000]
             problem = f"the server answered {path} with {error.code}: {reply}"
-            raise self.failure(problem) if error.code >= 500 else InputError(problem) from None
+            raise (
+                self.failure(problem) if error.code >= 500 else RefusedRequestError(problem)
+            ) from None
         except (OSError, HTTPException, ValueError) as error:
             self.wait(2)  # If it has crashed, let it say why.
             raise self.failure(f"the server did not answer {path}: {error}") from None

@@ -6,9 +6,10 @@ a multiple of 16, and engines choose tile sizes by the number of tokens, so the 
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
-from enginekiln.serving.launch import RunningServer
+from enginekiln.serving.launch import RefusedRequestError, RunningServer
 
 _LENGTHS = sorted({size for n in range(15) for size in (2**n, 2**n + 1, 3 * 2**n // 2)})
 _BATCH_SIZES = (2, 3, 5, 8, 16, 17, 33, 64)
@@ -41,19 +42,19 @@ def send(server: RunningServer) -> None:
         return {"prompt": tokens, "max_tokens": _NEW_TOKENS, "ignore_eos": True, **sampling}
 
     def post(fields: dict[str, Any]) -> None:
-        server.post(
-            "/v1/completions" if generates else "/v1/embeddings", model=model["id"], **fields
-        )
+        route = "/v1/completions" if generates else "/v1/embeddings"
+        server.post(route, model=model["id"], **fields)
 
     for length in lengths:
         post(request(length, _SAMPLING[0]))
+    accepted = []
     for sampling in _SAMPLING:
-        post(request(lengths[len(lengths) // 3], sampling))
+        with suppress(RefusedRequestError):  # As some are with speculative decoding.
+            post(request(lengths[len(lengths) // 3], sampling))
+            accepted.append(sampling)
     short = lengths[: 2 * len(lengths) // 3 + 1]
     with ThreadPoolExecutor(max(_BATCH_SIZES)) as pool:
         for size in _BATCH_SIZES:
-            for settings in ([_SAMPLING[0]], [_SAMPLING[4]], _SAMPLING):
-                batch = [
-                    request(chosen.choice(short), chosen.choice(settings)) for _ in range(size)
-                ]
-                list(pool.map(post, batch))
+            for settings in (accepted[:1], accepted[:4], accepted):
+                sizes = chosen.choices(short, k=size)
+                list(pool.map(post, [request(each, chosen.choice(settings)) for each in sizes]))
