@@ -144,7 +144,9 @@ def test_an_edit_of_the_engines_python_lists_nothing_again(runner, capsys):
 
 def test_a_recorded_module_is_built_for_its_architecture_as_bazel_does_it(runner, tmp_path, capsys):
     modules = Modules(runner, "vllm", folder=tmp_path)
-    recorded = recordings.Recording("GPU", "sm120", "x86_64", (XQA, "gone"), "a.zip", "0" * 64)
+    recorded = recordings.Recording(
+        "GPU", "sm120", "x86_64", (XQA, "gone"), (), "a.kernels", "0" * 64
+    )
     recordings.lock_path(modules.recipe).write_bytes(recordings.render([recorded]))
     assert list(modules.links("sm90")) == ["sampling"]
     _, link = modules.links("sm100,sm120").values()
@@ -166,7 +168,7 @@ def test_a_recorded_module_is_built_for_its_architecture_as_bazel_does_it(runner
 
 
 def test_an_unknown_module_is_refused_with_its_line_and_the_known_names(runner):
-    known = r"chat.yaml:4: unknown module 'samplin'.* norm .* sampling .*batch_"
+    known = r"chat.yaml:4: unknown module 'samplin'.* norm .* sampling .*batch_.*\n.* fp8-kv"
     with pytest.raises(InputError, match=known):
         Modules(runner, "vllm", "norm", "samplin").steps("sm120")
     with pytest.raises(InputError, match=r"chat.yaml:3: .* is for sglang, which the lane vllm"):
@@ -178,6 +180,11 @@ def test_a_module_for_another_gpu_is_refused_only_in_a_build_for_that_one(runner
     modules.check("sm90,sm120")
     with pytest.raises(InputError, match=r"chat.yaml:3: .* has code only for sm_90a"):
         modules.check("sm120")
+
+
+def test_a_set_is_refused_if_one_of_the_gpus_cannot_run_it(runner):
+    with pytest.raises(InputError, match=r"chat.yaml:3: .* deepseek-v4 models on sm89"):
+        Modules(runner, "vllm", "deepseek-v4").check("sm89,sm120")
 
 
 def test_each_module_that_cannot_be_built_has_its_reason(runner):

@@ -245,7 +245,7 @@ class ModuleBuilder:
                 headers,
                 target,
                 f"{PurePath(source).name} of {stem}",
-                memory_gb(library.path, source),
+                memory_gb(stem, source),
             )
             for source in sorted(library.sources)
         ]
