@@ -85,7 +85,7 @@ def _measure(root: Path, arch: str, kernel_patch: Path) -> None:
     count, differing = _differences(root / "updated/lib", root / "env/lib")
     print(f"{len(differing)} of {count} files differ from a fresh install", *differing[:20])
     kiln("doctor", "--python", "env", "--arch", arch)
-    _run(python, "-m", "pip", "check", cwd=root)
+    _run(sys.executable, "-m", "uv", "pip", "check", "--python", python, cwd=root)
     for folder in (root / "updated", tree):
         shutil.rmtree(folder)
     bundle_and_pip()

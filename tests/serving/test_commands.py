@@ -159,7 +159,7 @@ def test_sglang_is_compared_too(root):
 
 def test_upstreams_tests_run_on_the_installed_wheel(root):
     """Only the patch fails them, and only on a GPU: they compare the kernel with this Python."""
-    options = "--rounds=0", "--reply-length=4", "--test-files=1", "--test-seconds=45", "--json"
+    options = "--rounds=0", "--reply-length=4", "--test-files=1", "--test-seconds=60", "--json"
     series = write_series(root, "tested", a=scaled())
     done = run(root, "test", "small_vllm", *series, *options, "--", "--enforce-eager")
     found = json.loads(done.stdout)["upstream_tests"]

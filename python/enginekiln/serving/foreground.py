@@ -140,9 +140,9 @@ def serve(request: Request, archs: Archs, read_again: Callable[[], Request] | No
     With `read_again`, serve until a signal comes, and restart whenever the build's sources change.
     """
     spec = request.all_series[0].spec
+    watcher = Watcher(spec) if read_again else None
     request.settings.require_free_port()
     request.settings.require_model()
-    watcher = Watcher(spec) if read_again else None
     own = reserved_environment(spec.name)
     with own if watcher else shared_environment(request.all_series, archs) as environment:
         session = _Session(environment, archs)

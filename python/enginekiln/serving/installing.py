@@ -109,6 +109,8 @@ def install(
     `before_changing` is called once all is built, just before the first file changes, if any does.
     """
     with exclusive_folder(environment.folder):
+        if not os.listdir(environment.folder):  # So that a build that fails leaves no folder.
+            contents.get(contents.wheels)
         environment.set_up(contents.python)
         return _Install(contents, environment).run(before_changing)
 

@@ -68,10 +68,13 @@ def related_tests(changed: Collection[str], tests: dict[str, str]) -> list[str]:
         for test, text in tests.items():
             is_named = bool(re.search(rf"/test_(\w+_)?{re.escape(name)}(_\w+)?\.py$", test))
             uses = path.suffix == ".py" and parts[-1] in text and bool(imports.search(text))
+            is_namesake = test.endswith(f"/test_{name}.py")
             # No test can import a C++ or CUDA source, so its name is all that we have.
-            if uses or (path.suffix != ".py" and test.endswith(f"/test_{name}.py")):
+            if uses or (path.suffix != ".py" and is_namesake):
                 shared = len(set(parts) & set(test.split("/")))
-                related.append((1 if is_named else 2, -shared, len(text), test))
+                related.append(
+                    (1 if is_namesake else 2 if is_named else 3, -shared, len(text), test)
+                )
         ranked += [(each[0], n, each[-1]) for n, each in enumerate(sorted(related))]
     return list(dict.fromkeys(test for *_, test in sorted(ranked)))
 

@@ -129,7 +129,9 @@ def test_what_is_not_ours_to_change_is_refused(project, lane, run):
     assert "has a vllm that enginekiln did not install" in run(*INSTALL, "env", expect=1)
     assert contents(project.root / "env/lib") == before
     run("edit", "toy")
-    lane.replace("return 5", "return 55")
+    lane.replace("return 5", "return (")
+    assert "invalid as Python" in run(*INSTALL, "new", expect=1)
+    assert not (project.root / "new").exists()
     project.write_series(first=toy.engine_diff("return 3", "return 34"))
     assert "has changed, and worktrees/toy has other edits" in run(*INSTALL, "new", expect=1)
 

@@ -5,6 +5,7 @@ from enginekiln.steps.upstream_tests import related_tests
 TESTS = {
     "tests/a/test_by_name.py": "from vllm.core import (\n    other,\n    sampler,\n)\n",
     "tests/core/test_sampler.py": "from vllm.core.sampler import Sampler\n",
+    "tests/core/test_cpu_sampler.py": "import vllm.core.sampler\n",
     "tests/other/test_sampler.py": "from vllm.other.sampler import Sampler\n",
     "tests/a/test_inner.py": "def test():\n    import vllm.core.sampler as s\n",
     "tests/a/test_longer.py": "import vllm.core.sampler_v2\nfrom vllm.core import resampler\n",
@@ -20,6 +21,7 @@ def test_changed_tests_come_first_then_namesakes_then_importers():
         "tests/test_own.py",
         "tests/core/test_sampler.py",
         "tests/kernels/test_activation.py",
+        "tests/core/test_cpu_sampler.py",
         "tests/a/test_inner.py",
         "tests/a/test_by_name.py",
     ]
