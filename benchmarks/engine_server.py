@@ -40,3 +40,9 @@ def mapped_files(server: RunningServer) -> set[str]:
             rows = Path(f"/proc/{process}/maps").read_text().splitlines()
             files |= {row.split(maxsplit=5)[-1] for row in rows}
     return files
+
+
+def first_token(server: RunningServer) -> float:
+    """Ask for one token, and return the seconds since the launch."""
+    server.post("/v1/completions", model="model", prompt="Hello", max_tokens=1)
+    return server.seconds

@@ -4,6 +4,7 @@ The models have the widths of real ones, but only a few layers, and are served w
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -114,7 +115,9 @@ class Workspace:
 
     def run(self, *words: str | Path) -> None:
         """Run enginekiln in the workspace."""
-        subprocess.run([sys.executable, "-m", "enginekiln", *words], cwd=self.root, check=True)
+        # `bazel run` sets it, and the command would then work there.
+        variables = {**os.environ, "BUILD_WORKING_DIRECTORY": str(self.root)}
+        subprocess.run([sys.executable, "-m", "enginekiln", *words], env=variables, check=True)
 
     def warm(self, names: Iterable[str]) -> None:
         """Warm some recipes, all at once."""
@@ -148,9 +151,3 @@ class Workspace:
             given = environment.variables({**user_variables(home), "TMPDIR": short, **variables})
             with launched(environment, arguments, given, prefix) as running:
                 yield running
-
-
-def first_token(server: RunningServer) -> float:
-    """Ask for one token, and return the seconds since the launch."""
-    server.post("/v1/completions", model="model", prompt="Hello", max_tokens=1)
-    return server.seconds

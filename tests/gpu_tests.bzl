@@ -89,7 +89,7 @@ def gpu_tests(name, arch):
         pytest_test(
             name = "%s_serving_%s_test" % (name, lane),
             size = "enormous",
-            srcs = native.glob(["serving/*.py"], exclude = ["serving/test_commands.py", "serving/test_image.py"] + ([] if lane == "sglang" else ["serving/*sglang*"])),
+            srcs = native.glob(["serving/*.py"], exclude = ["serving/test_commands.py", "serving/test_first_starts.py", "serving/test_image.py"] + ([] if lane == "sglang" else ["serving/*sglang*"])),
             # Triton compiles its launcher against Python's headers.
             data = ["@enginekiln_bubblewrap//:files", "@enginekiln_model//:files", "@enginekiln_python//:headers"],
             files = {
@@ -101,16 +101,17 @@ def gpu_tests(name, arch):
             **shared
         )
 
-    # It runs the command line, which downloads and builds. --test_env=ENGINEKILN_CACHE=... saves that.
-    pytest_test(
-        name = name + "_commands_test",
-        size = "enormous",
-        srcs = ["serving/conftest.py", "serving/test_commands.py"],
-        data = ["@enginekiln_model//:files"],
-        files = {"MODEL": "@enginekiln_model//:config.json"},
-        deps = ["//benchmarks:engine_server", "//python:enginekiln"],
-        **(shared | {"tags": shared["tags"] + ["no-sandbox", "requires-network"]})
-    )
+    # They run the command line, which downloads and builds. --test_env=ENGINEKILN_CACHE=... saves that.
+    for part in ["commands", "first_starts"]:
+        pytest_test(
+            name = "%s_%s_test" % (name, part),
+            size = "enormous",
+            srcs = ["serving/conftest.py", "serving/test_%s.py" % part],
+            data = ["@enginekiln_bubblewrap//:files", "@enginekiln_model//:files"],
+            files = {"BWRAP": "@enginekiln_bubblewrap//:program", "MODEL": "@enginekiln_model//:config.json"},
+            deps = ["//benchmarks:warmed_recipes"],
+            **(shared | {"tags": shared["tags"] + ["no-sandbox", "requires-network"]})
+        )
     engine_test(name = name + "_recipe_test", arch = arch, data = ["@enginekiln_model//:files"], model = "@enginekiln_model//:config.json", recipe = "smollm2", options = ["--test-files=0"])
 
     # These ops need vLLM 0.22's own torch.
@@ -158,7 +159,7 @@ def gpu_tests(name, arch):
     _arch_test(name = name + "_native_test", arch = arch, program = ":native_program", **shared)
     native.test_suite(
         name = name,
-        tests = ["%s_%s_test" % (name, part) for part in ["native", "joined_0_22", "joined_kernels", "image", "commands", "recipe"] + parts.keys() + ["serving_" + lane for lane in PATCH_TESTS]],
+        tests = ["%s_%s_test" % (name, part) for part in ["native", "joined_0_22", "joined_kernels", "image", "commands", "first_starts", "recipe"] + parts.keys() + ["serving_" + lane for lane in PATCH_TESTS]],
         tags = ["manual"],
         visibility = ["//visibility:public"],
     )

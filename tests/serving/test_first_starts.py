@@ -132,7 +132,8 @@ def patch(workspace):
     def add(name):
         path, old, new = PATCHES[name]
         (site,) = workspace.root.with_name("vllm").glob("lib/*/site-packages")
-        assert old in (source := (site / path).read_text())
+        source = (site / path).read_text()
+        assert old in source
         (own := folder / "flashinfer" if name == "header" else folder).mkdir(exist_ok=True)
         (own / "edit.patch").write_text(toy.diff(path, source, source.replace(old, new)))
         with (own / "series").open("a") as series:

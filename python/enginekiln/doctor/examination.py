@@ -20,17 +20,25 @@ from enginekiln.doctor.finding import Finding
 from enginekiln.gpu.arch import Arch, format_archs
 from enginekiln.gpu.nvidia import devices
 from enginekiln.lanes.lane import Lane, lane_files
+from enginekiln.lanes.recipe import Recipe
+from enginekiln.lanes.specs import Spec
 from enginekiln.patches.series import patch_set, read_series_if_any
+from enginekiln.pipeline.selection import series_of
 from enginekiln.wheels.install_record import InstallRecord
 
 
 def examine(
-    environment: Environment, lane: Lane | None, lock: dict[str, str] | None, arch: Arch | None
+    environment: Environment,
+    lane: Lane | None,
+    lock: dict[str, str] | None,
+    arch: Arch | None,
+    recipe: Recipe | None = None,
 ) -> Iterator[Finding]:
     """Yield every finding for an environment.
 
     `lane` and `lock` are what the user expects to be installed. Without them, the lane is the one
-    that has the engine's release. `arch` takes the place of this machine's GPUs.
+    that has the engine's release. `arch` takes the place of this machine's GPUs. A `recipe` of
+    the lane may leave patches out.
     """
     if (record := InstallRecord.read(folder := environment.scripts.parent)).unfinished:
         problem = f"an install into {folder} has not finished, so its files are of two builds"
@@ -51,7 +59,7 @@ def examine(
     patched = lane.patched_companions if lane else []
     others = [p for n, p in environment.packages.items() if n in patched or "+sm" in p.version]
     for package in {p.name: p for p in (*environment.engines, *others)}.values():
-        yield from _check_patches(package, package is main, lane, bool(named_lane))
+        yield from _check_patches(package, package is main, lane, bool(named_lane), recipe)
         if manifest := package.manifest:
             yield from files.check_files(environment, package, manifest)
     for engine in environment.engines:
@@ -97,22 +105,19 @@ def _find_lane(engine: Installed) -> Lane | None:
     return next(same, lanes[0] if lanes else None)
 
 
-def _patch_set_in(lane: Lane, name: str) -> str | None:
+def _patch_set_in(lane: Lane, name: str, recipe: Recipe | None = None) -> str | None:
     """Return the patch set that the lane gives a package, or None if it does not build it."""
-    if name == lane.release.wheel.name:
-        return patch_set(read_series_if_any(lane.patches))
-    if name in lane.patched_companions:
-        folder = lane.companion(name).patches
-        return patch_set(read_series_if_any(folder))
-    return None
+    spec = Spec(lane.release, lane.target, lane, recipe=recipe)
+    all_series = series_of(spec, read_series_if_any(lane.patches), lane.patches)
+    return next((patch_set(each.patches) for each in all_series if each.package == name), None)
 
 
 def _check_patches(
-    package: Installed, is_main: bool, lane: Lane | None, is_lane_named: bool
+    package: Installed, is_main: bool, lane: Lane | None, is_lane_named: bool, recipe: Recipe | None
 ) -> Iterator[Finding]:
     """Check that a package was built by enginekiln, and with the lane's patches."""
     name, manifest = package.name, package.manifest
-    wanted = _patch_set_in(lane, name) if lane else None
+    wanted = _patch_set_in(lane, name, recipe) if lane else None
     if not manifest and (is_main or wanted):
         problem = f"{name} {package.version} is upstream's wheel, with none of your patches"
         yield Finding("error", "engine", problem, files.reinstall_command(name))

@@ -32,12 +32,12 @@ class Recipe(NamedTuple):
     modules: Mapping[str, str] = {}  # The modules to prebuild.
 
     @classmethod
-    def read(cls, path: Path) -> "Recipe":
+    def read(cls, path: Path, is_lane_checked: bool = True) -> "Recipe":
         """Read a recipe, and refuse one with an unknown key or lane, or with a secret."""
         from enginekiln.base.yaml_file import Value  # noqa: PLC0415 - slow, and lanes need none
 
         fields, lanes = (file := Value.read(path)).mapping(_KEYS), lane_files()
-        if not (lane := fields.get("lane")) or lane.text() not in lanes:
+        if not (lane := fields.get("lane")) or (is_lane_checked and lane.text() not in lanes):
             fault = f"unknown lane {lane.text()!r}" if lane else "a recipe needs the key 'lane'"
             raise (lane or file).error(f"{fault}. Choose one of: {' '.join(lanes)}")
 

@@ -25,7 +25,14 @@ def _lanes_repository_impl(ctx):
 
     # For a recipe with a lane's name, that lane's targets report the clash.
     recipes = [name for name in _names(ctx, "recipes", ["yaml", "yml"], "_.-") if name not in lanes]
-    ctx.file("BUILD.bazel")
+    groups = []
+    for name in recipes:
+        files = ["recipes/%s.%s" % (name, extension) for extension in ["yaml", "yml", "lock"]]
+        files = [file for file in files if ctx.workspace_root.get_child(file).exists]
+        for file in files:
+            ctx.symlink(ctx.workspace_root.get_child(file), file)
+        groups.append("filegroup(name = %r, srcs = %r, visibility = ['//visibility:public'])\n" % (name + ".recipe", files))
+    ctx.file("BUILD.bazel", "".join(groups))
     ctx.file("lanes.bzl", _LANES.format(rules = repr(str(Label(":engine_lane.bzl"))), lanes = lanes, recipes = recipes))
 
 lanes_repository = repository_rule(implementation = _lanes_repository_impl)

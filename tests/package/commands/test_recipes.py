@@ -29,6 +29,9 @@ def test_a_recipe_builds_its_lane_without_some_patches(project, lane):
     engine = lane.built("chat")["vllm/engine.py"].decode()
     assert engine == toy.ENGINE.replace("return 9", "return 99")
     assert "five" not in project.run("check", "chat").stdout
+    python = project.install("chat")
+    assert "patch set" not in project.run("doctor", "--python", python, "--lane", "chat").stdout
+    assert "patch set" in project.run("doctor", "--python", python, "--lane=toy", expect=1).stdout
     # Its work tree is the lane's, with every patch.
     project.run("edit", "chat")
     assert "return 55" in (lane.tree / "vllm/engine.py").read_text()

@@ -5,7 +5,6 @@ import os
 import zipfile
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from support import images, toy
@@ -21,7 +20,7 @@ from enginekiln.lanes import recordings
 from enginekiln.lanes.recipe import find_lane
 from enginekiln.patches.diff_reader import read_diff
 from enginekiln.patches.series import Patch
-from enginekiln.pipeline.graph.prebuild import unbuildable
+from enginekiln.pipeline.graph.modules import ModuleBuilder
 from enginekiln.pipeline.runner import local_runner
 from enginekiln.steps.compiler import JOB
 
@@ -201,10 +200,10 @@ def test_each_module_that_cannot_be_built_has_its_reason(runner):
         f"{SILU}(flashinfer.jit.gemm.cutlass.cutlass_library.DataType.f16)": "KeyError: <DataType",
         f"{SILU}({{'a': [-1, (None, 2.5)]}})": "unhashable type: 'dict'",
         "trtllm_gen_gemm": "downloads files",
-        QKNORM: "no modules of that package",
     }
     modules = Modules(runner, "vllm")
-    runtime = SimpleNamespace(packages=[modules.package], modules=modules.choice)
-    reasons = unbuildable(runtime, parse_archs("sm120"), [*expected, XQA, "norm"])
+    builder = ModuleBuilder(modules.choice, modules.package)
+    listed = builder.listing(*parse_archs("sm120"), [*expected, XQA, "norm"])
+    reasons = {name: each.fault for name, each in listed.items() if each.fault}
     assert reasons.keys() == expected.keys()
     assert not {name: text for name, text in reasons.items() if expected[name] not in text}

@@ -2,10 +2,12 @@
 
 import tempfile
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from pathlib import Path
 
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.cli import options, output
+from enginekiln.fetch.toolchains import installed
 from enginekiln.gpu.arch import parse_archs
 from enginekiln.lanes.recipe import find
 from enginekiln.serving.builds import install_build
@@ -30,9 +32,10 @@ def run(arguments: Namespace) -> None:
     if recipe.path.is_absolute():
         raise InputError(f"{name} is built in. Copy {recipe.path} into recipes/, and warm that.")
     archs = parse_archs(recorder.gpu_to_record(recipe).arch)
-    all_series = options.chosen_series(options.chosen_spec(arguments), arguments)
+    options.warn_of_edits(spec := options.chosen_spec(arguments), arguments)
+    all_series, tools = options.chosen_series(spec, arguments), partial(installed, "ptx")
     with reserved_environment(name) as environment, tempfile.TemporaryDirectory() as scratch:
         install_build(all_series, archs, environment)
-        new = recorder.record(environment, recipe, arguments.dummy_weights, Path(scratch))
+        new = recorder.record(environment, recipe, arguments.dummy_weights, tools, Path(scratch))
         paths = saving.save(recipe, new, Path(scratch))
     output.report(arguments, {"paths": paths, **new._asdict()}, *paths)

@@ -1,8 +1,6 @@
 """The prebuild steps that an engine lists: its JIT modules, and its warm cache."""
 
 import hashlib
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from enginekiln.base import host
 from enginekiln.engines import jit_of
@@ -12,7 +10,7 @@ from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.specs import Spec
 from enginekiln.lanes.target import DEFAULT_PYTHON
 from enginekiln.pipeline.graph.compiles import COMPILED
-from enginekiln.pipeline.graph.module_choice import ModuleChoice, package_of, prebuild_steps
+from enginekiln.pipeline.graph.module_choice import ModuleChoice, prebuild_steps
 from enginekiln.pipeline.graph.modules import ModuleBuilder
 from enginekiln.pipeline.graph.package import Package, step_name
 from enginekiln.pipeline.runner import Runner
@@ -20,25 +18,6 @@ from enginekiln.pipeline.selection import Series
 from enginekiln.pipeline.step import Output, Step, Tool
 from enginekiln.steps.overlay import OVERLAY
 from enginekiln.steps.prebuilt import warm_cache
-
-if TYPE_CHECKING:
-    from enginekiln.pipeline.graph.runtime import Runtime
-
-
-def unbuildable(runtime: "Runtime", archs: Archs, modules: Sequence[str]) -> dict[str, str]:
-    """Return those of the modules that cannot be built without a GPU, each with the reason.
-
-    A module must suit every one of the architectures. This runs generators, and compiles nothing.
-    """
-    reasons = dict.fromkeys(modules, "this lane prebuilds no modules of that package")
-    for package in runtime.packages:
-        names = [name for name in modules if package_of(name) == package.name]
-        if names and package.name in runtime.modules.packages:
-            builder = ModuleBuilder(runtime.modules, package)
-            listings = [builder.listing(arch, names) for arch in archs]
-            for name in names:
-                reasons[name] = next(filter(None, (each[name].fault for each in listings)), "")
-    return {name: reason for name, reason in reasons.items() if reason}
 
 
 def wheels_with_modules(choice: ModuleChoice, package: Package, archs: Archs) -> list[Output]:

@@ -6,13 +6,12 @@ names. A piece of PTX was compiled if one entry has the names of all of its kern
 
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from enginekiln.base import processes
 from enginekiln.base.reporting import note
-from enginekiln.fetch.toolchains import installed
 from enginekiln.gpu.arch import Archs, backend_of
 from enginekiln.gpu.elf import is_library
 from enginekiln.serving.site_files import read_record
@@ -40,13 +39,15 @@ def _kernels_of(code: bytes, tools: Path) -> set[bytes]:
     return set(_KERNEL_IN_PTX.findall(listing.stdout))
 
 
-def identify(driver_cache: Path, site: Path, archs: Archs) -> tuple[str, ...]:
+def identify(
+    driver_cache: Path, site: Path, archs: Archs, ptx_tools: Callable[[], Path]
+) -> tuple[str, ...]:
     """Name the pieces of PTX whose machine code is in the driver's cache."""
     entries = filter(Path.is_file, driver_cache.rglob("*"))
     compiled = [set(_KERNEL_IN_CUBIN.findall(path.read_bytes())) for path in entries]
     if not (compiled := list(filter(None, compiled))):
         return ()
-    pieces, tools = dict(_pieces(site, archs)), installed("ptx")
+    pieces, tools = dict(_pieces(site, archs)), ptx_tools()
     with ThreadPoolExecutor() as pool:
         listed = pool.map(lambda code: _kernels_of(code, tools), pieces.values())
         kernels = {name: own for name, own in zip(pieces, listed, strict=True) if own}

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from enginekiln.base import host
@@ -77,11 +77,15 @@ def _launch_variables(environment: Environment, recipe: Recipe, scratch: Path) -
 
 
 def record(
-    environment: Environment, recipe: Recipe, has_dummy_weights: bool, out: Path
+    environment: Environment,
+    recipe: Recipe,
+    has_dummy_weights: bool,
+    ptx_tools: Callable[[], Path],
+    out: Path,
 ) -> Recording:
     """Launch the recipe in an environment that holds its build, and write a kernel cache in `out`.
 
-    A launch that fails writes nothing.
+    `ptx_tools` gives the folder of that toolchain. A launch that fails writes nothing.
     """
     gpu, engine, site = gpu_to_record(recipe), environment.engine, environment.site.absolute()
     assert engine.server
@@ -98,7 +102,7 @@ def record(
         calls = [json.loads(line) for line in log.read_bytes().splitlines()] if log.exists() else []
         caches = guard.installed_caches(engine, site, variables)
         files = contents.collect(engine, caches)
-        ptx = driver_compiles.identify(scratch / "driver", site, parse_archs(gpu.arch))
+        ptx = driver_compiles.identify(scratch / "driver", site, parse_archs(gpu.arch), ptx_tools)
     parts = _variables_of_parts(environment)
     index = {
         "recipe": recipe.name,
