@@ -26,6 +26,5 @@ def variants(cpu):
 def is_part_of(variant, other):
     """Says whether `other` can share the steps of `variant`."""
     has_flags = variant.extensions <= other.extensions and variant.ptx <= other.ptx
-    if other.product == COMPARISON:
-        return has_flags and variant.product != "image"
-    return has_flags and variant.product in PRODUCTS[:PRODUCTS.index(other.product) + 1]
+    order = PRODUCTS[:PRODUCTS.index("bundle") + 1] + [COMPARISON] if other.product == COMPARISON else PRODUCTS
+    return has_flags and variant.product in order[:order.index(other.product) + 1]
