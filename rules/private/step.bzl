@@ -64,7 +64,8 @@ def run_command(ctx, command):
         command.inputs,
         outputs.values(),
         code = command.code,
-        env = {"ENGINEKILN_CACHE": command.cache or out + ".cache"},
+        # An executor's worker reads the second, as the protocol has no place for an action's memory.
+        env = {"ENGINEKILN_CACHE": command.cache or out + ".cache"} | ({"ENGINEKILN_MEMORY_GB": str(command.memory_gb)} if command.memory_gb > 2 else {}),
         progress_message = command.message,
         resource_set = RESOURCES[command.memory_gb],
         execution_requirements = command.requirements,

@@ -43,6 +43,17 @@ def test_tests_go_to_their_gpu_one_at_a_time(start, client, cleanup, tmp_path, m
     assert "enginekiln executor join" in refusal
 
 
+def test_actions_that_need_all_the_memory_take_turns(start, client):
+    executor = start("--jobs", "3")
+    script = "date +%s.%N; sleep 3; date +%s.%N"
+    user = client(f'[step(name = name, script = "{script}") for name in ["a", "b"]]')
+    flags = ("--config=remote", f"--remote_executor={executor.url}", ":a", ":b")
+    for gigabytes, takes_turns in {9999: True, 2: False}.items():
+        user.run("build", f"--action_env=ENGINEKILN_MEMORY_GB={gigabytes}", *flags)
+        first, second = sorted(list(map(float, user.output(name).split())) for name in "ab")
+        assert (first[1] < second[0]) == takes_turns
+
+
 def test_eight_clients_at_once_get_their_own_results(start, client):
     executor = start()
     build = """

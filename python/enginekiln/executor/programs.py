@@ -104,6 +104,8 @@ def worker_programs(
             environment |= backend.device_variables(worker.device)
         if sandboxed:  # The folder of the sockets also holds our replacement for `bwrap`.
             environment["PATH"] = f"{paths.sockets}:{software.SYSTEM_PATH}"
+        if not worker.device:
+            environment["ENGINEKILN_WORKER_GB"] = str(settings.cpu_memory_gb)
         # In a container, this variable is how programs find the GPU driver's libraries.
         if worker.device and (libraries := os.environ.get("LD_LIBRARY_PATH")):
             environment["LD_LIBRARY_PATH"] = libraries

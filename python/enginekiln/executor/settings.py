@@ -13,7 +13,7 @@ from enginekiln.gpu.arch import parse_arch
 
 NO_GPU = "none"
 _FILE = "settings.json"
-_MEMORY_PER_JOB = 2 << 30  # Enough for the largest action, which prunes a wheel.
+_GB_PER_JOB = 2  # Enough for every action but a large compile, which says what it needs.
 
 
 class Settings(NamedTuple):
@@ -58,8 +58,16 @@ class Settings(NamedTuple):
         """How many CPU actions run at a time: `jobs`, or as many as cores and memory allow."""
         if self.jobs is not None:
             return self.jobs
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        return max(min(len(os.sched_getaffinity(0)), memory // _MEMORY_PER_JOB), 1)
+        return max(min(len(os.sched_getaffinity(0)), _installed_gb() // _GB_PER_JOB), 1)
+
+    @property
+    def cpu_memory_gb(self) -> int:
+        """The memory that the CPU actions share. It is never too little for `jobs` usual ones."""
+        return max(_installed_gb(), _GB_PER_JOB * self.cpu_jobs)
+
+
+def _installed_gb() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") >> 30
 
 
 def _parse_jobs(text: str) -> int | None:

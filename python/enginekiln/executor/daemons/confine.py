@@ -4,17 +4,23 @@ That runner makes an action's inputs the root folder, but Bazel's actions need t
 GPU driver there. So this script takes only the inputs, the working folder, the variables and the
 command from the runner's arguments. Putting buildbox's plain runner inside the sandbox would not
 do: it needs the cache's socket, and the cache reads any file that it is asked for.
+
+buildbox counts only jobs, so this script also holds an action back until its memory is free.
 """
 
 import ctypes
+import fcntl
 import glob
+import itertools
 import json
 import os
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from contextlib import suppress
 
+_USUAL_GB = 2  # For an action that does not say. The worker has this much for each of its jobs.
 # How many operands each of bwrap's options takes.
 _OPERANDS = {
     **dict.fromkeys(("--bind", "--dev-bind", "--ro-bind", "--setenv"), 2),
@@ -50,6 +56,35 @@ def _gpu_devices() -> list[str]:
     return [*glob.glob("/dev/nvidia*"), *glob.glob("/dev/dxg")]
 
 
+def reserve_memory(folder: str, total_gb: int, variables: dict[str, str]) -> None:
+    """Wait for the memory that an action declares, and keep it until the action ends.
+
+    Each GiB is a lock on a file. Actions take turns to collect theirs, so a large one gets its own.
+    """
+    declared = variables.get("ENGINEKILN_MEMORY_GB", "")
+    wanted = min(int(declared) if declared.isdecimal() else _USUAL_GB, total_gb)
+    os.makedirs(folder, exist_ok=True)
+    with open(f"{folder}/turn", "w") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        while wanted:
+            # A file that this process has locked already refuses a second lock too.
+            taken = filter(_take, (f"{folder}/{number}" for number in range(total_gb)))
+            if wanted := wanted - len(list(itertools.islice(taken, wanted))):
+                time.sleep(0.1)
+
+
+def _take(path: str) -> bool:
+    """Lock a file for this process and the program that replaces it, unless it is locked."""
+    lock = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        return False
+    os.set_inheritable(lock, True)
+    return True
+
+
 def command_line(sandbox: list[str], words: list[str]) -> list[str]:
     """Build the real bwrap command from our `sandbox` command and the runner's `words`."""
     options, command = _split(words)
@@ -69,4 +104,7 @@ def command_line(sandbox: list[str], words: list[str]) -> list[str]:
 if __name__ == "__main__":
     with open(sys.argv[1]) as file:
         line = command_line(json.load(file)["command"], sys.argv[2:])
+    if total := os.environ.get("ENGINEKILN_WORKER_GB"):
+        given = {pair[0]: pair[1] for pair in _split(sys.argv[2:])[0]["--setenv"]}
+        reserve_memory(os.path.join(os.path.dirname(sys.argv[1]), "memory"), int(total), given)
     os.execv(line[0], line)
