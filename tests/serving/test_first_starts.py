@@ -10,12 +10,13 @@ from contextlib import contextmanager
 
 import pytest
 from engine_server import without_toolkit
-from support import toy
+from support import images, toy
 from support.runfiles import runfile
-from support.serving import COUNTING, OPENING, note_runs
+from support.serving import COUNTING, OPENING, driver_options, note_runs
 from warmed_recipes import KINDS, RECIPES, Workspace
 
 from enginekiln.serving.environment import Environment, pinned_tools
+from enginekiln.serving.launch import started
 
 COMPILERS = ("nvidia/cu13/bin/nvcc", "nvidia/cu13/bin/ptxas", "triton/backends/nvidia/bin/ptxas*")
 LENGTHS = (1, 5, 16, 23, 40, 77, 100, 128, 250, 333, 700, 1000, 1500, 2500, 4000, 7000)
@@ -105,6 +106,28 @@ def test_a_first_start_compiles_nothing(start, name):
         ask_at_once(server)
     assert f"enginekiln: using the kernel cache of {name}\n" in server.log
     assert start.compiles() == []
+
+
+def test_a_read_only_image_serves_its_model_to_any_user_and_compiles_nothing(workspace, tmp_path):
+    workspace.run("image", "fp8", "--arch", workspace.arch, "-o", layout := tmp_path / "image")
+    root = (tools := images.Tools()).unpack(layout, tmp_path / "root")
+    settings = tools.described(layout, "--config")["config"]
+    (log := root / "tmp/compiles").touch()
+    for pattern in COMPILERS:
+        for program in list(root.glob(f"opt/*/lib/*/site-packages/{pattern}")):
+            note_runs(program, log, root)
+    (home := tmp_path / "home").mkdir()
+    (model,) = (word for word in settings["Entrypoint"] if word.endswith("dense_fp8"))
+    options = ["--bind", root / "tmp", "/tmp", "--bind", home, "/cache", "--ro-bind", model, model]
+    options += [*driver_options(), "--remount-ro", "/", "--share-net"]
+    command = [*settings["Entrypoint"], "--served-model-name", "model"]
+    with started(command, {}, images.entering(root, settings, *options)) as server:
+        server.wait_until_ready()
+        ask_at_once(server)
+    print(server.log)
+    assert "enginekiln: using the kernel cache of fp8\n" in server.log
+    assert not log.read_text()
+    assert not list(home.glob(".nv/ComputeCache/*/*/*"))
 
 
 def test_the_drivers_compiles_become_machine_code(workspace):

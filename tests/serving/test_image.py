@@ -1,8 +1,6 @@
 """An image's entry point serves a real model, with no file of the host's but the driver's."""
 
-import ctypes
 import json
-import os
 import shutil
 import subprocess
 import zipfile
@@ -37,22 +35,6 @@ def site(image):
     return site
 
 
-def _driver():
-    """bubblewrap's options for what a container runtime lends."""
-    ctypes.CDLL("libcuda.so.1")
-    mapped = Path("/proc/self/maps").read_text().split()
-    folder = next(Path(word).parent for word in mapped if "/libcuda.so" in word)
-    libraries = [*folder.glob("libcuda.so*"), *folder.glob("libnvidia-*.so*")]
-    words = ["--ro-bind", "/sys", "/sys", "--tmpfs", "/usr/local/nvidia/lib64"]
-    for library in libraries:
-        words += ["--ro-bind", library, f"/usr/local/nvidia/lib64/{library.name}"]
-    for device in Path("/dev").glob("nvidia*"):
-        words += ["--dev-bind", device, device]
-    if chosen := os.environ.get("CUDA_VISIBLE_DEVICES"):
-        words += ["--setenv", "CUDA_VISIBLE_DEVICES", chosen]
-    return words
-
-
 def serve(image, home):
     root, settings = image
     (log := root / "tmp/compiles").write_text("")
@@ -61,7 +43,7 @@ def serve(image, home):
     for file in runfile("MODEL").parent.iterdir():
         options += ["--ro-bind", file, f"/model/{file.name}"]
     network = ["--share-net", "--setenv", "DO_NOT_TRACK", "1", "--setenv", "PYTHONUNBUFFERED", "1"]
-    start = images.entering(root, settings, *options, *network, *_driver())
+    start = images.entering(root, settings, *options, *network, *driver_options())
     command = [*settings["Entrypoint"], "/model", *NAMED]
     with started(command, {"HOME": str(home)}, start) as server:
         replies = ask(server, log)

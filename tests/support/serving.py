@@ -1,5 +1,7 @@
 """What every server is asked, and what its replies must be."""
 
+import ctypes
+import os
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -34,6 +36,22 @@ def note_runs(program, log, root=Path("/")):
     note = f'case "$*" in --version | -V | --list-gpu-arch) ;; *) {write} ;; esac'
     program.write_text(f'#!/bin/sh\n{note}\nexec {shlex.quote(str(real))} "$@"\n')
     program.chmod(0o755)
+
+
+def driver_options():
+    """bubblewrap's options for what a container runtime lends."""
+    ctypes.CDLL("libcuda.so.1")
+    mapped = Path("/proc/self/maps").read_text().split()
+    folder = next(Path(word).parent for word in mapped if "/libcuda.so" in word)
+    libraries = [*folder.glob("libcuda.so*"), *folder.glob("libnvidia-*.so*")]
+    words = ["--ro-bind", "/sys", "/sys", "--tmpfs", "/usr/local/nvidia/lib64"]
+    for library in libraries:
+        words += ["--ro-bind", library, f"/usr/local/nvidia/lib64/{library.name}"]
+    for device in Path("/dev").glob("nvidia*"):
+        words += ["--dev-bind", device, device]
+    if chosen := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        words += ["--setenv", "CUDA_VISIBLE_DEVICES", chosen]
+    return words
 
 
 def ask(server, compiles):
