@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support import images
 from support.runfiles import runfile
-from support.serving import NAMED, ask, check, note_runs
+from support.serving import NAMED, ask, check, driver_options, note_runs
 
 from enginekiln.serving.launch import started
 
