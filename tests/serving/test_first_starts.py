@@ -106,6 +106,7 @@ def test_a_first_start_compiles_nothing(start, name):
         ask_at_once(server)
     assert f"enginekiln: using the kernel cache of {name}\n" in server.log
     assert start.compiles() == []
+    assert ("Directly load AOT compilation" in server.log) == (name in KINDS)
 
 
 def test_a_read_only_image_serves_its_model_to_any_user_and_compiles_nothing(workspace, tmp_path):

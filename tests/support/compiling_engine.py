@@ -33,7 +33,8 @@ def start():
     engines("flashinfer_autotune_cache/tuned.json", "{}")
     engines("assets/picture", "A download.")
     # As with a compiler pass, nothing in the file's name tells the patches apart.
-    print("answer", engines("torch_compile_cache/model", str(engine.step_5())))
+    key = "".join(os.environ.get(name, "") for name in ("CUDA_HOME", "CXX"))  # As vLLM's has.
+    print("answer", engines(f"torch_compile_cache/{key}/model", str(engine.step_5())))
     print("plan", os.environ.get("VLLM_ENABLE_STARTUP_PLAN"), flush=True)
 
 

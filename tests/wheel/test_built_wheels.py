@@ -91,7 +91,7 @@ def test_the_bill_has_what_the_requirements_pin(variable):
 
 def test_the_installed_package_builds_the_same_bytes(tmp_path):
     project, mirror = tmp_path / "project", tmp_path / "mirror"
-    for folder in ("python", "patches", "third_party"):
+    for folder in ("python", "patches", "recipes", "third_party"):
         shutil.copytree(folder, project / folder)
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(file, project)

@@ -57,7 +57,10 @@ def warmed(tmp_path_factory):
     toy.Lane(project, fix=FIX)
     (project.root / "recipes").mkdir()
     (project.root / "recipes/chat.yaml").write_text("lane: toy\nmodel: m\nargs: [--size, 1, -x]\n")
-    on_a_gpu(project, "warm", "chat")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(project.environment, "CUDA_HOME", "/recorded/cuda")
+        patch.setitem(project.environment, "CXX", "/recorded/g++")
+        on_a_gpu(project, "warm", "chat")
     project.install("chat")
     return project
 
@@ -95,7 +98,8 @@ def start(warmed, tmp_path):
 
 
 def test_a_first_start_elsewhere_compiles_nothing(warmed, start):
-    compiled, said = start("-x", "--model=m", "--size=1", "--served-model-name", "mine")
+    words = ("-x", "--model=m", "--size=1", "--served-model-name", "mine")
+    compiled, said = start(*words, CUDA_HOME="/other/cuda")
     assert not compiled
     assert "enginekiln: using the kernel cache of chat\n" in said
     assert "answer 55\nplan 1\n" in said
@@ -128,6 +132,7 @@ def test_another_lock_takes_nothing(start):
     ("arguments", "variables", "cause"),
     [
         (("m", "--size", "2", "-x"), {}, "--size differs"),
+        ((), {"CXX": "clang++"}, "CXX differs"),
         (("other", "--size", "1", "-x"), {}, "--model differs"),
         (
             (),

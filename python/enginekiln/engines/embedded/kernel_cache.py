@@ -15,7 +15,7 @@ import re
 import sys
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +36,8 @@ _NEUTRAL_FLAGS = re.compile(
     r"--(host|port|uds|root-path|api-key|admin-api-key|hf-token|served-model-name|download-dir"
     r"|ssl-.*|allow(ed)?-.*|.*log-.*|.*chat-template.*|tool-call-parser|enable-auto-tool-choice)"
 )
+# Inductor's key has the C++ compiler's name.
+_SETTINGS = re.compile(r"(VLLM|SGLANG|PYTORCH)_.*|CXX")
 _NEUTRAL_VARIABLES = re.compile(
     r".*_(DIR|ROOT|PATH|KEY|PORT|HOST|IP|LOG|LOGGING|USAGE|TRACK|TIMEOUT|NVML_BASED|MULTIPROC"
     r"|STARTUP_PLAN|HAS_FLASHINFER_CUBIN|BUILD|IMAGE_TAG)(_|$)"
@@ -63,7 +65,7 @@ class Launch(NamedTuple):
             else:
                 groups[-1].append(word)
         kept = [each for each in groups if each != ["--model"]]
-        names = (name for name in variables if name.startswith(("VLLM_", "SGLANG_", "PYTORCH_")))
+        names = (name for name in variables if _SETTINGS.fullmatch(name))
         return cls(
             # The sort keeps the order of a repeated flag, of which the last one counts.
             sorted((g for g in kept if not _NEUTRAL_FLAGS.fullmatch(g[0])), key=lambda g: g[0]),
@@ -203,6 +205,13 @@ def _unpack(path: Path, index: Index, part: str, folder: Path, site: Path) -> No
         stamp.write(path.name)
 
 
+def hide_toolkit(variables: MutableMapping[str, str]) -> None:
+    """Name the CUDA toolkit by other variables, as vLLM's key for torch.compile has CUDA_HOME."""
+    if toolkit := variables.pop("CUDA_HOME", ""):
+        variables["CUDA_PATH"] = toolkit
+        variables.setdefault("TRTLLM_DG_NVCC_COMPILER", f"{toolkit}/bin/nvcc")
+
+
 def _this_launch() -> Launch | None:
     """Describe this process if it is a server's first one. Its children inherit what it sets."""
     words = sys.orig_argv
@@ -235,6 +244,8 @@ def install(caches: Caches, gpus: Iterable[str]) -> None:
             else:
                 for name, value in index["parts"][part]["variables"].items():
                     os.environ.setdefault(name, value.replace(SITE, str(site)))
+        if "" in (found.get("engine"), found[LAUNCH]):
+            hide_toolkit(os.environ)
         message = f"using the kernel cache of {index['recipe']}"
         message += f", except for {unused}" if (unused := explain(found)) else ""
     if launch:

@@ -51,7 +51,7 @@ def offer() -> None:
     chosen = chosen_toolkit(sys.path, os.environ)
     if chosen and chosen == pips_toolkit(sys.path):
         with suppress(OSError):  # Where nothing can be written, nothing can be compiled either.
-            chosen = _laid_out_as_usual(chosen)
+            chosen = laid_out_as_usual(chosen)
         os.environ["CUDA_HOME"] = str(chosen)
     if chosen:
         # vLLM turns FlashInfer off unless nvcc is on the path.
@@ -64,7 +64,7 @@ def _reach(program: str, folder: Path) -> None:
         os.environ["PATH"] = os.environ.get("PATH", os.defpath) + os.pathsep + str(folder)
 
 
-def _laid_out_as_usual(pips: Path) -> Path:
+def laid_out_as_usual(pips: Path) -> Path:
     """Mirror pip's toolkit with the `lib64`, `stubs` and unversioned names that linkers expect."""
     links = {part: pips / part for part in ("bin", "include", "nvvm", "lib")}
     for library in sorted(pips.glob("lib/*")):

@@ -14,7 +14,7 @@ from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import note, say
 from enginekiln.engines import embedded, guard
 from enginekiln.engines.embedded import jit_isolation, kernel_cache, launch_recorder
-from enginekiln.engines.embedded.toolkit import pips_toolkit
+from enginekiln.engines.embedded.toolkit import chosen_toolkit, laid_out_as_usual, pips_toolkit
 from enginekiln.gpu.arch import ARCHITECTURES, backend_of, parse_archs
 from enginekiln.gpu.backend import Gpu
 from enginekiln.lanes.recipe import Recipe
@@ -25,7 +25,9 @@ from enginekiln.serving.recording import contents, driver_compiles, workload
 
 _DUMMY_WEIGHTS = ("--load-format", "dummy")
 # The user's own would not be set where the recipe is served. Those that it needs are in the recipe.
-_ENGINES_SETTINGS = re.compile(r"(VLLM|SGLANG|SGL|FLASHINFER|TRITON|TORCHINDUCTOR|PYTORCH|DG)_")
+_ENGINES_SETTINGS = re.compile(
+    r"(VLLM|SGLANG|SGL|FLASHINFER|TRITON|TORCHINDUCTOR|PYTORCH|DG)_|(CC|CXX)$"
+)
 _LARGEST_DRIVER_CACHE = 1 << 32
 
 
@@ -61,12 +63,18 @@ def _launch_variables(environment: Environment, recipe: Recipe, scratch: Path) -
     inherited = {
         name: text for name, text in os.environ.items() if not _ENGINES_SETTINGS.match(name)
     }
+    site = str(environment.site.absolute())
     for each in _variables_of_parts(environment).values():
-        site = str(environment.site.absolute())
         inherited |= {name: text.replace(kernel_cache.SITE, site) for name, text in each.items()}
     shutil.copyfile(embedded.path("launch_recorder"), scratch / "sitecustomize.py")
+    variables = environment.variables(inherited | dict(recipe.env))
+    # The engine would choose this toolkit itself, and name it by the variable that we must hide.
+    toolkit = chosen_toolkit([site], variables)
+    if toolkit and toolkit == pips_toolkit([site]):
+        variables["CUDA_HOME"] = str(laid_out_as_usual(toolkit))
+    kernel_cache.hide_toolkit(variables)
     return {
-        **environment.variables(inherited | dict(recipe.env)),
+        **variables,
         **jit_isolation.under(scratch / "caches", environment.engine.name),
         "CUDA_CACHE_PATH": str(scratch / "driver"),
         "CUDA_CACHE_MAXSIZE": str(_LARGEST_DRIVER_CACHE),
