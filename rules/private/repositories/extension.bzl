@@ -10,7 +10,7 @@ def _bases_by_lane(module):
     if not module.is_root and (named or module.tags.engine_lanes):
         fail("the module %s declares lanes, which only the root module can. In its MODULE.bazel, give use_extension `dev_dependency = True`." % module.name)
     for name in named:
-        if not name[:1].isalpha() or not name.replace("_", "").replace("-", "").replace(".", "").isalnum():
+        if name not in RECIPES and (not name[:1].isalpha() or not name.replace("_", "").replace("-", "").isalnum()):
             fail("%r cannot name a lane. Give engine_lane the NAME of third_party/lanes/NAME.json: a letter, then letters, digits, `_` and `-`." % name)
     return {name: "" for name in (LANES if module.tags.engine_lanes else [])} | named
 
