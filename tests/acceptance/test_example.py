@@ -95,7 +95,7 @@ def test_both_ways_compile_the_same_bytes(example):
         "cumem_allocator/csrc/cumem_allocator.cpp",
         "_moe_C/csrc/moe/moe_align_sum_kernels.cu",
     ]
-    parts = [f"vllm.sm120.apply.{job_name(source)}" for source in sources]
+    parts = [f"vllm.sm90.apply.{job_name(source)}" for source in sources]
     for name in ("arch.cu", "second.cu", "main.cc"):
         shutil.copy(example.checkout.root / "tests/rules" / name, example.root)
     example.add_lane("vllm_0_22")
