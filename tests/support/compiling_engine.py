@@ -26,6 +26,8 @@ def start():
 
     if "--crash" in sys.argv:
         raise RuntimeError("the model does not fit")
+    if "--plugin" in sys.argv:
+        import my_plugin  # noqa: F401
     cubin = cached("TRITON_CACHE_DIR", "triton/kernel.cubin", "code")
     group = cached("TRITON_CACHE_DIR", "triton/__grp__kernel.json", json.dumps(str(cubin)))
     assert json.loads(group.read_text()) == str(cubin)

@@ -81,7 +81,7 @@ class WarmCache(NamedTuple):
     installer: str  # The module of `embedded` that puts it in place at run time.
 
 
-class Recorded(NamedTuple):
+class CacheFiles(NamedTuple):
     """What a kernel cache takes from an engine's own cache folder, as patterns for its paths."""
 
     for_any_launch: str  # Files whose names or contents tell the engine when they apply.
@@ -134,7 +134,7 @@ class Engine(NamedTuple):
     module_sets: Mapping[str, ModuleSet] = {}  # By the name that a lane or a recipe lists.
     compiles_at_launch: Callable[[Launch], Iterable[StartupCompile]] = lambda _launch: ()
     server: Server | None = None
-    recorded: Recorded | None = None
+    cache_files: CacheFiles | None = None
 
     @property
     def generator_paths(self) -> tuple[str, ...]:
@@ -173,6 +173,16 @@ class Engine(NamedTuple):
             return Role.PACKAGING
         top = path.partition("/")[0]
         return Role.UNSHIPPED if top in _NEVER_SHIPPED or top.endswith(".md") else Role.UNKNOWN
+
+
+def flag_value(words: Sequence[str], *flags: str) -> str | None:
+    """Return the last value that any of these flags is given. `_` and `-` are alike in a flag."""
+    found = None
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        flag, has_value, value = word.partition("=")
+        if flag.replace("_", "-") in flags:
+            found = value if has_value else following
+    return found
 
 
 def is_cmake_source(path: str) -> bool:

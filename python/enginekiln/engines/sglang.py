@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from enginekiln.engines import flashinfer
 from enginekiln.engines.api import ALTERNATIVES, Api, FlagValue, Post, Reply, Token
 from enginekiln.engines.engine import (
+    CacheFiles,
     Engine,
     Jit,
     JitModules,
     Launch,
     ModuleSet,
-    Recorded,
     Server,
     StartupCompile,
 )
@@ -123,7 +123,7 @@ ENGINE = Engine(
     ),
     module_sets=_SETS,
     compiles_at_launch=_compiles_at_launch,
-    recorded=Recorded(r"cute_aot/.*|flashinfer/autotune/.*", r"torch_compile_cache/.*"),
+    cache_files=CacheFiles(r"cute_aot/.*|flashinfer/autotune/.*", r"torch_compile_cache/.*"),
     server=Server(
         ("python3", "-m", "sglang.launch_server"),
         30000,

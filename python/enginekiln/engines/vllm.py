@@ -7,10 +7,10 @@ from enginekiln.engines import flashinfer, vllm_modules
 from enginekiln.engines.api import ALTERNATIVES, Api, FlagValue, Post, Reply, Token
 from enginekiln.engines.engine import (
     CMAKE,
+    CacheFiles,
     Engine,
     JitModules,
     Launch,
-    Recorded,
     Server,
     StartupCompile,
     WarmCache,
@@ -94,7 +94,7 @@ ENGINE = Engine(
     ),
     module_sets=vllm_modules.SETS,
     compiles_at_launch=_compiles_at_launch,
-    recorded=Recorded(
+    cache_files=CacheFiles(
         for_any_launch=r"flashinfer_autotune_cache/.*|modelinfos/[^.].*|.*/inductor_cache/.*",
         # The file of factors lists the launch's variables, and nothing reads it.
         for_this_launch=r"startup_plan/.*|torch_compile_cache/(?!.*cache_key_factors).*",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base.errors import InputError, UsageError
-from enginekiln.engines.engine import Server
+from enginekiln.engines.engine import Server, flag_value
 from enginekiln.fetch.origins.hub import hub_url
 from enginekiln.lanes.recipe import Recipe
 from enginekiln.serving.environment import Environment
@@ -17,16 +17,6 @@ from enginekiln.serving.launch import HOST
 
 _MODEL_FLAGS = ("--model", "--model-path")
 _HUB_SECONDS = 10
-
-
-def _value_of(words: Sequence[str], *flags: str) -> str | None:
-    """Return the last value that any of these flags is given. `_` and `-` are alike in a flag."""
-    found = None
-    for word, following in zip(words, [*words[1:], ""], strict=False):
-        flag, has_value, value = word.partition("=")
-        if flag.replace("_", "-") in flags:
-            found = value if has_value else following
-    return found
 
 
 class Settings(NamedTuple):
@@ -43,12 +33,12 @@ class Settings(NamedTuple):
         model, own = (recipe.model, list(recipe.args)) if recipe else ("", [])
         if given and not given[0].startswith("-"):
             model, *given = given
-        elif _value_of(given, *_MODEL_FLAGS) is not None:
+        elif flag_value(given, *_MODEL_FLAGS) is not None:
             model = ""
         # A recipe's file gets no shell to expand `~`.
         model, words = os.path.expanduser(model), [*own, *given]
-        named = model or _value_of(words, *_MODEL_FLAGS) or ""
-        if not named and _value_of(words, "--config") is None:
+        named = model or flag_value(words, *_MODEL_FLAGS) or ""
+        if not named and flag_value(words, "--config") is None:
             raise UsageError(
                 "there is no model to serve. Name one after `--`, as in "
                 "`-- HuggingFaceTB/SmolLM2-135M-Instruct`, or in a recipe."
@@ -57,7 +47,7 @@ class Settings(NamedTuple):
 
     def value(self, *flags: str) -> str | None:
         """Return a flag's value, or None if it is not given."""
-        return _value_of(self.arguments, *flags)
+        return flag_value(self.arguments, *flags)
 
     def variables(self, environment: Environment) -> dict[str, str]:
         """Return all variables of a launch. As with an image, the user's win over the recipe's."""

@@ -189,6 +189,13 @@ def test_each_gpu_has_one_recording(warmed):
         (warmed.root / "recipes" / name).write_bytes(data)
 
 
+def test_the_launch_keeps_a_recipes_own_python_path(warmed, tmp_path):
+    (tmp_path / "my_plugin.py").write_text("raise RuntimeError('Error: the plugin was found')\n")
+    text = f"lane: toy\nmodel: m\nargs: [--plugin]\nenv: {{PYTHONPATH: {tmp_path}}}\n"
+    (warmed.root / "recipes/bad.yaml").write_text(text)
+    assert "the plugin was found" in on_a_gpu(warmed, "warm", "bad", expect=1)
+
+
 @pytest.mark.parametrize(
     ("text", "cards", "expected"),
     [

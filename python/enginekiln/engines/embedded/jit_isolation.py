@@ -28,16 +28,6 @@ _FLASHINFER_OURS = (".cache", "flashinfer-patched")
 # Enough to go back and forth between some builds, as `enginekiln test` and `bisect` do.
 _KEPT_PATCH_SETS = 5
 _PATCH_KEY = re.compile(r"p[0-9a-f]{10}(-p[0-9a-f]{10})*")
-# These compilers key their caches on a kernel's source, but not on all of their own files. For
-# each: its variable, and the folders whose patches therefore outdate its cache.
-_COMPILERS = {
-    "triton": ("TRITON_CACHE_DIR", ("triton/",)),
-    "deep_gemm": ("DG_JIT_CACHE_DIR", ("deep_gemm/", "vllm/third_party/deep_gemm/")),
-    "tilelang": ("TILELANG_CACHE_DIR", ("tilelang/",)),
-    "quack": ("QUACK_CACHE_DIR", ("quack/",)),
-    # FlashInfer's copy of DeepGEMM.
-    "tensorrt_llm": ("TRTLLM_DG_CACHE_DIR", ("flashinfer/data/",)),
-}
 _DOWNLOADS_ITS_ATTENTION = re.compile(r"sm10\d")
 
 Variables = MutableMapping[str, str]
@@ -50,19 +40,37 @@ class Cache(NamedTuple):
     key: str  # Empty if no patch bears on it.
 
 
+class _Compiler(NamedTuple):
+    """A compiler that keys its cache on a kernel's source, but not on all of its own files."""
+
+    variable: str  # Names its cache.
+    folders: tuple[str, ...]  # A patch in one of these outdates that cache.
+    release_of: str = ""  # So does another release of this package.
+
+
+_COMPILERS = {
+    "triton": _Compiler("TRITON_CACHE_DIR", ("triton/",)),
+    "deep_gemm": _Compiler("DG_JIT_CACHE_DIR", ("deep_gemm/", "vllm/third_party/deep_gemm/")),
+    "tilelang": _Compiler("TILELANG_CACHE_DIR", ("tilelang/",)),
+    "quack": _Compiler("QUACK_CACHE_DIR", ("quack/",)),
+    # FlashInfer's copy of DeepGEMM.
+    "tensorrt_llm": _Compiler("TRTLLM_DG_CACHE_DIR", ("flashinfer/data/",), "flashinfer-python"),
+}
+
+
 def _manifests(site: Path) -> list[dict[str, Any]]:
     """Read the manifest of each package that enginekiln built."""
     paths = sorted(site.glob("*[+.]sm[0-9]*.dist-info/enginekiln.json"))
     return [json.loads(path.read_bytes()) for path in paths]
 
 
-def _key_of(manifests: list[dict[str, Any]], folders: tuple[str, ...]) -> str:
-    """Hash the patched files in some folders, or return "" if there are none."""
+def _key_of(manifests: list[dict[str, Any]], compiler: _Compiler) -> str:
+    """Hash what outdates a compiler's cache, or return "" if there is nothing."""
     files = (file for manifest in manifests for file in manifest["changed_files"])
+    folders = compiler.folders
     patched = [f for f in files if f["origin"] == "patched" and f["path"].startswith(folders)]
     found = [(file["path"], file["sha256"]) for file in patched]
-    if folders == _COMPILERS["tensorrt_llm"][1]:  # It would even load another release's kernels.
-        found += [m["upstream"][0]["sha256"] for m in manifests if "flashinfer" in m["name"]]
+    found += [m["upstream"][0]["sha256"] for m in manifests if m["name"] == compiler.release_of]
     return "p" + hashlib.sha256(repr(found).encode()).hexdigest()[:10] if found else ""
 
 
@@ -101,10 +109,11 @@ def place_caches(engine: str, patch_set: str, site: Path, variables: Variables) 
         "engine": _move(variables, own, root, key) if key or own in variables else None,
         "inductor": _move(variables, "TORCHINDUCTOR_CACHE_DIR", f"{root}/inductor", key),
     }
-    for name, (variable, folders) in _COMPILERS.items():
+    for name, compiler in _COMPILERS.items():
         # SGLang sets DeepGEMM's variable from one of its own.
-        chosen = "SGLANG_DG_CACHE_DIR" if (engine, name) == ("sglang", "deep_gemm") else variable
-        caches[name] = _move(variables, chosen, f"{root}/{name}", _key_of(manifests, folders))
+        is_sglangs = (engine, name) == ("sglang", "deep_gemm")
+        variable = "SGLANG_DG_CACHE_DIR" if is_sglangs else compiler.variable
+        caches[name] = _move(variables, variable, f"{root}/{name}", _key_of(manifests, compiler))
     if engine == "sglang":
         # These would follow SGLang's own cache, though no patch to SGLang can outdate them.
         variables.setdefault(_FLASHINFER_BASE, root)
@@ -116,10 +125,10 @@ def place_caches(engine: str, patch_set: str, site: Path, variables: Variables) 
     return {name: cache or Cache(Path(root), "") for name, cache in caches.items()}
 
 
-def under(folder: Path, engine: str) -> dict[str, str]:
+def variables_for_caches_in(folder: Path, engine: str) -> dict[str, str]:
     """Return the variables that put every cache of a launch below one folder."""
     names = [_ROOT_VARIABLES[engine], "TORCHINDUCTOR_CACHE_DIR", "SGLANG_DG_CACHE_DIR"]
-    names += [_FLASHINFER_BASE, *(variable for variable, _ in _COMPILERS.values())]
+    names += [_FLASHINFER_BASE, *(compiler.variable for compiler in _COMPILERS.values())]
     return {name: str(folder / name.lower()) for name in names}
 
 
@@ -150,8 +159,8 @@ def _isolate(engine: str, patch_set: str) -> dict[str, Cache]:
 
 def isolate_flashinfer(patch_set: str, changes_kernels: bool) -> None:
     """Move FlashInfer's caches to folders for these patches."""
-    variable, folders = _COMPILERS["tensorrt_llm"]
-    _move(os.environ, variable, "~/.tensorrt_llm", _key_of(_manifests(_SITE), folders))
+    compiler = _COMPILERS["tensorrt_llm"]
+    _move(os.environ, compiler.variable, "~/.tensorrt_llm", _key_of(_manifests(_SITE), compiler))
     if patch_set == _STOCK:
         return
     # Its cache is keyed on the version alone.

@@ -26,11 +26,11 @@ _SHORTEST_SECRET = 8  # Machine code holds any shorter text by chance.
 
 def collect(engine: Engine, caches: Mapping[str, Cache]) -> dict[str, bytes]:
     """Read the files to keep, each named `PART/PATH`. Nothing else of an engine's cache is kept."""
-    assert engine.recorded
+    assert engine.cache_files
     patterns = {
         "engine": {
-            "engine": engine.recorded.for_any_launch,
-            LAUNCH: engine.recorded.for_this_launch,
+            "engine": engine.cache_files.for_any_launch,
+            LAUNCH: engine.cache_files.for_this_launch,
         },
         "flashinfer": {"flashinfer": _FLASHINFER},
     }

@@ -48,9 +48,8 @@ def gpu_to_record(recipe: Recipe) -> Gpu:
 
 def _variables_of_parts(environment: Environment) -> dict[str, Mapping[str, str]]:
     """Return the variables that go with each part of the kernel cache."""
-    recorded = environment.engine.recorded
-    assert recorded
-    found = {kernel_cache.LAUNCH: recorded.variables}
+    assert environment.engine.cache_files
+    found = {kernel_cache.LAUNCH: environment.engine.cache_files.variables}
     # DeepGEMM's key has the compiler's version, and another machine may have another toolkit.
     if toolkit := pips_toolkit([str(environment.site)]):
         nvcc = toolkit.relative_to(environment.site.absolute()) / "bin/nvcc"
@@ -75,10 +74,10 @@ def _launch_variables(environment: Environment, recipe: Recipe, scratch: Path) -
     kernel_cache.hide_toolkit(variables)
     return {
         **variables,
-        **jit_isolation.under(scratch / "caches", environment.engine.name),
+        **jit_isolation.variables_for_caches_in(scratch / "caches", environment.engine.name),
         "CUDA_CACHE_PATH": str(scratch / "driver"),
         "CUDA_CACHE_MAXSIZE": str(_LARGEST_DRIVER_CACHE),
-        "PYTHONPATH": str(scratch),
+        "PYTHONPATH": os.pathsep.join(filter(None, (str(scratch), recipe.env.get("PYTHONPATH")))),
         kernel_cache.SKIP_VARIABLE: "1",
         "DO_NOT_TRACK": "1",
     }

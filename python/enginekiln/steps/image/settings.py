@@ -1,12 +1,11 @@
 """Sets an image's entry point and variables, and checks that a base image can run our runtime."""
 
-import re
 from collections.abc import Sequence
 
 from enginekiln.base.document import Fields
 from enginekiln.base.errors import InputError
 from enginekiln.engines import engine_named
-from enginekiln.engines.engine import Server
+from enginekiln.engines.engine import Server, flag_value
 from enginekiln.lanes.lane import Lane, Release
 from enginekiln.lanes.target import DEFAULT_PYTHON, Target
 from enginekiln.oci.filesystem import USUAL_PATH, Filesystem
@@ -66,11 +65,10 @@ def with_recipe(
 
     The arguments of `docker run` come after the recipe's, so they win.
     """
-    words = " ".join(arguments)
     # Unless told otherwise, SGLang listens where nothing outside the container can reach it.
-    has_host = re.search(r"(^| )--host[ =]", words)
+    has_host = flag_value(arguments, "--host") is not None
     command = [*server.command, *arguments, *(() if has_host else ("--host", "0.0.0.0"))]
-    port = [server.port, *re.findall(r"(?:^| )--port[ =](\d+)", words)][-1]
+    port = flag_value(arguments, "--port") or server.port
     is_wrapped = (config.get("Entrypoint") or [])[:1] == [f"/{SERVE_OR_RUN}"]
     merged = {line.partition("=")[0]: line for line in (*(config.get("Env") or ()), *variables)}
     return {key: value for key, value in config.items() if key != "Cmd"} | {
