@@ -110,7 +110,8 @@ def test_it_serves_as_any_user_and_holds_what_pip_would_install(project, tools, 
 def test_a_recipes_image_serves_its_model_with_no_arguments(project, tools, lane):
     (project.root / "recipes").mkdir()
     (project.root / "recipes/chat.yaml").write_text(
-        "lane: toy\nmodel: a $(model)\nargs: [--port, 9000, --note, a --host b --port 1, --share, 0.90]\n"
+        "lane: toy\nmodel: a $(model)\n"
+        "args: [--port, 9000, --note, a --host b --port 1, --share, 0.90]\n"
         "env: {USER: other}\nwithout: [fix]\n"
     )
     build(project, spec="chat")
