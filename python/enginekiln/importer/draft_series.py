@@ -5,6 +5,7 @@ from pathlib import Path
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import warn
 from enginekiln.base.transaction import Writes
+from enginekiln.engines.engine import is_cmake_source
 from enginekiln.engines.source import SourceTree
 from enginekiln.importer.change import listing
 from enginekiln.lanes.lane import Release
@@ -29,7 +30,6 @@ class DraftSeries:
             self.start.apply(patch)
         self.tree.changes.update(self.start.changes)
         self.added: dict[Patch, bytes] = {}
-        self._plan: Plan | None = None  # That of the series with all the added patches.
 
     def add(self, after: Files, title: str, header: str, source: str, force: bool = False) -> Path:
         """Add a patch that turns the tree's files into `after`, and return its future path.
@@ -40,9 +40,9 @@ class DraftSeries:
         before = {path: self.tree.get(path) for path in after}
         data = with_header(header, diff_files(self.tree.source.engine, before, after))
         patch = Patch(new_name(title, taken), source, read_diff(data, source))
-        patches = [*self.earlier, *self.added, patch]
-        plan = make_plan(self.tree.source, patches, self._target, is_complete=False)
-        unused = sorted(plan.native.unused & after.keys()) if plan.native else []
+        # A plan applies the whole series, so only a patch of native code gets one of its own.
+        native = self._plan(patch).native if any(map(is_cmake_source, after)) else None
+        unused = sorted(native.unused & after.keys()) if native else []
         if unused and len(unused) < len(after):
             if not force:
                 raise InputError(
@@ -51,26 +51,30 @@ class DraftSeries:
                 )
             warn(f"{listing(unused)} is left out: nothing compiles it, so no wheel takes it")
             return self.add({p: after[p] for p in after if p not in unused}, title, header, source)
-        self._prove(plan, after)
+        self.tree.changes.update(after)
         self.added[patch] = data
         return self.folder / patch.name
 
-    def _prove(self, plan: Plan, after: Files) -> None:
-        """Check that a build accepts the new patch and gets `after`, and apply that to the tree."""
-        tree, name, self._plan = self.tree, plan.outcomes[-1].patch.source, plan
-        if refusal := plan.outcomes[-1].refusal:
+    def _plan(self, *more: Patch) -> Plan:
+        patches = [*self.earlier, *self.added, *more]
+        return make_plan(self.tree.source, patches, self._target, is_complete=False)
+
+    def _prove(self, plan: Plan) -> None:
+        """Check that a build accepts the added patches, and gets the tree's files from them."""
+        tree, outcomes = self.tree, plan.outcomes[len(self.earlier) :]
+        if refusal := next((outcome.refusal for outcome in outcomes if outcome.refusal), ""):
             raise InputError(refusal)
         # The plan has applied the very bytes that will be stored, in the same way as a build.
-        tree.changes.update(after)
         paths = sorted({*tree.changes, *plan.tree.changes})
         if lost := listing([path for path in paths if plan.tree.get(path) != tree.get(path)]):
+            name = outcomes[0].patch.source if len(outcomes) == 1 else "the import"
             raise InputError(f"a diff cannot hold what {name} does to {lost}. Leave that out.")
-        for path, reason in plan.outcomes[-1].left_out.items():
+        for path, reason in (item for outcome in outcomes for item in outcome.left_out.items()):
             warn(f"{path} is in the patch, but {reason}")
 
-    def _check_imports(self, force: bool) -> None:
+    def _check_imports(self, plan: Plan, force: bool) -> None:
         """Refuse the added patches if, taken together, they leave a module that cannot import."""
-        outcomes = check_imports(self._plan).outcomes[len(self.earlier) :] if self._plan else []
+        outcomes = check_imports(plan).outcomes[len(self.earlier) :]
         for refusal in filter(None, (outcome.refusal for outcome in outcomes)):
             if not force:
                 raise InputError(
@@ -81,7 +85,9 @@ class DraftSeries:
 
     def writes(self, force: bool) -> Writes:
         """Return the files to write for the whole series. `force` accepts a broken import."""
-        self._check_imports(force)
+        if self.added:
+            self._prove(plan := self._plan())
+            self._check_imports(plan, force)
         # Our lock on the folder does not stop an editor, or git.
         is_taken = any((self.folder / patch.name).exists() for patch in self.added)
         if read_series_if_any(self.folder) != self.earlier or is_taken:
