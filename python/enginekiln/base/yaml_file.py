@@ -23,8 +23,13 @@ class Value(NamedTuple):
     @classmethod
     def read(cls, path: Path) -> "Value":
         """Parse a file that holds one YAML document."""
+        return cls.parse(path.read_bytes(), path)
+
+    @classmethod
+    def parse(cls, data: bytes, path: Path) -> "Value":
+        """Parse the content of such a file."""
         try:
-            node = YAML(typ="safe", pure=True).compose(decode_saved(path.read_bytes(), path))
+            node = YAML(typ="safe", pure=True).compose(decode_saved(data, path))
         except error.MarkedYAMLError as cause:
             where = f"{path}:{cause.problem_mark.line + 1}"
             raise InputError(f"{where}: this is not YAML: {cause.problem}. Correct it.") from None

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from enginekiln.base.errors import InputError
 from enginekiln.bazel.build_file import BuildFile
 from enginekiln.gpu.arch import ARCHITECTURES
+from enginekiln.lanes.image_settings import settings_path
 from enginekiln.lanes.lane import LANES, Lane
 from enginekiln.lanes.recipe import find, recipe_files
 from enginekiln.lanes.specs import CompileOptions, Spec
@@ -81,7 +82,8 @@ def write_repository(
     for name, step in roots.items():
         file.add_alias(name, step)
     file.write()
-    print(json.dumps(_base_files(own.base, str(roots[SEVERAL].arguments.get("base", "")))))
+    watched = _base_files(own.base, str(roots[SEVERAL].arguments.get("base", "")))
+    print(json.dumps(watched + (_image_files(specs[own]) if variant.product == "image" else [])))
 
 
 def _specs_of_one_lane(subjects: Sequence[Subject], cpu: str) -> dict[Subject, Spec]:
@@ -122,6 +124,18 @@ def _claim(steps: Iterable[Step], repository: str, owners: dict[str, str]) -> li
             owners[step.key] = repository
             claimed += [*_claim(step.inputs, repository, owners), step]
     return claimed
+
+
+def _image_files(spec: Spec) -> list[str]:
+    """List what declares the image, and the files and folders that go into it."""
+    assert spec.lane
+    settings = [spec.lane.image(), *([spec.recipe.image] if spec.recipe else [])]
+    sources = (file.source for each in settings for file in each.files.values())
+    paths = [
+        settings_path(spec.lane.root, spec.lane.name),
+        *(s for s in sources if isinstance(s, Path)),
+    ]
+    return [str(path.absolute()) for path in paths]
 
 
 def _base_files(given: str, opened: str) -> list[str]:

@@ -1,7 +1,8 @@
 """Reads and writes lanes. A lane is one base release, its series of patches, and its runtime.
 
 A lane has one series, in `patches/NAME`, and one lock file for each CPU. The first lock is
-`third_party/lanes/NAME.json`, and each later one is `third_party/lanes/CPU/NAME.json`.
+`third_party/lanes/NAME.json`, and each later one is `third_party/lanes/CPU/NAME.json`. It may
+also declare its image, in `images/NAME.yaml`.
 """
 
 import os
@@ -18,6 +19,7 @@ from enginekiln.base.text import decode
 from enginekiln.engines import package_name
 from enginekiln.fetch.origins import anchored, unanchored
 from enginekiln.fetch.pin import Pin
+from enginekiln.lanes.image_settings import ImageSettings
 from enginekiln.lanes.platforms import PLATFORMS, installs_on
 from enginekiln.lanes.target import Target
 from enginekiln.patches.series import companion_folders
@@ -193,6 +195,10 @@ class Lane(NamedTuple):
     def patched_companions(self) -> list[str]:
         """The runtime packages that have a series of their own in this lane."""
         return list(companion_folders(self.patches))
+
+    def image(self) -> ImageSettings:
+        """Read what the lane declares for its image."""
+        return ImageSettings.of_lane(self.root, self.name)
 
     def locks(self) -> list["Lane"]:
         """Return the lane's lock for each CPU, starting with the first."""

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.folders import project_folder
 from enginekiln.base.private_files import is_secret_setting
+from enginekiln.lanes.image_settings import ImageSettings, secret_error, variables_in
 from enginekiln.lanes.lane import Lane, lane_files, workspace_root
 
 if TYPE_CHECKING:
     from enginekiln.base.yaml_file import Value
 
 RECIPES = Path("recipes")
-_KEYS = ("lane", "model", "args", "env", "without", "modules")
+_KEYS = ("lane", "model", "args", "env", "without", "modules", "image")
 # It also names Bazel's targets and repositories. rules/private/repositories/lanes.bzl agrees.
 _FILE = re.compile(r"([a-z][a-z0-9_.-]*)\.ya?ml")
 
@@ -30,13 +31,18 @@ class Recipe(NamedTuple):
     # Each of these two gives, for each name, the file and line that has it.
     without: Mapping[str, str] = {}  # The patches to leave out.
     modules: Mapping[str, str] = {}  # The modules to prebuild.
+    image: ImageSettings = ImageSettings()  # What it adds to its lane's image.
 
     @classmethod
     def read(cls, path: Path, is_lane_checked: bool = True) -> "Recipe":
         """Read a recipe, and refuse one with an unknown key or lane, or with a secret."""
         from enginekiln.base.yaml_file import Value  # noqa: PLC0415 - slow, and lanes need none
 
-        fields, lanes = (file := Value.read(path)).mapping(_KEYS), lane_files()
+        return cls.from_yaml(Value.read(path), is_lane_checked)
+
+    @classmethod
+    def from_yaml(cls, file: "Value", is_lane_checked: bool) -> "Recipe":
+        fields, lanes = file.mapping(_KEYS), lane_files()
         if not (lane := fields.get("lane")) or (is_lane_checked and lane.text() not in lanes):
             fault = f"unknown lane {lane.text()!r}" if lane else "a recipe needs the key 'lane'"
             raise (lane or file).error(f"{fault}. Choose one of: {' '.join(lanes)}")
@@ -44,32 +50,33 @@ class Recipe(NamedTuple):
         def listed(key: str) -> "list[Value]":
             return fields[key].items() if key in fields else []
 
-        return cls(
-            path,
+        recipe = cls(
+            file.path,
             lane.text(),
             _model(fields["model"]) if "model" in fields else "",
             _arguments(listed("args")),
-            _variables(fields["env"]) if "env" in fields else {},
+            variables_in(fields["env"]) if "env" in fields else {},
             {item.text(): item.where for item in listed("without")},
             {item.text(): item.where for item in listed("modules")},
         )
+        if "image" in fields:
+            return recipe._replace(image=ImageSettings.from_yaml(fields["image"], recipe.root))
+        return recipe
 
     @property
     def name(self) -> str:
         return self.path.stem
+
+    @property
+    def root(self) -> Path:
+        """The workspace that holds the recipe."""
+        return self.path.parent.parent
 
 
 def _model(value: "Value") -> str:
     if value.text().startswith("-"):
         raise value.error("'model' takes a model's name or folder. Put flags under 'args'.")
     return value.text()
-
-
-def _secret_error(value: "Value", name: str) -> InputError:
-    return value.error(
-        f"{name} is a secret, and a recipe's settings are stored in its images. Remove it, and "
-        "set it where you start the server."
-    )
 
 
 def _arguments(items: "list[Value]") -> tuple[str, ...]:
@@ -81,18 +88,8 @@ def _arguments(items: "list[Value]") -> tuple[str, ...]:
         if flag.startswith("-") and " " in flag:
             raise item.error(f"{word!r} is one argument. Put a comma between a flag and its value.")
         if flag.startswith("--") and is_secret_setting(flag, value if has_value else following):
-            raise _secret_error(item, flag)
+            raise secret_error(item, flag)
     return words
-
-
-def _variables(given: "Value") -> dict[str, str]:
-    variables = given.mapping()
-    for name, value in variables.items():
-        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.A):
-            raise value.error(f"{name!r} cannot name a variable. Write each as `NAME: value`.")
-        if is_secret_setting(name, value.text()):
-            raise _secret_error(value, name)
-    return {name: value.text() for name, value in variables.items()}
 
 
 def recipe_files() -> dict[str, Path]:

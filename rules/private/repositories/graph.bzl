@@ -56,7 +56,7 @@ def _graph_repository_impl(ctx):
         abandon(ctx, result.stderr.strip(), prefix = "")
         return
     for path in json.decode(result.stdout):
-        ctx.watch(path)
+        (ctx.watch_tree if ctx.path(path).is_dir else ctx.watch)(path)
 
 graph_repository = repository_rule(
     implementation = _graph_repository_impl,

@@ -124,6 +124,54 @@ def test_a_recipes_image_serves_its_model_with_no_arguments(project, tools, lane
     assert "9000/tcp" in settings["ExposedPorts"]
 
 
+DECLARED = """\
+env: {FAST: 1, PATH: "/srv/bin:$PATH"}
+files:
+  /srv/bin/start: tools/start.sh
+  /bin/templates: templates
+  /tmp/large: {from: large, mode: 600, owner: 7}
+entrypoint: [start]
+command: [idle]
+workdir: /srv
+user: "7"
+labels: {team: a}
+healthcheck: {test: [CMD, "true"], interval: 1m30s, retries: 2}
+"""
+
+
+def test_a_lane_declares_its_image_and_a_recipe_adds_to_that(project, tools, lane):
+    for name, text in {
+        "images/toy.yaml": DECLARED,
+        "tools/start.sh": '#!/bin/sh\necho $FAST $(cat /bin/templates/chat.jinja) "$@"\n',
+        "templates/chat.jinja": "first",
+        "large": os.urandom(600_000).hex(),
+        "recipes/chat.yaml": "lane: toy\nmodel: m\nenv: {FAST: 2}\n",
+    }.items():
+        (project.root / name).parent.mkdir(exist_ok=True)
+        (project.root / name).write_text(text)
+    build(project)
+    before, config = (
+        images.blobs(image := project.root / "image"),
+        tools.described(image, "--config"),
+    )
+    wanted = {"Entrypoint": ["start"], "Cmd": ["idle"], "WorkingDir": "/srv", "User": "7"}
+    assert wanted.items() <= config["config"].items()
+    raw = tools.described(image, "--config", "--raw")["config"]
+    assert raw["Healthcheck"] == {"Test": ["CMD", "true"], "Interval": 90 * 10**9, "Retries": 2}
+
+    assert "has an entry point of its own" in build(project, spec="chat", expect=1)
+    with (project.root / "recipes/chat.yaml").open("a") as recipe:
+        recipe.write("image: {entrypoint: [start], labels: {model: m}}\n")
+    (project.root / "templates/chat.jinja").write_text("second")
+    build(project, spec="chat")
+    assert sum(s.st_size for n, s in images.blobs(image).items() if n not in before) < 20_000
+    assert tools.described(image)["Labels"] == {"team": "a", "model": "m"}
+    root, run = enter(project, tools)
+    assert run() == "2 second m --host 0.0.0.0"
+    assert (root / "bin").is_symlink()
+    assert [(root / p).stat().st_mode & 0o7777 for p in ("tmp", "tmp/large")] == [0o1777, 0o600]
+
+
 def test_an_edit_makes_and_pushes_one_layer(project, tools, lane, registry):
     image, name = project.root / "image", f"{registry.address}/team/toy:v1"
     first = build(project, "--push", name)

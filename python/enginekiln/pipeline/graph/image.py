@@ -1,5 +1,6 @@
 """The steps of an image: our Python with a lane's whole runtime, or a patch to a base's engine."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -12,7 +13,9 @@ from enginekiln.fetch.image_packages import packages_in
 from enginekiln.fetch.origins.image import is_in_an_image, open_filesystem
 from enginekiln.fetch.pin import Pin, read_lock
 from enginekiln.gpu.arch import Archs
+from enginekiln.lanes.image_settings import ImageFile, ImageSettings
 from enginekiln.lanes.specs import Spec
+from enginekiln.lanes.target import Target
 from enginekiln.oci import blobs
 from enginekiln.oci.filesystem import Filesystem
 from enginekiln.pipeline.graph import Graph
@@ -21,21 +24,25 @@ from enginekiln.pipeline.graph.package import step_name
 from enginekiln.pipeline.graph.prebuild import wheels_with_modules
 from enginekiln.pipeline.graph.runtime import Runtime
 from enginekiln.pipeline.step import Argument, Cache, Data, Output, Step, Tool
+from enginekiln.steps.image import declared
 from enginekiln.steps.image.settings import require_cpu, require_image_of, require_usable, server_of
 from enginekiln.steps.image.wheels import layer_kind_of
 
 _LAYERS = Cache(lambda key: blobs.cache_path(f"layers-{key}"), size_and_mtime)
+_LARGE_FILE = 256 << 10
 
 
 def image(graph: Graph, archs: Archs) -> Step:
     """Return the step that writes the image. If the base has an engine, that one is patched."""
     spec = graph.engine.spec
+    settings = _declared_settings(spec)
+    own_files = settings.loaded_files()
     files, engine = _open_base(spec, graph.base)
     on_base = {"base": files.image.name, "base_sha256": files.image.sha256} if files else {}
     arguments: dict[str, Argument]
     if files and engine:
-        layer = patch_layer(graph.all_series, graph.runner, files, engine, archs)
-        arguments = {"target": spec.target.on(*archs), "layers": [layer]}
+        layers = [patch_layer(graph.all_series, graph.runner, files, engine, archs)]
+        arguments = {"target": spec.target.on(*archs)}
     else:
         if files:
             require_usable(files, graph.runtime.lane.target)
@@ -44,7 +51,10 @@ def image(graph: Graph, archs: Archs) -> Step:
         require_image_of(lane)  # Before any work is done.
         layers = [*_package_layers(whole, archs), *_runtime_layers(whole.unchanged)]
         layers += _conda_layers(lane.cpu, has_base=bool(files))
-        arguments = {"target": lane.target.on(*archs), "layers": layers, "lane": lane}
+        arguments = {"target": lane.target.on(*archs), "lane": lane}
+    arguments["layers"] = [*layers, *_file_layers(own_files, on_base.get("base"), spec.target)]
+    if config := declared.as_config(settings):
+        arguments["declared_config"] = Data("config.json", json.dumps(config).encode())
     if recipe := spec.recipe:
         arguments |= {
             "server_arguments": server_of(spec.release).arguments_for(recipe.model, recipe.args),
@@ -58,6 +68,40 @@ def image(graph: Graph, archs: Archs) -> Step:
         f"Writing the image of {spec.name}",
         placement="in place",
     )
+
+
+def _declared_settings(spec: Spec) -> ImageSettings:
+    own = spec.lane.image() if spec.lane else ImageSettings()
+    settings = declared.combined(own, spec.recipe, server_of(spec.release)) if spec.recipe else own
+    if settings.packages:
+        raise InputError(f"the system package {settings.packages[0]} is not pinned. Remove it.")
+    return settings
+
+
+def _file_layers(
+    files: Mapping[str, ImageFile], base: str | None, target: Target
+) -> Iterator[Output]:
+    """Pack the declared files. Each large one has its own layer, which other edits leave alone."""
+    groups: dict[str, list[str]] = {}
+    for path, file in sorted(files.items()):
+        is_large = isinstance(file.source, bytes) and len(file.source) > _LARGE_FILE
+        groups.setdefault(path if is_large else "", []).append(path)
+    # The small ones come last, so that the modes of the declared folders hold.
+    for number, (_, paths) in enumerate(sorted(groups.items(), reverse=True)):
+        listing, contents = [], list[Data]()
+        for path in paths:
+            source, mode, link, owner = files[path]
+            listing.append((path, mode, link, owner, None if source is None else len(contents)))
+            contents += [Data(str(len(contents)), source)] if isinstance(source, bytes) else []
+        arguments: dict[str, Argument] = {
+            "listing": Data("listing.json", json.dumps(listing).encode()),
+            "contents": contents,
+            "base": base,
+            "target": target,
+        }
+        name, message = f"lane.files_{number}", "Packing the declared files"
+        placement = "in place" if base else ""
+        yield Step(name, "image.files.pack_files", arguments, message, placement=placement).output
 
 
 def _open_base(spec: Spec, base: str | None) -> tuple[Filesystem | None, str]:

@@ -60,6 +60,7 @@ class LayerKind(IntEnum):
     BASE = auto()
     COMPILED = auto()
     PATCHED = auto()
+    FILES = auto()
 
 
 class Layer(NamedTuple):

@@ -3,6 +3,7 @@
 The steps that pack wheels are in `wheels`.
 """
 
+import json
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -18,7 +19,7 @@ from enginekiln.lanes.lane import Lane, Release
 from enginekiln.lanes.target import Target
 from enginekiln.oci.filesystem import Filesystem
 from enginekiln.oci.image import Image
-from enginekiln.steps.image import imports, layout, system
+from enginekiln.steps.image import declared, imports, layout, system
 from enginekiln.steps.image.installing import Scheme
 from enginekiln.steps.image.layer import LayerSet
 from enginekiln.steps.image.overlay_layer import OverlayLayer
@@ -92,6 +93,26 @@ def _checked_settings(contents: layout.ImageContents, base: Image, has_runtime: 
     return dict(files.image.config["config"])
 
 
+def _recipes_config(
+    config: Fields,
+    own: Fields,
+    release: Release,
+    arguments: Sequence[str],
+    variables: Sequence[str],
+) -> Fields:
+    """Start the server with a recipe's arguments, through the declared entry point if any."""
+    start = {key: own[key] for key in ("Entrypoint", "Cmd") if key in own}
+    config = declared.applied(config, {key: own[key] for key in own if key not in start})
+    server = server_of(release)
+    if start and not arguments:
+        return declared.applied(config, start) | {
+            "Env": with_recipe(config, server, (), variables)["Env"]
+        }
+    if start.get("Entrypoint"):
+        config, server = {**config, "Entrypoint": []}, server._replace(command=start["Entrypoint"])
+    return with_recipe(config, server, arguments, variables)
+
+
 def write_image(
     *,
     name: str,
@@ -101,6 +122,7 @@ def write_image(
     lane: Lane | None = None,
     base: str = "",
     base_sha256: str = "",
+    declared_config: Path | None = None,
     is_recipe: bool = False,
     server_arguments: Sequence[str] = (),
     variables: Sequence[str] = (),
@@ -110,13 +132,17 @@ def write_image(
     """Write an OCI layout, and return the image's digest and its name in Docker.
 
     With a `lane`, the image has that runtime and starts its engine. Otherwise it starts as `base`
-    does. A recipe's image starts the engine with `server_arguments` and `variables`. With
-    `replace`, `out` is the user's folder, and may hold an earlier image.
+    does. `declared_config` then changes that. A recipe's image starts the engine with
+    `server_arguments` and `variables`. With `replace`, `out` is the user's folder, and may hold an
+    earlier image.
     """
     image = _open_base(base, base_sha256, target.cpu).image if base else None
     config = settings(lane, image) if lane else (image and image.config.get("config")) or {}
-    if is_recipe:
-        config = with_recipe(config, server_of(release), server_arguments, variables)
+    own_config = json.loads(declared_config.read_bytes()) if declared_config else {}
+    if not is_recipe:
+        config = declared.applied(config, own_config)
+    else:
+        config = _recipes_config(config, own_config, release, server_arguments, variables)
     sets, pins = list(map(LayerSet.read, layers)), lane.runtime if lane else ()
     contents = layout.ImageContents(name, release, target, sets, pins, config, image)
     if image:

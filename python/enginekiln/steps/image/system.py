@@ -13,7 +13,12 @@ from enginekiln.steps.image.layer import Entry, LayerFiles, LayerKind, write_lay
 
 HOME, USER = "cache", "enginekiln"
 SERVE_OR_RUN = f"{PREFIX}/bin/serve-or-run"
-_WORLD_WRITABLE = Entry(0o1777)
+WORLD_WRITABLE = Entry(0o1777)
+HOME_FOLDERS, TEMPORARY_FOLDERS = (HOME, f"{HOME}/.cache"), ("tmp", "var/tmp")
+FOLDER_LINKS = {name: f"usr/{name}" for name in ("bin", "sbin", "lib", "lib64")} | {
+    # The engines' guides mount the host's models below /root/.cache.
+    "root/.cache": f"/{HOME}/.cache",
+}
 # The members of conda packages that the system layer takes, and the folder that each goes to.
 # A pattern's group is the path inside that folder.
 _SYSTEM_FILES = {
@@ -61,11 +66,9 @@ def _place_in_system(name: str) -> str | None:
 def write_system(archives: Mapping[Pin, Path], folder: Path) -> None:
     """Write the layer with glibc, a shell and /etc, for an image that has no base."""
     files = _files_of(archives, "usr", _place_in_system)
-    links = {name: f"usr/{name}" for name in ("bin", "sbin", "lib", "lib64")} | {
+    links = FOLDER_LINKS | {
         "usr/lib/locale": "../lib64/locale",
         "etc/ssl/certs/ca-certificates.crt": f"/{PREFIX}/ssl/cacert.pem",
-        # The engines' guides mount the host's models below /root/.cache.
-        "root/.cache": f"/{HOME}/.cache",
     }
     loaders = (path.removeprefix("usr/") for path in files if "/ld-linux" in path)
     links |= {loader.replace("lib64", "usr/lib"): f"../{loader}" for loader in loaders}
@@ -74,7 +77,7 @@ def write_system(archives: Mapping[Pin, Path], folder: Path) -> None:
     files |= {path: Entry.file(text.encode()) for path, text in _ETC_FILES.items()}
     files["etc/ld.so.cache"] = Entry.file(_EMPTY_LIBRARY_CACHE)
     files |= dict.fromkeys(("dev", "etc/ld.so.conf.d", "proc", "run", "sys"), Entry())
-    files |= dict.fromkeys(("tmp", "var/tmp"), _WORLD_WRITABLE)
+    files |= dict.fromkeys(TEMPORARY_FOLDERS, WORLD_WRITABLE)
     write_layer_set(folder, {LayerKind.SYSTEM: files}, pins=archives)
 
 
@@ -87,6 +90,6 @@ def write_python(archives: Mapping[Pin, Path], python: Path, folder: Path) -> No
         files[f"{PREFIX}/bin/{name}"] = Entry.link_to(target)
     script = f"#!/{Scheme().python} -IS\n".encode() + Path(serve_or_run.__file__).read_bytes()
     files[SERVE_OR_RUN] = Entry.file(script, executable=True)
-    files |= dict.fromkeys((HOME, f"{HOME}/.cache"), _WORLD_WRITABLE)
+    files |= dict.fromkeys(HOME_FOLDERS, WORLD_WRITABLE)
     files |= bytecode.compiled(files, python)
     write_layer_set(folder, {LayerKind.PYTHON: files}, pins=archives)
