@@ -16,6 +16,7 @@ from enginekiln.lanes.platforms import installs_on
 from enginekiln.steps import attestation
 from enginekiln.steps.assembly import read_manifest
 from enginekiln.steps.bundle_folder import HEADING, REQUIREMENTS, USERS_WHEEL, BundleFolder, Source
+from enginekiln.wheels.licenses import Licenses, licenses_of
 from enginekiln.wheels.wheel import Wheel, rewrite
 
 
@@ -89,11 +90,17 @@ def _fill(
     subjects = {pin.file: pin.sha256 for pin in pins.values() if pin.file in built}
     subjects[REQUIREMENTS] = hashlib.sha256(requirements).hexdigest()
     kind = "wheelhouse" if runtime is None else "bundle"
+    licenses = {name: _licenses(path) for name, path in (runtime or {}).items()}
     documents = attestation.documents(
-        str(lane.release), subjects, lane.target, lane.runtime, wheels, kind
+        str(lane.release), subjects, lane.target, lane.runtime, wheels, kind, licenses=licenses
     )
     ours = {name: source for name, source in sources.items() if name not in users}
     folder.write(ours, {**documents, REQUIREMENTS: requirements}, for_user)
+
+
+def _licenses(path: Path) -> Licenses:
+    with Wheel(path) as wheel:
+        return licenses_of(wheel)
 
 
 def _requirements(

@@ -81,9 +81,8 @@ def built(tmp_path_factory):
 
 def test_the_sbom_has_each_wheel_of_the_bundle(built):
     bill, _ = require_valid(built.root / "out")
-    engine = next(built.root.glob("out/vllm-*")).name.split("-")[1].replace("+", "%2B")
-    purls = ["needed-one@1.0%2Bcu130", f"vllm@{engine}", "windows@2"]
-    purls = [f"pkg:pypi/{purl}" for purl in purls]
+    assert named(bill, "vllm")["version"] == next(built.root.glob("out/vllm-*")).name.split("-")[1]
+    purls = [f"pkg:pypi/{purl}" for purl in ("needed-one@1.0", "vllm@9.0", "windows@2")]
     assert [(part["purl"], hash_of(part)) for part in bill["components"]] == list(
         zip(purls, map(sha256, sorted(built.root.glob("out/*.whl"))), strict=True)
     )
@@ -257,6 +256,11 @@ def test_an_image_has_its_base_and_its_conda_packages(built, tmp_path, base):
         ("License-Expression: MIT OR 0BSD", ["MIT OR 0BSD"]),
         ("Classifier: Typing :: Typed\nClassifier: License :: Public Domain", ["Public Domain"]),
         ("License: Copyright 2020", []),
+        ("License: apache-2.0", ["Apache-2.0"]),
+        (
+            "Classifier: License :: OSI Approved\nLicense: NVIDIA Proprietary",
+            ["NVIDIA Proprietary"],
+        ),
     ],
 )
 def test_a_built_wheel_has_the_licence_that_it_declares(tmp_path, header, expected):
@@ -285,7 +289,7 @@ def test_a_wheel_whose_hash_is_known_is_not_hashed_again(built, tmp_path):
         (SBOM, "urn:uuid:", "urn:", "does not match"),
         (SBOM, "%20", " ", "is not a 'iri-reference'"),
         (SBOM, '"ref": "bundle"', '"ref": "other"', "names no component"),
-        (SBOM, "%2B", "+", "is not canonical"),
+        (SBOM, "needed-one@", "Needed_One@", "is not canonical"),
         (PROVENANCE, "Statement/v1", "Statement/v0.1", "Wrong statement type"),
         (PROVENANCE, '"subject"', '"subjects"', 'no field named "subjects"'),
         (PROVENANCE, '"resolvedDependencies"', '"materials"', 'no field named "materials"'),

@@ -15,6 +15,7 @@ from enginekiln.fetch.pin import Pin
 from enginekiln.lanes.target import Target
 from enginekiln.steps.attestation import provenance, sbom
 from enginekiln.steps.attestation.inventory import Inventory, base_image, packages_of
+from enginekiln.wheels.licenses import Licenses
 
 
 def documents(
@@ -27,15 +28,16 @@ def documents(
     base: tuple[str, str] | None = None,
     *,
     hashes: Mapping[str, str] | None = None,
+    licenses: Mapping[str, Licenses] | None = None,
 ) -> dict[str, bytes]:
     """Return both documents by file name.
 
     `kind` is "wheelhouse", "bundle" or "image", and `subjects` has the hash of each output. `built`
     lists the wheels that we built; each replaces the pin of the same name. Such a wheel is read to
     hash it, unless `subjects` or `hashes` has its file name. `base` is the name of a base image and
-    the hash of its manifest.
+    the hash of its manifest. `licenses` has those of the pins, by their file names.
     """
-    packages = packages_of(pins, built, {**(hashes or {}), **subjects})
+    packages = packages_of(pins, built, {**(hashes or {}), **subjects}, licenses or {})
     inventory = Inventory(name, kind, subjects, target, packages, base and base_image(*base))
     bill = _render(sbom.fields(inventory))
     statement = provenance.fields(inventory, {sbom.FILE: hashlib.sha256(bill).hexdigest()})

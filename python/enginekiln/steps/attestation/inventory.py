@@ -14,6 +14,8 @@ from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.gpu.arch import Archs, format_archs
 from enginekiln.lanes.target import Target
 from enginekiln.steps.assembly import read_manifest
+from enginekiln.steps.attestation.cpes import cpe_of
+from enginekiln.wheels.licenses import Licenses, licenses_of
 from enginekiln.wheels.manifest import AppliedPatch, Upstream
 from enginekiln.wheels.wheel import Wheel
 
@@ -26,14 +28,14 @@ class Package(NamedTuple):
     purl: str  # Its package URL, such as pkg:pypi/vllm@0.30.0.
     file: str
     sha256: str
+    licenses: Licenses = ()
+    cpe: str = ""
     # The other fields are set only for wheels that we built.
     is_built: bool = False
     ancestors: tuple["Package", ...] = ()
     patches: tuple[AppliedPatch, ...] = ()
     archs: Archs = ()
     needs: frozenset[str] = frozenset()  # The packages that it requires on every machine.
-    license_expression: str = ""
-    license_names: tuple[str, ...] = ()
 
 
 class Inventory(NamedTuple):
@@ -69,8 +71,9 @@ def _pinned(pin: Pin) -> Package:
         build = pin.file.removesuffix(f".{extension}").rpartition("-")[2]
         channel = {"channel": "conda-forge", "subdir": pin.subdir}
         purl = _purl("conda", pin.name, pin.version, build=build, type=extension, **channel)
-    else:
-        purl = _purl("pypi", pin.name, pin.version.lower())
+        return Package(pin.name, pin.version, purl, pin.file, pin.sha256, cpe=cpe_of(pin))
+    # Advisories name the release, and some scanners take `0.30.0+sm120` for a later one.
+    purl = _purl("pypi", pin.name, pin.version.lower().partition("+")[0])
     return Package(pin.name, pin.version, purl, pin.file, pin.sha256)
 
 
@@ -84,19 +87,13 @@ def _built(path: Path, sha256: str, replaced: Pin | None) -> Package:
     """Describe a wheel that we built. `replaced` is the pin whose place it takes."""
     with Wheel(path) as wheel:
         manifest = read_manifest(wheel)
-        needs, expressions, classifiers = (
-            wheel.header_values("METADATA", key)
-            for key in ("Requires-Dist", "License-Expression", "Classifier")
-        )
+        needs, licenses = wheel.header_values("METADATA", "Requires-Dist"), licenses_of(wheel)
     names = (re.split(r"[^\w.-]", need)[0] for need in needs if ";" not in need)
-    # Not the field `License`, which may be a whole text, or a line of copyright.
-    licenses = (line for line in classifiers if line.startswith("License ::"))
     package = _upstream(Upstream(path.name, sha256))._replace(
         is_built=True,
         ancestors=(_pinned(replaced),) if replaced else (),
         needs=frozenset(map(canonical_name, names)),
-        license_expression=next(iter(expressions), ""),
-        license_names=tuple(line.rpartition("::")[2].strip() for line in licenses),
+        licenses=licenses,
     )
     if not manifest:
         return package
@@ -105,16 +102,23 @@ def _built(path: Path, sha256: str, replaced: Pin | None) -> Package:
 
 
 def packages_of(
-    pins: Sequence[Pin], built: Sequence[Path], hashes: Mapping[str, str]
+    pins: Sequence[Pin],
+    built: Sequence[Path],
+    hashes: Mapping[str, str],
+    licenses: Mapping[str, Licenses],
 ) -> list[Package]:
     """Describe the pinned and the built packages, sorted by purl."""
+
+    def unchanged(pin: Pin) -> Package:
+        return _pinned(pin)._replace(licenses=licenses.get(pin.file, ()))
+
     wheels = {pin.name: pin for pin in pins if not pin.subdir}
-    packages = [_pinned(pin) for pin in set(pins) if pin.subdir]
+    packages = [unchanged(pin) for pin in set(pins) if pin.subdir]
     # If two wheels have one name, the last one wins, as it does in a wheelhouse.
     for name, path in {Pin.of_wheel(path.name).name: path for path in built}.items():
         sha256 = hashes.get(path.name) or sha256_of(path)
         packages.append(_built(path, sha256, wheels.pop(name, None)))
-    return sorted([*packages, *map(_pinned, wheels.values())], key=lambda package: package.purl)
+    return sorted([*packages, *map(unchanged, wheels.values())], key=lambda package: package.purl)
 
 
 def base_image(reference: str, sha256: str) -> Package:

@@ -3,7 +3,10 @@
 import json
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from urllib.parse import quote
+
+from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 
 from enginekiln import __version__
 from enginekiln.base.document import Fields
@@ -83,6 +86,7 @@ def _component(package: Package) -> dict[str, object]:
             "name": package.name,
             "version": package.version,
             "purl": package.purl,
+            "cpe": package.cpe,
             "hashes": [{"alg": "SHA-256", "content": package.sha256}],
             "licenses": _licenses(package),
             "pedigree": _without_empty(pedigree),
@@ -92,9 +96,12 @@ def _component(package: Package) -> dict[str, object]:
 
 
 def _licenses(package: Package) -> list[dict[str, object]]:
-    if package.license_expression:
-        return [{"expression": package.license_expression, "acknowledgement": "declared"}]
-    return [{"license": {"name": n, "acknowledgement": "declared"}} for n in package.license_names]
+    """Give a lone licence as an SPDX expression if it is one, as policies are written in those."""
+    if len(package.licenses) == 1:
+        with suppress(InvalidLicenseExpression):
+            expression = canonicalize_license_expression(package.licenses[0])
+            return [{"expression": expression, "acknowledgement": "declared"}]
+    return [{"license": {"name": name, "acknowledgement": "declared"}} for name in package.licenses]
 
 
 def _properties(facts: Mapping[str, str]) -> list[dict[str, object]]:
