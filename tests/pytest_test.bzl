@@ -5,7 +5,7 @@ load("//rules/private:python.bzl", "python_binary", "python_test")
 # For `support.images`.
 IMAGE_TOOLS = [
     "@enginekiln_pinned_%s//:files" % name
-    for name in ["bootstrap", "crane", "image", "python", "skopeo", "system", "zstd"]
+    for name in ["bootstrap", "crane", "image", "image_tools", "python", "skopeo", "system", "zstd"]
 ]
 
 COMPILERS = ["@enginekiln_pinned_%s//:files" % name for name in ["bootstrap", "cmake", "cuda", "gcc", "ptx", "python"]]

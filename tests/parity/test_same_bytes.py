@@ -23,7 +23,7 @@ PRODUCTS = {
 
 @pytest.fixture(scope="module")
 def cache(tmp_path_factory):
-    locks = ("bootstrap", "cmake", "cuda", "gcc", "image", "python", "zstd")
+    locks = ("bootstrap", "cmake", "cuda", "gcc", "image", "image_tools", "python", "zstd")
     images.seed(folder := tmp_path_factory.mktemp("cache"), locks)
     return folder
 

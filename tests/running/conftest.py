@@ -7,7 +7,7 @@ def cache(tmp_path_factory):
     """One for all tests, as the pinned Python and compilers take a while to unpack."""
     images.seed(
         folder := tmp_path_factory.mktemp("cache"),
-        ("bootstrap", "image", "system", "upstream_tests"),
+        ("bootstrap", "image", "image_tools", "upstream_tests"),
     )
     return folder
 

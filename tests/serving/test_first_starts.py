@@ -128,7 +128,7 @@ def test_a_read_only_image_serves_its_model_to_any_user_and_compiles_nothing(wor
     print(server.log)
     assert "enginekiln: using the kernel cache of fp8\n" in server.log
     assert not log.read_text()
-    assert not list(home.glob(".nv/ComputeCache/*/*/*"))
+    assert not list(home.glob("home/.nv/ComputeCache/*/*/*"))
 
 
 def test_the_drivers_compiles_become_machine_code(workspace):

@@ -19,7 +19,7 @@ from enginekiln.fetch import store
 from enginekiln.fetch.pin import read_lock
 from enginekiln.fetch.toolchains import installed
 
-LOCKS = ("bootstrap", "crane", "image", "python", "skopeo", "system", "zstd")
+LOCKS = ("bootstrap", "crane", "image", "image_tools", "python", "skopeo", "system", "zstd")
 COMPILERS = ("bootstrap", "cmake", "cuda", "gcc", "ptx", "python")
 SITE = "usr/local/lib/python3.12/dist-packages"
 _TYPES = "application/vnd.oci.image."
@@ -57,7 +57,10 @@ def tar_of(files):
                 tar.addfile(entry)
             else:
                 data = content.encode() if isinstance(content, str) else content
-                entry.size, entry.mode = len(data), 0o755 if data.startswith(b"#!") else 0o644
+                entry.size, entry.mode = (
+                    len(data),
+                    0o755 if data.startswith((b"#!", b"\x7fELF")) else 0o644,
+                )
                 tar.addfile(entry, io.BytesIO(data))
     return out.getvalue()
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from enginekiln.base.errors import InputError
 from enginekiln.bazel.build_file import BuildFile
 from enginekiln.gpu.arch import ARCHITECTURES
+from enginekiln.lanes import system_packages
 from enginekiln.lanes.image_settings import settings_path
 from enginekiln.lanes.lane import LANES, Lane
 from enginekiln.lanes.recipe import find, recipe_files
@@ -135,6 +136,8 @@ def _image_files(spec: Spec) -> list[str]:
         settings_path(spec.lane.root, spec.lane.name),
         *(s for s in sources if isinstance(s, Path)),
     ]
+    owner = system_packages.declared(spec.lane, spec.recipe)[0]
+    paths.append(system_packages.lock_path(owner.root, owner.name, spec.target.cpu))
     return [str(path.absolute()) for path in paths]
 
 

@@ -102,9 +102,12 @@ def add_spec_options(parser: ArgumentParser) -> None:
     parser.add_argument("--cpu", choices=list(PLATFORMS), help=text)
 
 
-def add_spec(parser: ArgumentParser, default: str | None = None) -> None:
-    text = f"{SPEC_HELP} (default: {default})" if default else SPEC_HELP
+def add_spec(parser: ArgumentParser, default: str | None = None, if_absent: str = "") -> None:
+    """Add SPEC. It may be left out if it has a `default`, or if `if_absent` says what that does."""
+    text = f"{SPEC_HELP} (default: {default})" if default else SPEC_HELP + if_absent
     spec = parser.add_argument("spec", nargs="?" if default else None, default=default, help=text)
+    if if_absent:  # With nargs="?", an option could no longer come between LANE and SPEC.
+        spec.required = False
     _suggest(spec, known_names)
     add_spec_options(parser)
 

@@ -147,8 +147,8 @@ def pinned_tools() -> Path:
             (prefix / _COMPILERS / name).symlink_to(target)
 
     # OpenCV links to libxcb, which few servers have. Our Python finds the libraries beside it.
-    system = read_lock(required_lock("system"))
-    xcb = [pin for pin in system if pin.name.startswith(("libxcb", "xorg-"))]
+    tools = read_lock(required_lock("image_tools"))
+    xcb = [pin for pin in tools if pin.name.startswith(("libxcb", "xorg-"))]
     return unpacked(required_lock("image"), finish=finish, also=xcb)
 
 

@@ -71,10 +71,12 @@ def test_it_serves_as_any_user_and_holds_what_pip_would_install(project, tools, 
     root, run = enter(project, tools)
     reply = json.loads(run("model", "--port", "1"))
     assert reply == [["serve", "model", "--port", "1"], 55, "enginekiln", 4321]
-    assert (root / "cache/.cache/written").exists()
+    assert (root / "cache/home/.cache/written").exists()
     assert (root / "cache").stat().st_mode & 0o7777 == 0o1777
     assert run("-c", AS_TRITON_DOES, entry=["python3"]).endswith("12 libstdc++.so.6")
     assert run(entry=["odd"]) == "odd"
+    programs = "tar -cC /etc hosts | tar -xC /tmp && type numactl >&2 && curl -s file:///tmp/hosts"
+    assert run("-c", programs, entry=["sh"]).startswith("127.0.0.1 localhost")
     # Nothing was compiled at that start, so no file is newer than the image.
     assert {p.stat().st_mtime for p in (root / "opt").rglob("*.pyc")} == {315_619_200}
     assert (root / SITE / "vllm/__pycache__/engine.cpython-312.pyc").exists()
@@ -103,6 +105,10 @@ def test_it_serves_as_any_user_and_holds_what_pip_would_install(project, tools, 
     assert statement["subject"] == [{"name": "toy", "digest": {"sha256": digest[7:]}}]
     components = {part["name"]: part for part in bill["components"]}
     assert {"torch", "odd", "python", "bash"} <= components.keys()
+    assert components["openssl"]["licenses"][0]["expression"] == "Apache-2.0"
+    assert all(part.get("licenses") for part in bill["components"] if "conda" in part["purl"])
+    glibcs = [part["cpe"] for part in bill["components"] if ":glibc:" in part.get("cpe", "")]
+    assert glibcs == ["cpe:2.3:a:gnu:glibc:2.34:*:*:*:*:*:*:*"]
     patches = components["vllm"]["pedigree"]["patches"]
     assert [patch["diff"]["url"] for patch in patches] == ["fix.patch", "gone.patch"]
 
@@ -213,11 +219,18 @@ def test_sglang_takes_flags_or_a_command(project, tools):
 
 def test_a_base_image_replaces_the_system_layer(project, tools, lane):
     settings = {"Env": ["PATH=/mine", "KEPT=1"], "Cmd": ["bash"], "User": "7"}
-    base = images.write_layout(project.root / "base", images.system() | images.python(), **settings)
+    files = images.system() | images.python() | {"bin/curl": "its own"}
+    base = images.write_layout(project.root / "base", files, **settings)
     build(project, out="plain")
     build(project, "--base", "base")
     theirs, plain, ours = (tools.described(project.root / n) for n in ("base", "plain", "image"))
-    assert ours["Layers"] == theirs["Layers"] + plain["Layers"][1:]
+    assert ours["Layers"][0] == theirs["Layers"][0]
+    assert len({*plain["Layers"]} - {*ours["Layers"]}) == 2, "the system, and the links into it"
+    root = tools.unpack(project.root / "image", project.root / "root")
+    for link in ("etc/ssl/certs/ca-certificates.crt", "usr/lib/libxcb.so.1", "usr/bin/tar"):
+        assert (root / str((root / link).readlink()).lstrip("/")).is_file()
+    assert (root / "bin/curl").read_text() == "its own"
+    assert not (root / "usr/bin/curl").is_symlink()
     config = tools.described(project.root / "image", "--config")["config"]
     assert {"PATH=/opt/enginekiln/bin:/mine", "KEPT=1", "NVIDIA_VISIBLE_DEVICES=all"} <= {
         *config["Env"]

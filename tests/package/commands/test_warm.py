@@ -45,7 +45,7 @@ def recipes(project):
 def warmed(tmp_path_factory):
     """A project with the warmed recipe `chat`, whose bundle is installed in `env`."""
     project = toy.Project(tmp_path_factory.mktemp("warmed"))
-    images.seed(project.root / "cache", ("bootstrap", "image", "system", "zstd"))
+    images.seed(project.root / "cache", ("bootstrap", "image", "image_tools", "zstd"))
     files = toy.PACKAGE | {
         "vllm/cli.py": Path(compiling_engine.__file__).read_text(),
         HEADER: "1\n",

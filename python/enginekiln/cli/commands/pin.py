@@ -1,4 +1,4 @@
-"""`enginekiln pin`: write a lane's lock, or add a lock for another CPU to a lane."""
+"""`enginekiln pin`: write a lane's lock for a CPU, or pin the system packages of an image."""
 
 import re
 from argparse import ArgumentParser, Namespace
@@ -8,9 +8,10 @@ from pathlib import Path
 from enginekiln.base import transaction
 from enginekiln.base.errors import UsageError
 from enginekiln.cli import options, output
+from enginekiln.lanes import system_packages
 from enginekiln.lanes.lane import LANES, later_path, workspace_root
 from enginekiln.lanes.overrides import OverrideEdits
-from enginekiln.lanes.recipe import recipe_files
+from enginekiln.lanes.recipe import find, known_names, recipe_files
 from enginekiln.lanes.specs import Spec
 from enginekiln.lanes.target import Target
 from enginekiln.pipeline import locking
@@ -18,7 +19,8 @@ from enginekiln.pipeline import locking
 
 def configure(parser: ArgumentParser) -> None:
     options.add_lane(parser, "the lane's name, which is also its file's in third_party/lanes")
-    options.add_spec(parser)
+    text = ". Without it, the system packages of the lane's or the recipe's image are pinned"
+    options.add_spec(parser, if_absent=text)
     text = "add or replace a package: a requirement, or a wheel"
     options.add_repeated(parser, "--with", "PACKAGE", text)
     options.add_repeated(parser, "--remove", "NAME", "take a package out of the runtime")
@@ -26,6 +28,9 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    if not arguments.spec:
+        _pin_system_packages(arguments)
+        return
     if not re.fullmatch(r"[a-z][a-z0-9_]*", arguments.lane):
         raise UsageError("a lane's name holds lower-case letters, digits and underscores only")
     if (recipe := recipe_files().get(arguments.lane)) and not recipe.is_absolute():
@@ -40,6 +45,23 @@ def run(arguments: Namespace) -> None:
     fields = {"path": paths[0], "paths": paths, "release": str(spec.release)}
     details = {"glibc": locks[0].target.glibc, "changes": [item._asdict() for item in changed]}
     output.report(arguments, {**fields, **details}, *paths)
+
+
+def _pin_system_packages(arguments: Namespace) -> None:
+    name, cpu = arguments.lane, options.chosen_target(arguments).cpu
+    for_lock = ("with", "remove", "reset", "python", "binaries", "index")
+    is_alone = name in known_names() and not any(vars(arguments)[key] for key in for_lock)
+    owner, requirements = system_packages.declared(*find(name)) if is_alone else (None, [])
+    if not (owner and requirements):
+        raise UsageError(
+            f"give a SPEC to lock, as in `enginekiln pin {name} vllm==0.28.0`. Without one, pin "
+            "takes no option but --cpu, and pins the `packages` that an image declares."
+        )
+    transaction.write_all(
+        writes := system_packages.lock_writes(owner.root, owner.name, requirements, cpu)
+    )
+    (path,) = writes
+    output.report(arguments, {"path": path, "paths": [path]}, path)
 
 
 def _spec_and_target(arguments: Namespace, path: Path) -> tuple[Spec, Target]:

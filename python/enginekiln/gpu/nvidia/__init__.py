@@ -70,5 +70,7 @@ class Nvidia(Backend):
 
     def container_variables(self, version: str, given: Mapping[str, str]) -> dict[str, str]:
         usual = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", "NVIDIA_VISIBLE_DEVICES": "all"}
-        required = {"NVIDIA_REQUIRE_CUDA": f"cuda>={version.partition('.')[0]}.0"}
-        return {**usual, **given, **(required if version else {})}
+        major, name = version.partition(".")[0], "NVIDIA_REQUIRE_CUDA"
+        # A base for this CUDA also lists the older drivers that its compatibility libraries allow.
+        is_kept = not version or given.get(name, "").startswith(f"cuda>={major}.")
+        return {**usual, **given, **({} if is_kept else {name: f"cuda>={major}.0"})}

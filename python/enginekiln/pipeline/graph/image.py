@@ -4,55 +4,58 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from enginekiln.base.derived import size_and_mtime
-from enginekiln.base.errors import InputError
-from enginekiln.base.folders import lock_path
-from enginekiln.base.reporting import note
 from enginekiln.engines import ENGINES
 from enginekiln.fetch.image_packages import packages_in
 from enginekiln.fetch.origins.image import is_in_an_image, open_filesystem
-from enginekiln.fetch.pin import Pin, read_lock
+from enginekiln.fetch.pin import Pin
 from enginekiln.gpu.arch import Archs
-from enginekiln.lanes.image_settings import ImageFile, ImageSettings
+from enginekiln.lanes import system_packages
+from enginekiln.lanes.image_settings import ImageSettings
 from enginekiln.lanes.specs import Spec
-from enginekiln.lanes.target import Target
-from enginekiln.oci import blobs
 from enginekiln.oci.filesystem import Filesystem
-from enginekiln.pipeline.graph import Graph
+from enginekiln.pipeline.graph import Graph, image_system
+from enginekiln.pipeline.graph.image_system import layer_step
 from enginekiln.pipeline.graph.installed import patch_layer
 from enginekiln.pipeline.graph.package import step_name
 from enginekiln.pipeline.graph.prebuild import wheels_with_modules
 from enginekiln.pipeline.graph.runtime import Runtime
-from enginekiln.pipeline.step import Argument, Cache, Data, Output, Step, Tool
+from enginekiln.pipeline.step import Argument, Data, Output, Step, Tool
 from enginekiln.steps.image import declared
-from enginekiln.steps.image.settings import require_cpu, require_image_of, require_usable, server_of
+from enginekiln.steps.image.settings import require_cpu, require_usable, server_of
 from enginekiln.steps.image.wheels import layer_kind_of
-
-_LAYERS = Cache(lambda key: blobs.cache_path(f"layers-{key}"), size_and_mtime)
-_LARGE_FILE = 256 << 10
 
 
 def image(graph: Graph, archs: Archs) -> Step:
     """Return the step that writes the image. If the base has an engine, that one is patched."""
     spec = graph.engine.spec
-    settings = _declared_settings(spec)
+    settings = spec.lane.image() if spec.lane else ImageSettings()
+    if spec.recipe:
+        settings = declared.combined(settings, spec.recipe, server_of(spec.release))
     own_files = settings.loaded_files()
+    pins = system_packages.pinned(spec.lane, spec.recipe, spec.target.cpu) if spec.lane else []
     files, engine = _open_base(spec, graph.base)
     on_base = {"base": files.image.name, "base_sha256": files.image.sha256} if files else {}
-    arguments: dict[str, Argument]
+    system: image_system.System = on_base
+    offering, lane = image_system.package_layers(pins), None
     if files and engine:
+        target = spec.target
         layers = [patch_layer(graph.all_series, graph.runner, files, engine, archs)]
-        arguments = {"target": spec.target.on(*archs)}
     else:
+        lane = graph.runtime.lane
+        target = lane.target
+        server_of(lane.release)  # Refuses a package that is no engine, before any work is done.
+        offering += image_system.python_layers(target)
         if files:
-            require_usable(files, graph.runtime.lane.target)
-        whole = graph.runtime
-        lane = whole.lane
-        require_image_of(lane)  # Before any work is done.
-        layers = [*_package_layers(whole, archs), *_runtime_layers(whole.unchanged)]
-        layers += _conda_layers(lane.cpu, has_base=bool(files))
-        arguments = {"target": lane.target.on(*archs), "lane": lane}
-    arguments["layers"] = [*layers, *_file_layers(own_files, on_base.get("base"), spec.target)]
+            require_usable(files, target)
+        layers = [] if files else [image_system.system_layer(target, pins)]
+        system = on_base or {"system": layers[0]}
+        python = image_system.bytecode_python(lane.python)
+        layers += _package_layers(graph.runtime, archs, python)
+        layers += _runtime_layers(graph.runtime.unchanged, python)
+    if offering:
+        layers += [*offering, image_system.link_layer(offering, system, bool(lane), target)]
+    layers += image_system.file_layers(own_files, system, target)
+    arguments: dict[str, Argument] = {"target": target.on(*archs), "layers": layers, "lane": lane}
     if config := declared.as_config(settings):
         arguments["declared_config"] = Data("config.json", json.dumps(config).encode())
     if recipe := spec.recipe:
@@ -70,40 +73,6 @@ def image(graph: Graph, archs: Archs) -> Step:
     )
 
 
-def _declared_settings(spec: Spec) -> ImageSettings:
-    own = spec.lane.image() if spec.lane else ImageSettings()
-    settings = declared.combined(own, spec.recipe, server_of(spec.release)) if spec.recipe else own
-    if settings.packages:
-        raise InputError(f"the system package {settings.packages[0]} is not pinned. Remove it.")
-    return settings
-
-
-def _file_layers(
-    files: Mapping[str, ImageFile], base: str | None, target: Target
-) -> Iterator[Output]:
-    """Pack the declared files. Each large one has its own layer, which other edits leave alone."""
-    groups: dict[str, list[str]] = {}
-    for path, file in sorted(files.items()):
-        is_large = isinstance(file.source, bytes) and len(file.source) > _LARGE_FILE
-        groups.setdefault(path if is_large else "", []).append(path)
-    # The small ones come last, so that the modes of the declared folders hold.
-    for number, (_, paths) in enumerate(sorted(groups.items(), reverse=True)):
-        listing, contents = [], list[Data]()
-        for path in paths:
-            source, mode, link, owner = files[path]
-            listing.append((path, mode, link, owner, None if source is None else len(contents)))
-            contents += [Data(str(len(contents)), source)] if isinstance(source, bytes) else []
-        arguments: dict[str, Argument] = {
-            "listing": Data("listing.json", json.dumps(listing).encode()),
-            "contents": contents,
-            "base": base,
-            "target": target,
-        }
-        name, message = f"lane.files_{number}", "Packing the declared files"
-        placement = "in place" if base else ""
-        yield Step(name, "image.files.pack_files", arguments, message, placement=placement).output
-
-
 def _open_base(spec: Spec, base: str | None) -> tuple[Filesystem | None, str]:
     """Return the files of the base image, if any, and the name of the engine that it holds."""
     wheel, engine = spec.release.wheel, ""
@@ -119,20 +88,13 @@ def _open_base(spec: Spec, base: str | None) -> tuple[Filesystem | None, str]:
     return files, engine
 
 
-def _layers(name: str, function: str, arguments: Mapping[str, Argument], what: str) -> Step:
-    """Return a cached step of `steps.image`."""
-    arguments = {"python": Tool("python"), **arguments}
-    message = f"Packing {what}"
-    return Step(name, f"image.{function}", arguments, message, cache=_LAYERS, memory_gb=2)
-
-
-def _package_layers(runtime: Runtime, archs: Archs) -> Iterator[Output]:
+def _package_layers(runtime: Runtime, archs: Archs, python: Tool | Output) -> Iterator[Output]:
     """Give each built package a layer for its pruned wheel, and small ones for what changes."""
 
     def changes(wheel: Output, pruned: Output | None) -> Step:
-        arguments = {"built": wheel, "pruned": pruned, "lane": runtime.lane}
+        arguments = {"built": wheel, "pruned": pruned, "lane": runtime.lane, "python": python}
         what = f"the changes in {wheel.file}"
-        return _layers(f"{wheel.step.name}.layers", "wheels.pack_changes", arguments, what)
+        return layer_step(f"{wheel.step.name}.layers", "wheels.pack_changes", arguments, what)
 
     for package in runtime.packages:
         pruned = package.prune(archs).output
@@ -141,40 +103,18 @@ def _package_layers(runtime: Runtime, archs: Archs) -> Iterator[Output]:
             # The engine's patches change with every edit, and would only fill the cache.
             yield (replace(step, cache=None) if package is runtime.packages[0] else step).output
         name, what = f"{pruned.step.name}.layers", str(package.spec.release)
-        yield _layers(name, "wheels.pack_base", {"pruned": pruned}, what).output
+        yield layer_step(
+            name, "wheels.pack_base", {"pruned": pruned, "python": python}, what
+        ).output
     for wheel in runtime.warm_caches(archs):
         yield replace(changes(wheel, None), arch=wheel.step.arch).output
 
 
-def _runtime_layers(pins: Mapping[Pin, Pin | Output]) -> Iterator[Output]:
+def _runtime_layers(pins: Mapping[Pin, Pin | Output], python: Tool | Output) -> Iterator[Output]:
     """Pack the unchanged wheels in a few layers, which all architectures share."""
     for kind in sorted(set(map(layer_kind_of, pins))):
         name, wheels = kind.name.lower(), [pins[pin] for pin in pins if layer_kind_of(pin) == kind]
         what = f"the {name} layer"
-        step = _layers(f"lane.{name}", "wheels.pack_runtime", {"runtime": wheels}, what)
+        arguments: dict[str, Argument] = {"runtime": wheels, "python": python}
+        step = layer_step(f"lane.{name}", "wheels.pack_runtime", arguments, what)
         yield replace(step, placement="in place").output
-
-
-def _conda_layers(cpu: str, has_base: bool) -> Iterator[Output]:
-    """Pack Python with its compilers and, unless a base image brings one, a root file system."""
-
-    def pack(lock: str, what: str, python: Tool | None) -> Output:
-        path = lock_path(lock, cpu)
-        arguments = {
-            "lock": Data(path.name, path.read_bytes()),
-            "archives": read_lock(path),
-            "zstd": Tool("zstd"),
-            "python": python,
-        }
-        return _layers(f"lane.conda_{lock}", "packing.pack_conda", arguments, what).output
-
-    if not lock_path("image", cpu).exists():
-        raise InputError(f"enginekiln pins no Python for {cpu} images. Build a bundle instead.")
-    yield pack("image", "Python and the compilers", Tool("python"))
-    if not has_base:
-        yield pack("system", "the system", None)
-        if "bash" not in {pin.name for pin in read_lock(lock_path("system", cpu))}:
-            note(
-                f"no shell is pinned for {cpu}, and ninja needs one to compile a kernel that is "
-                "not prebuilt. If your model has such kernels, give --base, as in ubuntu:24.04"
-            )

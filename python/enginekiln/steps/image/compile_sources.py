@@ -4,6 +4,8 @@ It reads a marshalled list of (path, source) pairs, and writes a marshalled list
 It is run as a single file, so it imports nothing from enginekiln.
 """
 
+from __future__ import annotations
+
 import importlib.util
 import marshal
 import sys

@@ -10,7 +10,6 @@ from enginekiln.oci.filesystem import Filesystem
 from enginekiln.oci.image import Blob, Image
 from enginekiln.oci.launch import launch_of
 from enginekiln.oci.python_path import provider, search_paths
-from enginekiln.steps.image.installing import Scheme
 from enginekiln.steps.image.layer import Layer, Sources
 from enginekiln.wheels.shared_files import is_stray
 
@@ -27,20 +26,19 @@ def sources_among(paths: Iterable[str]) -> list[str]:
     return [path for path in sources if all(map(str.isidentifier, path[:-3].split("/")))]
 
 
-def runtime_sources(files: Filesystem) -> Sources:
+def runtime_sources(files: Filesystem, site: str) -> Sources:
     """List the top-level modules and packages of the runtime that we installed."""
-    site = Scheme().site
     paths = (path for name in files.names_in(site) for path in (name, f"{name}/__init__.py"))
     return {path: site for path in sources_among(paths) if files.is_file(f"{site}/{path}")}
 
 
-def with_runtime_first(files: Filesystem) -> Filesystem:
+def with_runtime_first(files: Filesystem, site: str) -> Filesystem:
     """Put our packages first on PYTHONPATH, if the base's would hide one of them."""
-    variables, site = files.image.variables, Scheme().site
+    variables = files.image.variables
     if not (given := variables.get("PYTHONPATH")):
         return files
     folders = [launch_of(files).path_of(entry) for entry in given.split(":")]
-    if all(provider(files, folders, source) is None for source in runtime_sources(files)):
+    if all(provider(files, folders, source) is None for source in runtime_sources(files, site)):
         return files
     variables["PYTHONPATH"] = f"/{site}:{given}"
     settings = {**files.image.config["config"], "Env": [f"{k}={v}" for k, v in variables.items()]}

@@ -16,7 +16,6 @@ from installer.utils import construct_record_file, parse_entrypoints
 
 from enginekiln.base.errors import InputError
 from enginekiln.base.text import decode, encode
-from enginekiln.lanes.target import DEFAULT_PYTHON
 from enginekiln.steps.image.layer import Entry, LayerFiles
 from enginekiln.wheels.wheel import Row, Wheel
 
@@ -36,10 +35,16 @@ if __name__ == "__main__":
 class Scheme(NamedTuple):
     """The folders of a Python environment in an image."""
 
-    prefix: str = PREFIX
-    site: str = f"{PREFIX}/lib/python{DEFAULT_PYTHON}/site-packages"
-    python: str = f"{PREFIX}/bin/python{DEFAULT_PYTHON}"
+    prefix: str
+    site: str
+    python: str
     checkout: str | None = None  # The package's own folder, if it is not in `site`.
+
+    @classmethod
+    def of(cls, version: str) -> "Scheme":
+        """Return the folders of our own Python of this version."""
+        site = f"{PREFIX}/lib/python{version}/site-packages"
+        return cls(PREFIX, site, f"{PREFIX}/bin/python{version}")
 
     def place(self, wheel: Wheel, name: str) -> str:
         """Return the path in the image where a member of the wheel is installed."""

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from enginekiln.base.derived import sha256_of
 from enginekiln.fetch.pin import Pin
 from enginekiln.wheels.archive import Member, write_archive
+from enginekiln.wheels.licenses import Licenses
 from enginekiln.wheels.wheel import Wheel
 
 # The date of every file. Zip cannot store a date before 1980, which January 1 is in some zones.
@@ -54,9 +55,12 @@ class LayerKind(IntEnum):
 
     SYSTEM = auto()
     PYTHON = auto()
+    TOOLS = auto()
     CUDA = auto()
     TORCH = auto()
     RUNTIME = auto()
+    PACKAGES = auto()
+    LINKS = auto()
     BASE = auto()
     COMPILED = auto()
     PATCHED = auto()
@@ -89,6 +93,8 @@ class LayerSet(NamedTuple):
     pins: list[Pin]
     built: dict[Path, str]  # For each wheel that we built: a copy of its dist-info, and its hash.
     changes: ImportChanges | None
+    licenses: dict[str, Licenses]  # Of the packages that we do not build, by their files' names.
+    offered: list[str]  # Programs and libraries, to be linked into the system's folders.
 
     @classmethod
     def read(cls, folder: Path) -> "LayerSet":
@@ -99,7 +105,9 @@ class LayerSet(NamedTuple):
         ]
         built = {folder / name: sha256 for name, sha256 in index["built"].items()}
         changes = ImportChanges(*index["changes"]) if index["changes"] else None
-        return cls(layers, [Pin(**pin) for pin in index["pins"]], built, changes)
+        licenses = {file: tuple(names) for file, names in index["licenses"].items()}
+        pins = [Pin(**pin) for pin in index["pins"]]
+        return cls(layers, pins, built, changes, licenses, index["offered"])
 
 
 def write_layer_set(
@@ -110,6 +118,8 @@ def write_layer_set(
     built: Iterable[Wheel] = (),
     folder_at: Callable[[str], Entry] = lambda _path: Entry(),
     changes: ImportChanges | None = None,
+    licenses: Mapping[str, Licenses] | None = None,
+    offered: Iterable[str] = (),
 ) -> None:
     """Write the layers that have any files into a folder, for `LayerSet.read`.
 
@@ -128,7 +138,8 @@ def write_layer_set(
         write_archive(folder / wheel.path.name, map(wheel.member, metadata))
         hashes[wheel.path.name] = sha256_of(wheel.path)
     index = {"package": package, "layers": written, "pins": [pin.fields() for pin in pins]}
-    (folder / _INDEX).write_text(json.dumps({**index, "built": hashes, "changes": changes}))
+    more = {"built": hashes, "changes": changes, "licenses": licenses or {}}
+    (folder / _INDEX).write_text(json.dumps({**index, **more, "offered": sorted(offered)}))
 
 
 def folders_of(paths: Iterable[str]) -> set[str]:

@@ -185,4 +185,5 @@ def _documents(contents: ImageContents, digest: str) -> Mapping[str, bytes]:
         "image",
         contents.base and (contents.base.name, contents.base.sha256),
         hashes={path.name: sha256 for path, sha256 in built.items()},
+        licenses={file: x for each in contents.layer_sets for file, x in each.licenses.items()},
     )

@@ -22,6 +22,7 @@ from enginekiln.steps.image.layer import (
     whiteouts,
     write_layer_set,
 )
+from enginekiln.wheels.licenses import Licenses, licenses_of
 from enginekiln.wheels.wheel import Wheel
 
 
@@ -39,6 +40,7 @@ class OverlayLayer:
         self._files: LayerFiles = {}
         self._gone: set[str] = set()
         self._pins: list[Pin] = []
+        self._licenses: dict[str, Licenses] = {}
         self._built: list[Wheel] = []
         self._sources: dict[str, str | None] = {}
 
@@ -96,6 +98,7 @@ class OverlayLayer:
         self._files |= install(wheel, scheme := self._scheme(self._site))
         self._expect(wheel, scheme, wheel.names)
         self._pins += [pin] if pin else []
+        self._licenses[wheel.path.name] = licenses_of(wheel)
         self._built += [] if pin else [wheel]
 
     def write(self, python: Path | None, out: Path) -> None:
@@ -111,7 +114,9 @@ class OverlayLayer:
         hidden = whiteouts(gone & existing, (existing - gone) | files.keys())
         layers = {LayerKind.PATCHED: files | hidden}
         changes = ImportChanges(self._site, self._sources)
-        write_layer_set(out, layers, "", self._pins, self._built, self._folder_at, changes)
+        write_layer_set(
+            out, layers, "", self._pins, self._built, self._folder_at, changes, self._licenses
+        )
 
     def _installs_of(self, name: str) -> list[Installed]:
         return [each for each in packages_seen_from(self._image, self._site) if each.name == name]

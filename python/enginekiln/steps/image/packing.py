@@ -1,48 +1,23 @@
-"""The steps that pack conda packages or a base image's changes, and that put all layers together.
-
-The steps that pack wheels are in `wheels`.
-"""
+"""The steps that pack the changes to a base image's packages, and that put all layers together."""
 
 import json
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from enginekiln.base.document import Fields
-from enginekiln.base.errors import InputError
 from enginekiln.base.sharing import link_or_copy
 from enginekiln.fetch.image_packages import chosen_package, packages_at
-from enginekiln.fetch.origins.image import open_filesystem
-from enginekiln.fetch.pin import Pin, read_lock
+from enginekiln.fetch.pin import Pin
 from enginekiln.lanes.lane import Lane, Release
 from enginekiln.lanes.target import Target
-from enginekiln.oci.filesystem import Filesystem
 from enginekiln.oci.image import Image
-from enginekiln.steps.image import declared, imports, layout, system
+from enginekiln.steps.image import declared, imports, layout
 from enginekiln.steps.image.installing import Scheme
 from enginekiln.steps.image.layer import LayerSet
 from enginekiln.steps.image.overlay_layer import OverlayLayer
-from enginekiln.steps.image.settings import server_of, settings, with_recipe
+from enginekiln.steps.image.settings import open_base, server_of, settings, with_recipe
 from enginekiln.wheels.wheel import Wheel
-
-
-def _open_base(base: str, sha256: str, cpu: str) -> Filesystem:
-    if (files := open_filesystem(base, cpu)).image.sha256 != sha256:
-        raise InputError(f"the image {base} changed during the build. Build again.")
-    return files
-
-
-def pack_conda(
-    *, lock: Path, archives: Sequence[Path], zstd: Path, python: Path | None = None, out: Path
-) -> None:
-    """Install a lock's conda packages as Python's layer or, without `python`, as the system's."""
-    os.environ["ENGINEKILN_ZSTD"] = str(zstd.absolute() / "bin/zstd")
-    files = dict(zip(read_lock(lock), archives, strict=True))
-    if python:
-        system.write_python(files, python, out)
-    else:
-        system.write_system(files, out)
 
 
 def patch_installed(
@@ -65,7 +40,7 @@ def patch_installed(
     that was made from it. The other wheels in `built`, and the lane's wheels in `added`, are
     installed whole. `removed` names the packages that they replace, and those that go.
     """
-    files = _open_base(base, base_sha256, target.cpu)
+    files = open_base(base, base_sha256, target.cpu)
     own = chosen_package(files, engine, ())
     installed, layer = packages_at(files, own.site) | {own.name: own}, OverlayLayer(files, own.site)
     with ExitStack() as stack:
@@ -82,12 +57,12 @@ def patch_installed(
         layer.write(python, out)
 
 
-def _checked_settings(contents: layout.ImageContents, base: Image, has_runtime: bool) -> Fields:
+def _checked_settings(contents: layout.ImageContents, base: Image, lane: Lane | None) -> Fields:
     """Check that the finished image imports what we put into it, and return its final settings."""
     files = imports.finished_image(base, contents.layers, contents.settings)
-    if has_runtime:
-        files = imports.with_runtime_first(files)
-        imports.require_imported(files, Scheme().site, imports.runtime_sources(files))
+    if lane:
+        files = imports.with_runtime_first(files, site := Scheme.of(lane.python).site)
+        imports.require_imported(files, site, imports.runtime_sources(files, site))
     for changes in (each.changes for each in contents.layer_sets if each.changes):
         imports.require_imported(files, changes.site, changes.sources)
     return dict(files.image.config["config"])
@@ -136,7 +111,7 @@ def write_image(
     `server_arguments` and `variables`. With `replace`, `out` is the user's folder, and may hold an
     earlier image.
     """
-    image = _open_base(base, base_sha256, target.cpu).image if base else None
+    image = open_base(base, base_sha256, target.cpu).image if base else None
     config = settings(lane, image) if lane else (image and image.config.get("config")) or {}
     own_config = json.loads(declared_config.read_bytes()) if declared_config else {}
     if not is_recipe:
@@ -146,7 +121,7 @@ def write_image(
     sets, pins = list(map(LayerSet.read, layers)), lane.runtime if lane else ()
     contents = layout.ImageContents(name, release, target, sets, pins, config, image)
     if image:
-        contents = contents._replace(settings=_checked_settings(contents, image, bool(lane)))
+        contents = contents._replace(settings=_checked_settings(contents, image, lane))
     if replace:
         return layout.write_layout(contents, out), contents.tag
     own = {layer.path.name for layer in contents.layers}

@@ -6,13 +6,14 @@ from enginekiln.base.document import Fields
 from enginekiln.base.errors import InputError
 from enginekiln.engines import engine_named
 from enginekiln.engines.engine import Server, flag_value
+from enginekiln.fetch.origins.image import open_filesystem
 from enginekiln.lanes.lane import Lane, Release
-from enginekiln.lanes.target import DEFAULT_PYTHON, Target
+from enginekiln.lanes.target import Target
 from enginekiln.oci.filesystem import USUAL_PATH, Filesystem
 from enginekiln.oci.image import Image
 from enginekiln.oci.listing import FOLDER
 from enginekiln.steps.image.installing import PREFIX
-from enginekiln.steps.image.system import HOME, SERVE_OR_RUN, USER
+from enginekiln.steps.image.system import CACHE, HOME, MODELS, SERVE_OR_RUN, USER
 
 
 def server_of(release: Release) -> Server:
@@ -23,15 +24,10 @@ def server_of(release: Release) -> Server:
     return engine.server
 
 
-def require_image_of(lane: Lane) -> None:
-    """Refuse a lane that we cannot build a whole image for."""
-    server_of(lane.release)
-    if lane.python != DEFAULT_PYTHON:
-        raise InputError(
-            f"{lane.release} is locked for Python {lane.python}, and an image has the pinned "
-            f"{DEFAULT_PYTHON}. Lock it with --python {DEFAULT_PYTHON}, or patch an image that has "
-            "the engine, as oci:IMAGE."
-        )
+def open_base(base: str, sha256: str, cpu: str) -> Filesystem:
+    if (files := open_filesystem(base, cpu)).image.sha256 != sha256:
+        raise InputError(f"the image {base} changed during the build. Build again.")
+    return files
 
 
 def settings(lane: Lane, base: Image | None) -> Fields:
@@ -39,6 +35,7 @@ def settings(lane: Lane, base: Image | None) -> Fields:
     server, given = server_of(lane.release), base.variables if base else {}
     driver = (backend := lane.target.backend).driver_mount
     variables = {
+        "HF_HOME": f"/{MODELS}",
         "LANG": "C.UTF-8",
         "LD_LIBRARY_PATH": f"{driver}/lib:{driver}/lib64",
         **backend.container_variables(lane.target.cuda, given),
@@ -117,6 +114,6 @@ def require_usable(files: Filesystem, target: Target) -> None:
         raise InputError(f"the image {name} has no libstdc++, which torch needs. Add it there.")
     if files.node(PREFIX):
         raise InputError(f"the image {name} already has /{PREFIX}. Name the base that it had.")
-    for path in (PREFIX.partition("/")[0], HOME):
+    for path in (PREFIX.partition("/")[0], CACHE):
         if files.real(path) != path or ((node := files.node(path)) and node.item.kind != FOLDER):
             raise InputError(f"/{path} is no folder in the image {name}. Name another base.")

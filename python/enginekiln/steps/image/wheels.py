@@ -12,6 +12,7 @@ from enginekiln.steps.image import bytecode
 from enginekiln.steps.image.installing import Scheme, install, unchanged
 from enginekiln.steps.image.layer import LayerFiles, LayerKind, whiteouts, write_layer_set
 from enginekiln.steps.wheelhouse import require_needs
+from enginekiln.wheels.licenses import licenses_of
 from enginekiln.wheels.wheel import Wheel
 
 _LIBRARY = re.compile(r"\.so(\.\d+)*$")
@@ -28,17 +29,20 @@ def layer_kind_of(pin: Pin) -> LayerKind:
 def pack_runtime(*, runtime: Sequence[Path], python: Path, out: Path) -> None:
     """Write the layers of the runtime's packages that are not patched."""
     layers: dict[LayerKind, LayerFiles] = {}
+    scheme, licenses = Scheme.of(bytecode.version_of(python)), {}
     with ExitStack() as stack:
         for pin, path in sorted((Pin.of_wheel(path.name), path) for path in runtime):
-            files = install(stack.enter_context(Wheel(path)), Scheme())
-            layers.setdefault(layer_kind_of(pin), {}).update(files)
-        write_layer_set(out, {s: f | bytecode.compiled(f, python) for s, f in layers.items()})
+            wheel = stack.enter_context(Wheel(path))
+            layers.setdefault(layer_kind_of(pin), {}).update(install(wheel, scheme))
+            licenses[pin.file] = licenses_of(wheel)
+        layers = {kind: files | bytecode.compiled(files, python) for kind, files in layers.items()}
+        write_layer_set(out, layers, licenses=licenses)
 
 
 def pack_base(*, pruned: Path, python: Path, out: Path) -> None:
     """Write the layer of a pruned wheel, before its patches."""
     with Wheel(pruned) as wheel:
-        files = install(wheel, Scheme())
+        files = install(wheel, Scheme.of(bytecode.version_of(python)))
         files |= bytecode.compiled(files, python)
         write_layer_set(out, {LayerKind.BASE: files}, _name(pruned))
 
@@ -51,14 +55,14 @@ def pack_changes(
     Compiled libraries get a layer of their own, because they change less often than Python files.
     """
     require_needs(built, lane)
-    scheme, present, hidden = Scheme(), set[str](), LayerFiles()
+    scheme, present, hidden = Scheme.of(lane.python), set[str](), LayerFiles()
     with Wheel(built) as wheel:
         if pruned:
             with Wheel(pruned) as parent:
                 present = unchanged(wheel, parent)
                 before, after = ({*scheme.places(w).values()} for w in (parent, wheel))
             gone = before - after
-            hidden = whiteouts(bytecode.with_paths(gone), bytecode.with_paths(after))
+            hidden = whiteouts(*(bytecode.with_paths(each, lane.python) for each in (gone, after)))
         files = install(wheel, scheme, present)
         libraries = {path: files.pop(path) for path in list(files) if _LIBRARY.search(path)}
         files |= bytecode.compiled(files, python) | hidden
