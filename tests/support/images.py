@@ -69,7 +69,7 @@ def digest(data):
     return f"sha256:{hashlib.sha256(data).hexdigest()}"
 
 
-def write_layout(folder, *layers, architecture="amd64", pack=gzip.compress, **settings):
+def write_layout(folder, *layers, architecture="amd64", pack=gzip.compress, history=(), **settings):
     """Each layer is a dict of files, or a tar file. Another call adds an image to the index."""
     (blobs := folder / "blobs/sha256").mkdir(parents=True, exist_ok=True)
 
@@ -80,7 +80,7 @@ def write_layout(folder, *layers, architecture="amd64", pack=gzip.compress, **se
     tars = [tar_of(layer) if isinstance(layer, dict) else layer for layer in layers]
     platform = {"architecture": architecture, "os": "linux"}
     rootfs = {"type": "layers", "diff_ids": list(map(digest, tars))}
-    config = json.dumps({**platform, "config": settings, "rootfs": rootfs})
+    config = json.dumps({**platform, "config": settings, "rootfs": rootfs, "history": history})
     manifest = {
         "schemaVersion": 2,
         "mediaType": f"{_TYPES}manifest.v1+json",

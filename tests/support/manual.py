@@ -5,7 +5,7 @@ from pathlib import Path
 
 # The tests that have a GPU, Bazel, Nix or an executor run these. No test has Docker.
 _ELSEWHERE = re.compile(
-    r"\b(bazel|nix|enginekiln (executor|serve|test|warm)|vllm serve|curl|docker run"
+    r"\b(bazel|nix|enginekiln (executor|serve|test|warm)|vllm serve|curl|docker (build|run)"
     r"|python -m yue2_kernels) |pip install \.$",
     re.M,
 )

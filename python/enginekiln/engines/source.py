@@ -46,6 +46,9 @@ class SourceTree:
         names = {*own, *(self._sdist.names if self._sdist else ())}
         return sorted(names - {SDIST_PIN})
 
+    def has_in_sdist(self, path: str) -> bool:
+        return bool(self._sdist and path in self._sdist)
+
     def get(self, path: str) -> File | None:
         """Read a file, or return None if the tree has none at that path."""
         for archive, name in ((self.wheel, path.removeprefix(SITE)), (self._sdist, path)):

@@ -3,6 +3,7 @@
 import csv
 import functools
 import hashlib
+import json
 import posixpath
 import re
 from collections import Counter
@@ -11,9 +12,10 @@ from importlib import metadata
 from typing import NamedTuple
 
 from enginekiln.base.derived import cached
+from enginekiln.base.document import Fields
 from enginekiln.base.errors import InputError
 from enginekiln.base.text import encode
-from enginekiln.fetch.origins.install import editable_folders, record_rows
+from enginekiln.fetch.origins.install import editable_folders
 from enginekiln.fetch.pin import canonical_name
 from enginekiln.oci import blobs
 from enginekiln.oci.filesystem import Filesystem
@@ -37,11 +39,11 @@ class Installed(NamedTuple):
 class InstallRecord(NamedTuple):
     """What an installed package's dist-info folder says about its files."""
 
-    package: metadata.Distribution  # Reads a cached copy of its dist-info folder.
     rows: list[list[str]]  # The path, hash and size of each file in its RECORD.
     # The package's folder, if Python imports it from elsewhere than the site folder. That is so
     # for an editable install, and for a checkout that comes first on Python's path.
     checkout: str | None
+    direct_url: Fields  # Where it came from, unless that was an index.
 
     def recorded_paths(self, site: str) -> list[str]:
         return [posixpath.normpath(f"{site}/{path}") for path, *_ in self.rows]
@@ -118,24 +120,34 @@ def cache_key(files: Filesystem, installed: Installed) -> str:
     return hashlib.sha256(encode(f"{files.image.sha256} {installed.dist_info}")).hexdigest()[:32]
 
 
-def install_record(files: Filesystem, installed: Installed) -> InstallRecord:
+def distribution(files: Filesystem, installed: Installed) -> metadata.Distribution:
+    """Open a cached copy of a package's dist-info folder."""
     key, paths = cache_key(files, installed), [path for path, _ in files.walk(installed.dist_info)]
     root = cached(blobs.cache_path(f"info-{key}"), lambda root: files.extract(paths, root))
-    package = metadata.PathDistribution(root / installed.dist_info)
+    return metadata.PathDistribution(root / installed.dist_info)
+
+
+def install_record(files: Filesystem, installed: Installed) -> InstallRecord:
+    record, url, tops = (
+        files.text(f"{installed.dist_info}/{name}")
+        for name in ("RECORD", "direct_url.json", "top_level.txt")
+    )
     try:
-        rows = record_rows(package)
-        folders = editable_folders(installed.name, package.read_text("direct_url.json"))
+        rows = list(filter(None, csv.reader(record.splitlines())))
+        folders = [
+            f for name in (installed.name, *tops.split()) for f in editable_folders(name, url)
+        ]
     except (csv.Error, ValueError, LookupError, AttributeError) as error:
         raise blobs.damaged(files.image.name, f"{installed.dist_info}: {error}") from None
     editable = [str(f).lstrip("/") for f in folders if files.is_file(f"{f}/__init__.py")]
-    return InstallRecord(package, rows, _checkout(files, installed, rows, editable))
+    return InstallRecord(rows, _checkout(files, installed, rows, editable), json.loads(url or "{}"))
 
 
 def _checkout(
     files: Filesystem, installed: Installed, rows: list[list[str]], editable: list[str]
 ) -> str | None:
     """Return the folder that Python imports the package from, unless that is an installed one."""
-    paths = [path for path, *_ in rows]
+    paths = dict.fromkeys(path for path, *_ in rows)
     sizes = Counter(path.partition("/")[0] for path in paths)
     # Of a wheel's top-level packages, the largest is the one that it is known for.
     tops = [top for top, _ in sizes.most_common() if f"{top}/__init__.py" in paths]

@@ -20,6 +20,8 @@ class OverrideEdits(NamedTuple):
 
     overrides: Mapping[str, Override] = {}
     reset: tuple[str, ...] = ()
+    # Versions that this lock takes where the requirements allow. The lane does not record them.
+    preferred: Mapping[str, str] = {}
 
     @classmethod
     def parse(

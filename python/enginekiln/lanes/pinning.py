@@ -68,7 +68,7 @@ def pin_lane(
     held = {p.name: p for p in start.runtime if p.name not in edits.reset} if start else {}
     target = spec.target.with_glibc_of(p.file for p in (release.wheel, *given, *held.values()))
     # The lock's own versions come first, and then those of the lock for its first CPU.
-    locked = _versions([*(first.runtime if first else ()), *held.values()])
+    locked = _versions([*(first.runtime if first else ()), *held.values()]) | dict(edits.preferred)
     with open_release(release) as tree:
         needs, base = needs_of(tree.wheel), tree.wheel.path
         preferred = (_installed_versions(release) or _tested_versions(tree)) | locked

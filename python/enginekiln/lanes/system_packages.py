@@ -19,6 +19,8 @@ _APT_NAMES = {
     "rdma-core": r"rdma-core|ibverbs-(providers|utils)|rdmacm-utils|infiniband-diags"
     r"|lib(ibverbs|ibumad|rdmacm)(\d|-dev)",
     "ffmpeg": r"ffmpeg|lib(av(codec|device|filter|format|util)|sw(resample|scale))(\d+|-dev)",
+    "libsndfile": r"libsndfile1?(-dev)?",
+    **{name: name for name in ("git", "jq", "wget")},
 }
 
 

@@ -1,4 +1,4 @@
-"""Reads container images from an OCI layout, a `docker save` archive or a registry.
+"""Reads container images from a layout, an archive, a registry, or Docker's or Podman's store.
 
 Callers pass in a function that finds the programs crane and zstd, because `fetch`, which downloads
 those, imports this package.

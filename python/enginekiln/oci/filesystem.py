@@ -36,6 +36,14 @@ class Filesystem:
         for number, layer in enumerate(image.layers):
             self._apply(number, items_of(layer, image))
 
+    @classmethod
+    def after_each_layer(cls, image: Image) -> Iterator["Filesystem"]:
+        """Yield the files as each layer leaves them. The one object changes, so cache nothing."""
+        files = cls(image._replace(layers=()))
+        for number, layer in enumerate(image.layers):
+            files._apply(number, items_of(layer, image))
+            yield files
+
     def _apply(self, layer: int, items: list[Item]) -> None:
         """Add one layer's members to the tree."""
         # Whiteouts hide only what lower layers have.
@@ -54,12 +62,12 @@ class Filesystem:
             earlier = parent.children.get(name)
             children = earlier.children if earlier and item.kind == FOLDER else {}
             is_hard_link = item.kind == HARD_LINK
-            node = self._entry(item.detail) if is_hard_link else Node(item, children, layer, number)
+            node = self.entry(item.detail) if is_hard_link else Node(item, children, layer, number)
             if not node or (is_hard_link and node.item.kind == FOLDER):
                 raise blobs.damaged(self.image.name, f"{item.name} is a hard link to no file")
             parent.children[name] = node
 
-    def _entry(self, path: str) -> Node | None:
+    def entry(self, path: str) -> Node | None:
         """Return the node at a path. If that is a symbolic link, it is not followed."""
         folder, _, name = path.rpartition("/")
         return parent.children.get(name) if (parent := self.node(folder)) else None
@@ -93,15 +101,19 @@ class Filesystem:
     def node(self, path: str) -> Node | None:
         return self._resolve(path)[-1][1]
 
+    def file(self, path: str) -> Node | None:
+        """Return the node at a path, if that is or leads to a regular file."""
+        return node if (node := self.node(path)) and node.item.kind == FILE else None
+
     def is_file(self, path: str) -> bool:
-        return bool((node := self.node(path)) and node.item.kind == FILE)
+        return bool(self.file(path))
 
     def names_in(self, folder: str) -> Collection[str]:
         return node.children.keys() if (node := self.node(folder)) else ()
 
     def text(self, path: str) -> str:
         """Return what the layer's listing keeps of a file's text, which for most files is none."""
-        return node.item.detail if (node := self.node(path)) and node.item.kind == FILE else ""
+        return node.item.detail if (node := self.file(path)) else ""
 
     def walk(self, folder: str = "") -> Iterator[tuple[str, Node]]:
         """Yield the path and node of everything below a folder, without following links."""
@@ -114,17 +126,29 @@ class Filesystem:
 
     def extract(self, paths: Iterable[str], root: Path) -> None:
         """Copy the files at these paths to below `root`. Links become plain files."""
-        wanted: dict[int, dict[int, list[Path]]] = {}
+        nodes, outs = [], dict[tuple[int, int], set[Path]]()
         for path in paths:
-            if (node := self.node(path)) and node.item.kind == FILE:
+            if node := self.file(path):
+                nodes.append(node)
                 out = root / posixpath.normpath(f"/{path}").lstrip("/")
-                wanted.setdefault(node.layer, {}).setdefault(node.member, []).append(out)
-        for layer, outs in wanted.items():
-            entries = members(self.image.layers[layer], self.image)
-            for number, (member, content) in enumerate(entries):
-                if content and number in outs:
-                    _write_copies(content, {*outs.pop(number)}, bool(member.mode & 0o100))
-                if not outs:
+                outs.setdefault((node.layer, node.member), set()).add(out)
+        for node, content in self._opened(nodes):
+            _write_copies(content, outs[node.layer, node.member], bool(node.item.mode & 0o100))
+
+    def contents(self, nodes: Iterable[Node]) -> dict[str, bytes]:
+        """Read files, also those that a later layer hides. Return their contents by sha256."""
+        return {node.item.sha256: content.read() for node, content in self._opened(nodes)}
+
+    def _opened(self, nodes: Iterable[Node]) -> Iterator[tuple[Node, IO[bytes]]]:
+        """Yield each file with its content. A layer is read once, and only as far as needed."""
+        wanted: dict[int, dict[int, Node]] = {}
+        for node in nodes:
+            wanted.setdefault(node.layer, {})[node.member] = node
+        for layer, waiting in wanted.items():
+            for number, (_, content) in enumerate(members(self.image.layers[layer], self.image)):
+                if content and number in waiting:
+                    yield waiting.pop(number), content
+                if not waiting:
                     break
 
     def program(self, name: str) -> str | None:

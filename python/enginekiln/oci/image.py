@@ -8,7 +8,7 @@ from typing import NamedTuple
 from enginekiln.base.document import Fields
 from enginekiln.base.errors import InputError
 from enginekiln.base.processes import FindProgram
-from enginekiln.oci import blobs
+from enginekiln.oci import blobs, stores
 from enginekiln.oci.image_sources import ImageSource, image_source_of
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
@@ -23,7 +23,7 @@ class Blob(NamedTuple):
 
 
 class Image(NamedTuple):
-    name: str  # A path, or a name with a digest, by which the image can be opened again.
+    name: str  # What opens the image again: a path, a name in a store, or a name with a digest.
     is_local: bool
     sha256: str  # Of its manifest.
     config: Fields
@@ -36,9 +36,14 @@ class Image(NamedTuple):
         return next((cpu for cpu, name in _ARCHITECTURES.items() if name == arch), arch)
 
     @property
+    def settings(self) -> Fields:
+        """The section of its config that says how a container starts."""
+        return self.config.get("config") or {}
+
+    @property
     def variables(self) -> dict[str, str]:
         """The environment variables that the image sets."""
-        lines = (self.config.get("config") or {}).get("Env") or ()
+        lines = self.settings.get("Env") or ()
         return {name: value for name, _, value in (line.partition("=") for line in lines)}
 
 
@@ -68,7 +73,8 @@ def _read(source: ImageSource, cpu: str, find_program: FindProgram) -> Image:
         Blob(source.blob(layer["digest"]), f"sha256:{blobs.hex_of(diff_id)}")
         for layer, diff_id in zip(manifest["layers"], diff_ids, strict=True)
     )
-    suffix = (source.tag and f":{source.tag}") if source.is_local else f"@sha256:{sha256}"
+    is_in_a_registry = not (source.is_local or stores.is_in_a_store(source.name))
+    suffix = f"@sha256:{sha256}" if is_in_a_registry else source.tag and f":{source.tag}"
     image = Image(source.name + suffix, source.is_local, sha256, config, layers, find_program)
     if config["os"] != "linux":
         raise InputError(f"{image.name} is for {config['os']} on {image.cpu}. Name one for Linux.")

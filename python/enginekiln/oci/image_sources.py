@@ -1,4 +1,4 @@
-"""Gets manifests and blobs from where an image is stored: a registry, a layout or an archive."""
+"""Gets manifests and blobs from where an image is stored: a registry, a store or a path."""
 
 import hashlib
 import json
@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from enginekiln.base import atomic
 from enginekiln.base.decompressing import DAMAGE_ERRORS, open_tar
 from enginekiln.base.derived import cached, sha256_of, size_and_mtime
 from enginekiln.base.document import Fields
@@ -17,7 +18,7 @@ from enginekiln.base.errors import InputError
 from enginekiln.base.processes import FindProgram
 from enginekiln.base.reporting import detail, note, say
 from enginekiln.base.text import encode
-from enginekiln.oci import blobs, registry
+from enginekiln.oci import blobs, registry, stores
 
 _DOCKER_MANIFEST = "manifest.json"
 
@@ -37,12 +38,40 @@ def image_source_of(reference: str, find_program: FindProgram) -> ImageSource:
     """Open the source that a reference names. A path may end in `:TAG`."""
     if os.path.exists(reference):
         return _on_disk(Path(os.path.abspath(reference)), "", find_program)
-    path, _, tag = reference.rpartition(":")
-    if os.path.isfile(path) or os.path.isfile(f"{path}/oci-layout"):
+    if _is_tagged_path(reference):
+        path, _, tag = reference.rpartition(":")
         return _on_disk(Path(os.path.abspath(path)), tag, find_program)
+    if stores.is_in_a_store(reference):
+        return _in_store(reference, find_program)
     if reference.startswith(("/", ".")) or reference.endswith((".tar", ".gz", ".tgz", ".zst")):
         raise InputError(f"there is no image {reference}. Check the path.")
     return _in_registry(reference, find_program)
+
+
+def _is_tagged_path(reference: str) -> bool:
+    path = reference.rpartition(":")[0]
+    return os.path.isfile(path) or os.path.isfile(f"{path}/oci-layout")
+
+
+def preferring_stores(reference: str) -> str:
+    """Resolve a bare name as `docker run` does: an image in a store comes before a registry's."""
+    is_path = os.path.exists(reference) or _is_tagged_path(reference)
+    if is_path or stores.is_in_a_store(reference) or not registry.is_a_name(reference):
+        return reference
+    return stores.found_in_stores(reference) or reference
+
+
+def _in_store(reference: str, find_program: FindProgram) -> ImageSource:
+    found_id = stores.image_id(reference)
+
+    def unpack(layout: Path) -> None:
+        say(f"Reading {reference}")
+        with atomic.scratch_beside(blobs.cache_path("saved")) as archive:
+            stores.save(reference, found_id, archive)
+            _unpack_checked(archive, layout, find_program)
+
+    layout = cached(blobs.cache_path(f"archive-{found_id[:32]}"), unpack, size_and_mtime)
+    return _in_layout(reference, layout, os.link)._replace(is_local=False)
 
 
 def _in_registry(reference: str, find_program: FindProgram) -> ImageSource:
@@ -67,22 +96,28 @@ def _in_registry(reference: str, find_program: FindProgram) -> ImageSource:
 
 
 def _on_disk(path: Path, tag: str, find_program: FindProgram) -> ImageSource:
-    layout = path if path.is_dir() else _cached_layout(path, find_program)
+    # A user's layout is copied, because a hard link would let later edits into the cache.
+    if path.is_dir():
+        return _in_layout(str(path), path, shutil.copyfile, tag)
+    return _in_layout(str(path), _cached_layout(path, find_program), os.link, tag)
 
+
+def _in_layout(
+    name: str, layout: Path, transfer: Callable[[Path, Path], object], tag: str = ""
+) -> ImageSource:
     def copy(digest: str, out: Path) -> None:
         if not (source := layout / "blobs/sha256" / blobs.hex_of(digest)).is_file():
-            raise blobs.damaged(str(path), f"it has no blob {digest}")
-        # A user's layout is copied, because a hard link would let later edits into the cache.
-        (shutil.copyfile if layout == path else os.link)(source, out)
+            raise blobs.damaged(name, f"it has no blob {digest}")
+        transfer(source, out)
 
     def blob(digest: str) -> Path:
-        return blobs.blob(digest, partial(copy, digest), str(path))
+        return blobs.blob(digest, partial(copy, digest), name)
 
     if not (layout / "index.json").is_file():
         raise InputError(
-            f"{path} holds no image. Name an OCI layout, or a file from `docker save`."
+            f"{name} holds no image. Name an OCI layout, or a file from `docker save`."
         )
-    return ImageSource(str(path), (layout / "index.json").read_bytes(), blob, blob, tag)
+    return ImageSource(name, (layout / "index.json").read_bytes(), blob, blob, tag)
 
 
 def _cached_layout(archive: Path, find_program: FindProgram) -> Path:
@@ -92,14 +127,18 @@ def _cached_layout(archive: Path, find_program: FindProgram) -> Path:
 
     def unpack(layout: Path) -> None:
         say(f"Reading {archive}")
-        try:
-            _unpack(archive, layout, find_program)
-        except (*DAMAGE_ERRORS, LookupError, TypeError, ValueError) as error:
-            raise InputError(
-                f"{archive} is damaged, or no image's archive: {error}. Save it again."
-            ) from None
+        _unpack_checked(archive, layout, find_program)
 
     return cached(blobs.cache_path(f"archive-{key.hexdigest()[:32]}"), unpack, size_and_mtime)
+
+
+def _unpack_checked(archive: Path, layout: Path, find_program: FindProgram) -> None:
+    try:
+        _unpack(archive, layout, find_program)
+    except (*DAMAGE_ERRORS, LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{archive} is damaged, or no image's archive: {error}. Save it again."
+        ) from None
 
 
 def _unpack(archive: Path, layout: Path, find_program: FindProgram) -> None:

@@ -21,9 +21,13 @@ from enginekiln.oci.image import Blob, Image
 FILE, FOLDER, LINK, HARD_LINK, OTHER = "fdlho"
 _KINDS = {tarfile.DIRTYPE: FOLDER, tarfile.SYMTYPE: LINK, tarfile.LNKTYPE: HARD_LINK}
 _LIBC = re.compile(r"libc(\.so\.6|-2\.\d+\.so)")
-# The small files that decide what Python imports. torch's checkpoints end in .pth too.
-_SETTINGS = re.compile(r".*(-packages/[^/]+\.pth|/pyvenv\.cfg|-info/top_level\.txt)|etc/passwd")
-_MAX_TEXT_BYTES = 1 << 16
+# The files that say what is installed or imported. torch's checkpoints end in .pth too.
+_KEPT_WHOLE = re.compile(
+    r".*(-packages/[^/]+\.pth|/pyvenv\.cfg|-info/(top_level|entry_points)\.txt)"
+    r"|.*\.dist-info/(RECORD|direct_url\.json)|etc/(passwd|group)"
+    r"|var/lib/(dpkg/info/[^/]+\.list|apt/extended_states)"
+)
+_CHUNK_BYTES, _SCRIPT_BYTES = 1 << 23, 1 << 16
 
 
 class Item(NamedTuple):
@@ -33,9 +37,12 @@ class Item(NamedTuple):
     kind: str  # FILE, FOLDER, LINK, HARD_LINK or OTHER.
     mode: int
     owner: tuple[int, int]
-    # A link's target. For libc.so.6, its glibc version. For a file that decides what Python
-    # imports, its text: of a script, only the `#!` line and those that set PYTHONPATH.
+    # A link's target. For libc.so.6, its glibc version. For a file that says what is installed or
+    # imported, its text: of METADATA only the requirements, and of a script only the `#!` line and
+    # those that set PYTHONPATH.
     detail: str
+    size: int = 0
+    sha256: str = ""  # Of a file's content.
 
 
 class _HashingReader:
@@ -98,7 +105,7 @@ def items_of(layer: Blob, image: Image) -> list[Item]:
             items = [_item(*entry, image.name) for entry in members(layer, image)]
         path.write_text(json.dumps(items))
 
-    name = f"list-{layer.path.name[:32]}-{blobs.hex_of(layer.diff_id)[:32]}.json"
+    name = f"listing-{layer.path.name[:32]}-{blobs.hex_of(layer.diff_id)[:32]}.json"
     return [Item(*row) for row in json.loads(cached(blobs.cache_path(name), write).read_bytes())]
 
 
@@ -117,13 +124,28 @@ def _item(member: tarfile.TarInfo, content: IO[bytes] | None, image: str) -> Ite
         checked_path(posixpath.join(posixpath.dirname(name), detail), link)
     elif member.islnk():
         detail = checked_path(detail, link)
-    elif content and _LIBC.fullmatch(posixpath.basename(name)):
-        minors = re.findall(rb"\0GLIBC_2\.(\d+)(?=\0)", content.read())
-        detail = f"2.{max(map(int, minors))}" if minors else ""
-    elif content and _SETTINGS.fullmatch(name):
-        detail = decode(content.read(_MAX_TEXT_BYTES))
-    elif content and (member.mode & 0o111 or name.endswith(".sh")):
-        text = content.read(_MAX_TEXT_BYTES)
-        detail = decode(b"\n".join(re.findall(rb"(?m)\A#!.*|^.*PYTHONPATH=.*", text)))
-    kind = FILE if content else _KINDS.get(member.type, OTHER)
-    return Item(name, kind, member.mode, (member.uid, member.gid), detail)
+    owner = (member.uid, member.gid)
+    if not content:
+        return Item(name, _KINDS.get(member.type, OTHER), member.mode, owner, detail)
+    digest = hashlib.sha256(start := content.read(_CHUNK_BYTES))
+    while chunk := content.read(_CHUNK_BYTES):
+        digest.update(chunk)
+    detail = _kept_text(name, member.mode, start)
+    return Item(name, FILE, member.mode, owner, detail, member.size, digest.hexdigest())
+
+
+def _kept_text(name: str, mode: int, start: bytes) -> str:
+    """Return a file's `detail`, given the first chunk of its content."""
+    if _LIBC.fullmatch(posixpath.basename(name)):
+        minors = re.findall(rb"\0GLIBC_2\.(\d+)(?=\0)", start)
+        return f"2.{max(map(int, minors))}" if minors else ""
+    if _KEPT_WHOLE.fullmatch(name):
+        return decode(start)
+    if name.endswith(".dist-info/METADATA"):
+        headers = start.replace(b"\r\n", b"\n").partition(b"\n\n")[0]
+        return decode(b"\n".join(re.findall(rb"(?m)^Requires-Dist: *(.*)", headers)))
+    if mode & 0o111 or name.endswith(".sh"):
+        return decode(
+            b"\n".join(re.findall(rb"(?m)\A#!.*|^.*PYTHONPATH=.*", start[:_SCRIPT_BYTES]))
+        )
+    return ""

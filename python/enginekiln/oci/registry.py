@@ -16,6 +16,10 @@ _REFERENCE = re.compile(
 )
 
 
+def is_a_name(reference: str) -> bool:
+    return bool(_REFERENCE.fullmatch(reference))
+
+
 def parse(reference: str) -> re.Match[str]:
     """Split an image's name into the groups `repository`, `tag` and `digest`."""
     if not (parts := _REFERENCE.fullmatch(reference)):

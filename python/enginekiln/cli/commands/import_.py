@@ -1,4 +1,4 @@
-"""`enginekiln import`: turn a Dockerfile, diff, script or overlay folder into patches."""
+"""`enginekiln import`: turn an image, Dockerfile, diff, script or overlay folder into patches."""
 
 import posixpath
 import re
@@ -10,6 +10,7 @@ from enginekiln.base.errors import UsageError
 from enginekiln.base.size import parse_size
 from enginekiln.cli import options, output
 from enginekiln.importer.dockerfiles.parsing import is_dockerfile
+from enginekiln.importer.images.workflow import import_image
 from enginekiln.importer.options import ImportOptions
 from enginekiln.importer.scripts.sandbox import Limits
 from enginekiln.importer.workflow import Importer
@@ -23,7 +24,10 @@ def configure(parser: ArgumentParser) -> None:
         "the engine's folder, and {site} for site-packages."
     )
     options.add_spec(parser)
-    text = "a Dockerfile, diff, script or folder, or the URL of a pull request, commit or diff"
+    text = (
+        "a built image as oci:IMAGE; a Dockerfile, diff, script or folder; or the URL of a pull "
+        "request, commit or diff"
+    )
     parser.add_argument("source", help=text)
     options.add_patches(parser)
     text = "a variable for the script, or one that a Dockerfile's base image sets"
@@ -78,7 +82,23 @@ def _read_options(arguments: Namespace, for_dockerfile: bool) -> ImportOptions:
     )
 
 
+def _import_image(arguments: Namespace) -> None:
+    unused = filter(vars(arguments).get, ("patches", "env", "no_sandbox", *_FOR_DOCKERFILES))
+    if (option := next(unused, "")) or arguments.rest:
+        raise UsageError(f"--{option.replace('_', '-')} has no effect on an image. Leave it out.")
+    index_use = options.IndexUse.NOTHING
+    read_spec = partial(options.chosen_spec, arguments, any_lock=True, index_use=index_use)
+    spec_for = partial(options.spec_for, arguments)
+    report = import_image(
+        arguments.source.removeprefix("oci:"), read_spec, spec_for, arguments.force
+    )
+    output.report(arguments, report.fields(), *report.lines())
+
+
 def run(arguments: Namespace) -> None:
+    if arguments.source.startswith("oci:"):
+        _import_image(arguments)
+        return
     for_dockerfile = is_dockerfile(path := Path(arguments.source))
     chosen = _read_options(arguments, for_dockerfile)
     index_use = options.IndexUse.LOCKING if for_dockerfile else options.IndexUse.NOTHING

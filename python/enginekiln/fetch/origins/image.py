@@ -42,7 +42,7 @@ def locate(pin: Pin) -> tuple[Filesystem, Installed]:
 
 def pin_in(files: Filesystem, installed: Installed) -> Pin:
     """Repack an installed package into the download store, and return its pin."""
-    package = image_packages.install_record(files, installed).package
+    package = image_packages.distribution(files, installed)
     named = Pin.of_wheel(install.wheel_name(package))
     key = image_packages.cache_key(files, installed)
 
@@ -65,11 +65,15 @@ def _repack(files: Filesystem, installed: Installed, path: Path) -> None:
         install.repack(install.files_of(package, [root / checkout] if checkout else []), path)
 
 
+def split_choice(place: str) -> tuple[str, str]:
+    """Split `IMAGE#NAME` into the image and the choice of a package, which may be empty."""
+    reference, separator, choice = place.rpartition("#")
+    return (reference, choice) if separator and not Path(place).exists() else (place, "")
+
+
 def _identify(place: str, query: PackageQuery) -> Pin:
     """Pin the package that `IMAGE` or `IMAGE#NAME` names."""
-    reference, _, choice = place.rpartition("#") if "#" in place else (place, "", "")
-    if Path(place).exists():
-        reference, choice = place, ""
+    reference, choice = split_choice(place)
     files = open_filesystem(reference, query.cpu)
     return pin_in(files, image_packages.chosen_package(files, choice, query.engines))
 

@@ -5,7 +5,12 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from enginekiln.fetch.image_packages import Installed, install_record, packages_seen_from
+from enginekiln.fetch.image_packages import (
+    Installed,
+    distribution,
+    install_record,
+    packages_seen_from,
+)
 from enginekiln.fetch.origins.install import INSTALLERS_OWN
 from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.oci.filesystem import Filesystem
@@ -60,7 +65,7 @@ class OverlayLayer:
         dist_info_files = {
             name: text.encode()
             for name in ("REQUESTED", *(["direct_url.json"] if record.checkout else []))
-            if (text := record.package.read_text(name)) is not None
+            if (text := distribution(self._image, installed).read_text(name)) is not None
         }
         rows = [(path, *rest) for path, *rest in record.rows if _is_launcher(path)]
         present = unchanged(built, copy)

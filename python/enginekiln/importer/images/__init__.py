@@ -1,0 +1,1 @@
+"""Imports a built container image into a lane: as patches, a lock, files and settings."""

@@ -1,0 +1,178 @@
+"""Takes the files that an image's steps put outside its Python packages, for the lane's image."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+from enginekiln.base.private_files import is_private, secret_in_file
+from enginekiln.base.size import format_size
+from enginekiln.base.text import decode
+from enginekiln.importer.change import listing
+from enginekiln.importer.images.built_image import BuiltImage
+from enginekiln.importer.images.report import Difference, Report
+from enginekiln.importer.images.system_packages import SystemPackages
+from enginekiln.lanes.image_settings import ImageFile, default_mode
+from enginekiln.oci.filesystem import Filesystem, Node
+from enginekiln.oci.listing import FILE, FOLDER, LINK
+
+# What a build leaves behind, and a running server has no use for.
+_LEFTOVERS = re.compile(
+    r"(tmp|run|dev|proc|sys|var/(tmp|cache|log|run|lib/(apt|dpkg|systemd|ucf|pam)))(/|$)"
+    r"|(root|home/[^/]+)/(\.cache(/(pip|uv|ccache)(/|$)|$)|\.(bash_logout|bashrc|profile|wget-hsts)$)"
+    r"|etc/(ld\.so\.cache|hostname|hosts|resolv\.conf|mtab|mailcap|\.pwd\.lock|alternatives/.*)$"
+    r"|etc/(passwd|group|g?shadow|sub[ug]id)-?$|var/(spool/)?mail/"
+    r"|(.*/)?(__pycache__|\.git\w*|\.dockerignore|[^/]*\.egg-info)(/|$)"
+)
+_TOKENIZER_FILE = re.compile(r"(special_tokens_map|added_tokens)\.json")
+_ABSOLUTE_PATH = re.compile(r"(?<![\w/.}$)-])(?:/[\w.@+-]+)+")
+# What one step may put into a repository.
+_MAX_FILE_BYTES, _MAX_STEP_BYTES, _MAX_STEP_FILES = 10**7, 5 * 10**7, 2000
+
+
+def paths_in(texts: Iterable[str]) -> set[str]:
+    """Return the absolute paths that settings or scripts spell out."""
+    return {posixpath.normpath(path) for text in texts for path in _ABSOLUTE_PATH.findall(text)}
+
+
+class FileImport:
+    """Chooses the files, and lists each one that the lane does not get as a difference."""
+
+    def __init__(self, image: BuiltImage, system: SystemPackages, report: Report) -> None:
+        self._image, self._system, self._report = image, system, report
+        self.taken: dict[str, ImageFile] = {}  # By absolute path.
+
+    def take(self, named: Collection[str], source: str | None, own_wheels: Collection[str]) -> None:
+        """Take the steps' files, and the `named` ones that the image's settings refer to.
+
+        `source` is the engine's checkout, and `own_wheels` are the packages that were repacked.
+        """
+        image, by_layer = self._image, defaultdict[int, dict[str, Node]](dict)
+        named = {image.files.real(path) for path in named}
+        folders, recorded = self._python_folders(), self._recorded(own_wheels)
+        for path, node in image.files.walk():
+            if not self._is_a_users(path, node) or path.startswith(folders):
+                continue
+            is_leftover = _LEFTOVERS.match(path) or (source and path.startswith(f"{source}/"))
+            is_installed = recorded.get(path) in ("", node.item.sha256)
+            if not is_installed and (path in named or not is_leftover):
+                by_layer[node.layer][path] = node
+        for layer, nodes in sorted(by_layer.items()):
+            if layer < image.history.base_layers:
+                others = {
+                    path for path in nodes if path not in named and nodes[path].item.kind == FILE
+                }
+                self._leave(others, "its base image copies it", in_base=True)
+                nodes = {path: nodes[path] for path in nodes.keys() & named}  # noqa: PLW2901
+            self._store(self._small(nodes, named), named)
+        self._take_folders()
+
+    def _is_a_users(self, path: str, node: Node) -> bool:
+        """Say whether a step made this file, link or empty folder, or the base copied it in."""
+        image, item = self._image, node.item
+        if node.children or item.kind not in (FILE, LINK, FOLDER):
+            return False
+        if node.layer < image.history.base_layers:
+            return node.layer > 0 and image.history.step_of(node.layer).is_a_copy
+        before = image.base.entry(path)
+        is_same = before and before.item[1:] == item[1:]
+        return not (
+            is_same or (before and item.kind == FOLDER) or self._system.has(path, node.layer)
+        )
+
+    def _python_folders(self) -> tuple[str, ...]:
+        """List the folders that the lane's own Python and packages take the place of."""
+        environment = self._image.environment
+        folders = [*environment.sites, *environment.checkouts]
+        prefix = re.sub(r"/lib(64)?/python[^/]*/\w+-packages$", "", environment.engine.site)
+        if prefix not in ("usr", "usr/local") and not prefix.endswith(".local"):
+            folders.append(prefix)
+        return tuple(f"{folder}/" for folder in folders)
+
+    def _recorded(self, own_wheels: Collection[str]) -> dict[str, str]:
+        """Return the hash of each file that a wheel installs outside its site folder."""
+        files, found = self._image.files, {}
+        for name, package in self._image.environment.packages.items():
+            entry_points = files.text(f"{package.installed.dist_info}/entry_points.txt")
+            launchers = re.findall(r"(?m)^([\w.-]+) *=", entry_points)
+            for path in (path for path in package.recorded if path.startswith("../")):
+                # A repacked wheel has only what is inside the site folder.
+                if name not in own_wheels or posixpath.basename(path) in launchers:
+                    found[files.real(f"{package.installed.site}/{path}")] = package.recorded[path]
+        return found
+
+    def _small(self, nodes: dict[str, Node], named: Collection[str]) -> dict[str, Node]:
+        """Leave out what is too large for a repository, such as a model's weights."""
+        for path in [path for path, node in nodes.items() if node.item.size > _MAX_FILE_BYTES]:
+            size = format_size(nodes.pop(path).item.size)
+            self._leave([path], f"its {size} are too much for a repository. Mount it")
+        total = sum(node.item.size for node in nodes.values())
+        if total <= _MAX_STEP_BYTES and len(nodes) <= _MAX_STEP_FILES:
+            return nodes
+        reason = (
+            f"its step adds {len(nodes)} files of {format_size(total)}, too much for a repository"
+        )
+        self._leave([path for path in nodes if path not in named], reason)
+        return {path: node for path, node in nodes.items() if path in named}
+
+    def _store(self, nodes: dict[str, Node], named: Collection[str]) -> None:
+        contents = self._image.files.contents(n for n in nodes.values() if n.item.kind == FILE)
+        for path, node in sorted(nodes.items()):
+            item, name = node.item, posixpath.basename(path)
+            data = contents[item.sha256] if item.kind == FILE else None
+            secret = secret_in_file(f"/{path}", data) if data else ""
+            if data and is_private(name) and not (path in named or _TOKENIZER_FILE.fullmatch(name)):
+                secret = secret or "is hidden, or named like a secret"
+            if secret:
+                self._leave([path], f"it {secret}, so it is not stored. Mount it")
+            elif not path.isprintable():
+                self._leave([path], "its name cannot be written in the lane's settings")
+            else:
+                mode = None if item.kind == LINK else item.mode & 0o7777
+                mode = None if data is not None and mode == default_mode(data) else mode
+                link = item.detail if item.kind == LINK else ""
+                self.taken[f"/{path}"] = ImageFile(data, mode, link, (item.owner[0], item.owner[1]))
+                self._report.of_layer(node.layer).files.append(f"/{path}")
+
+    def _take_folders(self) -> None:
+        """Keep the owner and mode of each new folder, which decide who may write into it."""
+        for folder in {str(p) for path in self.taken for p in _parents(path)} - self.taken.keys():
+            node = self._image.files.node(folder)
+            is_usual = node and (node.item.mode & 0o7777, *node.item.owner) == (0o755, 0, 0)
+            if node and not is_usual and not self._image.base.node(folder):
+                owner = (node.item.owner[0], node.item.owner[1])
+                self.taken[folder] = ImageFile(mode=node.item.mode & 0o7777, owner=owner)
+
+    def _leave(self, paths: Collection[str], reason: str, in_base: bool = False) -> None:
+        if paths:
+            names = listing([f"/{path}" for path in sorted(paths)])
+            self._report.differences.append(Difference("file", names, reason, in_base))
+
+    def texts(self) -> Iterator[str]:
+        """Yield the content of each taken text file, and the target of each link."""
+        for file in self.taken.values():
+            is_text = isinstance(file.source, bytes) and b"\0" not in file.source
+            yield decode(file.source) if is_text and isinstance(file.source, bytes) else file.link
+
+    def list_deletions(self, lanes_base: Filesystem) -> None:
+        """List what the steps deleted from the image that the lane is pinned to."""
+        files, folders = self._image.files, self._python_folders()
+        recorded = {
+            lanes_base.real(posixpath.join(path, "../..", row.partition(",")[0]))
+            for path, node in lanes_base.walk()
+            if path.endswith(".dist-info/RECORD")
+            for row in node.item.detail.splitlines()
+            if row.startswith("../")
+        }
+        gone = [
+            path
+            for path, node in lanes_base.walk()
+            if not (node.children or path.startswith(folders) or _LEFTOVERS.match(path))
+            and not (path in recorded or files.entry(path))
+        ]
+        self._leave(gone, "the image deletes it, and a lane cannot")
+
+
+def _parents(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
