@@ -164,6 +164,12 @@ class Filesystem:
         return named[1] if named else None
 
 
+def folders_above(path: str) -> Iterator[str]:
+    """Yield the folders that hold a path, the nearest first. The root is not among them."""
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
 def _write_copies(content: IO[bytes], paths: set[Path], executable: bool) -> None:
     first, *others = paths
     for path in paths:

@@ -192,6 +192,39 @@ def test_what_cannot_be_taken_is_listed_and_no_secret_is_stored_or_shown(built):
     assert "which a patch would store" in built.refusal(built.write(run("x", edited)))
 
 
+def test_a_file_that_would_have_no_effect_in_our_image_is_listed(built):
+    record = f"{SITE}/spare-2.0.dist-info/RECORD"
+    base = built.base()
+    base[1][1][record] += b"../../../bin/spare,sha256=AAAA,3\n"
+    base[1][1].update({"usr/local/bin/spare": "old", "usr/share/data": "the base's"})
+    paths = ["usr/local/bin/spare", "usr/lib/python3.12/sitecustomize.py", "root/.config/vllm/a"]
+    image = built.write(copy("a b", dict.fromkeys(paths, "cat /usr/share/data")), base=base)
+    assert built.take(image).keys() == {f"/{path}" for path in (*paths, "usr/share/data")}
+
+
+def test_a_virtual_environment_stays_out_except_for_what_is_added_later(built):
+    packages = built.installed("vllm", "models==2.0", "spare==2.0")
+    venv = {
+        path.replace(SITE, "opt/v/lib/python3.12/site-packages"): packages[path]
+        for path in packages
+    }
+    venv |= {
+        "opt/v/pyvenv.cfg": "home = /py/bin",
+        "opt/v/bin/python3": images.Link("/py/bin/python3"),
+    }
+    steps = [copy("--from=b / /", venv | {"py/bin/python3": "", "py/lib/os.py": ""})]
+    steps.append(copy("go /opt/v/bin", {"opt/v/bin/go": "#!/opt/v/bin/python3\n"}))
+    system = [("ADD rootfs.tar /", images.system()), 'CMD ["bash"]']
+    assert built.take(built.write(*steps, base=system, Env=["PATH=/opt/v/bin"])) == {}
+    assert declared(built) == {
+        "env": {"PATH": "/opt/v/bin:$PATH"},
+        "files": {
+            "/opt/v/bin/go": "images/toy/opt/v/bin/go",
+            "/opt/v/bin/python3": {"link": "/opt/enginekiln/bin/python3.12"},
+        },
+    }
+
+
 def test_an_image_that_installs_the_engine_itself_has_no_base_with_one(built):
     system = [("ADD rootfs.tar /", images.system() | images.python()), 'CMD ["bash"]']
     packages = built.installed("vllm", "models==2.0", "spare==2.0", "codec==1.0")
@@ -238,6 +271,7 @@ def test_native_sources_count_only_as_they_were_compiled(built):
     # This release has no CMake files, so the lane could not compile the change.
     assert "changes csrc/kernel.cu" in built.refusal(built.write(clone, kernel, install))
     assert list(built.take(built.write(clone, install, kernel))) == ["vllm/_C.abi3.so"]
+    assert list(declared(built)["files"]) == ["/src/csrc/kernel.cu"]
     assert built.take(built.write(clone, kernel, from_source(built, "9.0")[2])) == {}
     assert built.report["patches"] == []
 

@@ -35,6 +35,14 @@ class BuiltImage(NamedTuple):
     def engine(self) -> Package:
         return self.environment.packages[self.environment.engine.name]
 
+    @property
+    def removed_packages(self) -> set[str]:
+        """The names of the base's packages that a step removed."""
+        in_base = (
+            name for site in self.environment.sites for name in _packages_in(self.base, site)
+        )
+        return set(in_base) - self.environment.packages.keys()
+
     def is_bases(self, path: str) -> bool:
         """Say whether a file, or its absence, is the same as in the base image."""
         now, before = self.files.file(path), self.base.file(path)
@@ -112,7 +120,7 @@ def _require_release(files: Filesystem, engine: Package, lane: Lane) -> None:
 
 def _fits(engine: Package, lane: Lane) -> bool:
     theirs, ours = _parsed(engine.version), Version(lane.release.wheel.version)
-    if not theirs or theirs == ours:
+    if not theirs or (theirs == ours and not lane.release.source):
         return bool(theirs)
     if not is_built_from_source(engine) or _OTHER_DEVICE.search(theirs.local or ""):
         return False
@@ -148,7 +156,11 @@ def _parsed(version: str) -> Version | None:
 def _first_layer_with(files: Filesystem, engine: Installed) -> int:
     """Return the layer that first installs any version of the engine in its site folder."""
     for number, stage in enumerate(Filesystem.after_each_layer(files.image)):
-        infos = (name for name in stage.names_in(engine.site) if name.endswith(".dist-info"))
-        if any(canonical_name(name.partition("-")[0]) == engine.name for name in infos):
+        if engine.name in _packages_in(stage, engine.site):
             return number
     return 0
+
+
+def _packages_in(files: Filesystem, site: str) -> set[str]:
+    infos = (name for name in files.names_in(site) if name.endswith(".dist-info"))
+    return {canonical_name(name.partition("-")[0]) for name in infos}

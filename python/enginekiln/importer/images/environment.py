@@ -9,7 +9,7 @@ from typing import NamedTuple
 from packaging.requirements import InvalidRequirement, Requirement
 
 from enginekiln.fetch.image_packages import Installed, InstallRecord, install_record, packages_at
-from enginekiln.oci.filesystem import Filesystem, Node
+from enginekiln.oci.filesystem import Filesystem, Node, folders_above
 from enginekiln.oci.listing import FILE, FOLDER, LINK
 from enginekiln.oci.python_path import search_paths
 from enginekiln.wheels.wheel import Row
@@ -85,7 +85,7 @@ class Environment:
             name: owner
             for owner, package in self.packages.items()
             for file in package.recorded
-            for name in (file, *_parents(file))
+            for name in (file, *folders_above(file))
         } | {posixpath.basename(folder): owner for folder, owner in self.checkouts.items()}
         tops = [*self.checkouts, *(f"{s}/{n}" for s in self.sites for n in self.image.names_in(s))]
         files: dict[str, SiteFile] = {}
@@ -95,7 +95,7 @@ class Environment:
             for path, node in () if name in taken else _files_at(self.image, top):
                 if not BOOKKEEPING.match(file := path.removeprefix(f"{folder}/")):
                     owner = owners.get(file) or next(
-                        filter(None, map(owners.get, _parents(file))), ""
+                        filter(None, map(owners.get, folders_above(file))), ""
                     )
                     files.setdefault(file, SiteFile(path, node, owner))
             taken |= {name} if self.image.is_file(f"{top}/__init__.py") else set()
@@ -113,11 +113,6 @@ class Environment:
 
     def sha256_of(self, name: str) -> str | None:
         return file.sha256 if (file := self.files.get(name)) else None
-
-
-def _parents(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path
 
 
 def _files_at(

@@ -8,12 +8,11 @@ from collections.abc import Collection, Iterable, Iterator
 from enginekiln.base.private_files import is_private, secret_in_file
 from enginekiln.base.size import format_size
 from enginekiln.base.text import decode
-from enginekiln.importer.change import listing
 from enginekiln.importer.images.built_image import BuiltImage
 from enginekiln.importer.images.report import Difference, Report
 from enginekiln.importer.images.system_packages import SystemPackages
 from enginekiln.lanes.image_settings import ImageFile, default_mode
-from enginekiln.oci.filesystem import Filesystem, Node
+from enginekiln.oci.filesystem import Filesystem, Node, folders_above
 from enginekiln.oci.listing import FILE, FOLDER, LINK
 
 # What a build leaves behind, and a running server has no use for.
@@ -49,21 +48,23 @@ class FileImport:
         """
         image, by_layer = self._image, defaultdict[int, dict[str, Node]](dict)
         named = {image.files.real(path) for path in named}
-        folders, recorded = self._python_folders(), self._recorded(own_wheels)
+        folders, prefixes = self._package_folders(), self._python_prefixes()
+        recorded = self._recorded(own_wheels)
         for path, node in image.files.walk():
             if not self._is_a_users(path, node) or path.startswith(folders):
                 continue
-            is_leftover = _LEFTOVERS.match(path) or (source and path.startswith(f"{source}/"))
-            is_installed = recorded.get(path) in ("", node.item.sha256)
+            # What is put into the checkout or the environment after the install is the user's.
+            is_early = node.layer <= image.engine.layer
+            is_source = is_early and source and path.startswith(f"{source}/")
+            is_python = is_early and path.startswith(prefixes)
+            is_installed = is_python or recorded.get(path) in ("", node.item.sha256)
+            is_leftover = is_source or _LEFTOVERS.match(path)
             if not is_installed and (path in named or not is_leftover):
                 by_layer[node.layer][path] = node
         for layer, nodes in sorted(by_layer.items()):
             if layer < image.history.base_layers:
-                others = {
-                    path for path in nodes if path not in named and nodes[path].item.kind == FILE
-                }
-                self._leave(others, "its base image copies it", in_base=True)
-                nodes = {path: nodes[path] for path in nodes.keys() & named}  # noqa: PLW2901
+                others = [path for path in nodes.keys() - named if nodes.pop(path).item.size]
+                self._leave(others, "only the image has it", in_base=True)
             self._store(self._small(nodes, named), named)
         self._take_folders()
 
@@ -80,14 +81,22 @@ class FileImport:
             is_same or (before and item.kind == FOLDER) or self._system.has(path, node.layer)
         )
 
-    def _python_folders(self) -> tuple[str, ...]:
-        """List the folders that the lane's own Python and packages take the place of."""
+    def _package_folders(self) -> tuple[str, ...]:
+        """List the folders whose files are compared as those of Python packages."""
         environment = self._image.environment
-        folders = [*environment.sites, *environment.checkouts]
-        prefix = re.sub(r"/lib(64)?/python[^/]*/\w+-packages$", "", environment.engine.site)
-        if prefix not in ("usr", "usr/local") and not prefix.endswith(".local"):
-            folders.append(prefix)
-        return tuple(f"{folder}/" for folder in folders)
+        return tuple(f"{folder}/" for folder in (*environment.sites, *environment.checkouts))
+
+    def _python_prefixes(self) -> tuple[str, ...]:
+        """List the folders that hold only the engine's Python, such as a virtual environment."""
+        files, site = self._image.files, self._image.environment.engine.site
+        prefix = re.sub(r"/lib(64)?/python[^/]*/\w+-packages$", "", site)
+        interpreter = files.real(f"{prefix}/bin/python3")
+        found = {prefix, posixpath.dirname(posixpath.dirname(interpreter))} - {
+            "",
+            "usr",
+            "usr/local",
+        }
+        return tuple(f"{folder}/" for folder in found if not folder.endswith("/.local"))
 
     def _recorded(self, own_wheels: Collection[str]) -> dict[str, str]:
         """Return the hash of each file that a wheel installs outside its site folder."""
@@ -136,7 +145,7 @@ class FileImport:
 
     def _take_folders(self) -> None:
         """Keep the owner and mode of each new folder, which decide who may write into it."""
-        for folder in {str(p) for path in self.taken for p in _parents(path)} - self.taken.keys():
+        for folder in {f for path in self.taken for f in folders_above(path)} - self.taken.keys():
             node = self._image.files.node(folder)
             is_usual = node and (node.item.mode & 0o7777, *node.item.owner) == (0o755, 0, 0)
             if node and not is_usual and not self._image.base.node(folder):
@@ -144,19 +153,18 @@ class FileImport:
                 self.taken[folder] = ImageFile(mode=node.item.mode & 0o7777, owner=owner)
 
     def _leave(self, paths: Collection[str], reason: str, in_base: bool = False) -> None:
-        if paths:
-            names = listing([f"/{path}" for path in sorted(paths)])
-            self._report.differences.append(Difference("file", names, reason, in_base))
+        for path in sorted(paths):
+            self._report.differences.append(Difference("file", f"/{path}", reason, in_base))
 
     def texts(self) -> Iterator[str]:
         """Yield the content of each taken text file, and the target of each link."""
         for file in self.taken.values():
-            is_text = isinstance(file.source, bytes) and b"\0" not in file.source
-            yield decode(file.source) if is_text and isinstance(file.source, bytes) else file.link
+            data = file.source if isinstance(file.source, bytes) else b""
+            yield file.link or ("" if b"\0" in data else decode(data))
 
     def list_deletions(self, lanes_base: Filesystem) -> None:
         """List what the steps deleted from the image that the lane is pinned to."""
-        files, folders = self._image.files, self._python_folders()
+        files, folders = self._image.files, self._package_folders()
         recorded = {
             lanes_base.real(posixpath.join(path, "../..", row.partition(",")[0]))
             for path, node in lanes_base.walk()
@@ -171,8 +179,3 @@ class FileImport:
             and not (path in recorded or files.entry(path))
         ]
         self._leave(gone, "the image deletes it, and a lane cannot")
-
-
-def _parents(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path

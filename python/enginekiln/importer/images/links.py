@@ -2,17 +2,19 @@
 
 import posixpath
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from enginekiln.importer.images.built_image import BuiltImage
 from enginekiln.importer.images.report import Difference
 from enginekiln.lanes.image_settings import ImageFile
+from enginekiln.oci.filesystem import folders_above
 from enginekiln.steps.image.installing import Scheme
 
 # Files that every image has, or that the container runtime provides.
 _ALWAYS_THERE = re.compile(
     r"/(usr/)?bin/(env|sh|bash|curl|cat|sleep|true|false)|/(etc|dev|proc)/.*"
 )
+_STANDARD_LIBRARY = re.compile(r"/(etc|usr(/local)?/lib)/python3\.\d+/(?!\w+-packages/).")
 _HOME_SETTING = re.compile(r"/(root|home/[^/]+)/\.(?!cache/huggingface)[^/]+/")
 
 
@@ -28,7 +30,7 @@ def links_for(image: BuiltImage, named: Collection[str], ours: Scheme) -> dict[s
             links[path] = ours.python
         elif real in programs:
             links[path] = f"{ours.prefix}/bin/{name}"
-        for folder in _folders_of(path):
+        for folder in (path, *folders_above(path)):
             if target := targets.get(image.files.real(folder)):
                 links[folder] = target
     return {path: ImageFile(link=f"/{target}") for path, target in links.items()}
@@ -40,6 +42,8 @@ def hidden(image: BuiltImage, taken: Collection[str]) -> Iterator[Difference]:
     for path in sorted(taken):
         if path.lstrip("/") in programs:
             yield Difference("file", path, "the package's own program comes first on our PATH")
+        elif _STANDARD_LIBRARY.match(path):
+            yield Difference("python", path, "our Python has a standard library of its own")
         elif _HOME_SETTING.match(path) and not has_home:
             yield Difference("file", path, "our HOME is elsewhere. Move the file, or set HOME")
 
@@ -55,21 +59,14 @@ def _programs(image: BuiltImage) -> set[str]:
 
 
 def unmet(
-    image: BuiltImage, named: Collection[str], taken: Collection[str]
+    image: BuiltImage, named: Collection[str], taken: Mapping[str, ImageFile]
 ) -> Iterator[Difference]:
     """List the files that the settings or the taken files name, and that our image may lack."""
-    real = {f"/{image.files.real(path)}" for path in taken}
+    real = set(map(image.files.real, taken))
+    links = {path for path, file in taken.items() if file.link}
     for path in sorted(named):
-        is_ours = _ALWAYS_THERE.fullmatch(path) or not real.isdisjoint(
-            f"/{image.files.real(folder)}" for folder in _folders_of(path) if folder in taken
-        )
-        if image.files.is_file(path) and not is_ours and f"/{image.files.real(path)}" not in real:
+        is_linked = not links.isdisjoint(folders_above(path))
+        is_ours = _ALWAYS_THERE.fullmatch(path) or is_linked or image.files.real(path) in real
+        if image.files.is_file(path) and not is_ours:
             how = "the image's settings or files name it, and the lane does not take it"
             yield Difference("file", path, how)
-
-
-def _folders_of(path: str) -> Iterator[str]:
-    """Yield a path, and each folder above it."""
-    while path.strip("/"):
-        yield path
-        path = posixpath.dirname(path)

@@ -52,7 +52,7 @@ class PackageImport:
         self._wheels: Writes = {}
         self._refusals: dict[str, str] = {}
         self._installed = {n for n, p in self._packages.items() if image.is_installed_by_a_step(p)}
-        self._removed = _names_in_base(image) - image.environment.packages.keys()
+        self._removed = image.removed_packages
         # A patch needs the version that the step edited.
         self._needed = self._installed | (set() if lanes_base else self._edited())
 
@@ -172,13 +172,8 @@ class PackageImport:
                 if is_added or (is_small and secret_in_file(f"/{name}", bytes(wheel.read(name)))):
                     raise InputError(f"its file {name} may be a secret. Install it without that.")
         if not is_small:
-            note(f"no index has {pin.file}, so the lane takes it from the image. Keep that")
+            note(f"no index has {pin.file}, so builds take it from the image, which you must keep")
             return pin
         path = self._lane.root / WHEELS / self._lane.name / pin.file
         self._wheels[path] = stored.read_bytes()
         return pin._replace(origin="path", location=str(path.absolute()))
-
-
-def _names_in_base(image: BuiltImage) -> set[str]:
-    names = (name for site in image.environment.sites for name in image.base.names_in(site))
-    return {canonical_name(name.partition("-")[0]) for name in names if name.endswith(".dist-info")}

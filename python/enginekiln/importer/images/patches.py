@@ -175,7 +175,7 @@ class PatchImport:
                 reasons[name] = "it is too large for a patch"
             elif b"\0" in (old or b"") or b"\0" in (new or b""):
                 reasons[name] = "a patch cannot hold a binary file"
-            elif old is None and is_private(posixpath.basename(name)):
+            elif old is None and not name.endswith(".py") and is_private(posixpath.basename(name)):
                 reasons[name] = "it is hidden, or named like a secret"
             elif secret := _added_secret(name, old, new):
                 raise InputError(

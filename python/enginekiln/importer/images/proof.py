@@ -18,7 +18,7 @@ def package_differences(
     image: BuiltImage, runtime: Mapping[str, Provided], refusals: Mapping[str, str]
 ) -> Iterator[Difference]:
     """List the packages that only one side has, or that the two have in other versions."""
-    theirs = image.environment.packages
+    theirs, changed = image.environment.packages, {*refusals, *image.removed_packages}
     for name in sorted({*theirs, *runtime} - {""}):
         there, here = theirs.get(name), runtime.get(name)
         if there and here and there.version == here.version and name not in refusals:
@@ -26,7 +26,7 @@ def package_differences(
         versions = [each.version if each else "none" for each in (there, here)]
         how = "the image has {}, and ours has {}".format(*versions)
         how += f", because {refusals[name]}" if name in refusals else ""
-        is_own = name in refusals or bool(there and image.is_installed_by_a_step(there))
+        is_own = name in changed or bool(there and image.is_installed_by_a_step(there))
         yield Difference("package", name, how, not is_own)
 
 

@@ -1,5 +1,6 @@
 """The report of an image's import: what became of each step, and what differences are left."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -82,11 +83,17 @@ class Report:
         yield from map(str, self.steps)
         if self.settings:
             yield f"The lane's image takes these settings: {', '.join(self.settings)}"
-        own = [f"  {each}" for each in self.differences if not each.in_base]
-        bases = [f"  {each}" for each in self.differences if each.in_base]
+        own, bases = self._listed(in_base=False), self._listed(in_base=True)
         if bases:
-            yield from ("The base image differs from the lane's:", *abridged(bases))
+            yield from ("The base image differs from the lane's:", *bases)
         if own:
             yield from ("These differences are left:", *own)
         else:
             yield "No other difference is left." if bases else "No difference is left."
+
+    def _listed(self, in_base: bool) -> list[str]:
+        """Abridge each kind on its own, so that a long list of files hides no package."""
+        by_kind = defaultdict(list)
+        for each in (each for each in self.differences if each.in_base == in_base):
+            by_kind[each.kind].append(str(each))
+        return [f"  {line}" for lines in by_kind.values() for line in abridged(lines)]

@@ -4,7 +4,6 @@ import posixpath
 import re
 from collections.abc import Collection, Iterator
 
-from enginekiln.importer.change import listing
 from enginekiln.importer.images.built_image import BuiltImage
 from enginekiln.importer.images.report import Difference
 from enginekiln.lanes.system_packages import for_apt
@@ -48,8 +47,8 @@ class SystemPackages:
     def differences(self, declared: Collection[str]) -> Iterator[Difference]:
         """List what our image lacks, given the packages that the lane declares."""
         advice = "Add conda-forge's under `packages`, if the server needs it"
-        if unknown := for_apt(self._asked)[1]:
-            yield Difference("system", listing(unknown), f"apt installed it. {advice}")
+        for name in for_apt(self._asked)[1]:
+            yield Difference("system", name, f"apt installed it. {advice}")
         names = {re.split(r"[ =<>!~]", requirement)[0] for requirement in declared}
         for name in for_apt(sorted(self._bases))[0] if self._has_own_system else ():
             if name not in names:
