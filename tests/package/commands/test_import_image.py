@@ -313,6 +313,8 @@ def test_an_image_that_does_not_fit_is_refused_with_the_spec_that_would(built):
     )
     assert "pin NAME sglang==1.0`" in built.refusal(built.write(base=built.base("sglang==1.0")))
     assert "pin NAME vllm==7.3`" in built.refusal(built.write(*from_source(built, "7.4.dev2+g1")))
+    ours = run("pip install", site({"vllm-9.0.dist-info/enginekiln.json": "{}"}))
+    assert "enginekiln built the engine" in built.refusal(built.write(ours))
     both = built.write(run("pip install", built.installed("sglang==1.0") | edit((1, 10))))
     assert f"oci:{both}#/{SITE}/vllm for a lane of vllm==9.0" in built.refusal(both)
     assert "must be a whole lane" in built.refusal(both, lane="vllm==9.0", expect=2)

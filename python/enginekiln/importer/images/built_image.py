@@ -17,8 +17,8 @@ from enginekiln.importer.images.history import History, read_history
 from enginekiln.lanes.lane import Lane
 from enginekiln.oci.filesystem import Filesystem
 from enginekiln.oci.image_sources import preferring_stores
-from enginekiln.steps.image.installing import PREFIX
 from enginekiln.steps.image.settings import require_cpu
+from enginekiln.wheels import manifest
 
 _OTHER_DEVICE = re.compile(r"rocm|cpu|xpu|tpu|hpu|neuron|empty")
 
@@ -100,7 +100,7 @@ def _engine_in(files: Filesystem, choice: str, lane: Lane) -> Installed:
 
 def _require_release(files: Filesystem, engine: Package, lane: Lane) -> None:
     name, installed = files.image.name, engine.installed
-    if installed.site.startswith(f"{PREFIX}/"):
+    if files.is_file(f"{installed.dist_info}/{manifest.FILE}"):
         raise InputError(
             f"enginekiln built the engine in {name}. Keep the lane that it was built from, and "
             "import only what was added to it, as a Dockerfile or a diff."
