@@ -106,12 +106,6 @@ def _watch_sglang(module: types.ModuleType) -> None:
     _after(module, "load_jit", loaded)
 
 
-class _Watching(importlib.machinery.SourceFileLoader):
-    def exec_module(self, module: types.ModuleType) -> None:
-        super().exec_module(module)
-        (_watch_sglang if module.__name__ == _SGLANG_LOADER else _watch_flashinfer)(module)
-
-
 class _Finder(importlib.abc.MetaPathFinder):
     """Wraps a module's functions as soon as it has run, before another module imports them."""
 
@@ -120,9 +114,12 @@ class _Finder(importlib.abc.MetaPathFinder):
     ) -> importlib.machinery.ModuleSpec | None:
         if not (name.startswith("flashinfer.") or name == _SGLANG_LOADER):
             return None
-        spec = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec and spec.origin and spec.origin.endswith(".py"):
-            spec.loader = _Watching(name, spec.origin)
+        # Another finder may have a loader of its own, as that of `sglang_prebuilt` does.
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+        if spec and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            watch = _watch_sglang if name == _SGLANG_LOADER else _watch_flashinfer
+            _after(spec.loader, "exec_module", lambda _, given, __: watch(given[0]))
         return spec
 
 

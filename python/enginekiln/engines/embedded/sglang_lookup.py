@@ -76,4 +76,5 @@ class _Extending(importlib.machinery.SourceFileLoader):
 
 def install() -> None:
     """Add the import hook. The patched SGLang calls this when it is imported."""
-    sys.meta_path.insert(0, _AfterImport())
+    # Other hooks stay ahead of it, as that of `enginekiln warm` must.
+    sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), _AfterImport())
