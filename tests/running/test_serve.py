@@ -116,6 +116,8 @@ def test_two_builds_of_one_lane_run_at_once_and_share_their_runtime(machine, pro
     first, second = (next(folder.glob("lib/*/site-packages/part.py")) for folder in folders)
     assert first.samefile(second)
     assert not first.stat().st_mode & 0o222
+    compiled = (next(folder.glob("lib/*/site-packages/*/part.*.pyc")) for folder in folders)
+    assert os.path.samefile(*compiled)
     second.chmod(0o644)
     second.write_text("X = 2\n")
     with machine.start("serve", "toy", "--", "model", "--port", served.free_port()) as serve:

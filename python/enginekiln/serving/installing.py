@@ -268,6 +268,3 @@ class _Install:
         shared = {w.pin: p for w, p in paths.items() if environment.is_shared and not w.is_built}
         install_shared(environment, shared)
         install_copies(environment, {w.pin: p for w, p in paths.items() if w.pin not in shared})
-        self.present = _dist_infos(self.site)
-        files = {path for wheel in paths for path in self._files(wheel.pin.name)}
-        site_files.compile_bytecode(environment, files)

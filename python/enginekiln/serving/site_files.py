@@ -5,6 +5,7 @@ import hashlib
 import io
 import marshal
 import os
+import re
 from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -110,6 +111,13 @@ def update(
     return [name for name in stale if not name.startswith(wheel.dist_info)]
 
 
+def bytecode_paths(site: Path, paths: Iterable[str]) -> dict[str, str]:
+    """Return the path of the bytecode for each Python file among `paths`, relative to `site`."""
+    tag = site.parent.name.replace("python", "cpython-").replace(".", "")
+    sources = (path for path in paths if path.endswith(".py") and not path.startswith("../"))
+    return {path: re.sub(r"([^/]*)py$", rf"__pycache__/\1{tag}.pyc", path) for path in sources}
+
+
 def compile_bytecode(environment: Environment, paths: Iterable[str]) -> None:
     """Write the bytecode of the Python files among `paths`.
 
@@ -117,19 +125,18 @@ def compile_bytecode(environment: Environment, paths: Iterable[str]) -> None:
     a second edit within one second.
     """
     site = environment.site
-    sources = sorted(site / p for p in paths if p.endswith(".py") and not p.startswith("../"))
-    tag = site.parent.name.replace("python", "cpython-").replace(".", "")
+    sources = sorted(targets := bytecode_paths(site, paths))
 
     def compile_batch(start: int) -> None:
         batch = sources[start : start + _FILES_PER_PROCESS]
-        given = marshal.dumps([(str(path), path.read_bytes()) for path in batch])
+        given = marshal.dumps([(str(site / path), (site / path).read_bytes()) for path in batch])
         command: processes.Command = [environment.python, "-ISB", compile_sources.__file__]
         if (done := processes.run(command, stdin=given)).returncode:
             raise InputError(f"{environment.python} does not run: {decode(done.stderr).strip()}")
         for path, code in zip(batch, marshal.loads(done.stdout), strict=True):
             if code:
-                (path.parent / "__pycache__").mkdir(exist_ok=True)
-                (cached := path.parent / f"__pycache__/{path.stem}.{tag}.pyc").unlink(True)
+                (cached := site / targets[path]).parent.mkdir(exist_ok=True)
+                cached.unlink(missing_ok=True)
                 cached.write_bytes(code)
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

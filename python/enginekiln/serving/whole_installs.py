@@ -1,4 +1,4 @@
-"""Installs whole wheels with uv, as copies or as hard links that our environments share."""
+"""Installs whole wheels and their bytecode, as copies or as links that our environments share."""
 
 import os
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from pathlib import Path
 from enginekiln.base import atomic
 from enginekiln.base.locking import exclusive_folder
 from enginekiln.base.reporting import warn
+from enginekiln.base.sharing import link_or_copy
 from enginekiln.fetch.pin import Pin
 from enginekiln.serving import site_files
 from enginekiln.serving.environment import Environment, environments_folder, uv
@@ -32,11 +33,19 @@ def _install(environment: Environment, wheels: Mapping[Pin, Path], store: Path) 
     )
 
 
+def _files_of(wheel: Path, site: Path) -> list[str]:
+    """List the files that installing a wheel has written."""
+    with Wheel(wheel) as opened:
+        return list(site_files.read_record(site, opened.dist_info))
+
+
 def install_copies(environment: Environment, wheels: Mapping[Pin, Path]) -> None:
     """Install wheels whose files nothing else shares."""
     if wheels:
         with atomic.scratch_beside(environment.folder / "unpacked") as scratch:
             _install(environment, wheels, scratch)
+        files = {path for wheel in wheels.values() for path in _files_of(wheel, environment.site)}
+        site_files.compile_bytecode(environment, files)
 
 
 def install_shared(environment: Environment, wheels: Mapping[Pin, Path]) -> None:
@@ -49,8 +58,7 @@ def install_shared(environment: Environment, wheels: Mapping[Pin, Path]) -> None
     site, store = environment.site, environments_folder() / "shared"
 
     def record_of(pin: Pin) -> list[str]:
-        with Wheel(wheels[pin]) as wheel:
-            return list(site_files.read_record(site, wheel.dist_info))
+        return _files_of(wheels[pin], site)
 
     def status_of(pin: Pin) -> str:
         # uv writes each environment's scripts and RECORD anew.
@@ -77,3 +85,30 @@ def install_shared(environment: Environment, wheels: Mapping[Pin, Path]) -> None
             _install(environment, changed, store)
             for pin in changed:
                 atomic.write_bytes(store / f"{pin.sha256}.status", status_of(pin).encode())
+    _share_bytecode(environment, {pin: record_of(pin) for pin in wheels}, store / "bytecode")
+
+
+def _share_bytecode(environment: Environment, files: Mapping[Pin, list[str]], store: Path) -> None:
+    """Give the packages their bytecode, which only the first environment has to compile.
+
+    Python checks it against each source, and puts the source's own path into what it loads.
+    """
+    site = environment.site
+    kept = {pin: store / f"{pin.sha256}.{site.parent.name}" for pin in files}
+
+    def link(pin: Pin, source: Path, target: Path) -> None:
+        for path in site_files.bytecode_paths(site, files[pin]).values():
+            if (source / path).exists():  # A file with a syntax error has none.
+                (target / path).parent.mkdir(parents=True, exist_ok=True)
+                (target / path).unlink(missing_ok=True)
+                link_or_copy(source / path, target / path)
+
+    with exclusive_folder(store):
+        new = [pin for pin in files if not kept[pin].exists()]
+        site_files.compile_bytecode(environment, {path for pin in new for path in files[pin]})
+        for pin in new:
+            with atomic.replacing(kept[pin]) as scratch:
+                scratch.mkdir()
+                link(pin, site, scratch)
+    for pin in files.keys() - set(new):
+        link(pin, kept[pin], site)
