@@ -9,18 +9,18 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from engine_server import user_variables
 
 from enginekiln.base.folders import project_folder
+from enginekiln.base.locking import exclusive
 from enginekiln.base.processes import Command
 from enginekiln.gpu.nvidia import devices
 from enginekiln.lanes.recipe import Recipe
-from enginekiln.serving.environment import Environment
+from enginekiln.serving.environment import Environment, pinned_tools
 from enginekiln.serving.installing import bundle_contents, install
 from enginekiln.serving.launch import RunningServer, launched
 
@@ -71,7 +71,7 @@ _CONFIGS = {
 # With a fixed size of the KV cache, several servers can start on one GPU at once.
 _SHARING = {
     "vllm": "--gpu-memory-utilization 0.05 --kv-cache-memory-bytes 1000000000 --max-num-seqs 64",
-    "sglang": "--mem-fraction-static 0.3 --max-total-tokens 20000 --max-running-requests 64",
+    "sglang": "--mem-fraction-static 0.8 --max-total-tokens 20000 --max-running-requests 64",
 }
 _DUMMY = "--load-format dummy"
 # Each recipe's lane, model and own arguments. The model `real` is the one that the caller gives.
@@ -82,23 +82,45 @@ RECIPES = {
     "awq": ("vllm", "moe_awq", _DUMMY),
     "hybrid": ("vllm", "hybrid", _DUMMY),
     "real": ("vllm", "real", "--quantization fp8_per_tensor"),
-    "sglang_awq": ("sglang", "moe_awq", _DUMMY),
+    "sglang_fp8": ("sglang", "real", "--quantization fp8"),
 }
 KINDS = ("fp8", "fp8_moe", "fp8_kv", "awq", "hybrid")
+# What takes minutes to compile is listed, so that a cache can supply it. `warm` finds the rest.
+_MODULES = {
+    "fp8": ["fp8"],
+    "fp8_moe": ["fp8"],
+    "fp8_kv": [
+        "flashinfer.jit.attention.modules.gen_batch_prefill_module('fa3', torch.float8_e4m3fn, "
+        "torch.float8_e4m3fn, torch.bfloat16, torch.int32, 128, 128, 0, False, False, False)"
+    ],
+}
+
+
+def _copy(source: Path, target: Path, *folders: str) -> None:
+    # Hidden files are another process's half-written ones.
+    hidden = shutil.ignore_patterns(".*")
+    for name in folders:
+        shutil.copytree(source / name, target / name, ignore=hidden, copy_function=shutil.copyfile)
 
 
 class Workspace:
-    """A user's repository, with the built-in lanes and the recipes above."""
+    """A user's repository, with the built-in lanes and the recipes above.
+
+    Several processes may use one at a time, and each recipe is then warmed only once.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root, self.arch = root, devices.candidate_gpus()[0].arch
 
     def create(self, model: Path) -> "Workspace":
-        """Write it. `model` is a real model's folder, which also lends the others its tokenizer."""
-        for name in ("third_party/lanes", "patches"):
-            shutil.copytree(
-                project_folder() / name, self.root / name, copy_function=shutil.copyfile
-            )
+        """Write it, unless it exists. The real model in `model` lends the others its tokenizer."""
+        with exclusive(self.root):
+            if not self.root.exists():
+                self._write(model)
+        return self
+
+    def _write(self, model: Path) -> None:
+        _copy(project_folder(), self.root, "third_party/lanes", "patches")
         shutil.copytree(model, self.root / "models/real", copy_function=shutil.copyfile)
         weights = shutil.ignore_patterns("*.safetensors")
         for name, config in _CONFIGS.items():
@@ -108,10 +130,22 @@ class Workspace:
             (folder / "config.json").write_text(json.dumps(config))
         (self.root / "recipes").mkdir()
         for name, (lane, model_name, own) in RECIPES.items():
-            fields = {"lane": lane, "model": str(self.root / "models" / model_name)}
-            text = json.dumps({**fields, "args": f"{own} {_SHARING[lane]}".split()})
-            (self.root / f"recipes/{name}.yaml").write_text(text)
-        return self
+            fields = {
+                "lane": lane,
+                "model": str(self.root / "models" / model_name),
+                "args": f"{own} {_SHARING[lane]}".split(),
+                "modules": _MODULES.get(name, []),
+            }
+            (self.root / f"recipes/{name}.yaml").write_text(json.dumps(fields))
+
+    def with_patch(self, root: Path, diff: str, package: str = "") -> "Workspace":
+        """Copy the warmed recipes to `root`, and add a patch to vLLM or to one of its packages."""
+        _copy(self.root, root, "third_party/lanes", "patches", "recipes")
+        (folder := root / "patches/vllm" / package).mkdir(exist_ok=True)
+        (folder / "edit.patch").write_text(diff)
+        with (folder / "series").open("a") as series:
+            series.write("edit.patch\n")
+        return Workspace(root)
 
     def run(self, *words: str | Path) -> None:
         """Run enginekiln in the workspace."""
@@ -119,15 +153,20 @@ class Workspace:
         variables = {**os.environ, "BUILD_WORKING_DIRECTORY": str(self.root)}
         subprocess.run([sys.executable, "-m", "enginekiln", *words], env=variables, check=True)
 
-    def warm(self, names: Iterable[str]) -> None:
-        """Warm some recipes, all at once."""
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda name: self.run("warm", name), names))
+    def warm(self, name: str) -> None:
+        """Warm a recipe, unless that has been done."""
+        with exclusive(self.root / name):
+            if not (self.root / f"recipes/{name}.lock").exists():
+                self.run("warm", name)
 
-    def install(self, name: str, environment: Environment) -> None:
-        """Build a recipe's bundle, and make an environment hold it."""
-        self.run("bundle", name, "--arch", self.arch, "-o", bundle := self.root / "bundle")
-        install(bundle_contents(bundle), environment)
+    def install(self, name: str, folder: Path) -> Environment:
+        """Warm a recipe, build its bundle, and make a folder an environment that holds it."""
+        self.warm(name)
+        environment = Environment(folder, pinned_tools(), is_shared=True)
+        with tempfile.TemporaryDirectory() as bundle:
+            self.run("bundle", name, "--arch", self.arch, "-o", bundle)
+            install(bundle_contents(Path(bundle)), environment)
+        return environment
 
     @contextmanager
     def serving(

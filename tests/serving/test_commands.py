@@ -27,7 +27,7 @@ START_SECONDS = 3600  # The first one may have to build.
 SMALL = {
     "vllm": "--gpu-memory-utilization 0.03 --kv-cache-memory-bytes 300000000 --max-num-seqs 16 "
     "--max-model-len 1024",
-    "sglang": "--mem-fraction-static 0.3 --max-total-tokens 8192 --max-running-requests 16",
+    "sglang": "--mem-fraction-static 0.8 --max-total-tokens 8192 --max-running-requests 16",
 }
 REPLY_LINES = {
     "vllm": ("vllm/entrypoints/openai/completion/serving.py", " text=output_text,\n"),

@@ -1,12 +1,16 @@
 """A warmed recipe's first start compiles nothing, and its kernel cache never masks a patch.
 
 Each start has a new home folder, another install path than the recording had, and no toolkit.
+WARMED_RECIPES may name a folder for the recordings, which runs of these tests then share.
 """
 
 import json
+import os
 import shutil
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from engine_server import without_toolkit
@@ -15,7 +19,8 @@ from support.runfiles import runfile
 from support.serving import COUNTING, OPENING, driver_options, note_runs
 from warmed_recipes import KINDS, RECIPES, Workspace
 
-from enginekiln.serving.environment import Environment, pinned_tools
+from enginekiln.fetch.store import fetch
+from enginekiln.lanes.recipe import find_lane
 from enginekiln.serving.launch import started
 
 COMPILERS = ("nvidia/cu13/bin/nvcc", "nvidia/cu13/bin/ptxas", "triton/backends/nvidia/bin/ptxas*")
@@ -39,10 +44,25 @@ PATCHES = {
 }
 
 
+def patched(workspace, name, root):
+    """A copy of the workspace with one of PATCHES, which is not warmed again."""
+    path, old, new = PATCHES[name]
+    lane, package = find_lane("vllm"), path.partition("/")[0]
+    wheel = lane.release.wheel if package == "vllm" else lane.pin_of("flashinfer-python")
+    with zipfile.ZipFile(fetch(wheel)) as archive:
+        source = archive.read(path).decode()
+    assert old in source
+    diff = toy.diff(path, source, source.replace(old, new))
+    return workspace.with_patch(root, diff, package.removeprefix("vllm"))
+
+
 @pytest.fixture(scope="module")
 def workspace(tmp_path_factory):
-    made = Workspace(tmp_path_factory.mktemp("warmed") / "w").create(runfile("MODEL").parent)
-    made.warm(RECIPES)
+    shared = os.environ.get("WARMED_RECIPES")
+    made = Workspace(Path(shared or tmp_path_factory.mktemp("warmed") / "w"))
+    made.create(runfile("MODEL").parent)
+    with ThreadPoolExecutor() as pool:  # All at once is quicker than each when a test needs it.
+        list(pool.map(made.warm, () if shared else RECIPES))
     return made
 
 
@@ -52,11 +72,10 @@ def start(workspace, tmp_path):
     log, home = tmp_path / "compiles", tmp_path / "home"
 
     @contextmanager
-    def run(name, **variables):
-        environment = Environment(
-            workspace.root.with_name(RECIPES[name][0]), pinned_tools(), is_shared=True
-        )
-        workspace.install(name, environment)
+    def run(name, patch=None, **variables):
+        workspace.warm(name)
+        own = patched(workspace, patch, tmp_path / "patched") if patch else workspace
+        environment = own.install(name, tmp_path / "env")
         programs = [path for pattern in COMPILERS for path in environment.site.glob(pattern)]
         log.write_text("")
         for program in programs:
@@ -64,7 +83,7 @@ def start(workspace, tmp_path):
         variables["CUDA_CACHE_PATH"] = str(tmp_path / "driver")
         try:
             prefix = without_toolkit(runfile("BWRAP"))
-            with workspace.serving(name, environment, home, prefix, variables) as server:
+            with own.serving(name, environment, home, prefix, variables) as server:
                 try:
                     yield server
                 finally:
@@ -100,7 +119,7 @@ def ask_at_once(server):
     assert [each["total_tokens"] for each in usage] == [length + 24 for length in LENGTHS]
 
 
-@pytest.mark.parametrize("name", [*KINDS, "sglang_awq"])
+@pytest.mark.parametrize("name", [*KINDS, "sglang_fp8"])
 def test_a_first_start_compiles_nothing(start, name):
     with start(name) as server:
         ask_at_once(server)
@@ -110,6 +129,7 @@ def test_a_first_start_compiles_nothing(start, name):
 
 
 def test_a_read_only_image_serves_its_model_to_any_user_and_compiles_nothing(workspace, tmp_path):
+    workspace.warm("fp8")
     workspace.run("image", "fp8", "--arch", workspace.arch, "-o", layout := tmp_path / "image")
     root = (tools := images.Tools()).unpack(layout, tmp_path / "root")
     settings = tools.described(layout, "--config")["config"]
@@ -132,6 +152,7 @@ def test_a_read_only_image_serves_its_model_to_any_user_and_compiles_nothing(wor
 
 
 def test_the_drivers_compiles_become_machine_code(workspace):
+    workspace.warm("awq")
     (recording,) = json.loads((workspace.root / "recipes/awq.lock").read_text())["recordings"]
     assert recording["ptx"]
 
@@ -147,48 +168,22 @@ def test_a_warmed_start_gives_the_tokens_of_one_with_no_cache(start):
     assert replies[0][0].startswith(" 13, 14, 15")
 
 
-@pytest.fixture
-def patch(workspace):
-    """Adds one of PATCHES to the lane, which is not warmed again."""
-    folder = workspace.root / "patches/vllm"
-    before = shutil.copytree(folder, folder.with_name("before"))
-
-    def add(name):
-        path, old, new = PATCHES[name]
-        (site,) = workspace.root.with_name("vllm").glob("lib/*/site-packages")
-        source = (site / path).read_text()
-        assert old in source
-        (own := folder / "flashinfer" if name == "header" else folder).mkdir(exist_ok=True)
-        (own / "edit.patch").write_text(toy.diff(path, source, source.replace(old, new)))
-        with (own / "series").open("a") as series:
-            series.write("edit.patch\n")
-
-    yield add
-    shutil.rmtree(folder)
-    before.rename(folder)
-
-
-def test_a_python_edit_runs_no_nvcc(workspace, start, patch):
-    workspace.install(
-        "fp8", Environment(workspace.root.with_name("vllm"), pinned_tools(), is_shared=True)
-    )
-    patch("python")
-    with start("fp8") as server:
+def test_a_python_edit_runs_no_nvcc(start):
+    with start("fp8", "python") as server:
         ask_at_once(server)
     assert "the patches have changed" in server.log
     assert not [line for line in start.compiles() if line.startswith("nvcc")]
 
 
 @pytest.mark.parametrize("name", ["triton", "pass", "header"])
-def test_a_patch_takes_effect_in_spite_of_the_caches(start, patch, name):
-    def ask():
-        with start("real") as server:
+def test_a_patch_takes_effect_in_spite_of_the_caches(start, name):
+    def ask(patch=None):
+        with start("real", patch) as server:
             return text(server, COUNTING), text(server, OPENING, temperature=0.8, top_p=0.9)
 
     greedy, sampled = ask()  # This also leaves the caches of a start in the home folder.
     assert greedy.startswith(" 13, 14, 15")
-    patch(name)
-    new_greedy, new_sampled = ask()
+    new_greedy, new_sampled = ask(name)
     assert (new_greedy == greedy) == (name == "header")
     if name != "pass":
         assert len(set(new_greedy if name == "triton" else new_sampled)) == 1 < len(set(sampled))
