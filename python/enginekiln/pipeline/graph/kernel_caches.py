@@ -15,7 +15,7 @@ def kernel_cache_wheels(recipe: Recipe, cpu: str, archs: Archs) -> list[Output]:
         file = f"{package}-1+h{each.sha256[:12]}-py3-none-any.whl"
         step = Step(
             f"{package}.wheel",
-            "prebuilt.kernel_caches.pack",
+            "prebuilt.packing.pack_kernel_cache",
             {"cache": Data(f"{label}.zip", read_kernel_cache(recipe, each)), "file": file},
             f"Packing the kernel cache for the {each.gpu}",
             [file],

@@ -1,4 +1,4 @@
-"""The steps that pack prebuilt modules and warm caches where their package will find them."""
+"""The steps that pack prebuilt modules and caches where their package will find them."""
 
 import json
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from enginekiln.base.errors import InputError
 from enginekiln.engines import embedded
+from enginekiln.engines.embedded import kernel_cache
 from enginekiln.lanes.target import Target
 from enginekiln.steps.audit import compiled_findings
 from enginekiln.steps.overlay import OVERLAY, Overlay
@@ -92,6 +93,16 @@ def merge_wheels(*, wheels: Sequence[Path], file: str, out: Path) -> None:
 def pack_warm_cache(*, index: Path, installer: str, file: str, out: Path) -> None:
     """Write a warm cache as a wheel, with the embedded module `installer` that puts it in place."""
     _write(out / file, installer, index.read_bytes(), {})
+
+
+def pack_kernel_cache(*, cache: Path, file: str, out: Path) -> None:
+    """Write a wheel that installs a recipe's kernel cache beside its engine."""
+    try:
+        kernel_cache.read_index(cache)
+    except ValueError as error:
+        raise InputError(f"the kernel cache {error}. Run `enginekiln warm` again.") from None
+    files = {f"{kernel_cache.FOLDER}/{cache.name}": cache.read_bytes()}
+    write_new_wheel(out / file, files, _METADATA.format(WheelName.parse(file)))
 
 
 def _write(path: Path, init: str, index: bytes, files: dict[str, bytes]) -> None:
