@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from engine_server import first_token, user_variables, without_toolkit
-from warmed_recipes import KINDS, Workspace
+from warmed_recipes import INSTALLING, KINDS, Workspace
 
 from enginekiln.lanes.recipe import find_lane
 from enginekiln.lanes.releases import named_files
@@ -29,7 +29,8 @@ def install_upstream(environment: Environment) -> None:
     lane = find_lane("vllm")
     wheels = [Wanted(pin, pin.sha256, False) for pin in (lane.release.wheel, *lane.runtime)]
     contents = Contents(lane.python, wheels, lambda some: named_files([w.pin for w in some]))
-    install(contents, environment)
+    with INSTALLING:
+        install(contents, environment)
 
 
 def _measure(arguments: argparse.Namespace, scratch: Path) -> None:

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -94,6 +95,8 @@ _MODULES = {
         "torch.float8_e4m3fn, torch.bfloat16, torch.int32, 128, 128, 0, False, False, False)"
     ],
 }
+# `install` keeps other processes from the shared packages, but not other threads.
+INSTALLING = threading.Lock()
 
 
 def _copy(source: Path, target: Path, *folders: str) -> None:
@@ -165,7 +168,8 @@ class Workspace:
         environment = Environment(folder, pinned_tools(), is_shared=True)
         with tempfile.TemporaryDirectory() as bundle:
             self.run("bundle", name, "--arch", self.arch, "-o", bundle)
-            install(bundle_contents(Path(bundle)), environment)
+            with INSTALLING:
+                install(bundle_contents(Path(bundle)), environment)
         return environment
 
     @contextmanager
