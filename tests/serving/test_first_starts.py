@@ -135,7 +135,7 @@ def test_a_read_only_image_serves_its_model_to_any_user_and_compiles_nothing(wor
     settings = tools.described(layout, "--config")["config"]
     (log := root / "tmp/compiles").touch()
     for pattern in COMPILERS:
-        for program in list(root.glob(f"opt/*/lib/*/site-packages/{pattern}")):
+        for program in list(root.glob(f"opt/*/lib/python3.??/site-packages/{pattern}")):
             note_runs(program, log, root)
     (home := tmp_path / "home").mkdir()
     (model,) = (word for word in settings["Entrypoint"] if word.endswith("dense_fp8"))
@@ -149,6 +149,7 @@ def test_a_read_only_image_serves_its_model_to_any_user_and_compiles_nothing(wor
     assert "enginekiln: using the kernel cache of fp8\n" in server.log
     assert not log.read_text()
     assert not list(home.glob("home/.nv/ComputeCache/*/*/*"))
+    assert not list(root.glob("tmp/enginekiln-warm-*")), "the recording's own folder"
 
 
 def test_the_drivers_compiles_become_machine_code(workspace):

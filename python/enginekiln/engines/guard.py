@@ -12,10 +12,10 @@ from enginekiln.engines.engine import Engine
 from enginekiln.gpu.arch import ARCHITECTURES, Archs, backend_of
 
 _MODULE, _TOOLKIT, _JIT = "_enginekiln_guard", "_enginekiln_toolkit", "_enginekiln_jit"
-_KERNELS = "_enginekiln_kernels"
+_KERNELS, _TUNING = "_enginekiln_kernels", "_enginekiln_tuning"
 # The end of a serving engine's `_JIT`. The GPU check is half imported then, with its functions.
 _WITH_KERNEL_CACHE = f"""\
-from . import {_KERNELS}
+from . import {_KERNELS}, {_TUNING}
 from .{_MODULE} import candidate_gpus
 
 GPUS = candidate_gpus()
@@ -52,6 +52,7 @@ def jit_modules(engine: Engine, patch_set: str, changes_kernels: bool = False) -
     modules = {_TOOLKIT: _copy(embedded.path("toolkit"), "offer()")}
     if engine.serves:
         modules[_KERNELS] = embedded.path("kernel_cache").read_bytes()
+        modules[_TUNING] = _copy(embedded.path("tuning_paths"), "install()")
         isolate = _WITH_KERNEL_CACHE.format(isolate=isolate)
     modules[_JIT] = _copy(embedded.path("jit_isolation"), isolate)
     return {f"{engine.package}/{name}.py": source for name, source in modules.items()}

@@ -15,6 +15,7 @@ from enginekiln.base.reporting import note, say
 from enginekiln.engines import embedded, guard
 from enginekiln.engines.embedded import jit_isolation, kernel_cache, launch_recorder
 from enginekiln.engines.embedded.toolkit import chosen_toolkit, laid_out_as_usual, pips_toolkit
+from enginekiln.engines.embedded.tuning_paths import RECORDING_PREFIX
 from enginekiln.gpu.arch import ARCHITECTURES, backend_of, parse_archs
 from enginekiln.gpu.backend import Gpu
 from enginekiln.lanes.recipe import Recipe
@@ -98,7 +99,7 @@ def record(
     assert engine.server
     extra = _DUMMY_WEIGHTS if has_dummy_weights else ()
     arguments = engine.server.arguments_for(recipe.model, [*recipe.args, *extra])
-    with tempfile.TemporaryDirectory(prefix="enginekiln-warm-") as folder:
+    with tempfile.TemporaryDirectory(prefix=RECORDING_PREFIX) as folder:
         variables = _launch_variables(environment, recipe, scratch := Path(folder).resolve())
         say(f"Launching {recipe.name} on the {gpu.name}, which compiles its kernels")
         with launched(environment, arguments, variables) as server:
