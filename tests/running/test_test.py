@@ -69,10 +69,10 @@ def test_a_scaled_kernel_fails_unless_the_users_limit_allows_it(machine, project
     assert report_of(machine, prompts, "--rounds=0", "--max-difference=1")["ok"]
 
 
-def test_a_fifth_slower_fails_after_a_second_look(machine, project, prompts):
+def test_a_fifth_slower_fails_after_two_more_launches(machine, project, prompts):
     toy.Lane(project, slower=SLOWER)
     assert failing(report_of(machine, prompts, expect=1)) == ["next_token_ms", "tokens_per_second"]
-    assert len(machine.launches) == 4
+    assert len(machine.launches) == 5
     said = machine.run("test", "toy", prompts, "--max-slowdown=30", "--", "model").stdout
     assert said.endswith("Passed.\n")
 

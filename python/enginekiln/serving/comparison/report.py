@@ -52,7 +52,7 @@ class SpeedCheck(NamedTuple):
     label: str
     patched: list[float]
     unpatched: list[list[float]]  # For each of the two launches.
-    slowdown: float  # In percent, from the slower of those launches.
+    slowdown: float  # In percent, from the quicker of those launches.
     limit: float
 
     @property
@@ -87,12 +87,15 @@ def answer_checks(found: Difference, noise: Difference, limits: Limits) -> list[
 
 
 def speed_checks(patched: Speed, first: Speed, second: Speed, limits: Limits) -> list[SpeedCheck]:
-    """Compare the patched launch's medians with those of the slower unpatched launch."""
+    """Compare the patched launch's medians with those of the quicker unpatched launch.
+
+    Other work on the machine only slows a launch, so a slow unpatched one would hide a slow patch.
+    """
 
     def check(name: str, label: str, limit: float, is_time: bool = True) -> SpeedCheck:
         own, *others = (getattr(speed, name) for speed in (patched, first, second))
         time, *usual = (median(each) ** (1 if is_time else -1) for each in (own, *others))
-        return SpeedCheck(name, label, own, others, 100 * (time / max(usual) - 1), limit)
+        return SpeedCheck(name, label, own, others, 100 * (time / min(usual) - 1), limit)
 
     return [
         check("first_token_ms", "first token, ms", limits.first_token_slowdown),

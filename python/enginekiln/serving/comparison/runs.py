@@ -24,6 +24,7 @@ from enginekiln.serving.launch import launched
 from enginekiln.serving.settings import Settings
 
 _STOP_SECONDS = 10
+_MORE_LAUNCHES = 2  # Of a patched engine that seems slower.
 
 
 class Plan(NamedTuple):
@@ -104,7 +105,9 @@ class Comparison(NamedTuple):
         report = Report(answer_checks(changed, usual, plan.limits), len(plan.prompts))
         if first.speed and second.speed and patched.speed:
             speeds = speed_checks(patched.speed, first.speed, second.speed, plan.limits)
-            if report.passes and not all(check.passes for check in speeds):
+            for _ in range(_MORE_LAUNCHES if report.passes else 0):
+                if all(check.passes for check in speeds):
+                    break
                 # One launch can be slow by chance, such as by the cores that it gets.
                 say("Starting the patched engine again, to see whether it is always slower")
                 try:
