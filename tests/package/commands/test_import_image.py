@@ -168,10 +168,11 @@ def test_what_cannot_be_taken_is_listed_and_no_secret_is_stored_or_shown(built):
         "var/lib/apt/extended_states": "Package: libodd1\nArchitecture: x\nAuto-Installed: 1\n",
         "usr/bin/odd": "",
     }
+    written = dict.fromkeys(("etc/odd.conf", "usr/share/own/t", "usr/share/odd/cache"), "")
     added = {"vllm/table.bin": "\0", "vllm/hf_token.txt": "x", "vllm/new.so": "\0"}
     left = built.take(
         built.write(
-            run("apt-get install odd && cp", apt | {"etc/odd.conf": "mine"}),
+            run("apt-get install odd && cp t /usr/share/own/", apt | written),
             copy(
                 ". /app",
                 {"app/.env": "A=1", "app/s.sh": f"echo {TOKEN}", "app/w": bytes(10**7 + 1)},
@@ -186,7 +187,7 @@ def test_what_cannot_be_taken_is_listed_and_no_secret_is_stored_or_shown(built):
     settings = {"the variable HF_TOKEN", "the entry point"}
     assert own == {"odd", "/app/.env", "/app/s.sh", "/app/w", *added, *settings}
     assert left.keys() - own == {"codec", "spare"}
-    assert list(declared(built)["files"]) == ["/etc/odd.conf"]
+    assert list(declared(built)["files"]) == ["/etc/odd.conf", "/usr/share/own/t"]
     assert TOKEN not in built.printed + built.said + repr(built.stored())
     edited = site({ENGINE: f"{toy.ENGINE}KEY = '{TOKEN}'\n"})
     assert "which a patch would store" in built.refusal(built.write(run("x", edited)))

@@ -12,6 +12,10 @@ from enginekiln.oci.filesystem import Filesystem, Node
 _LISTS = "var/lib/dpkg/info"
 # Folders that packages create, but whose other contents are the user's.
 _USERS_FOLDER = re.compile(r"(etc|home|mnt|opt|root|srv|usr/local(/.*)?|usr/src|)")
+# Where packages' scripts also write.
+_GENERATED = re.compile(
+    r"usr/(lib|share)/|var/lib/|etc/(systemd/|python3|inputrc)|usr/local/lib/python3[^/]*/\w+-packages$"
+)
 # What our own system has already.
 _OURS = re.compile(
     r"bash|ca-certificates|coreutils|curl|g\+\+|gcc|grep|libgomp1|libnuma1|numactl|sed|tar"
@@ -31,7 +35,8 @@ class SystemPackages:
         asked = sorted(lists.keys() - {*self._bases, *required})
         self._asked = [name for name in asked if not (has_own_system and _OURS.fullmatch(name))]
         written = [node for node in lists.values() if node.layer >= image.history.base_layers]
-        self._layers = {node.layer for node in written}
+        # The command of each layer that ran dpkg.
+        self._layers = {n.layer: image.history.step_of(n.layer).arguments for n in written}
         lines = (
             line for node in lists.values() if written for line in node.item.detail.split("\n")
         )
@@ -58,9 +63,10 @@ class SystemPackages:
         """Say whether a package brought a file, or its scripts made it among its own files."""
         if layer not in self._layers:
             return False
-        folder = posixpath.dirname(path)
-        is_made = folder in self._paths and not _USERS_FOLDER.fullmatch(folder)
-        return is_made or path in self._paths or bool(re.match(r"usr/(lib|share)/", path))
+        folder, command = posixpath.dirname(path), self._layers[layer]
+        is_among = folder in self._paths and not _USERS_FOLDER.fullmatch(folder)
+        is_named = re.search(rf"/({re.escape(path)}|{re.escape(folder)}/?)(?![\w./-])", command)
+        return path in self._paths or bool((is_among or _GENERATED.match(path)) and not is_named)
 
 
 def _file_lists(files: Filesystem) -> dict[str, Node]:
