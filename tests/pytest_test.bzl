@@ -65,9 +65,9 @@ def package_tests(exclude):
             name = name + "_test",
             size = "large",
             srcs = srcs,
-            data = ["@enginekiln_bubblewrap//:files"] + pinned,
+            data = ["@enginekiln_bubblewrap//:files", "@enginekiln_strace//:files"] + pinned,
             env = pinned_variable(pinned),
-            files = {"BWRAP": "@enginekiln_bubblewrap//:program"},
+            files = {"BWRAP": "@enginekiln_bubblewrap//:program", "STRACE": "@enginekiln_strace//:program"},
             tags = ["cpu"],
             deps = ["//python:enginekiln", "@enginekiln_bootstrap//:packages"] +
                    (["@enginekiln_validators//:packages"] if validates else []),

@@ -20,7 +20,7 @@ SCRIPT = (
     "text = open(p).read()\nopen(p, 'w').write(text.replace('= 5', '= 60'))\n"
 )
 RUN_HERE = {
-    *("README", "add-a-patch", "contributing", "dockerfile-to-wheel", "doctor"),
+    *("README", "add-a-patch", "compose", "contributing", "dockerfile-to-wheel", "doctor"),
     *(
         "downloads-and-cache",
         "edit-and-run",
@@ -144,6 +144,16 @@ def test_an_engine_an_origin_and_a_platform_take_a_file_and_a_line(project):
     assert toy.members(patched)["lmdeploy/new.py"] == b"Y = 2\n"
     assert shared.name.startswith("vllm-9.0+sm120")
     assert [path.stem[-7:] for path in project.root.glob("bundle/*.whl")] == ["riscv64"] * 2
+
+
+def test_a_compose_service(project, released):
+    page = "docs/compose.md"
+    (project.root / "compose.yaml").write_text(*manual.blocks(page, "yaml"))
+    (project.root / "engine.py").write_text(toy.ENGINE + "MINE = 1\n")
+    (project.root / "chat.jinja").write_text("{{ messages }}")
+    assert manual.blocks(page, "text")[0] in run_guide(project, "compose")
+    (wheel,) = project.root.glob("dist/*.whl")
+    assert toy.members(wheel)["vllm/engine.py"].endswith(b"MINE = 1\n")
 
 
 def test_from_a_dockerfile_to_an_image(project, released, tools):

@@ -27,7 +27,8 @@ class Dockerfiles:
 
     def _stored(self):
         root = self._importer.root
-        paths = [*root.glob("patches/**/*"), *root.glob("third_party/**/*")]
+        folders = ("patches", "third_party", "images", "recipes")
+        paths = [path for folder in folders for path in root.glob(f"{folder}/**/*")]
         return {path: path.is_file() and path.read_bytes() for path in paths}
 
     def _call(self, text, options, name, spec):

@@ -124,8 +124,8 @@ class Project:
             "PYTHONDONTWRITEBYTECODE": "",
             "PYTHONPYCACHEPREFIX": os.environ.get("PYTHONPYCACHEPREFIX", str(root.parent / "pyc")),
         }
-        if "BWRAP" in os.environ:
-            self.environment["ENGINEKILN_BWRAP"] = str(runfile("BWRAP"))
+        for program in {"BWRAP", "STRACE"} & os.environ.keys():
+            self.environment[f"ENGINEKILN_{program}"] = str(runfile(program))
 
     def write_series(self, **patches):
         for name, text in patches.items():

@@ -98,6 +98,7 @@ class Server(NamedTuple):
     runs_commands: bool = False  # Whether arguments that start with no flag are a whole command.
     model_flag: tuple[str, ...] = ()  # What comes before the model's name.
     api: Api | None = None
+    other_commands: tuple[tuple[str, ...], ...] = ()  # These start the same server.
 
     def arguments_for(self, model: str, others: Sequence[str]) -> list[str]:
         """Return the arguments that serve a model, which may be empty if `others` name one."""

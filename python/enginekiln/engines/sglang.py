@@ -130,5 +130,6 @@ ENGINE = Engine(
         runs_commands=True,
         model_flag=("--model-path",),
         api=Api(_complete, _score, _BENCHMARKS, _benchmark_arguments, "--output-file"),
+        other_commands=(("sglang", "serve"),),
     ),
 )

@@ -101,5 +101,10 @@ ENGINE = Engine(
         # The engine's process need not import everything again, or profile the memory again.
         variables={"VLLM_WORKER_MULTIPROC_METHOD": "fork", "VLLM_ENABLE_STARTUP_PLAN": "1"},
     ),
-    server=Server(("vllm", "serve"), 8000, api=_API),
+    server=Server(
+        ("vllm", "serve"),
+        8000,
+        api=_API,
+        other_commands=(("python3", "-m", "vllm.entrypoints.openai.api_server"),),
+    ),
 )

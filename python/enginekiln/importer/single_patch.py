@@ -8,7 +8,7 @@ from pathlib import Path
 
 from enginekiln.base.derived import sha256_of
 from enginekiln.base.errors import InputError, UsageError
-from enginekiln.base.reporting import warn
+from enginekiln.base.reporting import note, warn
 from enginekiln.base.text import decode_saved
 from enginekiln.base.transaction import write_all
 from enginekiln.engines import ENGINES
@@ -21,6 +21,7 @@ from enginekiln.importer.options import ImportOptions
 from enginekiln.importer.overlays import import_overlay
 from enginekiln.importer.paths import reason_to_leave_out, refuse_other_packages
 from enginekiln.importer.scripts import running
+from enginekiln.importer.scripts.folders import main_script
 from enginekiln.lanes.specs import Spec
 from enginekiln.patches.patching import Files, PatchedTree
 from enginekiln.patches.series import read_patch_bytes, read_series, read_series_if_any
@@ -46,13 +47,16 @@ def import_patch(
 ) -> Path:
     """Apply the input after the series in `folder`, store its effect, and return the new file."""
     series = DraftSeries(spec.release, release, folder, spec.target)
-    change = _change(series.tree, given, options, lambda: lock_of(spec, series.earlier).runtime)
+    title = _title(given.path.resolve())
+    if given.path.is_dir() and (script := main_script(given.path)):
+        note(f"{given} has diffs, and {script.name} applies them")
+        given = Input(script)
+    change = _change(series, given, options, spec)
     if not options.force:
         refuse_other_packages(release, change.files, given)
     after = _shipped_changes(series.tree, change, given)
     if not after:
         raise InputError(f"{given} changes nothing in the wheel of {release} with this series.")
-    title = _title(given.path.resolve())
     header = _header(change, title, given, release)
     path = series.add(after, title, header, str(given), options.force)
     write_all(series.writes(options.force))
@@ -65,7 +69,8 @@ def import_once(given: Input, folder: Path, resumed: bool, into: Callable[[Path]
     If `resumed` says that an interrupted command was just finished, that patch is the answer.
     Otherwise a repeat is an error.
     """
-    series, path = read_series_if_any(folder), given.path
+    series = read_series_if_any(folder)
+    path = (given.path.is_dir() and main_script(given.path)) or given.path
     if series and (resumed or (path.is_file() and _digest(path) in series[-1].diff.header)):
         *earlier, last = series
         # Compare the effect, as a script may now have other arguments, or other files beside it.
@@ -97,11 +102,9 @@ def _shipped_changes(tree: PatchedTree, change: Change, given: Input) -> Files:
     return {path: file for path, file in changed.items() if path not in reasons}
 
 
-def _change(
-    tree: PatchedTree, given: Input, options: ImportOptions, runtime: running.Runtime
-) -> Change:
+def _change(series: DraftSeries, given: Input, options: ImportOptions, spec: Spec) -> Change:
     """Tell which kind of input this is, and work out what it does to the tree."""
-    path = given.path
+    tree, path = series.tree, given.path
     data = b"" if path.is_dir() else read_patch_bytes(path, str(given))
     text = decode_saved(data, str(given))
     if path.is_dir() or _is_diff(path, text):
@@ -119,7 +122,13 @@ def _change(
         )
     if given.address:
         raise InputError(f"{given} is a script. Save it, read it, and import that file.")
-    return running.import_script(tree, path.resolve(), options, runtime)
+    return running.import_script(
+        tree,
+        path.resolve(),
+        options,
+        lambda: lock_of(spec, series.earlier).runtime,
+        spec.target.cpu,
+    )
 
 
 def _other_kind(path: Path, text: str) -> str | None:

@@ -1,11 +1,13 @@
 """The entry point of an import: locks the series and the lane, and picks the kind of import."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from enginekiln.base import transaction
 from enginekiln.base.errors import UsageError
+from enginekiln.importer.compose.workflow import import_service
 from enginekiln.importer.dockerfiles.workflow import Destination, Imported, import_dockerfile
 from enginekiln.importer.inputs import open_input
 from enginekiln.importer.options import ImportOptions
@@ -45,8 +47,17 @@ class Importer:
 
     def add_dockerfile(self, path: Path, options: ImportOptions, spec_for: SpecFor) -> Imported:
         """Import a Dockerfile. If SPEC is a whole lane of this workspace, update its lock too."""
+        with self._destination(spec_for) as destination:
+            return import_dockerfile(path, destination, options)
+
+    def add_service(self, name: str, options: ImportOptions, spec_for: SpecFor) -> Imported:
+        """Import a Compose file's service as a recipe."""
+        with self._destination(spec_for) as destination:
+            return import_service(name, destination, options)
+
+    @contextmanager
+    def _destination(self, spec_for: SpecFor) -> Iterator[Destination]:
         locks = [self._lane.root / LANES] if self._lane and self._spec.is_whole_lane else []
         with transaction.changing(*locks, *self._locked) as resumed:
             spec, resolver = self._current_spec(), spec_for if locks else None
-            destination = Destination(spec, self.folder, resolver, resumed or self._resumed)
-            return import_dockerfile(path, destination, options)
+            yield Destination(spec, self.folder, resolver, resumed or self._resumed)

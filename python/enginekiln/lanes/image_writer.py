@@ -69,6 +69,13 @@ def new_recipe(recipe: Recipe) -> Writes:
     return writes | {recipe.path: data}
 
 
+def leave_out(recipe: Recipe, patches: list[str]) -> Writes:
+    """Return the write that adds patches to a recipe's `without`. The file keeps its comments."""
+    document = _yaml().load(decode_saved(recipe.path.read_bytes(), recipe.path))
+    document["without"] = [*recipe.without, *patches]
+    return {recipe.path: _render(document)}
+
+
 def _require_own(writes: Writes, earlier: ImageSettings) -> None:
     """Refuse to overwrite a file that the earlier settings do not name."""
     own = {file.source for file in earlier.files.values()}

@@ -47,8 +47,8 @@ def test_each_step_that_changes_the_engine_is_a_patch_in_order(importer, docker)
     importer.write(files)
     rows = docker.run(USUAL)
     by_status = {
-        "not needed": [1, 2, 3, 6, 7, 13],
-        "left to you": [4, 5, 15, 16],
+        "not needed": [1, 2, 13],
+        "left to you": [3, 4, 5, 6, 7, 15, 16],
         "carried over": [8, 9, 12, 14],
     }
     assert {n: row["status"] for n, row in rows.items()} == {
@@ -117,7 +117,7 @@ RUN ["sed", "-i", "s/return 2$/return '$N'/", "{SITE}/vllm/engine.py"]
 def test_variables_have_dockers_scopes(importer, docker):
     text = f"""ARG OUTER=o HIDDEN=h
 {FROM[:-1]} AS base
-ARG OUTER TARGETARCH
+ARG OUTER TARGETARCH UNSET
 ENV A=1 PATH=/opt/tools:$PATH
 ENV A=2 B=$A C="x  y"
 ENV D two words
@@ -125,10 +125,13 @@ FROM base
 COPY --chmod=755 tool /opt/tools/
 WORKDIR $ROOT
 WORKDIR vllm
-RUN tool "$OUTER,$HIDDEN,$TARGETARCH,$A,$B,$C,$D" > seen.txt
+RUN tool "$OUTER,$UNSET,$TARGETARCH,$A,$B,$C,$D" > seen.txt
 """
     importer.write({"tool": '#!/bin/sh\necho "$1"\n'})
     assert "--env ROOT=VALUE" in docker.refusal(text)
+    assert "reads $HIDDEN" in docker.refusal(
+        text.replace("$UNSET", "$HIDDEN"), "--env", "ROOT={site}"
+    )
     docker.run(text, "--env", "ROOT={site}", "--build-arg", "TYPO=1")
     assert "no ARG TYPO" in docker.said
     assert importer.changes() == {"vllm/seen.txt": "o,,amd64,2,1,x  y,two words\n"}
@@ -250,7 +253,9 @@ COPY new.py /way/
 
 
 def test_an_engine_that_is_not_in_site_packages(importer, docker):
-    docker.run(f"FROM mine\nRUN {sed(1, 10, '/src/vllm/engine.py')}\n")
+    text = f"FROM mine\nRUN {sed(1, 10, '/src/vllm/engine.py')}\n"
+    assert "add --site /src." in docker.refusal(text)
+    docker.run(text, "--site", "/src")
     assert importer.changes() == {ENGINE: engine_with((1, 10))}
     importer.write({"engine.py": "NEW = 1\n"})
     text = "FROM mine\nCOPY engine.py /app/vllm/\n"
@@ -265,10 +270,12 @@ def test_sglangs_image_starts_in_its_checkout(importer, docker):
     importer.wheel = toy.write_wheel(importer.root, {"sglang/a.py": "A = 1\n"}, "sglang")
     importer.stock = {"python/sglang/a.py": "A = 1\n"}
     importer.write({"a.diff": toy.diff("python/sglang/a.py", "A = 1\n", "A = 2\n")})
-    text = "FROM lmsysorg/sglang:v9.1\nCOPY a.diff .\nRUN git apply a.diff\n"
+    text = "FROM lmsysorg/sglang:v9.1\nCOPY a.diff .\nRUN git apply a.diff && git diff --check\n"
     assert "it starts from sglang 9.1, and SPEC is sglang 9.0" in docker.refusal(text)
     docker.run(text, "--force")
     assert importer.changes() == {"python/sglang/a.py": "A = 2\n"}
+    text = "FROM lmsysorg/sglang:v9.0\nRUN git log -1 > python/sglang/commit.txt\n"
+    assert "needs the repository's history (git log)" in docker.refusal(text)
 
 
 @pytest.mark.parametrize(
@@ -304,8 +311,9 @@ FETCH = f"import urllib.request as u; u.urlretrieve('{URL}/e', '{SITE}/vllm/engi
 )
 def test_a_step_that_needs_the_network_to_change_the_engine_is_refused(docker, steps, line):
     error = docker.refusal(f"{FROM}RUN {sed(1, 10)}\n{steps}\n")
-    assert error.startswith(f"Dockerfile:{line}: it needs the network to change vllm")
-    assert "COPY that" in error
+    assert error.startswith(f"Dockerfile:{line}: it ")
+    assert "\n  docker build -t patched -f Dockerfile .\n" in error
+    assert "\n  enginekiln import mine oci:patched\n" in error
 
 
 def test_an_edit_that_lacks_its_download_is_refused_until_it_is_skipped(importer, docker):
@@ -315,9 +323,15 @@ def test_an_edit_that_lacks_its_download_is_refused_until_it_is_skipped(importer
     assert importer.changes() == {ENGINE: engine_with((1, 10))}
 
 
-def test_an_edit_whose_check_needs_the_image_is_taken_by_force(importer, docker):
-    text = f"{FROM}RUN {sed(1, 10)} && python3 -c 'import only_in_the_image'\n"
-    assert "add --force" in docker.refusal(text, name="image.txt")
+def test_a_check_that_needs_the_image_does_not_stop_an_edit(importer, docker):
+    text = f"{FROM}RUN {sed(1, 10)} && python3 -c 'import only_in_the_image' && echo $NAME\n"
+    assert "checks cannot run here" in docker.run(text, name="image.txt")[2]["reason"]
+    assert importer.changes() == {ENGINE: engine_with((1, 10))}
+
+
+def test_an_edit_that_stops_for_want_of_the_image_is_taken_by_force(importer, docker):
+    text = f"{FROM}RUN {sed(1, 10)} && only-in-the-image\n"
+    assert "needs the base image's only-in-the-image" in docker.refusal(text)
     assert "stopped there" in docker.run(text, "--force")[2]["left"][0]
     assert importer.changes() == {ENGINE: engine_with((1, 10))}
 
@@ -342,9 +356,9 @@ def test_a_package_that_is_deleted_and_filled_again(importer, docker):
 def test_other_steps_that_cannot_run_here_are_left_to_the_user(importer, docker):
     steps = {
         f"curl -o /model.bin {URL}/model.bin": "needs the network",
-        "no-such-compiler --version": "needs more of the base image",
         "useradd me": "useradd",
-        sed(77, 78): "changes nothing",
+        "git clone /none /front": "needs the network",
+        "python3 -c \"open('/front/a', 'a')\"": "line 4 may make",
     }
     rows = docker.run(FROM + "".join(f"RUN {step}\n" for step in steps) + f"RUN {sed(1, 10)}")
     for line, words in enumerate(steps.values(), 2):
@@ -360,7 +374,9 @@ def test_other_steps_that_cannot_run_here_are_left_to_the_user(importer, docker)
         (FROM + "RNU true", ":2: unknown instruction"),
         (FROM + "RUN <<EOF\ntrue", ":2: unterminated heredoc"),
         (FROM + "ONBUILD RUN true\nFROM 0", ":2: a later stage"),
-        (FROM + "COPY <<a.sh /usr/bin/\ntrue\na.sh\nRUN sh /usr/bin/a.sh", ":5: the sandbox shows"),
+        (FROM + "COPY <<a.sh /usr/bin/\npatch\na.sh\nRUN sh /usr/bin/a.sh", "the sandbox shows"),
+        (FROM + "ENV HF_TOKEN=abc", ":2: HF_TOKEN is a secret"),
+        (FROM + "EXPOSE 99999", ":2: there is no port"),
         (FROM + "COPY one", ":2: COPY takes a source and a destination"),
         (FROM + "ENV A=${B", ":2: failed to process"),
         (FROM + "COPY --from=0 /a /b", ":2: the stage 0 does not end before"),
@@ -369,7 +385,7 @@ def test_other_steps_that_cannot_run_here_are_left_to_the_user(importer, docker)
         (FROM + f"RUN echo '(' >> {SITE}/vllm/engine.py", "invalid as Python"),
         (FROM + f"RUN head -c9 /dev/zero > {SITE}/vllm/k.bin", ":2: vllm/k.bin is a binary"),
         (FROM + "RUN pip install vllm==8.0", ":2: it installs vllm==8.0"),
-        (FROM + "RUN git clone /no/vllm /s\nRUN pip install /s/vllm", ":3: it installs /s/vllm"),
+        (FROM + "RUN pip install /s/vllm", ":2: it installs /s/vllm"),
         (FROM + f"RUN {sed(1, 10)}\nRUN pip install --force-reinstall vllm==9.0", "undoes"),
     ],
 )

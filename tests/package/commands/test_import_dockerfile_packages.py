@@ -8,6 +8,7 @@ from support import toy
 from support.dockerfiles import FROM, SITE, engine_with, sed
 
 from enginekiln.cli import main
+from enginekiln.lanes.image_settings import ImageFile, ImageSettings
 
 MODELS = f"{SITE}/transformers/models.py"
 
@@ -45,14 +46,12 @@ RUN pip install --no-cache-dir -U pip && pip install kept
 RUN uv pip install --system transformers==6.0 "vllm[audio]" -r /tmp/needs.txt /tmp/*.whl
 RUN python3 -m pip uninstall -y spare heavy
 RUN {sed(1, 10)} && {sed(1, 11, MODELS)}
-RUN pip install git+https://git.invalid/o/tool.git && pip install -i https://index.invalid own
 """
     rows = docker.run(text, spec="toy")
     expected = {"transformers": "6.0", "kept": "1.0", "sound": "2.0", "listed": "1.0"}
     assert versions(project) == expected | {"plugin": "3.0"}
-    statuses = [rows[line]["status"] for line in range(3, 8)]
-    assert statuses == ["not needed", *["carried over"] * 3, "left to you"]
-    assert len(rows[7]["left"]) == 2
+    statuses = [rows[line]["status"] for line in range(3, 7)]
+    assert statuses == ["not needed", *["carried over"] * 3]
     assert docker.result["locks"] == ["third_party/lanes/toy.json"]
     assert main(["bundle", "toy", "--arch", "sm120", "-o", "out"]) == 0
     engine, models = (next(project.root.glob(f"out/{name}-*")) for name in ("vllm", "transformers"))
@@ -67,6 +66,11 @@ RUN pip install git+https://git.invalid/o/tool.git && pip install -i https://ind
         ("RUN pip install absent==1", "Dockerfile:3: its packages cannot be locked"),
         (f"RUN {sed(1, 11, MODELS)}\nRUN pip install transformers==6.0", "4: it installs or"),
         (f"RUN pip install transformers==6.0 && {sed(1, 11, MODELS)}", "patches transformers 5.0"),
+        ("RUN pip install git+https://git.invalid/o/tool.git", "3: it builds and installs git+"),
+        ("RUN pip install -i https://index.invalid own", "3: it installs own from https://index"),
+        ("RUN python3 -c 'import spare; spare.fix()' > /log", "3: it calls spare.fix"),
+        ("RUN useradd me\nUSER me", "4: it needs the user me"),
+        ('RUN apt-get install tini\nENTRYPOINT ["tini"]', "4: it starts tini"),
     ],
 )
 def test_patches_and_the_lock_are_written_together_or_not_at_all(docker, steps, words):
@@ -95,3 +99,73 @@ def test_an_install_moves_only_what_it_upgrades_and_lists_that(project, docker):
     assert versions(project) == before | {"listed": "2.0", "kept": "2.0"}
     assert "adds listed 2.0" in docker.said
     assert "moves kept from 1.0 to 2.0" in docker.said
+
+
+@pytest.mark.usefixtures("lane")
+def test_options_may_come_before_the_command_and_requirements_in_utf_16(project, importer, docker):
+    (importer.root / "more.txt").write_bytes("heavy==1.0\r\n".encode("utf-16"))
+    steps = (
+        "pip --timeout 100 install listed==1.0",
+        "uv --no-cache pip install --system sound==1.0",
+        "pip install -r more.txt",
+        "python3 -c 'import listed; assert listed.__version__ == \"1.0\"'",
+    )
+    rows = docker.run(f"{FROM}COPY more.txt .\nRUN {' && '.join(steps)}\n", spec="toy")
+    assert rows[3]["reason"] == "locks listed==1.0, sound==1.0, heavy==1.0"
+    assert {versions(project)[name] for name in ("listed", "sound", "heavy")} == {"1.0"}
+
+
+@pytest.mark.usefixtures("lane")
+def test_a_step_sees_the_locked_packages_however_it_names_them(project, importer, docker):
+    script = f"""from importlib.metadata import version
+open("{SITE}/" "trans" "formers/models.py", "a").write(f"KEPT = {{version('kept')}}\\n")
+"""
+    importer.write({"fix.py": script})
+    rows = docker.run(f"{FROM}COPY fix.py /tmp/\nRUN python3 /tmp/fix.py\n", spec="toy")
+    assert rows[3]["patches"] == ["patches/toy/transformers/edit-models.patch"]
+    assert "\n+KEPT = 1.0\n" in (project.root / rows[3]["patches"][0]).read_text()
+
+
+@pytest.mark.usefixtures("lane")
+def test_settings_and_other_files_go_to_the_lanes_image(project, importer, docker, monkeypatch):
+    monkeypatch.setattr("enginekiln.fetch.conda_solver.solve", lambda *_: [])
+    importer.write({"chat.jinja": "{{ messages }}\n", "start.sh": "#!/bin/sh\n"})
+    text = f"""{FROM}ARG N=1
+ENV FAST=$N PATH=/srv:$PATH
+ENV PATH=/more:$PATH LD_LIBRARY_PATH=${{LD_LIBRARY_PATH}}:/srv
+WORKDIR /srv
+COPY chat.jinja start.sh ./
+COPY chat.jinja /tmp/
+RUN echo $FAST > made && ln -s made link && chmod +x start.sh && mkdir -m 777 /data
+RUN echo 'TEMPLATE = "/srv/chat.jinja"' >> {SITE}/vllm/engine.py
+CMD serve 1
+ENTRYPOINT ["/srv/start.sh"]
+HEALTHCHECK --start-period=1m30s CMD true
+LABEL "a b"=$N
+EXPOSE 8000
+USER 1000
+RUN apt-get install -y libibverbs1 git && apt-get purge -y git
+"""
+    rows = docker.run(text, spec="toy")
+    assert [line for line, row in rows.items() if row["left"]] == [6, 16]
+    assert "a patch names /srv/chat.jinja" in rows[6]["left"][0]
+    image = ImageSettings.of_lane(project.root, "toy")
+    assert image._replace(files=image.loaded_files()) == ImageSettings(
+        env={"FAST": "1", "PATH": "/more:/srv:$PATH", "LD_LIBRARY_PATH": "$LD_LIBRARY_PATH:/srv"},
+        files={
+            "/srv/chat.jinja": ImageFile(b"{{ messages }}\n", 0o644),
+            "/srv/start.sh": ImageFile(b"#!/bin/sh\n", 0o755),
+            "/srv/made": ImageFile(b"1\n", 0o644),
+            "/data": ImageFile(None, 0o777),
+            "/srv/link": ImageFile(None, 0o777, "made"),
+        },
+        entrypoint=("/srv/start.sh",),
+        command=("/bin/sh", "-c", "serve 1"),
+        workdir="/srv",
+        user="1000",
+        labels={"a b": "1"},
+        healthcheck={"Test": ["CMD-SHELL", "true"], "StartPeriod": 90 * 10**9},
+        ports=("8000/tcp",),
+        packages=("rdma-core",),
+    )
+    assert "rdma-core" in (project.root / "images/toy.x86_64.lock").read_text()

@@ -139,3 +139,17 @@ def test_an_overlay_of_an_unknown_release_is_flagged_by_what_it_needs_and_drops(
     assert "imports vllm.vendored.GONE" in overlay(project, needy, expect=1).stderr
     shorter = {"vllm/engine.py": PATCHED.replace("def step_11():\n    return 11\n", "")}
     assert "another release: vllm/engine.py removes step_11" in overlay(project, shorter).stderr
+
+
+def test_a_folder_with_a_script_and_its_diffs_is_one_patch(importer):
+    script = 'cd "$(dirname "$0")"\nfor f in *.diff; do patch -p1 -d "$SITE_PACKAGES" <"$f"; done\n'
+    diffs = {f"{n}.diff": toy.engine_diff(f"return {n}\n", f"return {n}{n}\n") for n in (2, 7)}
+    importer.write(diffs | {"apply.sh": script, "other.sh": "cat 2.diff\n"}, "fix-steps")
+    assert "several scripts for its diffs: apply.sh, other.sh" in importer.run(
+        "fix-steps", expect=1
+    )
+    importer.write({"other.sh": 'bash "$(dirname "$0")/apply.sh"\n'}, "fix-steps")
+    importer.run("fix-steps", "--env", "SITE_PACKAGES={site}")
+    assert (importer.patches / "series").read_text() == "fix-steps.patch\n"
+    expected = toy.ENGINE.replace("return 2\n", "return 22\n").replace("return 7\n", "return 77\n")
+    assert importer.changes() == {"vllm/engine.py": expected}

@@ -9,6 +9,7 @@ from pathlib import Path
 from enginekiln.base.errors import UsageError
 from enginekiln.base.size import parse_size
 from enginekiln.cli import options, output
+from enginekiln.importer.compose.services import is_compose_file
 from enginekiln.importer.dockerfiles.parsing import is_dockerfile
 from enginekiln.importer.images.workflow import import_image
 from enginekiln.importer.options import ImportOptions
@@ -25,12 +26,12 @@ def configure(parser: ArgumentParser) -> None:
     )
     options.add_spec(parser)
     text = (
-        "a built image as oci:IMAGE; a Dockerfile, diff, script or folder; or the URL of a pull "
-        "request, commit or diff"
+        "a built image as oci:IMAGE; a Compose file, or FILE#SERVICE; a Dockerfile, diff, script "
+        "or folder; or the URL of a pull request, commit or diff"
     )
     parser.add_argument("source", help=text)
     options.add_patches(parser)
-    text = "a variable for the script, or one that a Dockerfile's base image sets"
+    text = "a variable for the script or Compose file, or one that a Dockerfile's base image sets"
     options.add_repeated(parser, "--env", "NAME=VALUE", text)
     text = "the time limit of the script, or of each RUN (default: %(default)s)"
     parser.add_argument("--timeout", type=int, default=60, metavar="SECONDS", help=text)
@@ -101,15 +102,20 @@ def run(arguments: Namespace) -> None:
         return
     for_dockerfile = is_dockerfile(path := Path(arguments.source))
     chosen = _read_options(arguments, for_dockerfile)
-    index_use = options.IndexUse.LOCKING if for_dockerfile else options.IndexUse.NOTHING
+    is_replayed = for_dockerfile or is_compose_file(arguments.source)
+    index_use = options.IndexUse.LOCKING if is_replayed else options.IndexUse.NOTHING
     read_spec = partial(options.chosen_spec, arguments, any_lock=True, index_use=index_use)
     importer = Importer(read_spec, arguments.patches)
-    if not for_dockerfile:
+    if not is_replayed:
         patch = importer.add_patch(arguments.source, chosen)
         output.report(arguments, {"path": patch}, patch)
         return
-    done = importer.add_dockerfile(path, chosen, partial(options.spec_for, arguments))
-    fields = {"patches": done.patches, "locks": done.locks, "command": done.command}
+    spec_for = partial(options.spec_for, arguments)
+    if for_dockerfile:
+        done = importer.add_dockerfile(path, chosen, spec_for)
+    else:
+        done = importer.add_service(arguments.source, chosen, spec_for)
+    fields = {key: value for key, value in done._asdict().items() if key != "entries"}
     instructions = [entry.fields() for entry in done.entries]
     last = [f"To lock its packages, run: {done.command}"] if done.command else []
     result = {"path": importer.folder, **fields, "instructions": instructions}

@@ -118,7 +118,11 @@ class Chroot:
     def put(self, item: Item, mode: int | None = None) -> None:
         """Copy an item to its path. `mode` replaces a file's permissions."""
         if item.is_folder:
-            self.make_folder(item.path)
+            is_new = not self.at(item.path).exists()
+            folder_mode = item.real.stat().st_mode if mode is None else mode
+            real = self.make_folder(item.path)
+            if is_new:
+                real.chmod(folder_mode & 0o777 | 0o700)
             return
         folder, name = posixpath.split(item.path)
         real = self.make_folder(folder) / name

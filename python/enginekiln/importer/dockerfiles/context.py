@@ -13,11 +13,15 @@ from enginekiln.importer.scripts.script_inputs import folders_up_from
 _LEVELS = 3
 
 
-def open_context(dockerfile: Dockerfile, named: Path | None) -> Chroot:
-    """Open the folder `named`, or else the likeliest one, less the files that Docker ignores."""
+def find_context(dockerfile: Dockerfile, named: Path | None) -> Path:
+    """Return the folder `named`, or else the nearest one that has what the Dockerfile copies."""
     if named and not named.is_dir():
         raise InputError(f"{named} is not a folder. Give --context what `docker build` gets.")
-    folder = named or _likeliest(dockerfile)
+    return named or Path(os.path.relpath(_likeliest(dockerfile)))
+
+
+def open_context(dockerfile: Dockerfile, folder: Path) -> Chroot:
+    """Open a context, less the files that Docker ignores."""
     own = dockerfile.path.with_name(f"{dockerfile.path.name}.dockerignore")
     for path in (own, folder / ".containerignore", folder / ".dockerignore"):
         if path.is_file():

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,18 +18,27 @@ from e2b_dockerfile_utils import (
 
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.text import decode_saved
+from enginekiln.importer.dockerfiles.unknown_effect import UnknownEffectError, unknown_variable
+from enginekiln.oci.filesystem import USUAL_PATH
 from enginekiln.oci.image import architecture
 from enginekiln.patches.series import read_patch_bytes
 
 Instruction = DockerfileInstruction
+SKIPPABLE = ("RUN", "COPY", "ADD")
 
 _NAMES = re.compile(r"(?i)(docker|container)file([._-].*)?|.*\.(docker|container)file")
 _START = re.compile(r"((#.*|ARG .*|[ \t\r]*)\n)*FROM +\S")
+_EXTENDS = r":\$\{?NAME\b(?!:?-)|\$\{?NAME(:\+|\}?:(?!-))"
 _OTHER_KINDS = (".py", ".sh", ".patch", ".diff")
 
 
 class LineError(InputError):
     """An error whose message names the Dockerfile's line already."""
+
+
+def without_logins(text: str) -> str:
+    """Remove the user name and password from each URL in a text."""
+    return re.sub(r"(://)[^/\s]*@", r"\1", text)
 
 
 def is_dockerfile(path: Path) -> bool:
@@ -50,30 +60,40 @@ def body(heredoc: DockerfileHeredoc) -> str:
 class Variables:
     """The values that ARG and ENV have set so far."""
 
-    def __init__(self, escape: str, values: Mapping[str, str]) -> None:
-        self._escape, self.values = escape, dict(values)
+    def __init__(
+        self, escape: str, given: Mapping[str, str], of_image: Mapping[str, str] | None = {}
+    ) -> None:
+        """`of_image` has the base image's variables, or is None if only those `given` are known."""
+        self._escape, self._is_image_known = escape, of_image is not None
+        self.values = {"PATH": USUAL_PATH, **(of_image or {}), **given}
         self._declared: set[str] = set()
+        # What ENV has set. In a value, `$` and its own name stand for the base image's value.
+        self.lasting: dict[str, str] = {}
 
-    def _lexer(self, more: Mapping[str, str] = {}, raw_quotes: bool = False) -> ShellLex:
+    def is_known(self, name: str) -> bool:
+        """Say whether a variable's value is known, even if only as unset."""
+        return self._is_image_known or name in self.values or name in self._declared
+
+    def _expand(self, text: str, more: Mapping[str, str], raw_quotes: bool) -> str:
         env = {**self.values, **more}
-        return ShellLex(self._escape, skip_process_quotes=raw_quotes, env=env, skip_unset_env=False)
-
-    def expand(self, text: str, raw_quotes: bool = False) -> str:
-        """Replace the variables in a word. With `raw_quotes`, quotes are ordinary characters."""
+        lexer = ShellLex(
+            self._escape, skip_process_quotes=raw_quotes, env=env, skip_unset_env=False
+        )
         try:
-            return self._lexer(raw_quotes=raw_quotes).process_word(text)
+            return lexer.process_word(text)
         except ValueError as error:
             raise InputError(f"{error}. Correct it, or give the value with --build-arg.") from None
 
-    def path(self, text: str) -> str:
-        """Expand a path. Refuse a variable that only the base image sets, as it would vanish."""
-        expanded = self.expand(text)
-        for name in re.findall(r"\$\{?([A-Za-z_]\w*)(?![\w:+?-])", text):
-            is_known = name in self.values or name in self._declared
-            if not is_known and "\0" in self._lexer({name: "\0"}).process_word(text):
-                raise InputError(
-                    f"only the base image can have set ${name}. Give it as --env {name}=VALUE."
-                )
+    def expand(self, text: str, raw_quotes: bool = False, more: Mapping[str, str] = {}) -> str:
+        """Replace the variables in a word. Refuse a result that depends on the base image.
+
+        With `raw_quotes`, quotes are ordinary characters. `more` has further values.
+        """
+        expanded = self._expand(text, more, raw_quotes)
+        for name in re.findall(r"\$\{?([A-Za-z_]\w*)", text):
+            is_known = self.is_known(name) or name in more
+            if not is_known and self._expand(text, {**more, name: "\0"}, raw_quotes) != expanded:
+                raise UnknownEffectError.of(unknown_variable(name))
         return expanded
 
     def declare(self, words: list[str], given: Mapping[str, str], outer: Mapping[str, str]) -> None:
@@ -90,9 +110,16 @@ class Variables:
 
     def assign(self, triples: list[str]) -> list[str]:
         """Apply an ENV and return its names. Its values see only the earlier variables."""
-        pairs = zip(triples[::3], triples[1::3], strict=True)
-        new = {self.expand(name): self.expand(value) for name, value in pairs}
+        new, lasting = {}, {}
+        for word, text in zip(triples[::3], triples[1::3], strict=True):
+            name = self.expand(word)
+            # A list such as /mine:$PATH extends whatever the lane's own image has.
+            is_extended = re.search(_EXTENDS.replace("NAME", re.escape(name)), text)
+            old, kept = self.values.get(name, ""), self.lasting.get(name, f"${name}")
+            new[name] = self.expand(text, more={name: old} if is_extended else {})
+            lasting[name] = self.expand(text, more={name: kept} if is_extended else {})
         self.values |= new
+        self.lasting |= lasting
         return list(new)
 
 
@@ -119,8 +146,10 @@ class BuildStage(NamedTuple):
 class Dockerfile:
     """A parsed Dockerfile. `arguments` are the values of --build-arg."""
 
-    def __init__(self, path: Path, arguments: Mapping[str, str], cpu: str) -> None:
-        self.path, self.arguments, self.text = path, arguments, _read(path)
+    def __init__(self, path: Path, arguments: Mapping[str, str], cpu: str, text: str = "") -> None:
+        """Parse the file at `path`, or else a `text` that stands for it."""
+        self.path, self.arguments, self.text = path, arguments, text or _read(path)
+        self.real_import: list[str] = []  # The commands that build the image, and import that.
         if "\0" in self.text:
             raise InputError(f"{path} is binary. Name a Dockerfile.")
         try:
@@ -133,15 +162,25 @@ class Dockerfile:
         self.outer = Variables(self.escape, platform)  # The ARGs before the first FROM.
         self.stages: list[BuildStage] = []
         for step in self.instructions:
-            try:
+            with self.blaming(step):
                 self._add(step)
-            except InputError as error:
-                raise self.error(step, error) from None
         if not self.stages:
             raise InputError(f"{path} has no FROM. Name a Dockerfile.")
 
-    def error(self, step: Instruction, cause: object) -> LineError:
-        return LineError(f"{self.path}:{step.start_line}: {cause}")
+    @contextmanager
+    def blaming(self, step: Instruction) -> Iterator[None]:
+        """Start any error of the block with an instruction's line, unless it has one."""
+        try:
+            yield
+        except LineError:
+            raise
+        except InputError as error:
+            cause = str(error)
+            if isinstance(error, UnknownEffectError):
+                can_skip = step.name in SKIPPABLE
+                skip = f"To go on without the step, add --skip {step.start_line}." * can_skip
+                cause = error.explained(self.real_import, skip)
+            raise LineError(f"{self.path}:{step.start_line}: {without_logins(cause)}") from None
 
     def _add(self, step: Instruction) -> None:
         if not step.args and step.name not in ("ONBUILD", "CMD", "ENTRYPOINT"):

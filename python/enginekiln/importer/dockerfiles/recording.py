@@ -1,14 +1,11 @@
 """Turns the changes that each instruction makes to the installed packages into patches."""
 
-import hashlib
 import posixpath
-from collections.abc import Collection, Mapping
-from pathlib import Path
+from collections.abc import Collection
 
-from enginekiln.base.derived import sha256_of
 from enginekiln.base.reporting import warn
 from enginekiln.importer.change import listing
-from enginekiln.importer.dockerfiles.draft import Draft
+from enginekiln.importer.dockerfiles.instructions.state import Edit, StageState
 from enginekiln.importer.dockerfiles.report import Entry
 from enginekiln.importer.draft_series import DraftSeries
 from enginekiln.importer.paths import reason_to_leave_out
@@ -17,50 +14,42 @@ from enginekiln.importer.staleness import another_release_error, signs_of_anothe
 from enginekiln.patches.patching import Files
 
 
-class Recorder:
-    def __init__(self, draft: Draft, origin: str) -> None:
-        """`origin` names the Dockerfile in each patch's header."""
-        self._draft, self._origin = draft, origin
-        self._contents: set[str] = set()  # The hash of each file that a step put into a package.
-        self._has_copied = False
-        # Changes that count only if a later step builds on them.
-        self._deferred: dict[str, Files] = {}
+def record(state: StageState, origin: str) -> None:
+    """Add a replayed stage's changes to the series. `origin` names the input in each header."""
+    draft, others = state.build.draft, state.modules
+    # Changes that count only if a later step builds on them.
+    deferred: dict[str, Files] = {name: {} for name in draft.series}
+    for edit in state.changes:
+        with state.build.dockerfile.blaming(edit.entry.step):
+            for name, files in edit.changes.items():
+                if after := _patchable(
+                    edit.entry, draft.series[name], files, deferred[name], others
+                ):
+                    _add(draft.series[name], edit, after, origin)
+    if any(edit.entry.step.name != "RUN" for edit in state.changes):
+        _check_copies(draft.own, state.build.options.force)
 
-    def record(
-        self, entry: Entry, changes: Mapping[str, Files], title: str, others: Collection[str]
-    ) -> None:
-        """Add a patch for each changed package. `others` are the other packages' modules."""
-        for name, files in changes.items():
-            series = self._draft.series[name]
-            self._contents |= {hashlib.sha256(f.data).hexdigest() for f in files.values() if f}
-            deferred = self._deferred.setdefault(name, {})
-            if not (after := _patchable(entry, series, files, deferred, others)):
-                continue
-            self._has_copied |= entry.step.name != "RUN" and series is self._draft.own
-            edited = posixpath.splitext(posixpath.basename(min(after)))[0]
-            words = title.removeprefix("patch_").replace("_", " ").strip()
-            words = f"edit {edited}" if words in ("", "patch", "fix", name) else words
-            header = (
-                f"{words.replace('-', ' ').capitalize()}\n\n"
-                f"Imported from line {entry.line} of {self._origin}, on {series.release}."
-            )
-            entry.patches.append(
-                series.add(after, words, header, f"the patch of line {entry.line}")
-            )
 
-    def is_in_a_package(self, file: Path) -> bool:
-        """Say whether a step has put a copy of this file into a package."""
-        return sha256_of(file) in self._contents
+def _add(series: DraftSeries, edit: Edit, after: Files, origin: str) -> None:
+    line, edited = edit.entry.line, posixpath.splitext(posixpath.basename(min(after)))[0]
+    words = edit.title.removeprefix("patch_").replace("_", " ").strip()
+    words = f"edit {edited}" if words in ("", "patch", "fix", series.release.wheel.name) else words
+    header = (
+        f"{words.replace('-', ' ').capitalize()}\n\n"
+        f"Imported from line {line} of {origin}, on {series.release}."
+    )
+    source = f"the patch of line {line}" if not edit.entry.patches else f"{words}, of line {line},"
+    edit.entry.patches.append(series.add(after, words, header, source))
 
-    def check_copies(self, force: bool) -> None:
-        """Refuse copies from another release. Call it last, as a later COPY may complete them."""
-        own = self._draft.own
-        files = {p: file for p, file in own.tree.changes.items() if file != own.start.get(p)}
-        signs = signs_of_another_release(own.start, files).certain if self._has_copied else []
-        if signs and not force:
-            raise another_release_error("what the Dockerfile copies", own.tree, signs)
-        for sign in signs[:10]:
-            warn(f"the copied files may be made for another release: {sign}")
+
+def _check_copies(own: DraftSeries, force: bool) -> None:
+    """Refuse whole files that were made for another release."""
+    files = {path: file for path, file in own.tree.changes.items() if file != own.start.get(path)}
+    signs = signs_of_another_release(own.start, files).certain
+    if signs and not force:
+        raise another_release_error("what it copies", own.tree, signs)
+    for sign in signs[:10]:
+        warn(f"the copied files may be made for another release: {sign}")
 
 
 def _patchable(

@@ -4,15 +4,10 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from enginekiln.importer.dockerfiles.parsing import Instruction
+from enginekiln.importer.dockerfiles.parsing import Instruction, without_logins
 
 CARRIED, NOT_NEEDED, LEFT = "carried over", "not needed", "left to you"
 _SHOWN = 40  # Characters of an instruction.
-
-
-def without_logins(text: str) -> str:
-    """Remove the user name and password from each URL in a text."""
-    return re.sub(r"(://)[^/\s]*@", r"\1", text)
 
 
 @dataclass
@@ -22,6 +17,8 @@ class Entry:
     step: Instruction
     patches: list[Path] = field(default_factory=list)
     packages: dict[str, str | None] = field(default_factory=dict)  # None removes one.
+    declared: list[str] = field(default_factory=list)  # Settings and files of the image.
+    is_carried: bool = False  # Whether it is carried over in another way than these three.
     remarks: list[str] = field(default_factory=list)
     left: list[str] = field(default_factory=list)  # What the user must still do.
 
@@ -39,7 +36,7 @@ class Entry:
 
     @property
     def status(self) -> str:
-        if self.patches or self.packages:
+        if self.patches or self.packages or self.declared or self.is_carried:
             return CARRIED
         return LEFT if self.left else NOT_NEEDED
 
@@ -47,7 +44,8 @@ class Entry:
     def reason(self) -> str:
         overrides = [override or f"no {name}" for name, override in self.packages.items()]
         done = [*map(str, self.patches), *([f"locks {', '.join(overrides)}"] if overrides else [])]
-        left = [f"{LEFT}: {text}" if done else text for text in self.left]
+        done += [f"the image gets {', '.join(self.declared)}"] if self.declared else []
+        left = [f"{LEFT}: {text}" if self.status == CARRIED else text for text in self.left]
         return without_logins("; ".join([*done, *left, *self.remarks]))
 
     @property

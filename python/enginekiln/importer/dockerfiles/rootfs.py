@@ -1,4 +1,4 @@
-"""Simulates the root file system of one build stage, with the engine where its steps expect it.
+"""Simulates the root file system of one build stage, with the engine where its image has it.
 
 The real base image is never pulled. The root starts almost empty, lasts from one instruction to the
 next, and has the engine's files mounted into it.
@@ -12,16 +12,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from enginekiln.base.errors import InputError
+from enginekiln.importer.dockerfiles.base_image import BaseImage, site_of
 from enginekiln.importer.dockerfiles.chroot import Chroot, Item
 from enginekiln.importer.scripts import container, sandbox
 from enginekiln.importer.scripts.container import Container, Invocation, Result
 from enginekiln.importer.scripts.engine_copy import EngineCopy
-from enginekiln.importer.scripts.layouts import EnginePlace, engine_place
+from enginekiln.importer.scripts.layouts import EnginePlace
 from enginekiln.oci.filesystem import USUAL_PATH
 from enginekiln.patches.patching import Files, PatchedTree, write_file
 
-_USUAL_SITE = "/usr/local/lib/python3.12/dist-packages"
-_SITE = re.compile(r".*?/lib(64)?/python[\d.]*/(site|dist)-packages(?=/|$)")
+# Every image has these, beside the folders of a script's container.
+_FOLDERS = ("etc", "home", "mnt", "srv", "usr/local/lib", "usr/local/share")
+_PYTHON_PROGRAMS = ("python", "python3", "python3.12", "pip", "pip3", "activate")
 # The Dockerfile's variables that are not passed on, as the programs and locales are the host's.
 _NOT_PASSED = re.compile(r"LC_\w+|LANG|LANGUAGE|LD_PRELOAD|PYTHONHOME|TMPDIR|ENGINEKILN_\w+")
 _OFFLINE = 'echo "network {0}" >>"$ENGINEKILN_LOG"; echo "{0}: there is no network" >&2; exit 1'
@@ -35,55 +37,58 @@ _ADMINISTRATION = (
 _COMMANDS = {
     **{name: _OFFLINE.format(name) for name in _DOWNLOADERS},
     **{name: f'echo "system {name}" >>"$ENGINEKILN_LOG"' for name in _ADMINISTRATION},
-    "tree": 'for word; do case $word in -*) ;; *) find "$word" ;; esac; done',
     "git": container.GIT_APPLY
-    + """PATH=${PATH#*:} git "$@" && exit
-status=$?
-for word; do case $word in clone|fetch|pull|submodule|ls-remote)
-  echo "network git $word" >>"$ENGINEKILN_LOG" ;; esac; done
-exit $status""",
+    + """option=
+for word; do
+  case $option in -C|-c) option=; continue ;; esac
+  case $word in -*) option=$word ;; *) break ;; esac
+done
+case $word in
+  clone|fetch|pull|submodule|ls-remote|lfs) echo "network git $word" >>"$ENGINEKILN_LOG"
+    echo "git $word: there is no network" >&2; exit 1 ;;
+  -*|add|commit|config|diff|init|status) ;;
+  *) echo "history git $word" >>"$ENGINEKILN_LOG" ;;
+esac
+PATH=/usr/bin:/bin exec git "$@"
+""",
 }
+# Makes a checkout a repository whose one commit has the engine's files.
+_COMMIT = """git init -q && git -c core.compression=0 add . &&
+git -c user.name=base -c user.email=base@localhost -c gc.auto=0 commit -qm base"""
 
 
 class RootFs(Chroot):
     def __init__(
-        self, folder: Path, engine: PatchedTree, site: str | None, stubs: Mapping[str, str]
+        self, folder: Path, engine: PatchedTree, base: BaseImage, cpu: str, limits: sandbox.Limits
     ) -> None:
         super().__init__(folder / "root")
-        self._folder, self._source, self._stubs = folder, engine.source, stubs
-        self.engine = engine.source.engine
+        self._folder, self._source, self._cpu, self._limits = folder, engine.source, cpu, limits
+        self.engine, self.site = engine.source.engine, base.site
         self._container: Container | None = None
-        self.engine_copy = EngineCopy(engine, folder / "site")
+        self.engine_copy = EngineCopy(engine, folder / "site", bool(base.checkout))
         self._copies = {self.engine.name: self.engine_copy}  # The engine, then its companions.
         self._seen: dict[str, Files] = {}  # Each package's changes at the last call of `changes`.
-        # The engine is mounted at one main place, and at others that upstream's image also has.
-        self._main_place = EnginePlace(site or _USUAL_SITE)
-        self._other_places = {EnginePlace(path) for path in self.engine.image_paths[:1] if not site}
-        for name in container.FOLDERS:
+        self._places = [EnginePlace(base.site)]
+        if base.checkout:
+            # A folder such as /app holds other things too, so mount only the package in it.
+            is_shared = self.engine.package not in base.checkout
+            path = f"{base.checkout}/{self.engine.package}" if is_shared else base.checkout
+            self._places.append(EnginePlace(path, is_shared))
+        for name in (*container.FOLDERS, *_FOLDERS):
             (self._root / name).mkdir(parents=True)
         for path, target in sandbox.system_links().items():
             os.symlink(target, self._root / path[1:])
             self.make_folder(path)
-        for place in self._places:
-            (self._root / place.path[1:]).mkdir(parents=True, exist_ok=True)
+        for path in (base.folder, *(place.path for place in self._places)):
+            Chroot(self._root).make_folder(path)
+        paths = [f"{self.prefix}/bin/{name}" for name in _PYTHON_PROGRAMS]
+        for path, file in container.programs(paths).items():
+            write_file(self.at(path), file)
 
     @property
-    def _places(self) -> list[EnginePlace]:
-        return [self._main_place, *sorted(self._other_places)]
-
-    @property
-    def site(self) -> str:
-        """The path of site-packages in the image."""
-        return next((place.path for place in self._places if not place.is_package), _USUAL_SITE)
-
-    @property
-    def package(self) -> str:
-        """The path of the engine's package in the image."""
-        return f"{self.site}/{self.engine.package}"
-
-    def is_checkout(self, folder: str) -> bool:
-        """Say whether upstream's image has the engine's repository in this folder."""
-        return folder in map(posixpath.dirname, self.engine.image_paths)
+    def prefix(self) -> str:
+        """The folder of the engine's Python environment."""
+        return self.site.rsplit("/", 3)[0]
 
     def installed_name(self, path: str) -> str | None:
         """Return a path relative to site-packages, or None if the path lies elsewhere."""
@@ -91,8 +96,11 @@ class RootFs(Chroot):
             if f"{path}/".startswith(f"{place.path}/"):
                 rest = path.removeprefix(place.path)
                 return self.engine.package + rest if place.is_package else rest[1:]
-        site = _SITE.match(path)
-        return path[site.end() + 1 :] if site else None
+        return None
+
+    def other_site(self, path: str) -> str | None:
+        """Return the site-packages that a path lies in, if the engine is not there."""
+        return site_of(path) if self.installed_name(path) is None else None
 
     def real(self, path: str) -> Path:
         name = self.installed_name(path)
@@ -105,44 +113,20 @@ class RootFs(Chroot):
     def install(self, name: str, tree: PatchedTree) -> None:
         """Unpack a companion beside the engine."""
         if not self.has(name):
-            self._copies[name] = EngineCopy(tree, self.engine_copy.folder)
+            self._copies[name] = EngineCopy(tree, self.engine_copy.folder, is_checkout=False)
 
-    def expect(self, paths: list[str]) -> None:
-        """Prepare for a step that names these paths.
+    def owners(self) -> dict[str, str]:
+        """Map each top-level file or folder of site-packages to the first package that has it."""
+        copies = reversed(self._copies.items())
+        return {path.partition("/")[0]: name for name, copy in copies for path in copy.paths}
 
-        An image holds the engine once, so the engine moves only if the step does not name its
-        current place. Each Python or pip that the step names gets a wrapper.
-        """
-        prefix = f"{self.engine.package}/"
-        own = {name for name in self.engine_copy.paths if name.startswith(prefix)}
-        found = (engine_place(self.engine, p, own) for p in paths if not p.startswith("/tmp/"))
-        places = [place for place in found if place and self._is_vacant(place)]
-        self._other_places |= {p for p in places if p.path in self.engine.image_paths}
-        places = [place for place in places if place not in self._other_places]
-        if places and self._main_place not in places:
-            self.move_to(places[0])
-        for path, file in container.programs(paths).items():
-            if self.installed_name(path) is None and not os.path.lexists(self.at(path)):
-                write_file(self.at(path), file)
-
-    def _is_vacant(self, place: EnginePlace) -> bool:
-        """Say whether the engine can move there. The Dockerfile's own files may be in the way."""
-        return self.installed_name(place.path) in ("", self.engine.package) or not (
-            self.matches(f"{place.path}/*") or self.installed_name(place.path)
-        )
-
-    def move_to(self, place: EnginePlace) -> None:
-        """Make `place` the main place of the engine."""
-        if not _SITE.match(self._main_place.path):
-            self._other_places.add(self._main_place)
-        self._main_place = place
-        Chroot(self._root).make_folder(place.path)
+    def tree_path(self, package: str, name: str) -> str:
+        """Return the path in a package's tree for a path that is relative to site-packages."""
+        return self._copies[package].tree_path(name)
 
     def changes(self) -> dict[str, Files]:
         """Return each package's files that have changed since the last call."""
-        # Each top-level file or folder of site-packages belongs to the first package that has it.
-        copies = reversed(self._copies.items())
-        owners = {path.partition("/")[0]: name for name, copy in copies for path in copy.paths}
+        owners = self.owners()
         found: dict[str, Files] = {}
         for name, engine_copy in self._copies.items():
             touched = {
@@ -151,11 +135,27 @@ class RootFs(Chroot):
                 if owners.get(path.partition("/")[0], self.engine.name) == name
             }
             now, before = engine_copy.changes(touched, "it"), self._seen.get(name, {})
-            stock = {path: engine_copy.tree.get(path) for path in {*now, *before}}
+            stock = {path: engine_copy.tree.get(path) for path in now.keys() ^ before.keys()}
             self._seen[name], old = now, stock | before
             files = {p: file for p, file in sorted((stock | now).items()) if file != old[p]}
             found |= {name: files} if files else {}
         return found
+
+    def open(self, confinement: sandbox.Confinement) -> Container:
+        """Return the stage's sandbox, which is set up on first use."""
+        if not self._container:
+            self._container = Container(
+                self._folder, self._source, self._cpu, confinement, self._limits
+            )
+            self._container.add_commands(_COMMANDS)
+        self._container.confinement = confinement
+        return self._container
+
+    def make_repository(self, folder: str) -> None:
+        """Commit a checkout's files, as upstream's image has them in a git repository."""
+        assert self._container
+        call = Invocation(("sh", "-c", _COMMIT), (), folder, self.site, tuple(self._places))
+        self._container.execute(call)
 
     def run(
         self,
@@ -163,15 +163,9 @@ class RootFs(Chroot):
         variables: Mapping[str, str],
         folder: str,
         mounts: Mapping[str, Path],
-        confinement: sandbox.Confinement,
-        limits: sandbox.Limits,
     ) -> Result:
-        """Run a RUN instruction's command in the sandbox. `mounts` maps targets to host paths."""
-        if not self._container:
-            self._container = Container(self._folder, self._source, confinement, limits)
-            self._container.add_commands(_COMMANDS)
-            self._container.add_stubs(self._stubs)
-        self._container.confinement = confinement
+        """Run and trace a command in the open sandbox. `mounts` maps targets to host paths."""
+        assert self._container
         # Mount points are created from outside the sandbox, where a link would lead into the host.
         outer, places = Chroot(self._root), self._places
         for path in (container.VENV, "/usr", "/etc", *(place.path for place in places)):
@@ -189,7 +183,7 @@ class RootFs(Chroot):
         # Set the variables inside the sandbox, as bubblewrap itself would obey some of them.
         words = ("env", "--", *(f"{name}={value}" for name, value in own.items()), *command)
         with self._mounted(mounts) as options:
-            return self._container.execute(call._replace(command=words), options)
+            return self._container.execute(call._replace(command=words), options, is_traced=True)
 
     @contextmanager
     def _mounted(self, mounts: Mapping[str, Path]) -> Iterator[list[str]]:

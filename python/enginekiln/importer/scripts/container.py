@@ -20,7 +20,7 @@ import packaging
 
 from enginekiln.base import git
 from enginekiln.engines.source import File, SourceTree
-from enginekiln.importer.scripts import sandbox
+from enginekiln.importer.scripts import sandbox, trace
 from enginekiln.importer.scripts.engine_copy import entries
 from enginekiln.importer.scripts.layouts import PYTHON, RUN_FOLDER, EnginePlace
 from enginekiln.importer.scripts.sandbox import Confinement, Limits
@@ -38,17 +38,20 @@ _SCRATCH = re.compile(
 )
 # Runs the command, and then replaces each link in site-packages with a copy of its target. That
 # happens inside the sandbox, where a link means what the script meant and cannot reach the host.
-_WRAPPER = """
+_WRAPPER = f"""
 "$@"
 status=$?
+[ -e {trace.END} ]
 cd "$ENGINEKILN_SITE" && find . -type l -exec sh -c '
   copy=$(mktemp -d)/copy && cp -RL "$1" "$copy" && rm "$1" && mv "$copy" "$1" &&
-  echo "link ${1#./}" >>"$ENGINEKILN_LOG"' sh {} ';' 2>/dev/null
+  echo "link ${{1#./}}" >>"$ENGINEKILN_LOG"' sh {{}} ';' 2>/dev/null
 exit $status
 """
 _REAL_PYTHON = "python-real"
 # By its path, as a script may have changed PYTHONPATH.
-_APPLY = f'exec "${{0%/*}}/{_REAL_PYTHON}" -ES "${{0%/*}}/../guest/_appliers.py"'
+_APPLY = f'exec "${{0%/*}}/{_REAL_PYTHON}" -BES "${{0%/*}}/../guest/_appliers.py"'
+_RECORD = f'exec "${{0%/*}}/{_REAL_PYTHON}" -BES "${{0%/*}}/../guest/_record.py" "$0" "$@"'
+RECORDER = "enginekiln-record"  # Logs its variables.
 # The start of any replacement of git. It hands the commands that apply a diff to `_appliers`.
 GIT_APPLY = f'case " $* " in *" apply "*|*" am "*) {_APPLY} git "$@" ;; esac\n'
 # Logs how a Python script ends, or any other Python code that has written to the engine. Two runs
@@ -69,12 +72,14 @@ _COMMANDS = {
     "patch": f'{_APPLY} patch "$@"',
     "git": GIT_APPLY + 'PATH=/usr/bin:/bin exec git "$@"',
     **dict.fromkeys(("pip", "pip3"), 'exec python3 -m pip "$@"'),
-    "uv": """case $1 in pip|venv) exec python3 -m "$@" ;; cache|-V|--version) exit ;; esac
-echo "network uv $1" >>"$ENGINEKILN_LOG"; echo "uv cannot $1 here" >&2; exit 1""",
+    "uv": 'exec python3 -m pip --as-uv "$@"',
+    "uname": '/bin/uname "$@" | sed "s/$(/bin/uname -m)/$ENGINEKILN_CPU/g"',
+    "arch": 'echo "$ENGINEKILN_CPU"',
     **dict.fromkeys(
         ("apt", "apt-get", "apk", "dnf", "microdnf", "yum"),
-        """for word; do case $word in -*) ;; install|add|remove|purge) named=1 ;;
-  *) [ -z "$named" ] || printf 'installs %s\\napt %s\\n' "$word" "$word" >>"$ENGINEKILN_LOG" ;;
+        """kind=
+for word; do case $word in -*) ;; install|add) kind=apt ;; remove|purge) kind=drops ;;
+  *) [ -z "$kind" ] || printf '%s %s\\n' installs "$word" $kind "$word" >>"$ENGINEKILN_LOG" ;;
 esac; done""",
     ),
 }
@@ -97,6 +102,7 @@ class Result(NamedTuple):
     output: str
     written: list[str]  # The files that it wrote outside site-packages.
     log: list[str]  # Lines of `KIND TEXT`. `log` in guest/_stubs.py lists the kinds.
+    accesses: Sequence[trace.Access] = ()  # Only if the command was traced.
 
     @property
     def outside(self) -> list[str]:
@@ -131,9 +137,15 @@ class Container:
     """One sandbox, with a copy of the engine. It lives in the host's `folder`."""
 
     def __init__(
-        self, folder: Path, source: SourceTree, confinement: Confinement | None, limits: Limits
+        self,
+        folder: Path,
+        source: SourceTree,
+        cpu: str,
+        confinement: Confinement | None,
+        limits: Limits,
     ) -> None:
-        self._folder, self._source, self._limits = folder, source, limits
+        """`cpu` is the one that the commands are told they run on."""
+        self._folder, self._source, self._cpu, self._limits = folder, source, cpu, limits
         self.confinement, self._root = confinement, folder / "root"
         home = sandbox.PYTHON_HOME
         self._python_home = Path(_HOST_PYTHON) if confinement and home != Path("/usr") else home
@@ -154,22 +166,41 @@ class Container:
             program = File(f"#!/bin/sh\n{code}\n".encode(), executable=True)
             write_file(self._folder / "venv/bin" / name, program)
 
-    def add_stubs(self, versions: Mapping[str, str]) -> None:
-        """Make these modules import as stubs. An empty version is one that is not known."""
-        for name, version in versions.items():
+    def add_recorders(self, commands: Sequence[Sequence[str]]) -> None:
+        """Make these commands only log their arguments and variables, as `RECORDER` does."""
+        modules = "|".join(f'*" -m {words[2]} "*' for words in commands if words[1] == "-m")
+        programs = [RECORDER, *(words[0] for words in commands if words[1] != "-m")]
+        self.add_commands(dict.fromkeys(programs, _RECORD))
+        self._add_python(f'case " $* " in {modules}) {_RECORD} ;; esac\n' if modules else "")
+
+    def _add_python(self, first: str = "") -> None:
+        """Put Python on PATH under its usual names. The shell code `first` runs before it."""
+        names = ("python", "python3", PYTHON, *(f"python3.{n}" for n in range(9, 15)))
+        program, log = (shlex.quote(self.path(p)) for p in (f"{VENV}/bin/{_REAL_PYTHON}", _LOG))
+        self.add_commands(dict.fromkeys(names, first + _PYTHON.format(real=program, log=log)))
+
+    def add_stubs(self, versions: Mapping[str, str | None]) -> None:
+        """Make these modules import as stubs. An empty version is one that is not known.
+
+        A version of None removes a stub.
+        """
+        for name, version in dict(versions.items() - self._stubs.items()).items():
+            info = self._folder / f"venv/guest/{name}.dist-info"
+            shutil.rmtree(info, ignore_errors=True)
+            if version is None:
+                self._stubs.pop(name, None)
+                continue
             self._stubs[name] = version
             if version:
                 metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n".encode()
-                write_file(self._folder / f"venv/guest/{name}.dist-info/METADATA", File(metadata))
+                write_file(info / "METADATA", File(metadata))
 
     def _create_venv(self, venv: Path) -> None:
         """Create the virtual environment, with the modules of `guest/` on its path."""
         real = self._python_home / "bin" / sandbox.PYTHON_PROGRAM.name
         self.add_commands(_COMMANDS)
         (venv / "bin" / _REAL_PYTHON).symlink_to(real)
-        names = ("python", "python3", PYTHON, *(f"python3.{n}" for n in range(9, 15)))
-        program, log = (shlex.quote(self.path(p)) for p in (f"{VENV}/bin/{_REAL_PYTHON}", _LOG))
-        self.add_commands(dict.fromkeys(names, _PYTHON.format(real=program, log=log)))
+        self._add_python()
         settings = f"home = {real.parent}\ninclude-system-site-packages = false\n"
         (venv / "pyvenv.cfg").write_text(settings)
         (venv / "lib" / PYTHON).mkdir(parents=True)
@@ -193,17 +224,21 @@ class Container:
             self._root.rename(Path(used, "root"))
         return result
 
-    def execute(self, call: Invocation, mounts: Sequence[str] = ()) -> Result:
+    def execute(
+        self, call: Invocation, mounts: Sequence[str] = (), is_traced: bool = False
+    ) -> Result:
         """Run a command on the root folder as it is. `mounts` are more bubblewrap options."""
-        log = self._folder / "log"
+        log, traced = self._folder / "log", self._folder / "trace"
         log.write_bytes(b"")
         command = [*self._mount(call, log, mounts), "sh", "-c", _WRAPPER, "sh", *call.command]
+        command = trace.command(traced, command) if is_traced else command
         before = self._modification_times()
         folder = self._folder if self.confinement else Path(call.folder)
         variables = self.environment(call) | dict(call.variables)
         code, output = sandbox.run(command, folder, variables, self._limits)
         new = sorted(f"/{name}" for name, _ in self._modification_times() - before)
-        return Result(code, output, new, log.read_text(errors="replace").splitlines())
+        accesses = trace.read(traced, call.folder) if is_traced else ()
+        return Result(code, output, new, log.read_text(errors="replace").splitlines(), accesses)
 
     def _modification_times(self) -> set[tuple[str, int]]:
         return {(name, status.st_mtime_ns) for name, status in entries(self._root).items()}
@@ -266,6 +301,7 @@ class Container:
             "PYTHONUNBUFFERED": "1",
             "PYTHONDONTWRITEBYTECODE": "1",
             "ENGINEKILN_PACKAGE": f"{source.engine.package} {source.wheel.name.version}",
+            "ENGINEKILN_CPU": self._cpu,
             "ENGINEKILN_REQUIRED": json.dumps(self._stubs),
             "ENGINEKILN_SITE": self.path(call.site),
             "ENGINEKILN_LOG": self.path(_LOG),

@@ -36,14 +36,16 @@ def entries(folder: Path) -> dict[str, os.stat_result]:
 
 
 class EngineCopy:
-    def __init__(self, tree: PatchedTree, folder: Path) -> None:
+    def __init__(self, tree: PatchedTree, folder: Path, is_checkout: bool = True) -> None:
+        """Unless the folder `is_checkout`, it gets only the files that the wheel installs."""
         self.folder, self.tree = folder, tree
         source, role = tree.source, tree.source.engine.role
         installed = (source.engine.tree_path(SITE + name) for name in source.wheel.names)
+        others = _FROM_SDIST if is_checkout else ()
         paths = [
-            *(path for path in source.paths if role(path) in _FROM_SDIST),
+            *(path for path in source.paths if role(path) in others),
             *installed,
-            *(path for path in tree.changes if role(path) in (Role.SHIPPED, *_FROM_SDIST)),
+            *(path for path in tree.changes if role(path) in (Role.SHIPPED, *others)),
         ]
         # The tree's path for each name in the folder.
         self.paths = {p.removeprefix(SITE): p for p in paths if tree.changes.get(p, True)}
@@ -91,7 +93,6 @@ class EngineCopy:
 
     def changes(self, touched: dict[str, os.stat_result | None], script: object) -> Files:
         """Read the touched files, by their paths in the tree. Errors name `script`."""
-        engine = self.tree.source.engine
         files: Files = {}
         for name, status in sorted(touched.items()):
             if is_bytecode(name) and name not in self.paths:
@@ -101,9 +102,12 @@ class EngineCopy:
                     f"{script} makes {name} a device, or a link to nothing that can be copied. "
                     "A wheel holds only plain files."
                 )
-            is_beside = engine.role(name) is Role.UNKNOWN
-            path = self.paths.get(name, SITE + name if is_beside else name)
             file = status and self._read(name, status)
             if not (file and name in self.paths and file.data == _LIBRARY.data):
-                files[path] = file
+                files[self.tree_path(name)] = file
         return files
+
+    def tree_path(self, name: str) -> str:
+        """Return the tree's path for a file of the folder."""
+        is_beside = self.tree.source.engine.role(name) is Role.UNKNOWN
+        return self.paths.get(name, SITE + name if is_beside else name)

@@ -49,11 +49,11 @@ class _Attempt(NamedTuple):
 
 
 def import_script(
-    tree: PatchedTree, script: Path, options: ImportOptions, runtime: Runtime
+    tree: PatchedTree, script: Path, options: ImportOptions, runtime: Runtime, cpu: str
 ) -> Change:
     """Run a script on a copy of the tree, and return its edits. Refuse any that are in doubt."""
     with tempfile.TemporaryDirectory(prefix="enginekiln-import-") as scratch:
-        return _ScriptImport(tree, script, options, runtime, Path(scratch)).run()
+        return _ScriptImport(tree, script, options, runtime, cpu, Path(scratch)).run()
 
 
 class _ScriptImport:
@@ -63,6 +63,7 @@ class _ScriptImport:
         script: Path,
         options: ImportOptions,
         runtime: Runtime,
+        cpu: str,
         scratch: Path,
     ) -> None:
         self._tree, self._script, self._options = tree, script, options
@@ -74,7 +75,7 @@ class _ScriptImport:
             inputs.files[inputs.script] = File(encode(text.replace("\r\n", "\n")), executable=True)
         follows_links = bool(FOLLOWS_LINKS.search(inputs.text))
         confinement = sandbox.confinement(follows_links) if options.sandboxed else None
-        self._container = Container(scratch, tree.source, confinement, options.limits)
+        self._container = Container(scratch, tree.source, cpu, confinement, options.limits)
         self._container.add_stubs(required_packages(tree.source))
         self._runtime: Runtime | None = runtime  # None once its packages have stubs.
 
@@ -191,7 +192,7 @@ class _ScriptImport:
         for report, names, text in (
             (warn, result.outside, "wrote {}, which no wheel holds"),
             (warn, packages, "installs or removes {}, which is left to your image"),
-            (warn, _unknown_values(result), "may have acted on {}, which is not known here"),
+            (warn, unknown_values(result), "may have acted on {}, which is not known here"),
             (warn if is_missed else note, inputs.withheld, "was not shown {}"),
             (note, attempt.backups, "left backups, which stay out of the patch: {}"),
             (note, result.logged("link"), "made links, which the patch holds as copies: {}"),
@@ -257,7 +258,7 @@ def _is_edit(tree: PatchedTree, files: Files) -> bool:
     )
 
 
-def _unknown_values(result: Result) -> list[str]:
+def unknown_values(result: Result) -> list[str]:
     """List the stubs' values that a script may have acted on. One that it printed is harmless."""
     unprinted = [name for name in result.logged("text") if f": {name}>" not in result.output]
     return result.logged("needs") + unprinted
@@ -274,7 +275,7 @@ def reason_to_distrust(files: Files, result: Result, ours: str, force: bool) -> 
         if file and encode(ours) in file.data:
             cause = f"writes a path of this run into {path}, and a wheel can be installed anywhere"
             return f"{cause}. Make that path relative"
-    if (asked := _unknown_values(result)) and not force:
+    if (asked := unknown_values(result)) and not force:
         cause = f"asks for {listing(asked)}, which is not known here, and went on without it"
         return f"{cause}. If its edits do not depend on that, add --force"
     return ""

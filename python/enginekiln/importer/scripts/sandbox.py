@@ -127,6 +127,7 @@ def run(
             stdout=log,
             stderr=log,
             start_new_session=True,
+            umask=0o022,
             preexec_fn=restrict,  # noqa: PLW1509 - no other thread runs
         )
         try:

@@ -12,12 +12,13 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from enginekiln.base.errors import InputError
 from enginekiln.engines import package_name
 from enginekiln.engines.source import SourceTree
+from enginekiln.fetch.origins.image import is_in_an_image
 from enginekiln.importer.dockerfiles.chroot import joined
 from enginekiln.importer.dockerfiles.report import Entry
 from enginekiln.importer.dockerfiles.rootfs import RootFs
+from enginekiln.importer.dockerfiles.unknown_effect import UnknownEffectError
 from enginekiln.importer.scripts.container import Result
 from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.resolver import Policy, UnresolvableError, resolve_requirements
@@ -25,7 +26,6 @@ from enginekiln.lanes.specs import Spec
 from enginekiln.patches.requirements import applies, needs_of
 
 _ABSENT = "the lock is left with no {}"
-_INSTALLERS = ("pip", "uv")
 _UPGRADES = {"-U", "--upgrade", "-P", "--upgrade-package"}
 _REINSTALLS = {"--force-reinstall", "--reinstall", "--reinstall-package"}
 _REINSTALLS |= {"-I", "--ignore-installed"}
@@ -52,23 +52,29 @@ class Installs:
         # Uninstalled packages that the old lock did not have.
         self.uninstalled: dict[str, Entry] = {}
         self.reinstalled: set[str] = set()  # The packages that the last step installed afresh.
+        self.has_engine = False  # Whether a step has installed SPEC's engine.
 
-    def read(self, result: Result, rootfs: RootFs, entry: Entry) -> None:
-        """Take in the calls that the sandbox's pip logged during one RUN."""
+    def read(self, result: Result, rootfs: RootFs, entry: Entry, is_incomplete: bool) -> None:
+        """Take in the calls that the sandbox's pip logged during one RUN.
+
+        The stage `is_incomplete` if an earlier line was left to the user.
+        """
         self.reinstalled = set()
         rows = (json.loads(line[4:]) for line in result.log if line.startswith("pip "))
         for command, all_wanted, options, folder in rows:
             if "--dry-run" in options:
                 continue
             if options.keys() & _CONSTRAINTS:
-                entry.leave("its constraints, which go under `constraints` in the lane's lock")
+                advice = "Put them under `constraints` in the lane's lock"
+                raise UnknownEffectError("installs with constraints", advice)
             for wanted in all_wanted:
                 if command == "uninstall":
                     self._remove(package_name(re.split(r"[^\w.-]", wanted)[0]), entry)
                 elif need := _requirement(wanted):
                     self._add(need, options, entry)
                 else:
-                    self._add_file(wanted, joined(folder, wanted.partition("[")[0]), rootfs, entry)
+                    path = joined(folder, wanted.partition("[")[0])
+                    self._add_file(wanted, path, rootfs, entry, is_incomplete)
 
     def adopt(self, other: "Installs", entry: Entry) -> None:
         """Take over the overrides of another stage, whose whole environment `entry` copies."""
@@ -99,6 +105,8 @@ class Installs:
             entry.explain(f"SPEC stands for {name}")
         elif self._spec.lane and name not in self._locked:
             entry.explain(_ABSENT.format(name))
+            if is_in_an_image(self._spec.release.wheel):
+                entry.leave(f"the lane's image keeps its own {name}, if it has one")
             self.overrides.pop(name, None)
             self.uninstalled[name] = entry
         else:
@@ -115,14 +123,15 @@ class Installs:
         may_upgrade = is_forced or bool(options.keys() & _UPGRADES)
         if name == self._source.engine.name:
             self._add_engine(need, may_upgrade, entry)
-        elif name in _INSTALLERS:
+        elif name == "pip":
             entry.explain(f"{name} only installs")
         elif options.keys() & _OTHER_FOLDER:
-            entry.leave(f"{need}, which it installs outside the environment")
+            raise UnknownEffectError(f"installs {need} outside the environment")
         elif not may_upgrade and not need.extras and self._is_met(name, need.specifier):
             entry.explain(f"the runtime has {name}")
         elif indexes := [v for k, v in options.items() if _INDEX.fullmatch(k) and self._is_new(v)]:
-            entry.leave(f"{need} from {indexes[0]}, which needs `enginekiln pin --index`")
+            advice = "Give the lane that index with `enginekiln pin --index`"
+            raise UnknownEffectError(f"installs {need} from {indexes[0]}", advice)
         else:
             self._override(name, str(self._merged(name, need, may_upgrade)), entry)
             if "--no-deps" in options:
@@ -173,6 +182,7 @@ class Installs:
         if not need.specifier.contains(version, prereleases=True) or (may_upgrade and not is_exact):
             self._refuse(str(need), entry)
         entry.explain(f"SPEC stands for {need.name}")
+        self.has_engine = True
         for other in self._needs_of_extras(need.extras):
             self._add(other, {}, entry)
 
@@ -185,7 +195,9 @@ class Installs:
                 if package_name(need.name) != self._source.engine.name:
                     yield need
 
-    def _add_file(self, wanted: str, path: str, rootfs: RootFs, entry: Entry) -> None:
+    def _add_file(
+        self, wanted: str, path: str, rootfs: RootFs, entry: Entry, is_incomplete: bool
+    ) -> None:
         """Handle an install of a wheel, an archive, a repository or a folder."""
         engine = self._source.engine
         address = re.search(r"[\w+]+://[^\s;]+", wanted)
@@ -199,8 +211,11 @@ class Installs:
         elif file.endswith(".whl") and (address or file in self._wheels):
             wheel = address[0] if address else os.path.abspath(self._wheels[file])
             self._override(package_name(file.partition("-")[0]), wheel, entry)
+        elif address or rootfs.matches(path) or not is_incomplete:
+            advice = "Build its wheel with `pip wheel`, and give that to `enginekiln pin --with`"
+            raise UnknownEffectError(f"builds and installs {wanted}", advice)
         else:
-            entry.leave(f"build a wheel of {wanted} for `enginekiln pin --with`")
+            entry.leave(f"lock {wanted}, which an earlier line could not make, with `pin --with`")
 
     def _is_the_engine(self, place: str, rootfs: RootFs | None) -> bool:
         """Say whether a folder or a URL holds the engine, by its files or else by its name."""
@@ -213,10 +228,10 @@ class Installs:
     def _refuse(self, wanted: str, entry: Entry) -> None:
         """Refuse an install of another build of the engine, unless --force is given."""
         if not self._force:
-            raise InputError(
-                f"it installs {wanted}, which may be another build than {self._source}. Name that "
-                "build as SPEC (a release, a wheel, or git+URL@COMMIT with --binaries). Add "
-                "--force if SPEC is that build already."
+            raise UnknownEffectError(
+                f"installs {wanted}, which may be another build than {self._source}",
+                "Name that build as SPEC (a release, a wheel, or git+URL@COMMIT with --binaries), "
+                "and add --force if SPEC is that build already",
             )
         entry.leave(f"{wanted}, in whose place {self._source} is used")
 

@@ -1,136 +1,127 @@
 """Decides whether a RUN did here what it would do in its real image, and reports the rest."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import warn
 from enginekiln.importer.change import listing
-from enginekiln.importer.dockerfiles.instructions.commands import Command
+from enginekiln.importer.dockerfiles.instructions.code import Code
 from enginekiln.importer.dockerfiles.instructions.state import StageState
+from enginekiln.importer.dockerfiles.instructions.unknowns import OURS, SCRATCH, missed_paths
 from enginekiln.importer.dockerfiles.report import Entry
-from enginekiln.importer.scripts import output, sandbox
+from enginekiln.importer.dockerfiles.unknown_effect import Unknown, UnknownEffectError
+from enginekiln.importer.scripts import output
 from enginekiln.importer.scripts.container import Result
 from enginekiln.importer.scripts.layouts import RUN_FOLDER
 from enginekiln.importer.scripts.running import quoted, reason_to_distrust
+from enginekiln.importer.scripts.trace import Use
+from enginekiln.lanes.system_packages import for_apt
 from enginekiln.patches.patching import Files
 
-# Messages that show a failure to come from the sandbox, which lacks the base image's own files.
-_LACKS = re.compile(
-    r": (command )?not found$|No such file|Read-only file system|No module named|Permission denied"
-    r"|not permitted|cannot \w+ here|can't (cd|open)|cannot open|PackageNotFound|\(s\) not found"
-    r"|Directory nonexistent"
-)
+
+def _last_words(entry: Entry, result: Result) -> str:
+    """End a refusal with the way to leave its RUN out, and with the step's output."""
+    skip = f"To go on without it, add --skip {entry.line}. " if entry.step.name == "RUN" else ""
+    return skip + quoted(result)
 
 
-def judge(
-    state: StageState, entry: Entry, command: Command, result: Result, changes: Mapping[str, Files]
-) -> None:
-    """Refuse a RUN whose effect on the engine is not fully known, and report other failures."""
-    options, draft = state.build.options, state.build.draft
-    code, printed = result.code, result.output
-    skip = f"To go on without it, add --skip {entry.line}. {quoted(result)}"
-    if code is None:
-        seconds = options.limits.seconds
+def require_an_end(state: StageState, entry: Entry, result: Result) -> None:
+    """Refuse a RUN that ran out of time, or that could not start."""
+    skip = _last_words(entry, result)
+    if result.code is None:
+        seconds = state.build.options.limits.seconds
         raise InputError(f"it was stopped after {seconds} s. Raise --timeout. {skip}")
-    if code and printed.startswith("bwrap: "):
-        raise InputError(f"the sandbox cannot be set up for it. {skip}")
-    if code and (hidden := [path for path in command.files if sandbox.is_host_path(path)]):
-        raise InputError(
-            f"the sandbox shows this machine's folder in place of {hidden[0]}. Put that file "
-            f"elsewhere, such as in /usr/local/bin. {skip}"
-        )
-    fetches, earlier = result.logged("network"), state.failed_downloads
-    edits = bool(changes) or command.means_to_edit or command.runs_a_download(earlier)
-    if edits and fetches:
-        raise state.needs_network(entry, fetches[0])
-    # A missing download counts even if the step succeeds, as `patch` does with empty input.
-    if edits and earlier and (entry.line in state.unfetched or _lacks_a_download(printed, earlier)):
-        what = f"line {max(state.unfetched)} could not download"
-        raise InputError(f"{state.needs_network(entry, what)} {quoted(result)}")
-    packages = [series.start.source.engine.package for series in draft.series.values()]
-    sandbox_cause = _sandbox_cause(result, packages)
-    if code and changes and sandbox_cause and not options.force:
-        raise InputError(
-            f"it stopped after changing files, as {sandbox_cause}. If the rest of it only "
-            f"checks, add --force. {skip}"
-        )
-    if code and not fetches and ((edits and not changes) or not sandbox_cause):
-        raise InputError(
-            f"it failed with status {code} on {draft.source}. Import it on the release that it "
-            f"was written for, with what its base image sets in --env and --site. {skip}"
-        )
-    if fetches:
-        cause = f"it needs the network ({fetches[0]})" + ", and stopped there" * bool(code)
-        state.give_up(entry, cause, command.text)
-    elif code:
-        state.give_up(entry, f"{sandbox_cause}, and stopped there")
-    elif edits and not options.force:
-        written = [path for files in changes.values() for path in files if files[path]]
-        if signs := output.signs_of_a_partial_run(result, written):
-            raise InputError(f"it {output.partial_run_error(signs)}. {skip}")
-    _check_files(state, result, changes)
+    if result.code and (result.output.startswith("bwrap: ") or not result.accesses):
+        raise InputError(f"the sandbox cannot be set up for it, or cannot be traced. {skip}")
 
 
-def _lacks_a_download(printed: str, fetching: str) -> bool:
-    """Say whether an output complains of a missing file that a failed download names."""
-    lines = "\n".join(filter(_LACKS.search, printed.splitlines()))
-    names = _words(" ".join(re.findall(r"\S*[/.]\w\S*", lines)))
-    return not names.isdisjoint(_words(fetching) - {"tmp", "usr", "bin", "sh", "opt", "python3"})
+def refusal(unknowns: list[Unknown], result: Result) -> UnknownEffectError:
+    return UnknownEffectError.of(unknowns[0], quoted(result) if result.output else "")
 
 
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"\w[\w.+-]*\w", text))
-
-
-def _sandbox_cause(result: Result, packages: Collection[str]) -> str:
-    """Say why a step that failed here may work in its real image, or return "".
-
-    `packages` are fully installed here, so a complaint about one of them is a real failure.
-    """
-    if unknown := result.logged("needs") + result.logged("text"):
-        return f"it asks for {unknown[0]}, which is not installed here"
-    for line in reversed(result.output.splitlines()[-3:]):
-        is_real = any(re.search(rf"named '{name}\b|-packages/{name}\b", line) for name in packages)
-        if _LACKS.search(line) and not is_real:
-            return f"it needs more of the base image ({line.strip()[:200]})"
-    if used := result.logged("absent") + result.logged("stub") + result.logged("installs"):
-        return f"it needs {used[0]}, which is not installed here"
-    return ""
-
-
-def _check_files(state: StageState, result: Result, changes: Mapping[str, Files]) -> None:
-    """Refuse edits that depend on the sandbox, and writes to a site-packages without the engine."""
-    for files in changes.values():
-        if cause := reason_to_distrust(files, result, RUN_FOLDER, state.build.options.force):
-            raise InputError(f"it {cause}.")
-    for path in result.written:
-        if name := state.rootfs.installed_name(path):
-            site = path.removesuffix(f"/{name}")
-            raise InputError(f"it writes {path}, where the engine was not. Add --site {site}.")
-
-
-def describe(
-    state: StageState, entry: Entry, command: Command, result: Result, has_edited: bool
+def judge_unknowns(
+    state: StageState, entry: Entry, code: Code, result: Result, unknowns: list[Unknown]
 ) -> None:
+    """Refuse a RUN that depends on something unknown, unless it only downloads other things."""
+    is_inside = state.rootfs.installed_name(state.folder) is not None
+    has_missed_installs = code.installs > sum(line.startswith("pip ") for line in result.log)
+    if entry.line in state.edits or entry.packages:
+        is_refused = not state.build.options.force or bool(result.logged("network"))
+    else:
+        could_change = is_inside or has_missed_installs or code.could_change(state.engine.package)
+        is_refused = could_change or not unknowns[0].is_download
+    if is_refused:
+        raise refusal(unknowns, result)
+    state.give_up(entry, f"it {unknowns[0].what}" + ", and stopped there" * bool(result.code))
+    state.incomplete |= dict.fromkeys(result.written, entry.line)
+
+
+def failure(state: StageState, entry: Entry, code: Code, result: Result) -> InputError:
+    """Return the error for a RUN that would fail in its real image too."""
+    own, text = tuple(f"{path}/" for path in state.own_paths), code.text
+    missed = [p for p in missed_paths(state, result.accesses) if p.startswith(own) and p in text]
+    advice = (
+        f"It found no {missed[0]}. Give --context the folder that `docker build` gets"
+        if missed
+        else "Import it on the release that it was written for"
+    )
+    return InputError(
+        f"it failed with status {result.code} on {state.build.draft.source}. {advice}. "
+        + _last_words(entry, result)
+    )
+
+
+def judge_edits(
+    state: StageState, entry: Entry, result: Result, changes: Mapping[str, Files]
+) -> None:
+    """Refuse edits that hold a value of the sandbox's, or that are only a part of those meant."""
+    force = state.build.options.force
+    for files in changes.values():
+        if cause := reason_to_distrust(files, result, RUN_FOLDER, force=True):
+            raise InputError(f"it {cause}.")
+    if force or not (changes or result.failures):
+        return
+    written = [path for files in changes.values() for path in files if files[path]]
+    # On the release that the image has, a script that skips an edit does the same in the image.
+    evidence = result._replace(output="") if state.base.has_spec else result
+    if signs := output.signs_of_a_partial_run(evidence, written):
+        raise InputError(f"it {output.partial_run_error(signs)}. {_last_words(entry, result)}")
+
+
+def describe(state: StageState, entry: Entry, result: Result) -> None:
     """Add to the entry what a RUN did beyond its patches, and warn of doubtful edits."""
-    where = f"{state.build.dockerfile.path}:{entry.line}"
-    if has_edited or command.means_to_edit:
+    where, rootfs = f"{state.build.dockerfile.path}:{entry.line}", state.rootfs
+    writes = [a.path for a in result.accesses if a.use in (Use.WRITE, Use.APPEND) and not a.error]
+    if entry.line in state.edits:
         if output.report_doubts(where, result):
             entry.explain("it may have run only in part")
-        if absent := result.logged("absent"):
-            entry.explain(f"it looked for {listing(absent)}, which only the image may have")
-    if command.means_to_edit and not has_edited:
-        release = state.build.draft.source
-        warn(f"{where} looks like an edit, and changes nothing in {release}")
-        entry.leave(f"it looks like an edit, and changes nothing in {release}")
-    if packages := result.logged("apt"):
-        entry.leave(f"the system's packages {listing(packages)}")
+    elif any(re.search(r"\.pyi?$", rootfs.installed_name(path) or "") for path in writes):
+        warn(f"{where} writes to a package, and changes nothing in {state.build.draft.source}")
+        entry.explain("the files that it writes stay the same")
+    _describe_system_packages(state, entry, result)
     if programs := result.logged("system"):
         entry.leave(f"it sets the system up with {listing(programs)}")
-    ours = ("/etc/ld.so.cache", *(f"{folder}/" for folder in (RUN_FOLDER, *result.logged("venv"))))
-    written = [p for p in result.written if not p.startswith(ours) and "/__pycache__/" not in p]
-    if written:
-        state.outside[entry.line] = written
-    elif not (entry.patches or entry.packages or entry.left or entry.remarks):
-        entry.explain("it changes no package, and writes no file")
+    repository = f"{state.base.repository(state.engine)}/.git/"
+    ours = (repository, *(f"{folder}/" for folder in result.logged("venv")))
+    # Only the trace shows a new folder. It may have been removed again.
+    made = (path for path in map(rootfs.resolve, writes) if rootfs.installed_name(path) is None)
+    folders = [path for path in made if rootfs.real(path).is_dir()]
+    for path in (*result.written, *folders):
+        if not (f"{path}/".startswith(ours) or SCRATCH.match(path) or OURS.match(path)):
+            state.outside[path] = entry
+
+
+def _describe_system_packages(state: StageState, entry: Entry, result: Result) -> None:
+    """Declare the system packages that conda-forge has too, and leave the others to the user."""
+    asked, dropped = result.logged("apt"), result.logged("drops")
+    known, others = for_apt([name for name in asked if name not in dropped])
+    if state.base.files:  # That image has another system, which conda's packages may not fit.
+        known, others = (), asked
+    kept = {*state.settings.packages, *known} - {*for_apt(dropped)[0]}
+    state.settings = state.settings._replace(packages=tuple(sorted(kept)))
+    entry.declared += known
+    if others:
+        entry.leave(f"the system's packages {listing(others)}, if the server needs them")
+    if dropped:
+        entry.leave(f"it removes the system's packages {listing(dropped)}")

@@ -3,27 +3,49 @@
 import posixpath
 import tempfile
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
-
-from packaging.version import Version
+from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
+from enginekiln.importer.dockerfiles.base_image import base_image
 from enginekiln.importer.dockerfiles.chroot import Chroot, Item
 from enginekiln.importer.dockerfiles.draft import Draft
 from enginekiln.importer.dockerfiles.instructions.installs import Installs
-from enginekiln.importer.dockerfiles.parsing import BuildStage, Dockerfile, Variables, version_in
-from enginekiln.importer.dockerfiles.recording import Recorder
+from enginekiln.importer.dockerfiles.parsing import BuildStage, Dockerfile, Variables
 from enginekiln.importer.dockerfiles.report import Entry
 from enginekiln.importer.dockerfiles.rootfs import RootFs
+from enginekiln.importer.dockerfiles.unknown_effect import UnknownEffectError
 from enginekiln.importer.options import ImportOptions
-from enginekiln.importer.paths import required_packages
+from enginekiln.importer.paths import module_of, required_packages
 from enginekiln.importer.scripts import sandbox
-from enginekiln.oci.filesystem import USUAL_PATH
+from enginekiln.lanes.image_settings import ImageSettings
 from enginekiln.patches.patching import Files
 
 # Each stage that waits for another holds a copy of the engine, and a part of Python's call stack.
 _MAX_NESTED_STAGES = 30
+
+
+@dataclass
+class Findings:
+    """What earlier tries of a replay have found out about the Dockerfile."""
+
+    sites: dict[int, str] = field(default_factory=dict)  # By the line of an image's FROM.
+    companions: dict[int, set[str]] = field(default_factory=dict)  # The modules that a line opens.
+
+
+class StartAgain(Exception):  # noqa: N818 - it is no error
+    """A step has added to the findings, so the replay must start again. The message says why."""
+
+
+class Edit(NamedTuple):
+    """Changes that become one patch for each package."""
+
+    entry: Entry
+    changes: Mapping[str, Files]
+    title: str
 
 
 class BuildState:
@@ -36,10 +58,12 @@ class BuildState:
         draft: Draft,
         options: ImportOptions,
         scratch: Path,
+        findings: Findings,
         replay: Callable[["StageState"], "StageState"],
     ) -> None:
         self.dockerfile, self.context, self.draft = dockerfile, context, draft
         self.options, self.scratch, self._replay = options, scratch, replay
+        self.findings, self.target = findings, dockerfile.target(options.target)
         self.confinement = cache(partial(sandbox.confinement, is_optional=False))
         self.wheels: dict[str, Path] = {}  # The context's wheels that a step can see, by file name.
         self.other_stages: dict[str, StageState] = {}  # Those that were copied from, by name.
@@ -62,80 +86,128 @@ class BuildState:
                     f"over {_MAX_NESTED_STAGES} stages copy from each other in a row. Merge some."
                 )
             self._nested += 1
-            self.other_stages[stage.name] = self._replay(StageState(self, stage, None))
+            self.other_stages[stage.name] = self._replay(StageState(self, stage))
             self._nested -= 1
         return self.other_stages[stage.name]
-
-    def has_spec(self, image: str) -> bool | None:
-        """Say whether an image's tag names SPEC's release. Return None if it names no release."""
-        source = self.draft.source
-        named, own = version_in(image, source.engine.package), Version(source.wheel.name.version)
-        return None if named is None else Version(named) == Version(own.public)
 
 
 class StageState:
     """The files, variables and packages of one stage, as far as it has been replayed."""
 
-    def __init__(self, build: BuildState, stage: BuildStage, recorder: Recorder | None) -> None:
-        """Only the target has a `recorder`. Another stage's changes count if they are copied."""
-        self.build, self.stage, self.recorder = build, stage, recorder
+    def __init__(self, build: BuildState, stage: BuildStage) -> None:
+        self.build, self.stage, self.is_target = build, stage, stage is build.target
         draft, options = build.draft, build.options
         self.engine, scratch = draft.source.engine, Path(tempfile.mkdtemp(dir=build.scratch))
-        # A step may install another version, so these stubs do not know theirs.
-        stubs = dict.fromkeys(draft.modules({}), "") | required_packages(draft.source)
-        self.rootfs = RootFs(scratch, draft.own.start, options.site, stubs)
+        self.python, cpu = draft.spec.target.python, draft.spec.target.cpu
+        self._is_targets_image = stage.image == build.target.image
+        self._from_line = stage.chain[0].start.start_line
+        self.base = base_image(stage.image, draft.spec, self.engine, self._is_targets_image)
+        if site := options.site or build.findings.sites.get(self._from_line):
+            self.base = self.base.with_engine_in(site)
+        self.rootfs = RootFs(scratch, draft.own.start, self.base, cpu, options.limits)
         self.installs = Installs(draft.spec, draft.source, build.wheels, options.force)
         given = options.expanded_variables(self.rootfs.site, self.engine.package)
-        self.variables = Variables(build.dockerfile.escape, {"PATH": USUAL_PATH, **given})
-        known = self.engine.image_folders.items()
-        # The working folder starts as that of upstream's image.
-        self.folder = next((folder for name, folder in known if name in stage.image), "/")
-        self.shell = ["/bin/sh", "-c"]
+        of_image = {} if options.force and self.base.variables is None else self.base.variables
+        self.variables = Variables(build.dockerfile.escape, given, of_image)
+        self.folder, self.shell = self.base.folder, ["/bin/sh", "-c"]
+        self.settings = ImageSettings()  # What the instructions have set so far.
         self.entries: dict[int, Entry] = {}
-        # The next five hold instructions by their line numbers.
-        self.unfinished: set[int] = set()  # Those that could not be replayed in full.
-        self.unfetched: dict[int, str] = {}  # The code of those that could not download.
-        self.carried: dict[int, str] = {}  # The code of those that gave a patch or a package.
-        self.outside: dict[int, list[str]] = {}  # The files that each put outside the engine.
-        self.edits: set[int] = set()  # Those that changed a package.
+        self.changes: list[Edit] = []
+        self.edits: set[int] = set()  # The lines that changed a package.
+        self.unfinished: set[int] = set()  # The lines that could not be replayed in full.
+        self.incomplete: dict[str, int] = {}  # The files that those wrote, each with its line.
+        self.outside: dict[str, Entry] = {}  # The files outside the packages, and who wrote each.
+        self.own_paths: set[str] = set()  # The files and new folders that COPY has made.
         self.is_copied_from = False  # Whether another stage copies from this one's site-packages.
+        self._stubs: dict[str, str] = {}
+        has_run = any(step.name == "RUN" for each in stage.chain for step in each.steps)
+        if has_run and (repository := self.base.repository(self.engine)):
+            self.rootfs.open(build.confinement(False))
+            self.rootfs.make_repository(repository)
 
     @property
-    def failed_downloads(self) -> str:
-        """The code of all the instructions that could not download."""
-        return "\n".join(self.unfetched.values())
+    def has_engine(self) -> bool:
+        """Whether SPEC stands for this stage's engine. Another image may have another."""
+        return self._is_targets_image or self.base.has_spec or self.installs.has_engine
 
     @property
     def modules(self) -> dict[str, str]:
         """The name of each installed package other than the engine, by its module."""
         return self.build.draft.modules(self.installs.overrides)
 
+    def base_lacks(self, path: str) -> bool:
+        """Say whether the base image is known to have nothing at a path."""
+        return bool(self.base.files and not self.base.files.node(path))
+
+    def find_engine_in(self, site: str) -> None:
+        """Take a site-packages that a step names to be the engine's, if that was not known yet."""
+        if not self.base.is_site_known and site != self.base.site:
+            self.build.findings.sites[self._from_line] = site
+            raise StartAgain(f"the engine in {site}")
+
+    def wrong_site(self, path: str, site: str) -> InputError:
+        """Return the error for a write to a site-packages that does not hold the engine."""
+        self.find_engine_in(site)
+        what = f"writes {path}, and the engine is in {self.base.checkout or self.base.site}"
+        return UnknownEffectError(what, f"If the image has it there instead, add --site {site}")
+
     def install(self, modules: Collection[str]) -> None:
         """Unpack the real files of each companion among these modules."""
-        for module, name in self.modules.items():
+        for module, name in self.modules.items() if modules else ():
             if module in modules:
                 series = self.build.draft.companion(name, self.installs.overrides)
                 self.rootfs.install(name, series.start)
 
+    def need_companions(self, entry: Entry, modules: set[str]) -> None:
+        """Start again if a RUN has looked for the files of a package that was only a stub."""
+        known = self.build.findings.companions.setdefault(entry.line, set())
+        stubs = {module for module, name in self.modules.items() if not self.rootfs.has(name)}
+        if new := (modules & stubs) - known:
+            known |= new
+            raise StartAgain(f"the files of {', '.join(sorted(new))}")
+
+    def prepare(self, entry: Entry, follows_links: bool) -> None:
+        """Set the sandbox up for a RUN, with the packages that are installed at this point."""
+        self.install(self.build.findings.companions.get(entry.line, ()))
+        stubs, sandbox = self._versions(), self.rootfs.open(self.build.confinement(follows_links))
+        sandbox.add_stubs({**dict.fromkeys(self._stubs), **stubs})
+        self._stubs = stubs
+
+    def _versions(self) -> dict[str, str]:
+        """Map the module and the name of each installed package to its version, or to ""."""
+        draft, overrides = self.build.draft, self.installs.overrides
+        lock = None if overrides else draft.spec.lane
+        if overrides and draft.has_lock:
+            with suppress(InputError):  # A later line may mend it. If none does, locking says so.
+                lock = draft.plan(overrides).lock
+        if lock:
+            versions = {pin.name: pin.version for pin in lock.runtime}
+        else:
+            exact = required_packages(draft.source)
+            versions = {name: exact.get(module, "") for module, name in self.modules.items()}
+            versions |= {name: text.partition("==")[2] for name, text in overrides.items() if text}
+        names = ((name, (module_of(name), name.replace("-", "_"))) for name in versions)
+        return {alias: versions[name] for name, aliases in names for alias in aliases}
+
+    def check_reinstalls(self) -> None:
+        """Refuse an install that replaces a package which earlier lines have changed."""
+        changed = {name for edit in self.changes for name in edit.changes}
+        if self.is_target and (lost := self.installs.reinstalled & changed):
+            raise InputError(
+                f"it installs or removes {min(lost)}, which undoes the earlier lines' changes to "
+                "it. Move it above them, or leave those out with --skip."
+            )
+
     def record(self, entry: Entry, changes: Mapping[str, Files], title: str) -> None:
         """Note an instruction's changes to packages. In the target stage, they become patches."""
-        self.edits |= {entry.line} if changes else set()
-        if self.recorder:
-            self.recorder.record(entry, changes, title, self.modules)
+        if changes:
+            self.edits.add(entry.line)
+            self.changes.append(Edit(entry, changes, title))
 
-    def give_up(self, entry: Entry, reason: str, unfetched: str = "") -> None:
-        """Leave an instruction to the user. `unfetched` is its code, if a download failed."""
+    def give_up(self, entry: Entry, reason: str) -> None:
+        """Leave an instruction to the user."""
         entry.leave(reason)
         self.unfinished.add(entry.line)
-        self.unfetched |= {entry.line: unfetched} if unfetched else {}
-
-    def needs_network(self, entry: Entry, what: str) -> InputError:
-        """Return the error for an instruction that needs a download to change the engine."""
-        return InputError(
-            f"it needs the network to change {self.engine.name} ({what}), and an import has "
-            "none. Save what it fetches in the context and COPY that, or import the diff by its "
-            f"URL. If it does not change {self.engine.name}, add --skip {entry.line}."
-        )
 
 
 def not_in_context(entry: Entry, path: object) -> InputError:

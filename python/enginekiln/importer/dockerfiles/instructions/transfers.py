@@ -61,8 +61,8 @@ def read_copy(step: Instruction, variables: Variables, folder: str) -> Copy:
     if len(step.args) < 2:
         raise InputError(f"{step.name} takes a source and a destination. Add one.")
     *words, last = step.args
-    named = [variables.path(w) for w in words if not (step.heredocs and parse_heredoc(w))]
-    is_add, destination = step.name == "ADD", variables.path(last)
+    named = [variables.expand(w) for w in words if not (step.heredocs and parse_heredoc(w))]
+    is_add, destination = step.name == "ADD", variables.expand(last)
     addresses = [word for word in named if is_add and re.match(r"\w+://|git@", word)]
     texts = {text.name: body(text) for text in step.heredocs}
     texts |= {t.name: variables.expand(body(t), raw_quotes=True) for t in step.heredocs if t.expand}
@@ -146,7 +146,7 @@ def read_mounts(step: Instruction, variables: Variables) -> Iterator[dict[str, s
     aliases = {"src": "source", "dst": "target", "destination": "target"}
     for flag in (flag for flag in step.flags if flag.startswith("--mount=")):
         pairs = (field.partition("=") for field in flag.removeprefix("--mount=").split(","))
-        fields = {aliases.get(key, key): variables.path(value) for key, _, value in pairs}
+        fields = {aliases.get(key, key): variables.expand(value) for key, _, value in pairs}
         fields.setdefault("type", "bind")
         if fields["type"] not in ("secret", "ssh"):
             if fields["type"] not in ("bind", "cache", "tmpfs") or not fields.get("target"):

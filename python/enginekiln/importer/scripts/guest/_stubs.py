@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import operator
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from importlib.abc import Loader
@@ -26,6 +27,11 @@ _MODULES = {
     "pyyaml": "yaml",
     "pyzmq": "zmq",
 }
+# What an earlier `pip install` of the same run has asked for counts as installed.
+with open(os.environ["ENGINEKILN_LOG"], errors="replace") as _log:
+    for _name, _pinned in re.findall(r"(?m)^adds ([\w.-]+) (.*)", _log.read()):
+        _module = re.sub(r"[-.]", "_", _name.lower())
+        _REQUIRED[_module] = _pinned or _REQUIRED.get(_module, "")
 _REQUIRED |= {module: _REQUIRED[name] for name, module in _MODULES.items() if name in _REQUIRED}
 _OPTIONAL = ("usercustomize", "org", "_wmi")  # The standard library tries to import these.
 # `_lazy_modules` runs a top-level statement of one of the engine's modules only when a script needs
@@ -40,8 +46,13 @@ def log(kind: str, name: str) -> None:
     The kinds are:
     - `stub`: a package was imported as a stub. `absent`: one was asked for and is not installed.
     - `needs`, `text`: an unknown value was used for a decision, or was turned into text.
+    - `calls`: a stub's function was called, and did nothing.
     - `installs`: a package would be added or removed. `replaces`: that package may be the engine.
-    - `pip`, `apt`, `venv`: the details of such a request, for importing a Dockerfile.
+    - `pip`, `adds`, `apt`, `drops`, `venv`: the details of such a request, for a Dockerfile.
+    - `variable`, `metadata`: a variable or a package's metadata was asked for, and is not there.
+    - `searches`: Python code listed site-packages. `history`: git was asked about commits.
+    - `call`: the command and the variables with which the server would have started.
+    - `diff`: the files that a diff names, before and after it was applied.
     - `network`, `system`: a command would need the network, or would only configure the system.
     - `link`: a link in site-packages was replaced with a copy.
     - `unfound`: a module was imported that is neither here nor in the standard library.
@@ -73,6 +84,10 @@ class Unknown:
     def _same(self, *arguments: object, **named: object) -> Unknown:
         return self
 
+    def __call__(self, *arguments: object, **named: object) -> Unknown:
+        log("calls", self.__name)
+        return self
+
     def _refuse(self, *arguments: object) -> NoReturn:
         log("needs", self.__name)
         raise SystemExit(f"{self.__name} is not known: only the engine's own files are installed")
@@ -83,7 +98,7 @@ class Unknown:
         log("text", self.__name)
         return f"<unknown to enginekiln: {self.__name}>"
 
-    __call__ = __getitem__ = __or__ = __ror__ = __truediv__ = __add__ = __radd__ = _same
+    __getitem__ = __or__ = __ror__ = __truediv__ = __add__ = __radd__ = _same
     __bool__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __contains__ = _refuse
     __iter__ = __len__ = __index__ = __float__ = _refuse
     __repr__ = __format__ = __fspath__ = _text
@@ -131,4 +146,12 @@ class Finder:
         folder = os.path.join(os.environ["ENGINEKILN_SITE"], *name.split("."))
         spec = ModuleSpec(name, StubLoader(), origin=os.path.join(folder, "__init__.py"))
         spec.has_location, spec.submodule_search_locations = True, [folder]
+        sys.path_importer_cache[folder] = None  # Do not search there.
         return spec
+
+    @staticmethod
+    def find_distributions(context: Any) -> list[object]:  # noqa: ANN401 - slow to import
+        """Log a search for a package's metadata. It gets here only if it has found none."""
+        if context.name:
+            log("metadata", context.name)
+        return []

@@ -1,4 +1,4 @@
-"""Replaces pip inside the sandbox: it answers `pip show`, and logs what would be installed."""
+"""Replaces pip and uv in the sandbox: it answers `pip show`, and logs what would be installed."""
 
 import json
 import os
@@ -23,6 +23,8 @@ _WITH_VALUE = (
     *("--prefix", "--root", "--override", "--overrides", "--constraints", "--link-mode"),
     *("--upgrade-strategy", "--progress-bar", "--default-timeout", "--proxy", "--cert"),
     *("--reinstall-package", "-P", "--upgrade-package", "--exclude-newer", "--resolution"),
+    *("--log", "--exists-action", "--client-cert", "--use-feature", "--use-deprecated", "--color"),
+    *("--config-file", "--directory", "--project", "--python-preference", "--keyring-provider"),
 )
 
 
@@ -84,18 +86,28 @@ def _kind(wanted: str, is_plain_install: bool) -> str:
     return "installs" if is_url_or_archive and _PACKAGE not in wanted.lower() else "replaces"
 
 
+def _command_in(arguments: list[str]) -> str:
+    """Return the first word that is neither an option nor an option's value."""
+    pairs = zip(["", *arguments], arguments, strict=False)
+    return next((word for last, word in pairs if word[:1] != "-" and last not in _WITH_VALUE), "")
+
+
 def main(arguments: list[str]) -> None:
-    command = next((word for word in arguments if not word.startswith("-")), "")
+    command = _command_in(arguments)
     if command == "show":
         _show(arguments[-1])
     elif command in ("install", "uninstall"):
         is_plain_install = _REINSTALLING.isdisjoint(arguments)
         options = {k: v for k, v in os.environ.items() if re.match(r"(PIP|UV)_.*(INDEX|LINKS)", k)}
-        all_wanted = list(_wanted(arguments[arguments.index(command) + 1 :], options))
+        arguments.remove(command)
+        all_wanted = list(_wanted(arguments, options))
         log("pip", json.dumps([command, all_wanted, options, os.getcwd()]))
         for wanted in all_wanted:
             if kind := _kind(wanted, is_plain_install):
                 log(kind, wanted.rpartition("/")[2] or wanted)  # A URL may contain credentials.
+            named = re.match(r"([\w.-]+)(?:\[.*\])? *(?:== *([\w.]+)$|[<>=~!]|$)", wanted)
+            if named and (command, kind) == ("install", "installs"):
+                log("adds", f"{named[1]} {named[2] or ''}")
     elif command in ("list", "freeze", "tree"):
         joint = "==" if command == "freeze" else " "
         for found in metadata.distributions():
@@ -109,5 +121,20 @@ def main(arguments: list[str]) -> None:
         sys.exit(f"pip cannot {command} here. It knows `show`, `list`, `install` and `uninstall`.")
 
 
+def uv(arguments: list[str]) -> None:
+    """Replace uv, of which only `uv pip` and `uv venv` work with no network."""
+    if (command := _command_in(arguments)) in ("pip", "venv"):
+        arguments.remove(command)
+        if command == "venv":
+            os.execv(sys.executable, [sys.executable, "-m", "venv", *arguments])
+        main(arguments)
+    elif command not in ("", "cache"):
+        log("network", f"uv {command}")
+        sys.exit(f"uv cannot {command} here")
+
+
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    if sys.argv[1:2] == ["--as-uv"]:
+        uv(sys.argv[2:])
+    else:
+        main(sys.argv[1:])
