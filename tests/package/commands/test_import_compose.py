@@ -168,3 +168,33 @@ def test_an_env_file_is_read_as_by_compose(tmp_path):
     (tmp_path / "env").write_text(text)
     expected = {"A": "1", "B": "x\n1", "C": "$A", "D": "a#b", "E": "", "F": "outer", "G": "1"}
     assert read_env_file(tmp_path / "env", {"F": "outer"}) == expected
+
+
+def test_an_sglang_service_that_is_built_and_extends_another(project, importer):
+    wheel = toy.write_wheel(project.root, {"sglang/__init__.py": "", "sglang/a.py": ""}, "sglang")
+    assert main(["pin", "toy", str(wheel)]) == 0
+    importer.write({"a.py": "A = 2\n"})
+    importer.write(
+        {
+            "compose.yaml": """services:
+  base:
+    build: .
+    environment: [A=1, B=2]
+    command: python3 -m sglang.launch_server --tp 2 --model-path org/name
+  fast:
+    extends: base
+    environment: {B: 010}
+    volumes: [./a.py:/app/sglang/a.py]
+"""
+        }
+    )
+    assert main(["import", "toy", "compose.yaml#fast", "--site", "/app"]) == 0
+    recipe = Recipe.read(project.root / "recipes/fast.yaml")
+    assert (recipe.model, recipe.args, recipe.env) == (
+        "org/name",
+        ("--tp", "2"),
+        {"A": "1", "B": "8"},
+    )
+    assert (
+        "+++ b/python/sglang/a.py\n@@ -0,0 +1" in (project.root / "patches/toy/a.patch").read_text()
+    )

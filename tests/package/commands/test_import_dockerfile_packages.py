@@ -145,9 +145,12 @@ LABEL "a b"=$N
 EXPOSE 8000
 USER 1000
 RUN apt-get install -y libibverbs1 git && apt-get purge -y git
+COPY chat.jinja /root/.cache/
+COPY chat.jinja /tmp/named
+LABEL template=/tmp/named
 """
     rows = docker.run(text, spec="toy")
-    assert [line for line, row in rows.items() if row["left"]] == [6, 16]
+    assert [line for line, row in rows.items() if row["left"]] == [6, 16, 17]
     assert "a patch names /srv/chat.jinja" in rows[6]["left"][0]
     image = ImageSettings.of_lane(project.root, "toy")
     assert image._replace(files=image.loaded_files()) == ImageSettings(
@@ -157,13 +160,14 @@ RUN apt-get install -y libibverbs1 git && apt-get purge -y git
             "/srv/start.sh": ImageFile(b"#!/bin/sh\n", 0o755),
             "/srv/made": ImageFile(b"1\n", 0o644),
             "/data": ImageFile(None, 0o777),
+            "/tmp/named": ImageFile(b"{{ messages }}\n", 0o644),
             "/srv/link": ImageFile(None, 0o777, "made"),
         },
         entrypoint=("/srv/start.sh",),
         command=("/bin/sh", "-c", "serve 1"),
         workdir="/srv",
         user="1000",
-        labels={"a b": "1"},
+        labels={"a b": "1", "template": "/tmp/named"},
         healthcheck={"Test": ["CMD-SHELL", "true"], "StartPeriod": 90 * 10**9},
         ports=("8000/tcp",),
         packages=("rdma-core",),

@@ -45,7 +45,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--target", metavar="STAGE", help=text)
     text = "for a Dockerfile: its context (default: the nearest folder that has what it copies)"
     parser.add_argument("--context", type=Path, metavar="DIR", help=text)
-    text = "for a Dockerfile: the folder of its image that holds the engine's package"
+    text = "for a Dockerfile or Compose file: the image's folder that holds the engine's package"
     parser.add_argument("--site", metavar="PATH", help=text)
     text = "for a Dockerfile: leave out the RUN, COPY or ADD that starts on this line"
     parser.add_argument("--skip", action="append", default=[], type=int, metavar="LINE", help=text)
@@ -62,7 +62,8 @@ def _read_options(arguments: Namespace, for_dockerfile: bool) -> ImportOptions:
         raise UsageError("--timeout takes a number of seconds above 0")
     if for_dockerfile and (arguments.rest or arguments.no_sandbox):
         raise UsageError("a Dockerfile takes no `--`, and its fixed paths need the sandbox")
-    if not for_dockerfile and (given := list(filter(vars(arguments).get, _FOR_DOCKERFILES))):
+    unusable = [o for o in _FOR_DOCKERFILES if o != "site" or not is_compose_file(arguments.source)]
+    if not for_dockerfile and (given := list(filter(vars(arguments).get, unusable))):
         raise UsageError(f"--{given[0].replace('_', '-')} is for a Dockerfile. Name one.")
     if arguments.site and not re.fullmatch(r"(/[^/]+)+/?", arguments.site):
         raise UsageError("give --site a folder of the image, such as /app")

@@ -12,6 +12,7 @@ from enginekiln.importer.dockerfiles.chroot import Chroot, Item, joined
 from enginekiln.importer.dockerfiles.instructions.copying import put
 from enginekiln.importer.dockerfiles.instructions.separate_diffs import stem
 from enginekiln.importer.dockerfiles.instructions.state import StageState
+from enginekiln.importer.dockerfiles.instructions.unknowns import SCRATCH
 from enginekiln.importer.dockerfiles.report import Entry
 from enginekiln.importer.ignored_files import is_bytecode
 from enginekiln.importer.scripts.script_inputs import folders_up_from
@@ -41,7 +42,7 @@ def replay_mount(state: StageState, entry: Entry, mount: Mount) -> None:
     if is_small:
         put(state, entry, items, "")
     # The container may keep its own data in a folder that it can write to.
-    is_fixed = mount.is_read_only or len(items) == 1
+    is_fixed = (mount.is_read_only or len(items) == 1) and not SCRATCH.match(target)
     if not (is_small and is_fixed and any(not item.is_folder for item in items)):
         entry.leave(f"mount {target} where you start the container")
         for item in items:

@@ -21,6 +21,7 @@ _ASSIGNMENT = re.compile(
 )
 _SKIPPED = re.compile(r"(?:[ \t]*(?:#.*)?(?:\n|\Z))*")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", '"': '"', "\\": "\\", "$": "$$"}
+_IN_COMMANDS = {"n": "\n", "t": "\t"}  # Any other escaped character stands for itself.
 _WORD = re.compile(r"""(?:[^\s'"\\;&|<>()]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+""", re.S)
 _QUOTED = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)""", re.S)
 
@@ -84,6 +85,7 @@ def split_words(line: str) -> list[str]:
         )
 
     def unquoted(part: re.Match[str]) -> str:
-        return part[1] or part[3] or re.sub(r"(?s)\\(.)", r"\1", part[2] or "")
+        escaped = part[0] if part[3] else part[2] or ""
+        return part[1] or re.sub(r"(?s)\\(.)", lambda e: _IN_COMMANDS.get(e[1], e[1]), escaped)
 
     return [_QUOTED.sub(unquoted, word) for word in _WORD.findall(line)]

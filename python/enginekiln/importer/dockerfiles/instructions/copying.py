@@ -8,7 +8,6 @@ from enginekiln.importer.change import listing
 from enginekiln.importer.dockerfiles.chroot import Item
 from enginekiln.importer.dockerfiles.instructions import transfers
 from enginekiln.importer.dockerfiles.instructions.state import StageState, not_in_context
-from enginekiln.importer.dockerfiles.instructions.unknowns import SCRATCH
 from enginekiln.importer.dockerfiles.report import Entry
 from enginekiln.importer.dockerfiles.unknown_effect import UnknownEffectError, needs_network
 
@@ -92,7 +91,7 @@ def _note_outside(state: StageState, entry: Entry, item: Item) -> None:
     """Remember a file or a new folder that is about to be put outside the packages."""
     if not (item.is_folder and os.path.exists(state.rootfs.at(item.path))):
         state.own_paths.add(item.path)
-        state.outside |= {} if SCRATCH.match(item.path) else {item.path: entry}
+        state.outside[item.path] = entry
 
 
 def _check_other_stage(

@@ -8,7 +8,7 @@ from enginekiln.base.reporting import warn
 from enginekiln.importer.change import listing
 from enginekiln.importer.dockerfiles.instructions.code import Code
 from enginekiln.importer.dockerfiles.instructions.state import StageState
-from enginekiln.importer.dockerfiles.instructions.unknowns import OURS, SCRATCH, missed_paths
+from enginekiln.importer.dockerfiles.instructions.unknowns import OURS, missed_paths
 from enginekiln.importer.dockerfiles.report import Entry
 from enginekiln.importer.dockerfiles.unknown_effect import Unknown, UnknownEffectError
 from enginekiln.importer.scripts import output
@@ -108,7 +108,7 @@ def describe(state: StageState, entry: Entry, result: Result) -> None:
     made = (path for path in map(rootfs.resolve, writes) if rootfs.installed_name(path) is None)
     folders = [path for path in made if rootfs.real(path).is_dir()]
     for path in (*result.written, *folders):
-        if not (f"{path}/".startswith(ours) or SCRATCH.match(path) or OURS.match(path)):
+        if not (f"{path}/".startswith(ours) or OURS.match(path)):
             state.outside[path] = entry
 
 

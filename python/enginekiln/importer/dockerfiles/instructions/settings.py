@@ -15,9 +15,11 @@ from enginekiln.base.yaml_file import Value
 from enginekiln.importer.change import listing
 from enginekiln.importer.dockerfiles.base_image import UNKNOWN_FOLDER
 from enginekiln.importer.dockerfiles.instructions.state import StageState
+from enginekiln.importer.dockerfiles.instructions.unknowns import SCRATCH
 from enginekiln.importer.dockerfiles.parsing import Instruction
 from enginekiln.importer.dockerfiles.report import Entry
 from enginekiln.importer.dockerfiles.unknown_effect import UnknownEffectError
+from enginekiln.importer.ignored_files import is_bytecode
 from enginekiln.importer.shell import SHELLS
 from enginekiln.lanes.image_settings import FOLDER_MODE, ImageFile, ImageSettings, require_no_secret
 
@@ -80,14 +82,21 @@ def _fields(state: StageState, step: Instruction) -> dict[str, object]:
 def settings_of(state: StageState) -> ImageSettings:
     """Return what a replayed stage adds to its image, besides the changes to packages."""
     by_entry: dict[int, list[str]] = defaultdict(list)
+    changed = (files.values() for edit in state.changes for files in edit.changes.values())
+    patched = b"\0".join(file.data for some in changed for file in some if file)
+    named = patched + encode(repr(state.settings))
     for path, entry in state.outside.items():
         is_gone = not os.path.lexists(state.rootfs.real(path))
-        if not (is_gone or path in state.incomplete or "/.git/" in path or "/__pycache__/" in path):
+        if is_gone or path in state.incomplete or "/.git/" in f"{path}/" or is_bytecode(path):
+            continue
+        if not SCRATCH.match(path) or encode(path) in named:
             by_entry[id(entry)].append(path)
+        elif entry.step.name != "RUN" and not path.startswith(("/tmp/", "/var/tmp/")):
+            entry.leave("it fills a cache, and the lane's image has its caches elsewhere")
     files: dict[str, ImageFile] = {}
     for paths in by_entry.values():
         with state.build.dockerfile.blaming((entry := state.outside[paths[0]]).step):
-            files |= _files(state, entry, paths)
+            files |= _files(state, entry, paths, patched)
     settings = state.settings._replace(files=files)
     _note_reliance_on_the_base(state, settings)
     if state.build.draft.has_lock and not state.build.options.force:
@@ -95,8 +104,13 @@ def settings_of(state: StageState) -> ImageSettings:
     return settings
 
 
-def _files(state: StageState, entry: Entry, paths: list[str]) -> dict[str, ImageFile]:
-    """Read the files that an instruction has left outside the packages."""
+def _files(
+    state: StageState, entry: Entry, paths: list[str], patched: bytes
+) -> dict[str, ImageFile]:
+    """Read the files that an instruction has left outside the packages.
+
+    `patched` is the content of all the files that the Dockerfile has changed in packages.
+    """
     reals = {path: state.rootfs.real(path) for path in paths}
     if paths[0].startswith(f"{UNKNOWN_FOLDER}/"):
         entry.leave("its files go to the base image's working folder, so give it a WORKDIR")
@@ -118,8 +132,6 @@ def _files(state: StageState, entry: Entry, paths: list[str]) -> dict[str, Image
         elif real.is_dir() and (mode != FOLDER_MODE or not any(real.iterdir())):
             files[path] = ImageFile(mode=mode)
     entry.declared += [listing(list(files))] if files else []
-    changed = (files.values() for edit in state.changes for files in edit.changes.values())
-    patched = b"\0".join(file.data for some in changed for file in some if file)
     if needed := [path for path in files if files[path].source and encode(path) in patched]:
         entry.leave(f"a patch names {listing(needed)}, so provide that wherever you use no image")
     return files
