@@ -4,7 +4,7 @@ import json
 import shlex
 
 import pytest
-from support import toy
+from support import images, toy
 from support.dockerfiles import FROM, SITE, engine_with, sed
 
 from enginekiln.cli import main
@@ -173,3 +173,31 @@ LABEL template=/tmp/named
         packages=("rdma-core",),
     )
     assert "rdma-core" in (project.root / "images/toy.x86_64.lock").read_text()
+
+
+@pytest.mark.usefixtures("index")
+def test_a_lane_on_an_image_knows_its_variables_and_its_files(project, importer, docker, capsys):
+    files = images.as_installed(importer.wheel) | {"opt/compat/libcuda.so": ""}
+    images.write_layout(project.root / "base", files, Env=["CUDA=13"], WorkingDir="/work")
+    assert main(["pin", "toy", "oci:base"]) == 0
+    capsys.readouterr()
+    removal = "FROM base\nRUN rm -rf /opt/compat\n"
+    assert "2: it looks for /opt/compat" in docker.refusal(removal, spec="toy")
+    text = f"""FROM base
+RUN rm -rf /opt/absent && echo "A = '$CUDA$UNSET $PWD'" > {SITE}/vllm/a.py
+RUN pip uninstall -y kernels
+"""
+    rows = docker.run(text, spec="toy")
+    assert "\n+A = '13 /work'\n" in (project.root / rows[2]["patches"][0]).read_text()
+    assert rows[3]["status"] == "left to you"
+
+
+def test_a_wheel_that_another_stage_could_not_build_is_left_to_the_user(importer, docker):
+    text = f"""{FROM.strip()} AS maker
+RUN git clone /none /gemm && cd /gemm && python3 setup.py bdist_wheel
+{FROM}COPY --from=maker /gemm/dist/*.whl /opt/
+RUN pip install --break-system-packages /opt/gemm-*.whl && rm /opt/gemm-*.whl
+RUN {sed(1, 10)}
+"""
+    assert docker.run(text)[5]["status"] == "left to you"
+    assert importer.changes() == {"vllm/engine.py": engine_with((1, 10))}
