@@ -58,9 +58,8 @@ def text(folder: Path, *arguments: str) -> str:
 def create(folder: Path) -> None:
     """Create a repository that stores every file byte for byte, whatever its attributes say."""
     output(folder, "init", "--quiet", "--template=")
-    settings = {"core.autocrlf": "false", "gc.auto": "0", "maintenance.auto": "false"}
-    for key, value in settings.items():
-        output(folder, "config", key, value)
+    with (folder / ".git/config").open("a") as settings:
+        settings.write("[core]\nautocrlf = false\n[gc]\nauto = 0\n[maintenance]\nauto = false\n")
     (folder / ".git/info").mkdir(exist_ok=True)
     attributes = "* -text -filter -ident -working-tree-encoding !diff !merge\n*.py diff=python\n"
     (folder / ".git/info/attributes").write_text(attributes)

@@ -23,10 +23,11 @@ def diff_trees(repository: Path, before: str, after: str) -> bytes:
 def diff_files(engine: Engine, before: Files, after: Files) -> bytes:
     """Return the diff of two sets of files, with the paths of the engine's repository."""
     with tempfile.TemporaryDirectory() as name:
-        repository, trees = Path(name), []
+        repository, trees = Path(name), list[str]()
         git.create(repository)
         for files in (before, after):
-            git.output(repository, "rm", "-rfq", "--ignore-unmatch", ".")
+            if trees and any(before.values()):
+                git.output(repository, "rm", "-rfq", ".")
             for path, file in files.items():
                 if file:
                     write_file(repository / engine.repository_path(path), file)

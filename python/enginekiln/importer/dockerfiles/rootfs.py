@@ -7,7 +7,7 @@ next, and has the engine's files mounted into it.
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -124,19 +124,25 @@ class RootFs(Chroot):
         """Return the path in a package's tree for a path that is relative to site-packages."""
         return self._copies[package].tree_path(name)
 
-    def changes(self) -> dict[str, Files]:
-        """Return each package's files that have changed since the last call."""
+    def changes(self, only: Collection[str] = ()) -> dict[str, Files]:
+        """Return each package's files that have changed since the last call.
+
+        `only` names the files in site-packages that were written, if all changes are among them.
+        """
         owners = self.owners()
         found: dict[str, Files] = {}
         for name, engine_copy in self._copies.items():
             touched = {
                 path: status
-                for path, status in engine_copy.touched().items()
+                for path, status in engine_copy.touched(only).items()
                 if owners.get(path.partition("/")[0], self.engine.name) == name
             }
-            now, before = engine_copy.changes(touched, "it"), self._seen.get(name, {})
+            now, seen = engine_copy.changes(touched, "it"), self._seen.setdefault(name, {})
+            looked_at = map(engine_copy.tree_path, only) if only else seen
+            before = {path: seen.pop(path) for path in list(looked_at) if path in seen}
             stock = {path: engine_copy.tree.get(path) for path in now.keys() ^ before.keys()}
-            self._seen[name], old = now, stock | before
+            seen |= now
+            old = stock | before
             files = {p: file for p, file in sorted((stock | now).items()) if file != old[p]}
             found |= {name: files} if files else {}
         return found

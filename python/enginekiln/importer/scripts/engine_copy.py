@@ -3,6 +3,7 @@
 import hashlib
 import os
 import stat
+from collections.abc import Collection
 from pathlib import Path
 
 from enginekiln.base.derived import sha256_of
@@ -75,10 +76,13 @@ class EngineCopy:
             return False
         return (sha256_of(self.folder / name), bool(mode & stat.S_IXUSR)) == self._digests[name]
 
-    def touched(self) -> dict[str, os.stat_result | None]:
-        """Return the status of each changed or new file, and None for each deleted one."""
-        found = entries(self.folder)
-        gone = dict.fromkeys(self.paths.keys() - found.keys())
+    def touched(self, only: Collection[str] = ()) -> dict[str, os.stat_result | None]:
+        """Return the status of each changed or new file, and None for each deleted one.
+
+        If `only` names some existing files, no others are looked at.
+        """
+        found = {name: os.lstat(self.folder / name) for name in only} or entries(self.folder)
+        gone = dict.fromkeys(() if only else self.paths.keys() - found.keys())
         return gone | {name: s for name, s in found.items() if not self._is_intact(name, s)}
 
     def undo(self, touched: dict[str, os.stat_result | None]) -> None:

@@ -82,7 +82,9 @@ def put(
         if name is None:
             _note_outside(state, entry, item)
         rootfs.put(item, mode)
-    state.record(entry, rootfs.changes() if inside else {}, title)
+    # A folder may have replaced another in a mount, so it takes a whole comparison.
+    only = () if any(item.is_folder for item in items) else inside
+    state.record(entry, rootfs.changes(only) if inside else {}, title)
     if entry.line not in state.edits and inside:
         entry.explain("the files are the same already")
 
