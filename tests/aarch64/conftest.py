@@ -10,6 +10,7 @@ from support.installed import Installed
 from support.runfiles import runfile
 
 from enginekiln.base.folders import toolchains_folder
+from enginekiln.fetch.pin import read_lock
 from enginekiln.fetch.toolchains import installed, unpacked
 from enginekiln.serving.environment import Environment
 
@@ -29,7 +30,9 @@ def _with_gccs_libraries(prefix):
 
 
 def _system():
-    return next(_for_arm("system", finish=_with_gccs_libraries).glob("*/sysroot"))
+    tools = read_lock(toolchains_folder() / "aarch64/image_tools.json")
+    for_opencv = [pin for pin in tools if pin.name.startswith(("libxcb", "xorg-"))]
+    return next(_for_arm("system", finish=_with_gccs_libraries, also=for_opencv).glob("*/sysroot"))
 
 
 @pytest.fixture(scope="session")

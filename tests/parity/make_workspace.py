@@ -1,14 +1,16 @@
 """Writes a workspace with two small lanes into the working folder, for Bazel and the CLI to build.
 
 `toy` has a Python patch, a CUDA patch and a patched companion. `installed` is an image's engine.
-`served` is a recipe of `toy`.
+`served` is a recipe of `toy`. All three declare files and system packages for their images.
 """
 
+import json
 from pathlib import Path
 
 from support import images, toy
 
 from enginekiln.base.derived import sha256_of
+from enginekiln.base.folders import lock_path
 from enginekiln.fetch.pin import Pin
 from enginekiln.lanes.lane import LANES, Lane, Release
 from enginekiln.lanes.specs import resolve
@@ -39,6 +41,12 @@ model: "a 'é' $(x) model"
 args: [--chat-template, "{{ a }}\\n%s", ""]
 env: {NOTE: a=b "c"}
 without: [cuda.patch]
+image: {files: {/srv/recipe: recipes/served.yaml}, labels: {"é": "$(x)"}}
+"""
+IMAGE = """env: {PATH: "/srv:$PATH"}
+files: {/lib/patches: patches/toy, /srv/link: {link: /lib}}
+healthcheck: {test: [CMD, "true"], interval: 1m}
+packages: [zstd]
 """
 
 
@@ -70,4 +78,9 @@ for name, text in PATCHES.items():
     Path("patches", name).write_text(text)
 Path("recipes").mkdir()
 Path("recipes/served.yaml").write_text(RECIPE)
+Path("images").mkdir()
+for name in ("toy", "installed"):
+    Path(f"images/{name}.yaml").write_text(IMAGE)
+    lock = json.loads(lock_path("zstd").read_text()) | {"conda": ["zstd"]}
+    Path(f"images/{name}.x86_64.lock").write_text(json.dumps(lock))
 Path("BUILD.bazel").write_text('exports_files(["BUILD.bazel"])\n')

@@ -19,7 +19,7 @@ from enginekiln.base.text import decode
 from enginekiln.engines import package_name
 from enginekiln.fetch.origins import anchored, unanchored
 from enginekiln.fetch.pin import Pin
-from enginekiln.lanes.image_settings import ImageSettings
+from enginekiln.lanes.image_settings import ImageSettings, settings_path
 from enginekiln.lanes.platforms import PLATFORMS, installs_on
 from enginekiln.lanes.target import Target
 from enginekiln.patches.series import companion_folders
@@ -198,6 +198,13 @@ class Lane(NamedTuple):
 
     def image(self) -> ImageSettings:
         """Read what the lane declares for its image."""
+        here = workspace_root() or Path()
+        is_built_in = self.root == project_folder() and self.root != here.resolve()
+        if is_built_in and (users := settings_path(here, self.name)).exists():
+            raise InputError(
+                f"{users} is for a built-in lane, which cannot be changed here. Move those "
+                "settings to a recipe's key `image`, or make your own lane with `enginekiln pin`."
+            )
         return ImageSettings.of_lane(self.root, self.name)
 
     def locks(self) -> list["Lane"]:

@@ -2,6 +2,8 @@
 
 import re
 
+from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
+
 from enginekiln.base.text import decode
 from enginekiln.wheels.wheel import Wheel
 
@@ -21,8 +23,16 @@ def licenses_of(wheel: Wheel) -> Licenses:
     ]
     # The field `License` holds a name, or a whole text, of which this gives the first line.
     field = [text for text in wheel.header_values("METADATA", "License") if _is_name(text)]
-    names = [name for name in classifiers if name != "OSI Approved"] or field
-    return tuple(names or _files(wheel))
+    names = [name for name in classifiers if name != "OSI Approved"]
+    return tuple([*filter(as_spdx, field)] or names or field or _files(wheel))
+
+
+def as_spdx(name: str) -> str:
+    """Return a licence as a canonical SPDX expression, or nothing if it is none."""
+    try:
+        return canonicalize_license_expression(name)
+    except InvalidLicenseExpression:
+        return ""
 
 
 def _is_name(text: str) -> bool:

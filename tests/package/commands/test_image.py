@@ -10,6 +10,9 @@ import pytest
 from support import images, toy
 from support.attestation import require_valid
 
+from enginekiln.base.folders import lock_path
+from enginekiln.lanes.target import Target
+
 SITE = "opt/enginekiln/lib/python3.12/site-packages"
 SERVER = """import getpass, json, os, sys
 from vllm import engine
@@ -176,6 +179,46 @@ def test_a_lane_declares_its_image_and_a_recipe_adds_to_that(project, tools, lan
     assert run() == "2 second m --host 0.0.0.0"
     assert (root / "bin").is_symlink()
     assert [(root / p).stat().st_mode & 0o7777 for p in ("tmp", "tmp/large")] == [0o1777, 0o600]
+
+
+def test_declared_packages_must_be_pinned_and_are_linked_into_the_system(project, tools, lane):
+    (project.root / "images").mkdir()
+    (project.root / "images/toy.yaml").write_text("packages: [zstd]")
+    assert "Pin them with `enginekiln pin toy --cpu x86_64`" in build(project, expect=1)
+    lock = json.loads(lock_path("zstd").read_text())
+    (path := project.root / "images/toy.x86_64.lock").write_text(json.dumps(lock))
+    assert "does not pin the system packages" in build(project, expect=1)
+    path.write_text(json.dumps(lock | {"conda": ["zstd"]}))
+    build(project)
+    _, run = enter(project, tools)
+    assert run("-c", "echo back | zstd | zstd -d", entry=["sh"]) == "back"
+    assert "give a SPEC" in project.run("pin", "toy", "--with", "odd", expect=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("lane_name", "text", "words"),
+    [
+        ("toy", "env: {PATH: /usr/bin}", "PATH lacks /opt/enginekiln/bin"),
+        ("toy", f"files: {{/{SITE}/vllm/engine.py: images/toy.yaml}}", "make it a patch"),
+        ("toy", "{env: {PYTHONPATH: /a/}, files: {/a/vllm.py: images/toy.yaml}}", "it a patch"),
+        ("toy", "files: {/etc/hosts/a: images/toy.yaml}", "has a file at /etc/hosts"),
+        ("toy", "files: {/etc: images/toy.yaml}", "has a folder at /etc"),
+        ("sglang", "user: 7", "is for a built-in lane"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(project, tools, lane, lane_name, text, words):
+    (project.root / "images").mkdir()
+    (project.root / f"images/{lane_name}.yaml").write_text(text)
+    assert words in build(project, spec=lane_name, expect=1)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [("cuda>=13.0 brand=tesla,driver>=535,driver<536",) * 2, ("cuda>=12.4", "cuda>=13.0")],
+)
+def test_a_base_for_the_same_cuda_keeps_its_list_of_drivers(given, expected):
+    variables = Target().backend.container_variables("13.0", {"NVIDIA_REQUIRE_CUDA": given})
+    assert variables["NVIDIA_REQUIRE_CUDA"] == expected
 
 
 def test_an_edit_makes_and_pushes_one_layer(project, tools, lane, registry):

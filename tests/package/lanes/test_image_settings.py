@@ -7,7 +7,7 @@ import pytest
 
 from enginekiln.base import transaction
 from enginekiln.base.errors import InputError
-from enginekiln.lanes import image_writer
+from enginekiln.lanes import image_writer, system_packages
 from enginekiln.lanes.image_settings import ImageFile, ImageSettings
 from enginekiln.lanes.recipe import Recipe, find_lane
 
@@ -140,3 +140,8 @@ def test_a_users_file_is_not_overwritten(lane):
     own.write_text("mine")
     with pytest.raises(InputError, match="is in the way"):
         image_writer.add_to_lane(lane, ImageSettings(files={"/a": ImageFile(b"other")}))
+
+
+def test_only_apts_names_that_we_know_become_packages():
+    names = ["libibverbs1", "vim", "libavcodec-dev", "ibverbs-providers", "libavahi-core7"]
+    assert system_packages.for_apt(names) == (("ffmpeg", "rdma-core"), ["vim", "libavahi-core7"])

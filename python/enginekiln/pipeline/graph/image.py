@@ -32,6 +32,8 @@ def image(graph: Graph, archs: Archs) -> Step:
     if spec.recipe:
         settings = declared.combined(settings, spec.recipe, server_of(spec.release))
     own_files = settings.loaded_files()
+    running = settings.extended(ImageSettings(env=spec.recipe.env if spec.recipe else {}))
+    declared.require_no_engine_file(own_files, running, spec.release.wheel.name)
     pins = system_packages.pinned(spec.lane, spec.recipe, spec.target.cpu) if spec.lane else []
     files, engine = _open_base(spec, graph.base)
     on_base = {"base": files.image.name, "base_sha256": files.image.sha256} if files else {}

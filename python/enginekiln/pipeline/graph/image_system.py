@@ -50,7 +50,9 @@ def _python_pins(version: str, cpu: str) -> list[Pin]:
             f"the lane is locked for Python {version}, which enginekiln does not pin for {cpu}. "
             f"Lock it with --python, and one of: {versions}"
         )
-    return _pins(cpu, "image", name)
+    # Only some builds of Python have their shared library in a package of its own.
+    pins = _pins(cpu, "image", name)
+    return [pin for pin in pins if pin.name != "libpython" or pin.version.startswith(f"{version}.")]
 
 
 def bytecode_python(version: str) -> Tool | Output:

@@ -3,15 +3,13 @@
 import json
 import uuid
 from collections.abc import Mapping
-from contextlib import suppress
 from urllib.parse import quote
-
-from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 
 from enginekiln import __version__
 from enginekiln.base.document import Fields
 from enginekiln.base.text import encode
 from enginekiln.steps.attestation.inventory import Inventory, Package
+from enginekiln.wheels.licenses import as_spdx
 
 FILE = "sbom.cdx.json"
 _TOOL = "enginekiln"
@@ -97,10 +95,8 @@ def _component(package: Package) -> dict[str, object]:
 
 def _licenses(package: Package) -> list[dict[str, object]]:
     """Give a lone licence as an SPDX expression if it is one, as policies are written in those."""
-    if len(package.licenses) == 1:
-        with suppress(InvalidLicenseExpression):
-            expression = canonicalize_license_expression(package.licenses[0])
-            return [{"expression": expression, "acknowledgement": "declared"}]
+    if len(package.licenses) == 1 and (expression := as_spdx(package.licenses[0])):
+        return [{"expression": expression, "acknowledgement": "declared"}]
     return [{"license": {"name": name, "acknowledgement": "declared"}} for name in package.licenses]
 
 

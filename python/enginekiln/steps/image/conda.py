@@ -29,8 +29,9 @@ class Installed(NamedTuple):
     licenses: dict[str, Licenses]  # By the packages' file names.
 
     def write(self, kind: LayerKind, out: Path, offered: str = "") -> None:
-        """Write the layer. `offered` matches the files to link into the system's folders."""
-        paths = [path for path in self.files if re.fullmatch(offered, path)]
+        """Write the layer. The first group of `offered` is a path to link into the system."""
+        found = (re.fullmatch(offered, path) for path in self.files)
+        paths = {match[1] for match in found if match}
         layers = {kind: self.files}
         write_layer_set(out, layers, pins=self.pins, licenses=self.licenses, offered=paths)
 

@@ -1,5 +1,8 @@
 """Applies a lane's and a recipe's settings to an image's config."""
 
+import posixpath
+import re
+from collections.abc import Iterable
 from typing import Any
 
 from enginekiln.base.document import Fields
@@ -25,6 +28,19 @@ def combined(own: ImageSettings, recipe: Recipe, server: Server) -> ImageSetting
             "[...]}`. To start the server without it, write `image: {entrypoint: []}`."
         )
     return own.extended(recipe.image)
+
+
+def require_no_engine_file(paths: Iterable[str], settings: ImageSettings, package: str) -> None:
+    """Refuse a declared Python file that would take the place of one of the patched engine's."""
+    searched = (settings.workdir or "/", *settings.env.get("PYTHONPATH", "").split(":"))
+    folders = {posixpath.normpath(posixpath.join(searched[0], entry)) for entry in searched}
+    copies = {posixpath.join(f, package + end) for f in folders for end in ("/__init__.py", ".py")}
+    for path in paths:
+        if path in copies or re.search(rf"/(site|dist)-packages/{package}/.*\.py$", path):
+            raise InputError(
+                f"the image's file {path} would be imported as part of {package}. Remove it from "
+                "`files`, and make it a patch with `enginekiln import`."
+            )
 
 
 def as_config(settings: ImageSettings) -> Fields:

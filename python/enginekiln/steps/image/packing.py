@@ -16,7 +16,13 @@ from enginekiln.steps.image import declared, imports, layout
 from enginekiln.steps.image.installing import Scheme
 from enginekiln.steps.image.layer import LayerSet
 from enginekiln.steps.image.overlay_layer import OverlayLayer
-from enginekiln.steps.image.settings import open_base, server_of, settings, with_recipe
+from enginekiln.steps.image.settings import (
+    open_base,
+    require_python_on_path,
+    server_of,
+    settings,
+    with_recipe,
+)
 from enginekiln.wheels.wheel import Wheel
 
 
@@ -118,6 +124,8 @@ def write_image(
         config = declared.applied(config, own_config)
     else:
         config = _recipes_config(config, own_config, release, server_arguments, variables)
+    if lane:
+        require_python_on_path(config)
     sets, pins = list(map(LayerSet.read, layers)), lane.runtime if lane else ()
     contents = layout.ImageContents(name, release, target, sets, pins, config, image)
     if image:

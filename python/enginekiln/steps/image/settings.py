@@ -75,6 +75,16 @@ def with_recipe(
     }
 
 
+def require_python_on_path(config: Fields) -> None:
+    """Refuse declared variables with which the image would not find its server."""
+    (path,) = (line.removeprefix("PATH=") for line in config["Env"] if line.startswith("PATH="))
+    if f"/{PREFIX}/bin" not in path.split(":"):
+        raise InputError(
+            f"the declared PATH lacks /{PREFIX}/bin, which has Python and the engine. Write it "
+            "like `PATH: /srv/bin:$PATH`, and in a recipe put it under `image: {env: ...}`."
+        )
+
+
 def require_cpu(image: Image, cpu: str) -> None:
     if image.cpu != cpu:
         raise InputError(

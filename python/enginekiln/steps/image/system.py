@@ -36,7 +36,7 @@ _TOOL_FILES = {
     r"lib/((?!libxcb-|libicu(?:i18n|io|t))[^/]+\.so(?:\.\d+)+)": f"{PREFIX}/lib/",
 }
 # What servers expect the system to have: those programs, and the libraries that wheels link to.
-_EXPECTED = rf"{PREFIX}/(tools/.*|lib/lib(gomp|numa|Xau|xcb|Xdmcp|z)\.so\.\d+)"
+_EXPECTED = rf"({PREFIX}/(tools/.*|lib/lib(gomp|numa|Xau|xcb|Xdmcp|z)\.so\.\d+))"
 _DOCUMENTS = r"share/(doc|info|man|locale)/"
 # The members that the Python layer leaves out.
 _UNUSED = re.compile(
@@ -126,7 +126,9 @@ def pack_packages(*, lock: Path, archives: Sequence[Path], zstd: Path, out: Path
         PACKAGES_PREFIX,
         lambda name: None if re.match(_DOCUMENTS, name) else f"{PACKAGES_PREFIX}/{name}",
     )
-    pattern = rf"{PACKAGES_PREFIX}/(s?bin/[^/]+|lib/[^/]+\.so(\.\d+)*)"
+    # A library that is loaded through its link looks beside that link for folders of its own too.
+    library = r"[^/]+\.so(\.\d+)*"
+    pattern = rf"({PACKAGES_PREFIX}/(s?bin/[^/]+$|lib/{library}$|lib/[^/]+(?=/{library}$))).*"
     installed.write(LayerKind.PACKAGES, out, pattern)
 
 
