@@ -24,6 +24,9 @@ def test_a_recipe_is_served_with_the_pinned_tools_on_this_machine_only(machine, 
     (project.root / "recipes").mkdir()
     recipe = "lane: toy\nmodel: model\nargs: [--seed, 1]\nenv: {COLOUR: red, SIZE: small}\n"
     (project.root / "recipes/mine.yaml").write_text(recipe)
+    (project.root / "images").mkdir()
+    declared = "env: {COLOUR: blue, FAST: 1, HUB: 'http://a/b', STORE: /srv, PATH: 'bin:$PATH'}"
+    (project.root / "images/toy.yaml").write_text(declared)
     project.environment["SIZE"] = "large"
     with machine.start("serve", "mine", "--", "--port", port := served.free_port()) as serve:
         serve.until_said(READY)
@@ -32,7 +35,8 @@ def test_a_recipe_is_served_with_the_pinned_tools_on_this_machine_only(machine, 
         expected = ["serve", "model", "--seed", "1", "--port", str(port), "--host", "127.0.0.1"]
         assert about["arguments"] == expected
         assert (about["variables"]["COLOUR"], about["variables"]["SIZE"]) == ("red", "large")
-        assert "PYTHONPATH" not in about["variables"]
+        assert (about["variables"]["FAST"], about["variables"]["HUB"]) == ("1", "http://a/b")
+        assert not {"PYTHONPATH", "STORE"} & about["variables"].keys()
         for program in (about["python"], shutil.which("gcc", path=about["variables"]["PATH"])):
             assert Path(program).resolve().is_relative_to(cache.resolve() / "tools")
         assert serve.end(signal.SIGTERM) == 40 + signal.SIGTERM

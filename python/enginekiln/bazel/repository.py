@@ -84,7 +84,9 @@ def write_repository(
         file.add_alias(name, step)
     file.write()
     watched = _base_files(own.base, str(roots[SEVERAL].arguments.get("base", "")))
-    print(json.dumps(watched + (_image_files(specs[own]) if variant.product == "image" else [])))
+    if variant.product in ("image", "comparison"):  # A comparison takes the image's variables.
+        watched += _image_files(specs[own])
+    print(json.dumps(watched))
 
 
 def _specs_of_one_lane(subjects: Sequence[Subject], cpu: str) -> dict[Subject, Spec]:

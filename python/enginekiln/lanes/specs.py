@@ -24,6 +24,9 @@ from enginekiln.lanes.target import Target
 from enginekiln.wheels.manifest import Packages
 from enginekiln.wheels.tags import python_for
 
+# A value with an absolute path, or with another variable.
+_OF_THE_IMAGE = re.compile(r"""(^|[\s=:,"'])/(?!/)|\$""")
+
 
 class CompileOptions(NamedTuple):
     """What to compile in addition to the sources that the patches change."""
@@ -52,6 +55,16 @@ class Spec(NamedTuple):
     def name(self) -> str:
         """The recipe's name, or else the lane's, or else the package's."""
         return (self.recipe or self.lane or self.release.wheel).name
+
+    def launch_variables(self) -> dict[str, str]:
+        """Return the server's variables outside an image, which may turn a patch on.
+
+        Those declared for the image count too, unless they name its paths or its other variables.
+        """
+        declared = dict(self.lane.image().env) if self.lane else {}
+        declared |= self.recipe.image.env if self.recipe else {}
+        kept = {name: text for name, text in declared.items() if not _OF_THE_IMAGE.search(text)}
+        return kept | dict(self.recipe.env if self.recipe else {})
 
     @property
     def is_whole_lane(self) -> bool:

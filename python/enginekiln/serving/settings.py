@@ -24,11 +24,13 @@ class Settings(NamedTuple):
 
     server: Server
     arguments: list[str]  # They name the model too.
-    env: Mapping[str, str]  # The recipe's variables.
+    env: Mapping[str, str]  # The recipe's and the lane's variables.
     model: str  # Empty if only a configuration file names it.
 
     @classmethod
-    def of(cls, server: Server, recipe: Recipe | None, given: Sequence[str]) -> "Settings":
+    def of(
+        cls, server: Server, recipe: Recipe | None, given: Sequence[str], env: Mapping[str, str]
+    ) -> "Settings":
         """Put the user's arguments after the recipe's. A first one that is no flag is the model."""
         model, own = (recipe.model, list(recipe.args)) if recipe else ("", [])
         if given and not given[0].startswith("-"):
@@ -43,7 +45,7 @@ class Settings(NamedTuple):
                 "there is no model to serve. Name one after `--`, as in "
                 "`-- HuggingFaceTB/SmolLM2-135M-Instruct`, or in a recipe."
             )
-        return cls(server, server.arguments_for(model, words), recipe.env if recipe else {}, named)
+        return cls(server, server.arguments_for(model, words), env, named)
 
     def value(self, *flags: str) -> str | None:
         """Return a flag's value, or None if it is not given."""

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from enginekiln.base.errors import InputError
+from enginekiln.lanes.image_settings import settings_path
 from enginekiln.lanes.specs import Spec
 from enginekiln.workspace.edits import unexported_edits
 
@@ -25,7 +26,7 @@ class Watcher:
         if spec.recipe:  # With the files beside it, such as its kernel cache's.
             paths += spec.recipe.path.parent.glob(f"{spec.name}.*")
         if spec.lane:
-            paths.append(spec.lane.path)
+            paths += (spec.lane.path, settings_path(spec.lane.root, spec.lane.name))
             with suppress(InputError, OSError):  # The build reports a work tree that is broken.
                 for edits in unexported_edits(spec.lane):
                     found[edits.series.name] = edits.series.tree.head

@@ -30,7 +30,9 @@ def _serve(arguments: Namespace) -> int:
         spec = spec._replace(patches=arguments.patches or spec.patches)
         if arguments.watch and not spec.patches:
             raise UsageError("there are no patches to watch. Name a lane, or give --patches.")
-        settings = Settings.of(server_of(spec.release), spec.recipe, arguments.rest)
+        settings = Settings.of(
+            server_of(spec.release), spec.recipe, arguments.rest, spec.launch_variables()
+        )
         return Request(options.edited_series(spec, arguments), settings.on_this_machine())
 
     return serve(read(), archs, read if arguments.watch else None)

@@ -47,7 +47,9 @@ def run(arguments: Namespace) -> int:
 def _test(arguments: Namespace, trial: Path | None) -> int:
     plan, archs = comparison_options.chosen_plan(arguments), options.archs_to_run(arguments)
     spec = options.chosen_build_spec(arguments, archs, options.IndexUse.RUNTIME)
-    settings = Settings.of(server_of(spec.release), spec.recipe, arguments.rest)
+    settings = Settings.of(
+        server_of(spec.release), spec.recipe, arguments.rest, spec.launch_variables()
+    )
     settings.require_model()
     if trial:
         patched = _trial_series(spec, trial)

@@ -34,6 +34,7 @@ def run(arguments: Namespace) -> None:
     archs = parse_archs(recorder.gpu_to_record(recipe).arch)
     options.warn_of_edits(spec := options.chosen_spec(arguments), arguments)
     all_series, tools = options.chosen_series(spec, arguments), partial(installed, "ptx")
+    recipe = recipe._replace(env=spec.launch_variables())
     with reserved_environment(name) as environment, tempfile.TemporaryDirectory() as scratch:
         install_build(all_series, archs, environment)
         new = recorder.record(environment, recipe, arguments.dummy_weights, tools, Path(scratch))

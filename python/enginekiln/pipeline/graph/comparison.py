@@ -30,13 +30,12 @@ def comparison(graph: Graph, archs: Archs) -> Step:
     """Return the step that writes both bundles, upstream's tests and the recipe's settings."""
     spec, patched = graph.engine.spec, graph.bundle(archs)
     unpatched = Graph(only(graph.all_series, []), graph.runner).bundle(archs)
-    fields = ("model", "args", "env")
-    recipe = spec.recipe and {field: getattr(spec.recipe, field) for field in fields}
+    recipe = {"model": spec.recipe.model, "args": spec.recipe.args} if spec.recipe else {}
     arguments: dict[str, Argument] = {
         **patched.arguments,
         "unpatched": unpatched.arguments["wheels"],
         "tests": upstream_tests(graph).output,
-        "recipe": json.dumps(recipe or {}),
+        "recipe": json.dumps({**recipe, "env": spec.launch_variables()}),
     }
     return Step(
         step_name("lane", archs, "comparison"),

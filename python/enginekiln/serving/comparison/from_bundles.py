@@ -19,7 +19,7 @@ def compare_bundles(folder: Path, given: Sequence[str], plan: Plan, scratch: Pat
     install(bundle_contents(folder / comparison.PATCHED), new)
     recipe = Recipe(folder, "", **json.loads((folder / comparison.RECIPE).read_bytes()))
     assert new.engine.server
-    require_comparable(settings := Settings.of(new.engine.server, recipe, given))
+    require_comparable(settings := Settings.of(new.engine.server, recipe, given, recipe.env))
     settings.require_model()
     install(bundle_contents(folder / comparison.UNPATCHED), old)
     tests = folder / comparison.TESTS if plan.test_files else None
