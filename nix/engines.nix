@@ -1,7 +1,7 @@
 # The packages LANE-ARCH and LANE-bundle-ARCH, for each lane of a repository. Each runs the
 # `enginekiln` command on a cache that holds the lane's downloads, so it has Bazel's bytes.
 { pkgs, own, fhs, downloads, command }:
-{ src }:
+{ src, extraArchs ? [ ] }:
 
 let
   inherit (builtins) attrNames concatMap elemAt filter match pathExists readDir;
@@ -17,7 +17,7 @@ let
       parts = builtins.split ",[ \n]*([]}])" dict;
     in
     builtins.fromJSON (builtins.concatStringsSep "" (concatMap (part: if builtins.isList part then part else [ part ]) parts));
-  architectures = builtins.concatLists (builtins.attrValues (constant "SUPPORTED"));
+  architectures = builtins.concatLists (builtins.attrValues (constant "SUPPORTED")) ++ extraArchs;
   requiredCpu = constant "REQUIRED_CPU";
 
   entries =

@@ -16,6 +16,21 @@ def canonical_arch(text):
     """Turns `sm_120`, `120` or `12.0` into `sm120`."""
     return "sm" + text.strip().lower().removeprefix("sm").removeprefix("_").replace(".", "")
 
+def extra_archs(repository_ctx):
+    """Lists the architectures that the variable EXTRA_ARCHS adds to the usual ones.
+
+    Args:
+      repository_ctx: The context of a repository rule, which then depends on that variable.
+
+    Returns:
+      Their canonical names.
+    """
+    named = {canonical_arch(text): None for text in (repository_ctx.getenv("EXTRA_ARCHS") or "").split(",") if text.strip()}
+    for arch in named:
+        if not (arch.isalnum() and arch.lstrip("smgfx")[:1].isdigit()):
+            fail("cannot read EXTRA_ARCHS. List architectures with commas between them, as in sm75,sm103")
+    return [arch for arch in named if arch not in ARCHITECTURES]
+
 def parse_arch(text):
     """Returns `canonical_arch(text)`, and fails unless that architecture is supported."""
     if canonical_arch(text) not in ARCHITECTURES:

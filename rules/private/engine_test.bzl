@@ -1,5 +1,6 @@
 """Declares the test of a lane's or a recipe's patches, which `enginekiln test` runs outside Bazel."""
 
+load("@enginekiln_lanes//:architectures.bzl", "EXTRA_ARCHS")
 load(":architectures.bzl", "ARCHITECTURES", "as_manual")
 load(":declared.bzl", "declared")
 load(":engine_wheels.bzl", "last_step")
@@ -26,8 +27,8 @@ def engine_test(name, recipe, arch, model = None, data = [], options = [], serve
       server_args: More arguments for both servers.
       **kwargs: Common attributes of tests, such as `tags` and `timeout`.
     """
-    if arch not in ARCHITECTURES:
-        fail("unknown architecture %r. Choose one of: %s" % (arch, " ".join(ARCHITECTURES)))
+    if arch not in ARCHITECTURES + EXTRA_ARCHS:
+        fail("unknown architecture %r. Add it to --repo_env=EXTRA_ARCHS, or choose one of: %s" % (arch, " ".join(ARCHITECTURES)))
     folder = name + "_bundles"
     product(name = folder, is_input = True, step = last_step(recipe, "x86_64", COMPARISON, arch), tags = ["manual"])
     words = ["$(rootpath :%s)" % folder, "--arch=" + arch] + (["--model-file=$(rootpath %s)" % model] if model else [])

@@ -1,5 +1,6 @@
 """Declares the targets that users build for one lane."""
 
+load("@enginekiln_lanes//:architectures.bzl", "EXTRA_ARCHS")
 load("@enginekiln_lanes//:lanes.bzl", "RECIPES")
 load(":architectures.bzl", "ARCHITECTURES", "SEVERAL", "as_manual")
 load(":cpus.bzl", "CPUS", "cpu_suffix", "for_cpu", "warning")
@@ -22,7 +23,8 @@ def engine_wheels(name, model_files = [], **kwargs):
 
     These targets are for x86_64. Each has a twin for Arm, whose name ends in `_aarch64`. With
     `several` for `<arch>`, one wheel serves all the architectures that `--archs` lists. The
-    images, the twins and the targets for `several` are tagged `manual`.
+    images, the twins and the targets for `several` are tagged `manual`. So are those for the
+    architectures that you add, as in `--repo_env=EXTRA_ARCHS=sm75,sm103`.
 
     A recipe also gets `<name>_warm_<arch>`, which is tagged `manual` too. It launches the recipe on
     such a GPU, and gives a folder with the two files that `enginekiln warm` writes.
@@ -35,14 +37,14 @@ def engine_wheels(name, model_files = [], **kwargs):
     """
     for cpu in CPUS:
         for kind in PRODUCTS:
-            for arch in ARCHITECTURES + [SEVERAL]:
+            for arch in ARCHITECTURES + EXTRA_ARCHS + [SEVERAL]:
                 stem = "%s_%s_%s" % (name, kind, arch)
-                attributes = as_manual(kwargs) if kind == "image" or arch == SEVERAL else for_cpu(kwargs, cpu)
+                attributes = as_manual(kwargs) if kind == "image" or arch not in ARCHITECTURES else for_cpu(kwargs, cpu)
                 product(name = stem + cpu_suffix(cpu), step = last_step(name, cpu, kind, arch), **(warning(stem, arch, cpu) | attributes))
     if name not in RECIPES:
         return
     product(name = name + "_variables", step = last_step(name, "x86_64", VARIABLES, SEVERAL), tags = ["manual"])
-    for arch in ARCHITECTURES:
+    for arch in ARCHITECTURES + EXTRA_ARCHS:
         bundle = "%s_warm_%s_bundle" % (name, arch)
         product(name = bundle, is_input = True, step = last_step(name, "x86_64", "bundle", arch), tags = ["manual"])
         warm(

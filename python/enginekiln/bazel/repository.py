@@ -4,25 +4,26 @@ import functools
 import itertools
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
 from enginekiln.bazel.build_file import BuildFile
-from enginekiln.gpu.arch import ARCHITECTURES
+from enginekiln.gpu.arch import ARCHITECTURES, Archs, parse_archs
 from enginekiln.lanes import system_packages
 from enginekiln.lanes.image_settings import settings_path
 from enginekiln.lanes.lane import LANES, Lane
 from enginekiln.lanes.recipe import find, recipe_files
 from enginekiln.lanes.specs import CompileOptions, Spec
+from enginekiln.lanes.target import Target
 from enginekiln.patches.series import read_series_if_any
 from enginekiln.pipeline.graph import Graph
-from enginekiln.pipeline.graph.package import SEVERAL
+from enginekiln.pipeline.graph.package import SEVERAL, step_name
 from enginekiln.pipeline.runner import local_runner
 from enginekiln.pipeline.selection import own_series, series_of
-from enginekiln.pipeline.step import Step
+from enginekiln.pipeline.step import Argument, Step
 
 # Bazel reads --archs only after this has run. So the graph for `several` is that for all
 # architectures, and the rule `step` narrows it to the chosen ones.
@@ -48,7 +49,13 @@ class Subject(NamedTuple):
 
 
 def write_repository(
-    *, subjects: Sequence[str], cpu: str, variants: Sequence[str], rules: str, out: Path
+    *,
+    subjects: Sequence[str],
+    cpu: str,
+    variants: Sequence[str],
+    extra_archs: Sequence[str] = (),
+    rules: str,
+    out: Path,
 ) -> None:
     """Write the last of the `variants` for the last of the `subjects`. Each of those is JSON.
 
@@ -71,7 +78,8 @@ def write_repository(
 
         def products(subject: Subject, each: Variant) -> dict[str, Step]:
             make = getattr(graph(subject, CompileOptions(each.extensions, each.ptx)), each.product)
-            return {name: make(archs) for name, archs in _CHOICES.items()}
+            usual = {name: make(archs) for name, archs in _CHOICES.items()}
+            return {name: _or_refusal(make, each.product, name) for name in extra_archs} | usual
 
         roots, owners = products(own, variant), dict[str, str]()
         for subject, each in earlier:
@@ -87,6 +95,17 @@ def write_repository(
     if variant.product in ("image", "comparison", "variables"):  # All take the image's variables.
         watched += _image_files(specs[own])
     print(json.dumps(watched))
+
+
+def _or_refusal(make: Callable[[Archs], Step], product: str, arch: str) -> Step:
+    """Return a product's step, or else one that fails, so that the other architectures build."""
+    archs = parse_archs(arch)
+    try:
+        return make(archs)
+    except InputError as error:
+        name = step_name("lane", archs, f"{product}.refusal")
+        arguments: dict[str, Argument] = {"message": str(error), "target": Target(archs=archs)}
+        return Step(name, "prebuilt.listing.refuse", arguments, f"Checking {arch}")
 
 
 def _specs_of_one_lane(subjects: Sequence[Subject], cpu: str) -> dict[Subject, Spec]:

@@ -19,11 +19,12 @@ from enginekiln.fetch import urls
 from enginekiln.fetch.pip_client import as_url
 from enginekiln.gpu.arch import (
     ARCHITECTURES,
+    EXAMPLES,
     REQUIRED_CPU,
     Archs,
+    archs_of,
     format_archs,
     parse_archs,
-    supported_archs,
     visible_gpus,
 )
 from enginekiln.lanes.lane import Lane
@@ -71,7 +72,7 @@ def add_repeated(parser: ArgumentParser, flag: str, metavar: str, text: str) -> 
 
 
 def add_arch(parser: ArgumentParser, text: str) -> None:
-    text += f": {' '.join(map(str, ARCHITECTURES))}; sm_120, 120 and 12.0 also work"
+    text += f", such as {EXAMPLES}; sm_120, 120 and 12.0 also work"
     _suggest(parser.add_argument("--arch", help=text), lambda: ARCHITECTURES)
 
 
@@ -131,11 +132,9 @@ def chosen_archs(arguments: Namespace) -> Archs:
     """Return the architectures of --arch, or else those of this machine's GPUs."""
     if arguments.arch is not None:
         return parse_archs(arguments.arch)
-    known = format_archs(ARCHITECTURES, " ")
     if not (gpus := visible_gpus()):
-        raise UsageError(f"no GPU is visible here, so give --arch the one that serves: {known}")
-    if not (archs := supported_archs(gpus)):
-        raise UsageError(f"the {gpus[0].name} is {gpus[0].arch}. Give --arch one of: {known}")
+        raise UsageError(f"no GPU is visible here, so give --arch the one that serves: {EXAMPLES}")
+    archs = archs_of(gpus)
     say(f"Building for this machine's {format_archs(archs, ' and ')}")
     return archs
 
@@ -147,7 +146,7 @@ def archs_to_run(arguments: Namespace) -> Archs:
             "no GPU is visible, and the server needs one. Check `nvidia-smi` and "
             "CUDA_VISIBLE_DEVICES. To serve on another machine, use `enginekiln bundle`."
         )
-    if not set(archs := chosen_archs(arguments)) & set(supported_archs(gpus)):
+    if not set(archs := chosen_archs(arguments)) & set(archs_of(gpus)):
         raise UsageError(f"the {gpus[0].name} is {gpus[0].arch}. Leave --arch out.")
     return archs
 

@@ -17,7 +17,7 @@ from enginekiln.doctor import (
 )
 from enginekiln.doctor.environment import CudaVersion, Environment, Installed
 from enginekiln.doctor.finding import Finding
-from enginekiln.gpu.arch import Arch, format_archs
+from enginekiln.gpu.arch import Arch, archs_of, format_archs
 from enginekiln.gpu.nvidia import devices
 from enginekiln.lanes.lane import Lane, lane_files
 from enginekiln.lanes.recipe import Recipe
@@ -77,7 +77,7 @@ def examine(
     yield from overwrites.check_overwrites(environment)
     yield from libraries.check_libraries(environment, lock)
     # If no GPU is visible, check for the ones that the wheel was built for.
-    archs = hardware.archs_of(gpus) or (list(manifest.archs) if (manifest := main.manifest) else [])
+    archs = list(archs_of(gpus) or (manifest.archs if (manifest := main.manifest) else ()))
     yield from torch_build.check_cuda_major(environment, lock)
     yield from torch_build.check_gpu_code(environment, archs)
     yield from flashinfer.check_kernel_packages(environment)

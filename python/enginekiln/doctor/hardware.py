@@ -4,17 +4,12 @@ from collections.abc import Iterator
 
 from enginekiln.doctor.environment import CudaVersion, Installed
 from enginekiln.doctor.finding import Finding
-from enginekiln.gpu.arch import ARCHITECTURES, Arch, format_archs
+from enginekiln.gpu.arch import archs_of, format_archs
 from enginekiln.gpu.nvidia import devices, fatbin
 
 # PTX X.Y needs CUDA (X+4).Y, except for these versions.
 _CUDA_FOR_PTX = {(8, 6): (12, 7), (8, 7): (12, 8), (8, 8): (12, 9)}
 _FIRST_DRIVER_BRANCH = {CudaVersion(12, 0): 525, CudaVersion(13, 0): 580}
-
-
-def archs_of(gpus: list[devices.Gpu]) -> list[Arch]:
-    """List the GPUs' architectures, including any that enginekiln does not build for."""
-    return sorted({fatbin.arch_from_number(int(gpu.arch.removeprefix("sm"))) for gpu in gpus})
 
 
 def _old_driver(problem: str, needed: CudaVersion) -> Finding:
@@ -40,7 +35,7 @@ def check_gpu_code(
     for gpu in {gpu.arch: gpu for gpu in others}.values():
         held = format_archs(built_for)
         problem = f"{engine.name} holds GPU code for {held}, and the {gpu.name} is {gpu.arch}"
-        fix = devices.advice(engine.name, gpu, [*map(str, ARCHITECTURES)])
+        fix = f"install the {engine.name} wheel for {gpu.arch}"
         yield Finding("error" if others == gpus else "warning", "gpu", problem, fix)
     archs = archs_of([gpu for gpu in gpus if gpu not in others])
     libraries = engine.folder.rglob("*.so") if archs else ()

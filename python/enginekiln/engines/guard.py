@@ -9,7 +9,7 @@ from enginekiln.base.text import decode_saved, encode
 from enginekiln.engines import embedded
 from enginekiln.engines.embedded.jit_isolation import Cache, place_caches
 from enginekiln.engines.engine import Engine
-from enginekiln.gpu.arch import ARCHITECTURES, Archs, backend_of
+from enginekiln.gpu.arch import Archs, backend_of
 
 _MODULE, _TOOLKIT, _JIT = "_enginekiln_guard", "_enginekiln_toolkit", "_enginekiln_jit"
 _KERNELS, _TUNING = "_enginekiln_kernels", "_enginekiln_tuning"
@@ -41,7 +41,7 @@ def _copy(file: Path, call: str) -> bytes:
 def module_source(engine: Engine, archs: Archs) -> bytes:
     """Return the source of the GPU check for a wheel that serves these architectures."""
     others = f"from . import {_TOOLKIT}, {_JIT}\n" if engine.isolation else ""
-    return backend_of(archs).import_check(engine.name, archs, ARCHITECTURES) + others.encode()
+    return backend_of(archs).import_check(engine.name, archs) + others.encode()
 
 
 def jit_modules(engine: Engine, patch_set: str, changes_kernels: bool = False) -> dict[str, bytes]:

@@ -117,7 +117,7 @@ class Backend(ABC):
         """List the GPUs that this process may use."""
 
     @abstractmethod
-    def import_check(self, distribution: str, archs: Archs, supported: Archs) -> bytes:
+    def import_check(self, distribution: str, archs: Archs) -> bytes:
         """Return a Python module that fails to import where no GPU is one of `archs`."""
 
     @abstractmethod

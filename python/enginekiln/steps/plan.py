@@ -16,6 +16,7 @@ from enginekiln.engines import guard
 from enginekiln.engines.engine import SITE, Role, is_cmake_source
 from enginekiln.engines.external import external_of
 from enginekiln.engines.source import SourceTree
+from enginekiln.gpu.arch import with_usual
 from enginekiln.lanes.target import Target
 from enginekiln.patches.mismatch import Mismatch
 from enginekiln.patches.patching import Files, PatchConflictError, PatchedTree
@@ -142,7 +143,7 @@ def make_plan(
     requirements, listing = _requirements(tree, outcomes)
     native = None
     if compiles:
-        native = _native(tree, outcomes, cmake, target.cpu, list_extensions, also_read or {})
+        native = _native(tree, outcomes, cmake, target, list_extensions, also_read or {})
     elif forked := [p for p in _forked(base) if base.engine.role(p) is Role.NATIVE]:
         raise InputError(
             f"the source tree changes {forked[0]}, and enginekiln has no compiler for CUDA "
@@ -268,7 +269,7 @@ def _native(
     tree: PatchedTree,
     outcomes: list[Outcome],
     cmake: Callable[[], Path],
-    cpu: str,
+    target: Target,
     list_extensions: bool,
     also_read: "AlsoRead",
 ) -> "NativeChanges | None":
@@ -282,9 +283,9 @@ def _native(
 
     if not list_extensions and not changes.reaches_cuda(touched, tree):
         return None
-    tools = Tools(cmake(), cpu)
+    tools = Tools(cmake(), target.cpu)
     try:
-        found = changes.find_changes(touched, tree, tools, also_read)
+        found = changes.find_changes(touched, tree, tools, also_read, with_usual(target.archs))
     except InputError as error:
         if not patched:
             raise

@@ -21,7 +21,7 @@ from enginekiln.base.folders import cache_folder
 from enginekiln.base.reporting import note, say
 from enginekiln.base.text import encode
 from enginekiln.fetch.unpacking import unpack
-from enginekiln.gpu.arch import Archs, parse_archs, supported_archs, visible_gpus
+from enginekiln.gpu.arch import Archs, archs_of, parse_archs, visible_gpus
 from enginekiln.lanes.releases import open_release
 from enginekiln.patches.series import Patch
 from enginekiln.patches.series_writer import with_header
@@ -65,8 +65,8 @@ class Outcome(NamedTuple):
 
 def default_archs() -> Archs:
     """Return the architectures of this machine's GPUs, for a bisection without --arch."""
-    if not (archs := supported_archs(visible_gpus())):
-        note(f"no known GPU is visible, so the wheels are for {_FALLBACK_ARCH}. See --arch")
+    if not (archs := archs_of(visible_gpus())):
+        note(f"no GPU is visible, so the wheels are for {_FALLBACK_ARCH}. See --arch")
     return archs or parse_archs(_FALLBACK_ARCH)
 
 

@@ -1,5 +1,6 @@
 """The repository rule that has enginekiln write part of a lane's build graph as targets."""
 
+load("//rules/private:architectures.bzl", "extra_archs")
 load("//rules/private:cpus.bzl", "CPUS")
 load("//rules/private:declared.bzl", "declared")
 load(":download.bzl", "abandon", "host_python", "python_root", "try_python")
@@ -49,6 +50,7 @@ def _graph_repository_impl(ctx):
     _watch_subject(ctx, root, json.decode(ctx.attr.subjects[-1]))
     flags = ["--cpu=" + ctx.attr.cpu] + ["--subjects=" + subject for subject in ctx.attr.subjects]
     flags += ["--variants=" + variant for variant in ctx.attr.variants]
+    flags += ["--extra_archs=" + arch for arch in extra_archs(ctx)]
     flags += ["--rules=%s" % Label("//rules/private:step.bzl"), "--out=%s" % ctx.path(".")]
     ctx.file("BUILD.bazel")
     result = try_python(ctx, ["-m", "enginekiln.bazel", "bazel.repository.write_repository"] + flags, sites, variables, root)

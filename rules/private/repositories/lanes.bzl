@@ -1,8 +1,9 @@
 """Lists the lanes and recipes of a workspace, so that a new one needs no edit of its Bazel files.
 
-The repository also holds the variable GPU_PROPERTIES, which macros cannot read themselves.
+The repository also holds the variables GPU_PROPERTIES and EXTRA_ARCHS, which macros cannot read themselves.
 """
 
+load("//rules/private:architectures.bzl", "extra_archs")
 load(":download.bzl", "abandon")
 
 _LANES = """\
@@ -48,6 +49,7 @@ def _lanes_repository_impl(ctx):
             ctx.symlink(ctx.workspace_root.get_child(file), file)
         groups.append("filegroup(name = %r, srcs = %r, visibility = ['//visibility:public'])\n" % (name + ".recipe", files))
     ctx.file("BUILD.bazel", "".join(groups))
+    ctx.file("architectures.bzl", "EXTRA_ARCHS = %r\n" % extra_archs(ctx))
     ctx.file("executor.bzl", "GPU_PROPERTIES = %r\n" % properties)
     ctx.file("lanes.bzl", _LANES.format(rules = repr(str(Label(":engine_lane.bzl"))), lanes = lanes, recipes = recipes))
 

@@ -166,7 +166,8 @@ def test_without_a_series_patches_apply_in_name_order(project):
     ("spec", "arch", "code", "expected"),
     [
         ("vlm", "sm120", 2, "unknown lane or recipe 'vlm'. Choose one of: sglang vllm"),
-        ("vllm==9.0", "sm75", 2, "unknown architecture 'sm75'"),
+        ("vllm==9.0", "sm12", 2, "unknown architecture 'sm12'"),
+        ("vllm==9.0", "sm75", 1, "has no GPU code for sm75"),
         ("vllm>=9", "sm120", 2, "not one exact release"),
         ("vllm==8.0", "sm120", 1, "The newest releases are: 9.0"),
         ("vlm==9.0", "sm120", 1, "no configured index has a wheel of vlm 9.0"),
@@ -195,3 +196,14 @@ def test_inspect_reads_built_and_upstream_wheels(project):
     stock = project.run("inspect", project.upstream, "--arch", "sm_90").stdout
     assert "2 native, 1 through PTX, 0 without" in stock
     assert "not a zip file" in project.run("inspect", "patches/series", expect=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("arch", "kept"),
+    [("sm75", "sm_75"), ("sm87", "compute_80"), ("10.3", "sm_100f"), ("sm_130", "sm_130")],
+)
+def test_any_gpu_that_the_base_has_code_for_is_built(project, arch, kept):
+    code = fatbins.library(["sm_75", "sm_80", "compute_80", "sm_100a", "sm_100f", "sm_130"])
+    base = toy.write_wheel(project.root, toy.PACKAGE | {"vllm/_C.abi3.so": code})
+    wheel = project.wheel(base, "--cpu=x86_64", arch=arch)
+    assert fatbins.targets_in(toy.members(wheel)["vllm/_C.abi3.so"]) == [kept]

@@ -12,7 +12,7 @@ import pytest
         (["start", "--listen", "127.0.0.1:99999"], 2, "is not an address"),
         (["start", "--store", "lots"], 2, "is not a size"),
         (["start", "--jobs=-1"], 2, "takes a count"),
-        (["start", "--gpus", "sm75"], 2, "unknown architecture"),
+        (["start", "--gpus", "turing"], 2, "unknown architecture"),
         (["join", "127.0.0.1", "--gpus", "none"], 1, "no GPU to offer"),
         (["join", "builds.invalid", "--gpus", "sm90"], 1, "needs TLS"),
         (["join", "127.0.0.1", "--jobs", "1", "--credentials", "index"], 1, "does not hold"),

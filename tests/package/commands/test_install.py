@@ -158,9 +158,9 @@ def test_the_status_and_the_builds_name_unexported_edits(project, lane, run):
 
 def test_a_build_is_for_this_gpu_and_replaces_only_its_last_wheel(project, lane, run, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    for gpus, cause in (([], "no GPU is visible"), ([75], "Card 0 is sm75")):
+    for gpus, code, cause in (([], 2, "no GPU is visible"), ([75], 1, "no GPU code for sm75")):
         monkeypatch.setattr("ctypes.CDLL", nvml.FakeNvml(gpus).load)
-        assert cause in run("build", "toy", expect=2)
+        assert cause in run("build", "toy", expect=code)
     monkeypatch.setattr("ctypes.CDLL", nvml.FakeNvml([120, 120]).load)
     variants = ((), ("--arch=sm90",), ("--without=first",))
     first, *others = (run("-q", "build", "toy", *words).strip() for words in variants)

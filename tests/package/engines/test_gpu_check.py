@@ -34,7 +34,7 @@ def import_on(site, gpus, variables):
         ([], {}, 0, ""),
         ([90], {}, 1, "the Card 0 (sm90) needs the vllm wheel for sm90"),
         ([121], {}, 1, "needs the vllm wheel for sm121"),
-        ([75], {}, 1, "needs upstream's vllm wheel"),
+        ([75], {}, 1, "needs the vllm wheel for sm75"),
         ([90], {"ENGINEKILN_SKIP_GPU_CHECK": "1"}, 0, ""),
         ([90], {"CUDA_VISIBLE_DEVICES": ""}, 0, ""),
         ([90], {"CUDA_VISIBLE_DEVICES": "0"}, 1, "for sm90"),

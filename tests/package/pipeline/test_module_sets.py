@@ -53,3 +53,8 @@ def test_each_patch_of_ours_has_a_recipe_on_a_lane_that_holds_it():
     for patch in patches:
         (lane,) = [lane for lane, recipe in recipes if patch in recipe.path.read_text()]
         assert Path(lane.patches, f"{patch}.patch").exists()
+
+
+def test_an_unusual_architecture_gets_the_default_modules():
+    archs = (parse_arch("sm103"),)
+    assert "sampling" in ModuleChoice(find("vllm")[0], None, archs).wanted(NAME, archs)

@@ -16,7 +16,8 @@ class Nvidia(Backend):
     driver_folders = ("/run/nvidia", "/run/nvidia-persistenced", "/run/opengl-driver")
 
     def parse_arch(self, text: str) -> Arch | None:
-        match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", text)
+        # None below sm50 runs CUDA 12, so `12` is a mistake for 12.0.
+        match = re.fullmatch(r"(?:sm_?)?([5-9]|[1-9][0-9])\.?([0-9])", text)
         return fatbin.arch_from_number(int(match[1] + match[2])) if match else None
 
     def containers(self, library: bytes | bytearray, source: str) -> list[fatbin.Container]:
@@ -39,8 +40,8 @@ class Nvidia(Backend):
     def visible_gpus(self) -> list[devices.Gpu]:
         return devices.candidate_gpus()
 
-    def import_check(self, distribution: str, archs: Archs, supported: Archs) -> bytes:
-        call = f"require({distribution!r}, {[*map(str, archs)]}, {[*map(str, supported)]})"
+    def import_check(self, distribution: str, archs: Archs) -> bytes:
+        call = f"require({distribution!r}, {[*map(str, archs)]})"
         return Path(devices.__file__).read_bytes() + f"\n\n{call}\n".encode()
 
     def device_variables(self, device: str) -> dict[str, str]:

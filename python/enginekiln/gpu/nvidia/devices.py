@@ -104,14 +104,7 @@ def candidate_gpus() -> list[Gpu]:
     return chosen
 
 
-def advice(distribution: str, gpu: Gpu, supported: Collection[str]) -> str:
-    """Say which wheel a GPU needs. `supported` are the architectures that enginekiln builds."""
-    if gpu.arch in supported:
-        return f"the {gpu.name} ({gpu.arch}) needs the {distribution} wheel for {gpu.arch}"
-    return f"the {gpu.name} ({gpu.arch}) needs upstream's {distribution} wheel"
-
-
-def require(distribution: str, archs: Collection[str], supported: Collection[str]) -> None:
+def require(distribution: str, archs: Collection[str]) -> None:
     """Stop an import that would end in "no kernel image is available" much later."""
     if os.environ.get(SKIP_VARIABLE, "") not in ("", "0"):
         return
@@ -119,7 +112,10 @@ def require(distribution: str, archs: Collection[str], supported: Collection[str
     others = [gpu for gpu in gpus if gpu.arch not in archs]
     if not others:
         return
-    needs = ", and ".join(dict.fromkeys(advice(distribution, gpu, supported) for gpu in others))
+    advice = (
+        f"the {g.name} ({g.arch}) needs the {distribution} wheel for {g.arch}" for g in others
+    )
+    needs = ", and ".join(dict.fromkeys(advice))
     message = (
         f"This {distribution} wheel holds GPU code for {' and '.join(archs)} only: {needs}. "
         f"Set {SKIP_VARIABLE}=1 to go on regardless."

@@ -20,6 +20,8 @@ _CONTAINER = struct.Struct("<IHHQ")  # Magic, version, header size, body size.
 _IMAGE = struct.Struct("<HHIQ8xHHI8xQ")
 _PTX, _CUBIN = 1, 2
 _VARIANTS = ((0x100000, "a"), (0x200000, "f"))
+# CUDA promises that cubins run on later GPUs of their family only on desktops and servers.
+_TEGRA = ("sm53", "sm62", "sm72", "sm87", "sm101")
 _NOT_ZERO = re.compile(rb"[^\0]")
 _ZEROS = bytes(1 << 20)
 
@@ -44,7 +46,7 @@ class Image(NamedTuple):
 
     def runs_on(self, gpu: Arch) -> bool:
         """Apply CUDA's compatibility rules to say whether a GPU can run this image."""
-        if self.variant == "a":
+        if self.variant == "a" or (self.is_native and gpu.name in _TEGRA):
             return gpu == self.arch
         if self.is_native or self.variant == "f":
             return gpu.major == self.arch.major and gpu >= self.arch

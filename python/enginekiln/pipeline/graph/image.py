@@ -17,7 +17,6 @@ from enginekiln.pipeline.graph import Graph, image_system
 from enginekiln.pipeline.graph.image_system import layer_step
 from enginekiln.pipeline.graph.installed import patch_layer
 from enginekiln.pipeline.graph.package import step_name
-from enginekiln.pipeline.graph.prebuild import wheels_with_modules
 from enginekiln.pipeline.graph.runtime import Runtime
 from enginekiln.pipeline.step import Argument, Data, Output, Step, Tool
 from enginekiln.steps.image import declared
@@ -100,7 +99,7 @@ def _package_layers(runtime: Runtime, archs: Archs, python: Tool | Output) -> It
 
     for package in runtime.packages:
         pruned = package.prune(archs).output
-        wheel, *others = wheels_with_modules(runtime.modules, package, archs)
+        wheel, *others = runtime.wheels_of(package, archs)
         for step in (changes(wheel, pruned), *(changes(other, None) for other in others)):
             # The engine's patches change with every edit, and would only fill the cache.
             yield (replace(step, cache=None) if package is runtime.packages[0] else step).output

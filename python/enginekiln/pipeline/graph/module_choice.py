@@ -42,15 +42,15 @@ def prebuild_steps(lane: Lane) -> tuple[JitModules | WarmCache, ...]:
 
 
 class ModuleChoice:
-    """The modules of a lane, or of a recipe with its lane, for every architecture."""
+    """The modules of a lane, or of a recipe with its lane, for each of `archs`."""
 
-    def __init__(self, lane: Lane, recipe: Recipe | None) -> None:
-        self.lane = lane
+    def __init__(self, lane: Lane, recipe: Recipe | None, archs: Archs = ARCHITECTURES) -> None:
+        self.lane, self.archs = lane, archs
         engine = engine_named(lane.release.wheel.name)
         release = tuple(map(int, re.findall(r"\d+", lane.release.version)[:2]))
         # The members of each set, for each architecture.
         self.sets = {
-            name: {arch: members(arch, release) for arch in ARCHITECTURES}
+            name: {arch: members(arch, release) for arch in archs}
             for name, members in (engine.module_sets if engine else {}).items()
         }
         # Each name, with the place that lists it.
@@ -58,15 +58,15 @@ class ModuleChoice:
         self._listed.update(recipe.modules if recipe else {})
         self._modules: dict[str, dict[str, Wanted]] = defaultdict(dict)
         for step in (each for each in prebuild_steps(lane) if isinstance(each, JitModules)):
-            for arch in ARCHITECTURES:
+            for arch in archs:
                 for name in step.names(arch):
                     self._add(step.package, name, Wanted((arch,), is_default=True))
         for name, where in self._listed.items():
             self._add_listed(name, where)
-        for each in recordings_for(recipe, lane.cpu, ARCHITECTURES) if recipe else ():
-            archs = tuple(arch for arch in ARCHITECTURES if str(arch) == each.arch)
+        for each in recordings_for(recipe, lane.cpu, archs) if recipe else ():
+            recorded = tuple(arch for arch in archs if str(arch) == each.arch)
             for name in filter(self._has_package_of, each.modules):
-                self._add(package_of(name), name, Wanted(archs))
+                self._add(package_of(name), name, Wanted(recorded))
 
     @property
     def packages(self) -> list[str]:
@@ -82,7 +82,7 @@ class ModuleChoice:
         """Report each listed set whose models cannot run on an architecture."""
         for name, where in self._listed.items():
             if name in self.sets and self.sets[name][arch] is None:
-                able = " ".join(str(a) for a in ARCHITECTURES if self.sets[name][a] is not None)
+                able = " ".join(str(a) for a in self.archs if self.sets[name][a] is not None)
                 yield (
                     f"{where}: {self.lane.release.wheel.name} cannot run {name} models on {arch}. "
                     f"Build for one of: {able}"
@@ -99,11 +99,11 @@ class ModuleChoice:
                 "toolchain's CUDA. Remove 'modules', or upgrade the lane."
             )
         if name in self.sets:
-            for arch in ARCHITECTURES:
+            for arch in self.archs:
                 for member in self.sets[name][arch] or ():
                     self._add(package_of(member), member, Wanted((arch,)))
         elif self._has_package_of(name):
-            self._add(package_of(name), name, Wanted(ARCHITECTURES, listed_at=where))
+            self._add(package_of(name), name, Wanted(self.archs, listed_at=where))
         else:
             raise InputError(
                 f"{where}: the module {name!r} is for {package_of(name)}, which the lane "

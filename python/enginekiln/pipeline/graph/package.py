@@ -14,9 +14,10 @@ from enginekiln.engines import engine_named
 from enginekiln.engines.engine import is_cmake_source
 from enginekiln.engines.source import open_tree
 from enginekiln.fetch.pin import Pin
-from enginekiln.gpu.arch import ARCHITECTURES, Archs, format_archs
+from enginekiln.gpu.arch import Archs, format_archs, with_usual
 from enginekiln.lanes.releases import derived_folder, sources_folder
 from enginekiln.lanes.source_overlay import SOURCES
+from enginekiln.lanes.target import Target
 from enginekiln.patches.series import UNPATCHED, patch_set
 from enginekiln.pipeline.runner import Runner
 from enginekiln.pipeline.selection import Series
@@ -44,6 +45,7 @@ class Package:
         self.spec, self.patches, self.name = series.spec, series.patches, series.package
         self.runner, self._keep_code = runner, keep_code
         self._jobs: dict[Archs, list[ExtensionJobs]] = {}
+        self._plans: dict[Archs, Plan | None] = {}
         release = self.spec.release
         self._file = WheelName.parse(release.wheel.file)
         # The unpatched wheel, and an archive of the sources that the wheel lacks.
@@ -86,9 +88,14 @@ class Package:
         """Return the version of a wheel that is built from this release."""
         return built_version(self._file.version, archs, label)
 
-    @cached_property
-    def native_plan(self) -> Plan | None:
-        """The series' plan, if it may need a compiler. It tells which sources to compile."""
+    def native_plan(self, archs: Archs) -> Plan | None:
+        """Return the series' plan, if it may need a compiler. It tells which sources to compile."""
+        # Upstream's build has sources that only one architecture gets. The usual ones share a plan.
+        if (planned := with_usual(archs)) not in self._plans:
+            self._plans[planned] = self._plan_for(self.spec.target.on(*planned))
+        return self._plans[planned]
+
+    def _plan_for(self, target: Target) -> Plan | None:
         engine, compile_all = engine_named(self.name), self.spec.compiling.extensions
         paths = (path for patch in self.patches for path in patch.diff.paths)
         is_needed = compile_all or any(map(is_cmake_source, paths))
@@ -98,9 +105,7 @@ class Package:
         with open_tree(*files) as tree:
             if not (is_needed or any(map(is_cmake_source, tree.compiled_from))):
                 return None
-            make = partial(
-                make_plan, tree, self.patches, self.spec.target, list_extensions=compile_all
-            )
+            make = partial(make_plan, tree, self.patches, target, list_extensions=compile_all)
             plan = make(lambda: self.runner.tool("cmake"))
             if plan.native and not plan.refusal:
                 from enginekiln.pipeline.graph.extensions import unlisted_headers
@@ -111,7 +116,7 @@ class Package:
 
     def jobs(self, archs: Archs) -> "list[ExtensionJobs]":
         """List the extensions to rebuild, each with the sources to compile."""
-        if not (plan := self.native_plan):
+        if not (plan := self.native_plan(archs)):
             return []
         if plan.refusal:
             raise InputError(plan.refusal)
@@ -127,7 +132,7 @@ class Package:
         extensions = self.jobs(archs)
         jobs = [job.name for each in extensions for job in (*each.compiles, *each.stock)]
         links = [name for extension in extensions for name in extension.outputs]
-        native = self.native_plan.native if self.native_plan else None
+        native = plan.native if (plan := self.native_plan(archs)) else None
         # Only compile jobs depend on the GPU. Without them, all architectures share this step.
         archs = archs if extensions else ()
         arguments: dict[str, Argument] = {
@@ -156,7 +161,7 @@ class Package:
         from enginekiln.lanes.recordings import recordings_for
 
         # Bazel names a wheel for several architectures before it knows which those are.
-        chosen = ARCHITECTURES if len(archs) > 1 else archs
+        chosen = with_usual(archs) if len(archs) > 1 else archs
         recordings = recordings_for(self.spec.recipe, self.spec.target.cpu, chosen)
         pieces = {piece.partition("/") for each in recordings for piece in each.ptx}
         return sorted(name for package, _, name in pieces if package == self.name)

@@ -5,7 +5,7 @@ import hashlib
 from enginekiln.base import host
 from enginekiln.engines import jit_of
 from enginekiln.engines.engine import WarmCache
-from enginekiln.gpu.arch import ARCHITECTURES, Archs
+from enginekiln.gpu.arch import Archs
 from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.specs import Spec
 from enginekiln.lanes.target import DEFAULT_PYTHON
@@ -40,14 +40,14 @@ def wheels_with_modules(choice: ModuleChoice, package: Package, archs: Archs) ->
 def _label(choice: ModuleChoice, package: Package, archs: Archs) -> str:
     """Return the part of a version by which pip tells one list of modules from another."""
     # Bazel needs the version of a build for several architectures before it knows which they are.
-    wanted = choice.wanted(package.name, ARCHITECTURES if len(archs) > 1 else archs)
+    wanted = choice.wanted(package.name, choice.archs if len(archs) > 1 else archs)
     return ".m" + hashlib.sha256(repr(sorted(wanted)).encode()).hexdigest()[:8]
 
 
 def _separate_wheel(choice: ModuleChoice, package: Package, archs: Archs) -> Output:
     """Pack modules as a wheel. Each architecture has its own builds, so several are merged."""
     jit, target = jit_of(package.name), choice.lane.target.on(*archs)
-    every = choice.wanted(package.name, ARCHITECTURES).values()
+    every = choice.wanted(package.name, choice.archs).values()
     label = "" if all(each.is_default for each in every) else _label(choice, package, archs)
     version = package.version(archs, package.label + label)
     file = f"{jit.wheel}-{version}-py3-none-{target.wheel_platform}.whl"

@@ -1,11 +1,11 @@
 """Chooses which packages of a lane's runtime we build, and gathers them in a bundle."""
 
 import json
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from enginekiln.base.errors import UsageError
 from enginekiln.fetch.pin import Pin
-from enginekiln.gpu.arch import Archs
+from enginekiln.gpu.arch import ARCHITECTURES, Archs, with_usual
 from enginekiln.lanes.lane import Release
 from enginekiln.lanes.releases import derived_folder
 from enginekiln.lanes.specs import Spec
@@ -59,8 +59,8 @@ class Runtime:
         # The packages that we build, from the engine on. The others are taken as they are.
         self.packages = [engine]
         patches = {series.package: series.patches for series in companions}
-        self.modules = ModuleChoice(lane, self.recipe)
-        names = {*lane.pruned, *lane.loosened, *patches, *self.modules.packages}
+        self._modules = cache(partial(ModuleChoice, lane, self.recipe))
+        names = {*lane.pruned, *lane.loosened, *patches, *self._modules(ARCHITECTURES).packages}
         for name in sorted(names - {engine.name}):
             spec = Spec(Release(lane.companion(name).pin), lane.target, lane, compiling=compiling)
             spec = spec._replace(recipe=self.recipe)
@@ -99,9 +99,12 @@ class Runtime:
         recorded = kernel_cache_wheels(self.recipe, self.lane.cpu, archs) if self.recipe else []
         return [*self._collected, *recorded]
 
+    def wheels_of(self, package: Package, archs: Archs) -> list[Output]:
+        """Return a package's wheel, and any separate wheel with its modules."""
+        return wheels_with_modules(self._modules(with_usual(archs)), package, archs)
+
     def _built(self, archs: Archs) -> list[Output]:
-        each = (wheels_with_modules(self.modules, package, archs) for package in self.packages)
-        return [wheel for wheels in each for wheel in wheels]
+        return [wheel for package in self.packages for wheel in self.wheels_of(package, archs)]
 
     def wheelhouse(self, archs: Archs) -> Step:
         """Return the step that writes the built wheels and a lock."""

@@ -11,6 +11,7 @@ from enginekiln.base.errors import InputError
 from enginekiln.engines.engine import Role, is_cmake_source
 from enginekiln.engines.external import EXTERNALS
 from enginekiln.engines.source import SourceTree
+from enginekiln.gpu.arch import Archs
 from enginekiln.patches.patching import PatchedTree
 from enginekiln.steps.native.cmake import CMakeError, Tools, is_build_file
 from enginekiln.steps.native.cmake_targets import (
@@ -69,13 +70,15 @@ def reaches_cuda(touched: Collection[str], tree: PatchedTree) -> bool:
     return any(not scanner.includes(path, ["csrc"]).files.isdisjoint(touched) for path in ours)
 
 
-def _targets(tree: PatchedTree, tools: Tools, also_read: AlsoRead) -> list[CMakeTargets]:
+def _targets(
+    tree: PatchedTree, tools: Tools, also_read: AlsoRead, archs: Archs
+) -> list[CMakeTargets]:
     """Configure the stock and the patched build, and blame a patch only for the second."""
     found, stock = [], PatchedTree(tree.source)
     stock.changes.update(tree.source.compiled_from)
     try:
         for each in (stock, tree):
-            found.append(CMakeTargets(native_sources(each), tools, also_read))
+            found.append(CMakeTargets(native_sources(each), tools, also_read, archs))
     except CMakeError as error:
         if found:
             fix = "Correct the patch that changes them."
@@ -90,11 +93,11 @@ def _targets(tree: PatchedTree, tools: Tools, also_read: AlsoRead) -> list[CMake
 
 
 def find_changes(
-    touched: Collection[str], tree: PatchedTree, tools: Tools, also_read: AlsoRead
+    touched: Collection[str], tree: PatchedTree, tools: Tools, also_read: AlsoRead, archs: Archs
 ) -> NativeChanges:
     """Compare the stock and the patched build, and trace each changed file to its extensions."""
     base = tree.source
-    stock, patched = _targets(tree, tools, also_read)
+    stock, patched = _targets(tree, tools, also_read, archs)
     changes = NativeChanges(stock, patched, tools, [], {}, {}, {}, set(), {})
     obstacles = {}
     for name, sources in patched.extensions.items():

@@ -9,7 +9,7 @@ from enginekiln.base.errors import InputError
 from enginekiln.base.text import decode, encode
 from enginekiln.engines.engine import is_cmake_source
 from enginekiln.engines.external import external_of
-from enginekiln.gpu.arch import ARCHITECTURES, Arch
+from enginekiln.gpu.arch import ARCHITECTURES, Archs
 from enginekiln.patches.patching import PatchedTree
 from enginekiln.steps.native.cmake import EXTERNAL, SourceFiles, Tools, configure, is_build_file
 from enginekiln.steps.native.configuration import CompileCommand
@@ -54,9 +54,9 @@ class CMakeTargets:
         written: SourceFiles,
         tools: Tools,
         also_read: AlsoRead,
-        archs: Iterable[Arch] = ARCHITECTURES,
+        archs: Archs = ARCHITECTURES,
     ) -> None:
-        self.also_read = also_read
+        self.also_read, self._archs = also_read, archs
         self.written, self.configuration = written, configure(written, archs, tools)
         generated = {path: encode(text) for path, text in self.configuration.generated.items()}
         self.files = {**written, **generated}
@@ -124,7 +124,7 @@ class CMakeTargets:
             if re.search(rf"target_sources\(\s*{extension}\s", text):
                 lists = re.findall(r'cuda_archs_loose_intersection\(\w+ "([^"]*)"', text)
                 majors = set(map(int, re.findall(r"(\d+)\.", ";".join(lists))))
-                archs = [str(arch) for arch in ARCHITECTURES if not majors or arch.major in majors]
+                archs = [str(arch) for arch in self._archs if not majors or arch.major in majors]
                 projects.append(ExternalProject(_project(path), archs))
         return projects
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from enginekiln.base.errors import UsageError
 from enginekiln.base.reporting import note
-from enginekiln.gpu.arch import REQUIRED_CPU, Arch, Archs, parse_arch, supported_archs, visible_gpus
+from enginekiln.gpu.arch import REQUIRED_CPU, Arch, Archs, archs_of, parse_arch, visible_gpus
 from enginekiln.lanes.specs import Spec
 
 _USUAL_ARCH = "sm120"
@@ -26,7 +26,7 @@ def choose_builds(spec: Spec, archs: Archs) -> list[Build]:
         return Build(arch, REQUIRED_CPU.get(arch.name, cpu))
 
     if not archs:
-        archs = tuple(a for a in supported_archs(visible_gpus()) if build_for(a).cpu in locked)
+        archs = tuple(a for a in archs_of(visible_gpus()) if build_for(a).cpu in locked)
     if not archs:
         name = next((name for name in REQUIRED_CPU if REQUIRED_CPU[name] == cpu), _USUAL_ARCH)
         note(f"CI will build for {name}. For other GPUs, give --arch or edit the workflow's matrix")

@@ -7,6 +7,7 @@ from string import Template
 from enginekiln.base import git, transaction
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import note, say
+from enginekiln.gpu.arch import ARCHITECTURES
 from enginekiln.lanes.lane import LANES, Lane, later_path
 from enginekiln.lanes.pinning import pin_lane
 from enginekiln.lanes.specs import Spec
@@ -69,6 +70,8 @@ def write_repository(folder: Path, spec: Spec, own_pin: str | None, builds: list
     values = {"lane": name, "release": str(lane.release), "source": own_pin or "git+URL@COMMIT"}
     values |= {"cpu": f" --cpu {cpu}" if suffix else "", "suffix": suffix, "arch": str(arch)}
     values["builds"] = "\n".join(f"          - {{arch: {b.arch}, cpu: {b.cpu}}}" for b in builds)
+    extra = ",".join(str(b.arch) for b in builds if b.arch not in ARCHITECTURES)
+    values["extra_archs"] = extra and f"common --repo_env=EXTRA_ARCHS={extra}\n"
     files = {file: _rendered(wanted[file], values) for file in wanted if file not in existing}
     if lane.release.is_on_an_index:  # `upgrade` refuses to move any other base to `latest`.
         files[folder / _WORKFLOW] += _rendered("upgrade_job", values)
