@@ -25,9 +25,7 @@ A command writes its result to standard output, and its progress to standard err
 
 The exit code is 0 for success, 1 for bad input, and 2 for a bad command line."""
 
-_CONSTANTS = {
-    "ARCHITECTURES": f"The usual architectures: {format_archs(ARCHITECTURES, ', ')}."
-}
+_CONSTANTS = {"ARCHITECTURES": f"The usual architectures: {format_archs(ARCHITECTURES, ', ')}."}
 
 
 class Symbol(NamedTuple):

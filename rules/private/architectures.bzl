@@ -13,7 +13,9 @@ def as_manual(attributes):
     return attributes if "manual" in tags else attributes | {"tags": tags + ["manual"]}
 
 def canonical_arch(text):
-    """Turns `sm_120`, `120` or `12.0` into `sm120`."""
+    """Turns `sm_120`, `120` or `12.0` into `sm120`. AMD's names have only one form."""
+    if text.strip().lower().startswith("gfx"):
+        return text.strip().lower()
     return "sm" + text.strip().lower().removeprefix("sm").removeprefix("_").replace(".", "")
 
 def extra_archs(repository_ctx):

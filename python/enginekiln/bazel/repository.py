@@ -78,8 +78,10 @@ def write_repository(
 
         def products(subject: Subject, each: Variant) -> dict[str, Step]:
             make = getattr(graph(subject, CompileOptions(each.extensions, each.ptx)), each.product)
-            usual = {name: make(archs) for name, archs in _CHOICES.items()}
-            return {name: _or_refusal(make, each.product, name) for name in extra_archs} | usual
+            lenient = functools.partial(_or_refusal, make, each.product)
+            for_usual = make if specs[subject].target.archs == ARCHITECTURES else lenient
+            usual = {name: for_usual(archs) for name, archs in _CHOICES.items()}
+            return usual | {name: lenient(parse_archs(name)) for name in extra_archs}
 
         roots, owners = products(own, variant), dict[str, str]()
         for subject, each in earlier:
@@ -91,21 +93,20 @@ def write_repository(
     for name, step in roots.items():
         file.add_alias(name, step)
     file.write()
-    watched = _base_files(own.base, str(roots[SEVERAL].arguments.get("base", "")))
+    watched = _base_files(own.base, max(str(s.arguments.get("base", "")) for s in roots.values()))
     if variant.product in ("image", "comparison", "variables"):  # All take the image's variables.
         watched += _image_files(specs[own])
     print(json.dumps(watched))
 
 
-def _or_refusal(make: Callable[[Archs], Step], product: str, arch: str) -> Step:
+def _or_refusal(make: Callable[[Archs], Step], product: str, archs: Archs) -> Step:
     """Return a product's step, or else one that fails, so that the other architectures build."""
-    archs = parse_archs(arch)
     try:
         return make(archs)
     except InputError as error:
         name = step_name("lane", archs, f"{product}.refusal")
         arguments: dict[str, Argument] = {"message": str(error), "target": Target(archs=archs)}
-        return Step(name, "prebuilt.listing.refuse", arguments, f"Checking {arch}")
+        return Step(name, "prebuilt.listing.refuse", arguments, f"Checking the {product}")
 
 
 def _specs_of_one_lane(subjects: Sequence[Subject], cpu: str) -> dict[Subject, Spec]:

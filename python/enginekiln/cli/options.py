@@ -23,6 +23,7 @@ from enginekiln.gpu.arch import (
     REQUIRED_CPU,
     Archs,
     archs_of,
+    backend_of,
     format_archs,
     parse_archs,
     visible_gpus,
@@ -141,9 +142,10 @@ def chosen_archs(arguments: Namespace) -> Archs:
 
 def archs_to_run(arguments: Namespace) -> Archs:
     """Do what `chosen_archs` does for a command that starts the engine, and so needs a GPU."""
-    if not (gpus := visible_gpus()):
+    named = backend_of(parse_archs(arguments.arch)).visible_gpus() if arguments.arch else ()
+    if not (gpus := named or visible_gpus()):
         raise InputError(
-            "no GPU is visible, and the server needs one. Check `nvidia-smi` and "
+            "no GPU is visible, and the server needs one. Check `nvidia-smi` or `amd-smi`, and "
             "CUDA_VISIBLE_DEVICES. To serve on another machine, use `enginekiln bundle`."
         )
     if not set(archs := chosen_archs(arguments)) & set(archs_of(gpus)):
@@ -234,6 +236,11 @@ def chosen_build_spec(arguments: Namespace, archs: Archs, index_use: IndexUse) -
     compiling = CompileOptions(arguments.compile_extensions, arguments.compile_ptx)
     spec = chosen_spec(arguments, index_use=index_use)._replace(compiling=compiling)
     release, engine = spec.release, engine_named(spec.release.wheel.name)
+    can_change = (backend := backend_of(archs)).changes_libraries
+    if compiling.extensions and not can_change:
+        raise UsageError(
+            f"nothing is compiled for {backend.platform}. Leave --compile-extensions out."
+        )
     if compiling.extensions and not (engine and engine.compiles and release.sdist):
         lacks = (
             "this base has no sdist" if engine and engine.compiles else "it has no rules for them"
@@ -242,7 +249,7 @@ def chosen_build_spec(arguments: Namespace, archs: Archs, index_use: IndexUse) -
             f"enginekiln cannot compile the extensions of {release}, because {lacks}. Leave "
             "--compile-extensions out."
         )
-    if compiling.ptx and not (engine and spec.compiles_ptx):
+    if compiling.ptx and not (engine and spec.compiles_ptx and can_change):
         raise UsageError(f"{release} keeps its GPU code as it is. Leave --compile-ptx out.")
     for arch in () if arguments.cpu or release.wheel.file.endswith("-any.whl") else archs:
         if (cpu := REQUIRED_CPU.get(arch.name, spec.target.cpu)) != spec.target.cpu:

@@ -1,6 +1,7 @@
 """Runs all of the doctor's checks, and checks that the engine has the patches of its lane."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from enginekiln.base import host
 from enginekiln.doctor import (
@@ -13,11 +14,12 @@ from enginekiln.doctor import (
     libraries,
     overwrites,
     packages,
+    rocm,
     torch_build,
 )
 from enginekiln.doctor.environment import CudaVersion, Environment, Installed
 from enginekiln.doctor.finding import Finding
-from enginekiln.gpu.arch import Arch, archs_of, format_archs
+from enginekiln.gpu.arch import BACKENDS, Arch, archs_of, backend_of, format_archs
 from enginekiln.gpu.nvidia import devices
 from enginekiln.lanes.lane import Lane, lane_files
 from enginekiln.lanes.recipe import Recipe
@@ -52,18 +54,14 @@ def examine(
     main, strict = environment.engines[0], bool(lane or lock)
     if lane:
         main = environment.packages.get(lane.release.wheel.name, main)
-    gpus = [devices.Gpu("GPU", "", str(arch))] if arch else devices.candidate_gpus()
-    driver = CudaVersion(*version) if (version := devices.driver_cuda_version()) else None
     named_lane, lane = lane, lane or _find_lane(main)
     lane = lane and (lane.lock_for(host.cpu()) or lane)
     patched = lane.patched_companions if lane else []
-    others = [p for n, p in environment.packages.items() if n in patched or "+sm" in p.version]
+    others = [p for n, p in environment.packages.items() if n in patched or p.manifest]
     for package in {p.name: p for p in (*environment.engines, *others)}.values():
         yield from _check_patches(package, package is main, lane, bool(named_lane), recipe)
         if manifest := package.manifest:
             yield from files.check_files(environment, package, manifest)
-    for engine in environment.engines:
-        yield from hardware.check_gpu_code(engine, gpus, driver)
     if lock is None:
         lock = {pin.name: pin.version for pin in lane.runtime} if lane else {}
         if named_lane:
@@ -76,16 +74,32 @@ def examine(
     yield from packages.check_packages(environment, main, lock, strict)
     yield from overwrites.check_overwrites(environment)
     yield from libraries.check_libraries(environment, lock)
+    check_gpus = rocm.check if rocm.is_used(environment, main) else partial(_check_cuda, lock=lock)
+    yield from check_gpus(environment, main, arch)
+    yield from compilers.check_triton_tools(environment)
+    yield from bytecode.check_bytecode(environment)
+
+
+def _check_cuda(
+    environment: Environment, main: Installed, arch: Arch | None, lock: dict[str, str]
+) -> Iterator[Finding]:
+    """Yield the findings about NVIDIA's GPUs, driver and compilers."""
+    gpus = [devices.Gpu("GPU", "", str(arch))] if arch else devices.candidate_gpus()
+    driver = CudaVersion(*version) if (version := devices.driver_cuda_version()) else None
+    if arch and backend_of((arch,)) is not BACKENDS["nvidia"]:
+        problem = f"{main.name} is built for CUDA, and {arch} needs ROCm"
+        yield Finding("error", "gpu", problem, f"install a bundle for {arch}, from a ROCm base")
+        return
+    for engine in environment.engines:
+        yield from hardware.check_gpu_code(engine, gpus, driver)
     # If no GPU is visible, check for the ones that the wheel was built for.
     archs = list(archs_of(gpus) or (manifest.archs if (manifest := main.manifest) else ()))
     yield from torch_build.check_cuda_major(environment, lock)
     yield from torch_build.check_gpu_code(environment, archs)
     yield from flashinfer.check_kernel_packages(environment)
     yield from compilers.check_kernel_tools(environment, archs)
-    yield from compilers.check_triton_tools(environment)
     yield from compilers.check_triton_ptxas(environment, archs)
     yield from kernel_cache.check_kernel_cache(environment)
-    yield from bytecode.check_bytecode(environment)
     if driver:
         yield from hardware.check_driver(environment.torch_cuda, driver)
     elif arch:

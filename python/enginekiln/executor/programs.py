@@ -10,10 +10,13 @@ from enginekiln.executor.buildbox import PLAIN_RUNNER, SANDBOX_RUNNER
 from enginekiln.executor.certificates import CLIENT_FILES
 from enginekiln.executor.paths import Paths
 from enginekiln.executor.settings import NO_GPU, Settings
-from enginekiln.gpu.arch import BACKENDS, visible_gpus
+from enginekiln.gpu.arch import BACKENDS, DEFAULT_VENDOR
 
 # One cached result takes about 200 bytes in Redis.
 _REDIS_MEMORY = "256mb"
+
+# The sandbox offers only this vendor's device files.
+_BACKEND = BACKENDS[DEFAULT_VENDOR]
 
 
 class Program(NamedTuple):
@@ -65,7 +68,7 @@ def server_programs(paths: Paths, settings: Settings) -> list[Program]:
 def planned_workers(settings: Settings) -> list[Worker]:
     """Plan one worker for each GPU, which runs one action at a time, and one for the CPU jobs."""
     if settings.gpus is None:
-        devices = [(gpu.arch, str(gpu.number)) for gpu in visible_gpus()]
+        devices = [(gpu.arch, str(gpu.number)) for gpu in _BACKEND.visible_gpus()]
     else:
         devices = [(arch, str(index)) for index, arch in enumerate(settings.gpus)]
     workers = [Worker(f"gpu{n}", arch, 1, device) for n, (arch, device) in enumerate(devices)]
@@ -100,9 +103,7 @@ def worker_programs(
     found = [Program("worker-cache", cache)]
     for worker in planned_workers(settings):
         own = [f"--concurrent-jobs={worker.jobs}", f"--platform=gpu={worker.gpu}", worker.id(paths)]
-        environment: dict[str, str] = {}
-        for backend in BACKENDS.values():
-            environment |= backend.device_variables(worker.device)
+        environment = _BACKEND.device_variables(worker.device)
         if sandboxed:  # The folder of the sockets also holds our replacement for `bwrap`.
             environment["PATH"] = f"{paths.sockets}:{software.SYSTEM_PATH}"
         if not worker.device:

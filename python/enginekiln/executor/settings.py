@@ -9,7 +9,7 @@ from enginekiln.base import atomic, document
 from enginekiln.base.errors import UsageError
 from enginekiln.base.size import parse_size
 from enginekiln.executor.address import DEFAULT_PORT, Address
-from enginekiln.gpu.arch import parse_arch
+from enginekiln.gpu.arch import BACKENDS, DEFAULT_VENDOR, parse_arch
 
 NO_GPU = "none"
 _FILE = "settings.json"
@@ -79,7 +79,10 @@ def _parse_jobs(text: str) -> int | None:
 def _parse_gpus(text: str) -> tuple[str, ...] | None:
     if text in ("auto", NO_GPU):
         return None if text == "auto" else ()
-    return tuple(str(parse_arch(word)) for word in text.split(","))
+    archs = tuple(str(parse_arch(word)) for word in text.split(","))
+    if not all(map(BACKENDS[DEFAULT_VENDOR].parse_arch, archs)):
+        raise UsageError("an executor has workers only for NVIDIA GPUs. Leave the others out.")
+    return archs
 
 
 # How the command line's value for each setting is read.

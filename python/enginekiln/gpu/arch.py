@@ -5,14 +5,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from enginekiln.base.errors import UsageError
+from enginekiln.base.errors import InputError, UsageError
+from enginekiln.gpu.amd import Amd
 from enginekiln.gpu.backend import Arch, Archs, Backend, Container, Gpu
 from enginekiln.gpu.nvidia import Nvidia
 
 __all__ = ["Arch", "Archs"]
 
-BACKENDS: dict[str, Backend] = {"nvidia": Nvidia()}
-EXAMPLES = "sm75, sm90 or sm120"
+BACKENDS: dict[str, Backend] = {each.vendor: each for each in (Nvidia(), Amd())}
+DEFAULT_VENDOR = "nvidia"
+EXAMPLES = "sm75, sm120 or gfx1201"
 
 # Bazel needs the list before it can run any Python, so the file is Starlark that Python runs too.
 _listed: dict[str, Any] = {}
@@ -34,16 +36,26 @@ def parse_arch(text: str) -> Arch:
 def parse_archs(text: str) -> Archs:
     """Read one architecture, or a list such as `sm89,sm120`, whose order does not matter."""
     words = re.split(r"[\s,;]+", text.strip(" ,;"))
-    return tuple(sorted(set(map(parse_arch, words))))
+    archs = tuple(sorted(set(map(parse_arch, words))))
+    if len(set(map(_backend_of, archs))) > 1:
+        raise UsageError(
+            f"{text} names GPUs of two vendors. Build for each from a base of its own."
+        )
+    return archs
+
+
+def _backend_of(arch: Arch) -> Backend:
+    return next(backend for backend in BACKENDS.values() if backend.parse_arch(arch.name))
 
 
 # The usual architectures. What is shared by all builds, such as a version, is worked out for these.
-ARCHITECTURES = parse_archs(" ".join(_listed["SUPPORTED"]["nvidia"]))
+ARCHITECTURES = parse_archs(" ".join(_listed["SUPPORTED"][DEFAULT_VENDOR]))
+USUAL = {DEFAULT_VENDOR: ARCHITECTURES, "amd": parse_archs("gfx942 gfx1100 gfx1151 gfx1201")}
 
 
 def with_usual(archs: Archs) -> Archs:
-    """Return the usual architectures together with these."""
-    return tuple(sorted({*ARCHITECTURES, *archs}))
+    """Return these architectures together with the usual ones of their vendor."""
+    return tuple(sorted({*USUAL[backend_of(archs).vendor], *archs}))
 
 
 def format_archs(archs: Archs, separator: str = ",") -> str:
@@ -52,11 +64,24 @@ def format_archs(archs: Archs, separator: str = ",") -> str:
 
 
 def backend_of(archs: Archs) -> Backend:
-    """Return the backend of the vendor that these architectures share."""
-    (backend,) = {
-        each for arch in archs for each in BACKENDS.values() if each.parse_arch(arch.name)
-    }
+    """Return the backend of the vendor that these architectures share, or the default one."""
+    (backend,) = set(map(_backend_of, archs)) or {BACKENDS[DEFAULT_VENDOR]}
     return backend
+
+
+def backend_named_in(version: str) -> Backend | None:
+    """Return the backend that a package's version names, as 1.0+cu129 and 1.0+rocm721 do."""
+    return next((backend for backend in BACKENDS.values() if backend.is_named_in(version)), None)
+
+
+def require_vendor(backend: Backend | None, archs: Archs, base: str) -> None:
+    """Refuse architectures of another vendor than the one that a base is built for, if any."""
+    if backend and (wanted := backend_of(archs)) is not backend:
+        raise InputError(
+            f"{base} is built for {backend.platform}, and has no GPU code for {archs[0]}, which "
+            f"needs {wanted.platform}. Name a base for {wanted.platform}, or give --arch a GPU "
+            f"such as {USUAL[backend.vendor][-2]}."
+        )
 
 
 def gpu_code(library: bytes | bytearray, source: str) -> list[Container]:
@@ -65,8 +90,11 @@ def gpu_code(library: bytes | bytearray, source: str) -> list[Container]:
 
 
 def visible_gpus() -> list[Gpu]:
-    """List the GPUs of every vendor that this process may use."""
-    return [gpu for backend in BACKENDS.values() for gpu in backend.visible_gpus()]
+    """List the GPUs that this process may use, of the first vendor that has any.
+
+    Many machines with an NVIDIA card also have AMD graphics in their CPU.
+    """
+    return list(next(filter(None, (each.visible_gpus() for each in BACKENDS.values())), ()))
 
 
 def archs_of(gpus: Iterable[Gpu]) -> Archs:

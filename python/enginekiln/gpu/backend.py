@@ -1,5 +1,6 @@
 """The interface that hides a GPU vendor's names, binary formats and driver from shared code."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -62,7 +63,7 @@ class Gpu(Protocol):
 
     @property
     def number(self) -> int:
-        """Its place among this vendor's GPUs, in PCI order."""
+        """Its place among this vendor's GPUs, in the order that `device_variables` counts by."""
 
     @property
     def arch(self) -> str:
@@ -80,9 +81,19 @@ class Toolkit(NamedTuple):
 class Backend(ABC):
     """One vendor's GPUs. In each method, `source` names the library for error messages."""
 
+    vendor: str  # As a lock names it.
+    platform: str  # Such as CUDA.
+    changes_libraries: bool  # Whether we prune them, and compile patches to their sources.
+    needs_system_runtime: bool  # Whether its wheels may load a GPU runtime that no wheel holds.
+    local_version: str  # A pattern for the part after the `+`, in the version of a build for it.
+    torch_build: str  # A pattern for `torch/version.py` in such a build.
     package_prefixes: tuple[str, ...]  # How the names of its Python packages start.
     driver_mount: str  # Where container runtimes put its driver's `bin` and `lib` folders.
     driver_folders: tuple[str, ...]  # What its driver needs of the host, beyond the system's files.
+
+    def is_named_in(self, version: str) -> bool:
+        """Say whether a package's version, such as 1.0+rocm721, is that of a build for it."""
+        return bool(re.search(self.local_version, version.partition("+")[2]))
 
     @abstractmethod
     def parse_arch(self, text: str) -> Arch | None:

@@ -6,6 +6,7 @@ also declare its image, in `images/NAME.yaml`.
 """
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from enginekiln.engines import package_name
 from enginekiln.engines.external import external_of
 from enginekiln.fetch.origins import anchored, unanchored
 from enginekiln.fetch.pin import Pin
+from enginekiln.gpu.arch import BACKENDS, DEFAULT_VENDOR
 from enginekiln.lanes.image_settings import ImageSettings, settings_path
 from enginekiln.lanes.platforms import PLATFORMS, installs_on
 from enginekiln.lanes.target import Target
@@ -134,6 +136,7 @@ class Lane(NamedTuple):
     # The user's overrides: for each package a requirement, a wheel's name, or None to remove it.
     packages: Mapping[str, str | None] = {}
     loosened: tuple[str, ...] = ()  # Runtime packages whose requirements clash with an override.
+    vendor: str = DEFAULT_VENDOR  # Of the GPUs that the runtime is for.
 
     @classmethod
     def from_fields(cls, path: Path, fields: document.Fields) -> "Lane":
@@ -141,6 +144,8 @@ class Lane(NamedTuple):
         modules = fields.get("modules", [])
         if not isinstance(modules, list) or not all(isinstance(name, str) for name in modules):
             raise ValueError("'modules' is not a list of names")
+        if (vendor := fields.get("vendor", DEFAULT_VENDOR)) not in list(BACKENDS):
+            raise ValueError(f"'vendor' is none of: {' '.join(BACKENDS)}")
         lane = cls(
             path=path,
             runtime=tuple(anchor(Pin.from_fields(pin)) for pin in fields["runtime"]),
@@ -155,6 +160,7 @@ class Lane(NamedTuple):
             indexes=tuple(fields.get("indexes", ())),
             packages=dict(fields.get("packages", {})),
             loosened=tuple(fields.get("loosened", ())),
+            vendor=vendor,
         )
         lane._check_names()
         return lane
@@ -182,6 +188,7 @@ class Lane(NamedTuple):
         return self.release.moved(stored).fields() | {
             "python": self.python,
             **({"cpu": self.cpu} if self.cpu != DEFAULT_CPU else {}),
+            **({"vendor": self.vendor} if self.vendor != DEFAULT_VENDOR else {}),
             "pruned": self.pruned,
             "extras": self.extras,
             **({"replaced": [item._asdict() for item in self.replaced]} if self.replaced else {}),
@@ -199,6 +206,7 @@ class Lane(NamedTuple):
     @property
     def target(self) -> Target:
         target, versions = Target(self.cpu, self.python), {p.name: p.version for p in self.runtime}
+        target = target.for_vendor(BACKENDS[self.vendor])
         target = target.with_glibc_of(pin.file for pin in (self.release.wheel, *self.runtime))
         return target._replace(cuda=target.backend.runtime_version(versions))
 
@@ -269,16 +277,37 @@ class Lane(NamedTuple):
                     f"Lock it with `{self.pin_command(self.cpu)}`, or name another --cpu."
                 )
 
+    def vendor_of_torch(self, fetch: Callable[[Pin], Path]) -> str:
+        """Name the vendor that the locked torch is for. `fetch` is called only if in doubt."""
+        if not (torch := self.pin_of("torch")):
+            return DEFAULT_VENDOR
+        versions, backends = {pin.name: pin.version for pin in self.runtime}, BACKENDS.values()
+        if known := next((each for each in backends if each.has_torch_libraries(versions)), None):
+            return known.vendor
+        build = _torch_build(fetch(torch))
+        return next((b.vendor for b in backends if re.search(b.torch_build, build)), DEFAULT_VENDOR)
+
+    def require_one_vendor(self) -> None:
+        """Refuse a lane with binaries for another vendor's GPUs. Pure Python does no harm."""
+        own = BACKENDS[self.vendor]
+        binaries = [pin for pin in self.runtime if not pin.file.endswith("-any.whl")]
+        for other in (backend for backend in BACKENDS.values() if backend is not own):
+            for pin in binaries:
+                if pin.name.startswith(other.package_prefixes) or other.is_named_in(pin.version):
+                    raise InputError(
+                        f"the runtime of {self.release} is for {own.platform}, and {pin.file} is "
+                        f"for {other.platform}. Give `enginekiln pin` an --index with the "
+                        f"{own.platform} builds of torch and the engine, or remove the package "
+                        "that requires it."
+                    )
+
     def require_gpu_torch(self, fetch: Callable[[Pin], Path]) -> None:
         """Refuse a lane whose torch would see no GPU. `fetch` is called only if in doubt."""
         versions, backend = {pin.name: pin.version for pin in self.runtime}, self.target.backend
         if not (torch := self.pin_of("torch")) or backend.has_torch_libraries(versions):
             return
-        with Wheel(fetch(torch)) as wheel:
-            build = wheel.read(_TORCH_BUILD) if _TORCH_BUILD in wheel else b""
-        if advice := backend.torch_advice(
-            versions, self.release.wheel.version, decode(bytes(build))
-        ):
+        build = _torch_build(fetch(torch))
+        if advice := backend.torch_advice(versions, self.release.wheel.version, build):
             raise InputError(f"{torch.file} {advice}")
 
     def pin_of(self, name: str) -> Pin | None:
@@ -303,6 +332,12 @@ class Lane(NamedTuple):
             f"the runtime of {self.release} has no {name}. Remove its series, or add the package "
             f"with `enginekiln pin LANE LANE --with {name}`."
         )
+
+
+def _torch_build(torch: Path) -> str:
+    """Return the text of the file in which a torch wheel says what it is built for."""
+    with Wheel(torch) as wheel:
+        return decode(bytes(wheel.read(_TORCH_BUILD))) if _TORCH_BUILD in wheel else ""
 
 
 def _workspace_of(lock: Path) -> Path:

@@ -17,6 +17,7 @@ from enginekiln.engines.source import File
 from enginekiln.fetch import store
 from enginekiln.fetch.origins import origins
 from enginekiln.fetch.pin import Pin
+from enginekiln.gpu.arch import backend_named_in
 from enginekiln.lanes.lane import Release
 from enginekiln.lanes.omissions import omissions_of
 from enginekiln.lanes.releases import find_release, open_release
@@ -37,7 +38,8 @@ def with_sources(spec: Spec, paths: Collection[str], had_sources: bool = False) 
     docs only onto a nightly that has those files too.
     """
     release, engine = spec.release, engine_named(spec.release.wheel.name)
-    if not (engine and engine.compiles):
+    backend = backend_named_in(release.wheel.version) or spec.target.backend
+    if not (engine and engine.compiles and backend.changes_libraries):
         return spec
     is_nightly = bool(commit_of(Version(release.wheel.version)))
 

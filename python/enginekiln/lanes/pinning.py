@@ -31,6 +31,7 @@ from enginekiln.lanes.resolver import Policy, resolve_requirements
 from enginekiln.lanes.runtime_resolver import RuntimeResolver
 from enginekiln.lanes.specs import Spec
 from enginekiln.patches.requirements import applies, needs_of, with_extras
+from enginekiln.wheels.binaries import backend_of_wheel
 from enginekiln.wheels.tags import glibc_minor, python_for
 from enginekiln.wheels.wheel import Wheel
 
@@ -71,6 +72,7 @@ def pin_lane(
     locked = _versions([*(first.runtime if first else ()), *held.values()]) | dict(edits.preferred)
     with open_release(release) as tree:
         needs, base = needs_of(tree.wheel), tree.wheel.path
+        backend = backend_of_wheel(tree.wheel)
         preferred = (_installed_versions(release) or _tested_versions(tree)) | locked
     policy = Policy(
         _exact(preferred),
@@ -91,7 +93,7 @@ def pin_lane(
     # uv allows a pre-release only where a direct requirement names one.
     wanted += [*(str(need) for need in kept if need.specifier.prereleases), *asked]
     policy = policy._replace(overrides=(*policy.overrides, *asked))
-    resolver = RuntimeResolver(kept, target, policy, _exact(locked))
+    resolver = RuntimeResolver(kept, target.for_vendor(backend), policy, _exact(locked))
     found = resolver.resolve(wanted)
     dependents = {package for name in overrides for package in found.required_by.get(name, ())}
     if removed := [name for name, override in overrides.items() if not override]:
@@ -101,6 +103,9 @@ def pin_lane(
     if start and (start.cpu, start.python) == (cpu, python):
         runtime = tuple(_same_file(pin, held.get(pin.name)) for pin in runtime)
     lane = lane._replace(runtime=runtime, extras=found.extras, packages=format_overrides(overrides))
+    # An engine with no GPU code of its own, such as SGLang, is for the GPUs of its torch.
+    lane = lane._replace(vendor=backend.vendor if backend else lane.vendor_of_torch(named_file))
+    lane.require_one_vendor()
     if not is_in_an_image(release.wheel):  # An image that is patched keeps its own torch.
         lane.require_gpu_torch(named_file)
     for pin in (pin for pin in runtime if pin.name in found.withdrawn):

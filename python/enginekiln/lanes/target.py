@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from enginekiln.base.host import DEFAULT_CPU
-from enginekiln.gpu.arch import ARCHITECTURES, Arch, backend_of
+from enginekiln.gpu.arch import ARCHITECTURES, USUAL, Arch, backend_of
 from enginekiln.gpu.backend import Backend
 from enginekiln.lanes.platforms import find_platform
 from enginekiln.lanes.platforms.platform import Toolchain
@@ -31,6 +31,10 @@ class Target(NamedTuple):
         """Return this target for other GPU architectures."""
         return self._replace(archs=archs)
 
+    def for_vendor(self, backend: Backend | None) -> "Target":
+        """Return this target for a vendor's usual GPUs, unless it is for that vendor already."""
+        return self.on(*USUAL[backend.vendor]) if backend and backend is not self.backend else self
+
     @property
     def backend(self) -> Backend:
         """The backend of the GPUs' vendor."""
@@ -53,8 +57,8 @@ class Target(NamedTuple):
 
     @property
     def toolchain(self) -> Toolchain | None:
-        """The pinned compilers, or None if none fit this CPU and major version of CUDA."""
-        found = find_platform(self.cpu).toolchain
+        """The pinned compilers, or None if none fit this CPU, vendor and major version of CUDA."""
+        found = find_platform(self.cpu).toolchain if self.backend.changes_libraries else None
         return found if found and found.cuda.startswith(self.cuda.partition(".")[0]) else None
 
     @property

@@ -8,12 +8,13 @@ from enginekiln.base.derived import sha256_of
 from enginekiln.base.errors import InputError
 from enginekiln.engines import engine_of, guard
 from enginekiln.engines.engine import Engine
-from enginekiln.gpu.arch import Arch, Archs, backend_of, gpu_code
+from enginekiln.gpu.arch import Arch, Archs, backend_of, require_vendor
 from enginekiln.gpu.backend import Container
 from enginekiln.gpu.elf import is_library
 from enginekiln.patches.series import UNPATCHED
 from enginekiln.steps.overlay import Overlay
 from enginekiln.wheels import ancestry, manifest
+from enginekiln.wheels.binaries import backend_of_wheel
 from enginekiln.wheels.manifest import ChangedFile, Manifest, Upstream
 from enginekiln.wheels.wheel import Recorded, Wheel, rewrite
 
@@ -46,11 +47,12 @@ def prune_wheel(
     origin = Upstream(upstream.path.name, sha256_of(upstream.path))
     sources = [origin, *(ancestry.read(upstream) or ())]
     if engine.is_pruned:
-        code: list[Container] = []
+        require_vendor(backend_of_wheel(upstream), archs, upstream.path.name)
+        backend, code = backend_of(archs), list[Container]()
         for name in filter(is_library, upstream.names):
             data, source = upstream.read(name), f"{name} in {upstream.path.name}"
-            code += gpu_code(data, source)
-            if not keep_code and backend_of(archs).prune(data, archs, source, cubins or {}):
+            code += backend.containers(data, source)
+            if not keep_code and backend.prune(data, archs, source, cubins or {}):
                 pruned[name] = Recorded.compress(name, data, upstream.is_executable(name))
             del data  # A library can have a gigabyte, so never hold two at once.
         for arch in archs:

@@ -7,7 +7,7 @@ from pathlib import Path
 from enginekiln.base.errors import InputError
 from enginekiln.engines import engine_of, guard
 from enginekiln.gpu import manylinux
-from enginekiln.gpu.arch import Archs, format_archs, gpu_code
+from enginekiln.gpu.arch import Archs, backend_of, format_archs, gpu_code
 from enginekiln.gpu.backend import Container
 from enginekiln.gpu.elf import is_library
 from enginekiln.lanes.target import Target
@@ -112,8 +112,9 @@ def _read(wheel: Wheel, name: str) -> tuple[Row, list[Container]]:
 def _gpu_code(
     name: str, found: list[Container], parent: Wheel | None, archs: Archs
 ) -> Iterator[str]:
-    """Check that a library has no other GPU's code, and has lost none that `archs` need."""
-    if foreign := {str(i) for c in found for i in c.images if not any(map(i.runs_on, archs))}:
+    """Check that a library has lost no code that `archs` need and, if pruned, has no other."""
+    foreign = {str(i) for c in found for i in c.images if not any(map(i.runs_on, archs))}
+    if foreign and backend_of(archs).changes_libraries:
         listed = " ".join(sorted(foreign))
         yield f"{name} holds code that {format_archs(archs)} cannot run: {listed}"
     before = gpu_code(parent.read(name), name) if parent and name in parent else []

@@ -136,6 +136,13 @@ def make_plan(
     """
     tree = PatchedTree(base)
     paths = [*base.compiled_from, *(path for patch in patches for path in _paths(tree, patch))]
+    if list_extensions or any(_depends_on_vendor(base, path) for path in paths):
+        from enginekiln.wheels.binaries import backend_of_wheel
+
+        target = target.for_vendor(backend_of_wheel(base.wheel))
+    for path in base.compiled_from:
+        if is_cmake_source(path) and (cause := _vendors_refusal(base, path, target)):
+            raise InputError(f"the source tree changes {path}, which {cause}.")
     if list_extensions or any(map(is_cmake_source, paths)):
         target = _with_cuda_of(base, target)
     compiles = bool(base.engine.compiles and target.toolchain and base.get("CMakeLists.txt"))
@@ -168,16 +175,38 @@ def check_imports(plan: Plan) -> Plan:
     return plan._replace(outcomes=outcomes)
 
 
+def _depends_on_vendor(base: SourceTree, path: str) -> bool:
+    """Say whether what a change to a file does depends on the GPUs that the base is for."""
+    role = base.engine.role(path)
+    is_for_gpus = role is Role.NATIVE or (role is Role.OTHER_DEVICE and "cpu" not in path)
+    return (is_for_gpus and "rust" not in path) or path.startswith("requirements")
+
+
+def _vendors_refusal(base: SourceTree, path: str, target: Target) -> str:
+    """Say why a file cannot change in a base whose libraries stay whole, or return ""."""
+    if target.backend.changes_libraries or not _depends_on_vendor(base, path):
+        return ""
+    platform = target.backend.platform
+    if path.startswith("requirements"):
+        return (
+            f"enginekiln does not read for {platform}. Remove that file's hunks, and change the "
+            "package with `enginekiln pin LANE LANE --with`"
+        )
+    return (
+        f"goes into the {platform} libraries of {base.engine.name}. enginekiln compiles no HIP, "
+        "so they would be older than the change. Leave it out, or build a wheel with upstream's "
+        "tools and name that as the base"
+    )
+
+
 def _with_cuda_of(base: SourceTree, target: Target) -> Target:
     """Give the target the CUDA version of the release's binaries, unless a lock has told it."""
     if target.cuda or not base.engine.compiles:
         return target
     from enginekiln.wheels.binaries import linked_libraries
 
-    # A step that all architectures share has a target with none.
-    backend = (target if target.archs else Target()).backend
     linked = linked_libraries(base.wheel.path)
-    return target._replace(cuda=backend.needed_major(base.wheel.name.version, linked))
+    return target._replace(cuda=target.backend.needed_major(base.wheel.name.version, linked))
 
 
 def _paths(tree: PatchedTree, patch: Patch) -> list[str]:
@@ -208,6 +237,8 @@ def _refusals(tree: PatchedTree, patch: Patch, compiles: bool, target: Target) -
     engine = tree.source.engine
     for path in _paths(tree, patch):
         role = engine.role(path)
+        if cause := _vendors_refusal(tree.source, path, target):
+            yield f"{patch.source} changes {path}, which {cause}."
         if role is Role.NATIVE and target.toolchain and _lacks_sources(tree.source, path):
             yield f"{patch.source} changes {path}, {_NO_SOURCES}"
         is_read = role is Role.REQUIREMENTS and tree.source.sdist

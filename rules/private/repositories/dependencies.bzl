@@ -62,7 +62,7 @@ def tool_repositories():
         name = "enginekiln_libraries",
         lock = _lock("libraries"),
         # Each file makes every action's sandbox slower to set up.
-        prefixes = ["auditwheel/__init__.py", "auditwheel/policy/manylinux-policy.json", "elftools/", "installer/", "packaging/"],
+        prefixes = ["auditwheel/__init__.py", "auditwheel/policy/manylinux-policy.json", "elftools/", "installer/", "packaging/", "zstandard/__init__.py", "zstandard/backend_c."],
     )
 
     # Writing a lane's graph also reads recipes, and downloads what is not in the cache yet.

@@ -60,7 +60,7 @@ _COMPILERS = {
 
 def _manifests(site: Path) -> list[dict[str, Any]]:
     """Read the manifest of each package that enginekiln built."""
-    paths = sorted(site.glob("*[+.]sm[0-9]*.dist-info/enginekiln.json"))
+    paths = sorted(site.glob("*+*.dist-info/enginekiln.json"))
     return [json.loads(path.read_bytes()) for path in paths]
 
 
@@ -99,7 +99,7 @@ def _flashinfer_bases(variables: Variables, patch_set: str) -> tuple[Path, Path]
 def place_caches(engine: str, patch_set: str, site: Path, variables: Variables) -> dict[str, Cache]:
     """Set the variable of each of an engine's caches, and return those caches by name."""
     # torch.compile traces the companions' code too, so their patches count.
-    labels = r"(\w+)-\S*[+.]sm\d+\.(p[0-9a-f]{10})\b[\w.]*\.dist-info"
+    labels = r"(\w+)-\S*[+.](?:sm\d+|gfx\w+)\.(p[0-9a-f]{10})\b[\w.]*\.dist-info"
     patch_sets = dict(re.findall(labels, " ".join(os.listdir(site))))
     key = "-".join(sorted({patch_set, *patch_sets.values()} - {_STOCK}))
     own, manifests = _ROOT_VARIABLES[engine], _manifests(site)

@@ -11,7 +11,12 @@ from enginekiln.gpu.nvidia import devices, fatbin, packages, ptx
 class Nvidia(Backend):
     """Implements `Backend` for CUDA GPUs."""
 
+    vendor, platform = "nvidia", "CUDA"
+    changes_libraries = True
+    needs_system_runtime = False
     package_prefixes = ("nvidia-", "cuda-")
+    local_version = r"\bcu\d{3}\b"
+    torch_build = r"(?m)^cuda\b.*= *['\"]"
     driver_mount = "/usr/local/nvidia"
     driver_folders = ("/run/nvidia", "/run/nvidia-persistenced", "/run/opengl-driver")
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from enginekiln.base.errors import InputError
 from enginekiln.engines import ENGINES
 from enginekiln.fetch.image_packages import packages_in
 from enginekiln.fetch.origins.image import is_in_an_image, open_filesystem
@@ -45,6 +46,11 @@ def image(graph: Graph, archs: Archs) -> Step:
         lane = graph.runtime.lane
         target = lane.target
         server_of(lane.release)  # Refuses a package that is no engine, before any work is done.
+        if not files and target.backend.needs_system_runtime:
+            raise InputError(
+                f"an image for {target.backend.platform} needs its libraries from a base. Name "
+                "the engine's image as `oci:IMAGE`, or give --base an image that has them."
+            )
         offering += image_system.python_layers(target)
         if files:
             require_usable(files, target)

@@ -16,7 +16,7 @@ from enginekiln.fetch.image_packages import (
 )
 from enginekiln.fetch.origins.image import pin_in
 from enginekiln.fetch.pin import Pin, canonical_name
-from enginekiln.gpu.arch import Archs
+from enginekiln.gpu.arch import Archs, backend_named_in, require_vendor
 from enginekiln.lanes.lane import Release
 from enginekiln.lanes.specs import Spec
 from enginekiln.lanes.target import DEFAULT_PYTHON
@@ -41,6 +41,8 @@ def patch_layer(
     spec, engine = all_series[0].spec, chosen_package(image, choice, ())
     _require_patchable(spec, image, engine)
     own = packages_at(image, engine.site) | {engine.name: engine}
+    if torch := own.get("torch"):
+        require_vendor(backend_named_in(torch.version), archs, f"the torch of {image.image.name}")
     overrides = spec.lane.packages if spec.lane else {}
     needs = [Requirement(name) for name, wanted in overrides.items() if wanted]
     built, originals = list[Output](), list[File]()

@@ -14,7 +14,7 @@ from enginekiln.engines import engine_named
 from enginekiln.engines.engine import is_cmake_source
 from enginekiln.engines.source import open_tree
 from enginekiln.fetch.pin import Pin
-from enginekiln.gpu.arch import Archs, format_archs, with_usual
+from enginekiln.gpu.arch import BACKENDS, Archs, format_archs, require_vendor, with_usual
 from enginekiln.lanes.releases import derived_folder, sources_folder
 from enginekiln.lanes.source_overlay import SOURCES
 from enginekiln.lanes.target import Target
@@ -120,6 +120,9 @@ class Package:
             return []
         if plan.refusal:
             raise InputError(plan.refusal)
+        require_vendor(
+            plan.target.backend, archs or plan.target.archs, self.spec.release.wheel.file
+        )
         if archs not in self._jobs:
             from enginekiln.steps.native.jobs import jobs_of
 
@@ -193,6 +196,8 @@ class Package:
 
     def wheel(self, archs: Archs, modules: Sequence[Output] = (), modules_label: str = "") -> Step:
         """Return the step that writes the patched wheel, with any prebuilt modules in it."""
+        if lane := self.spec.lane:
+            require_vendor(BACKENDS[lane.vendor], archs, f"the runtime of {lane.release}")
         applied, pruned, libraries = self.apply(archs), self.prune(archs).output, []
         if self.jobs(archs):
             from enginekiln.pipeline.graph.extensions import compile_extensions

@@ -5,7 +5,7 @@ from functools import cache, cached_property, partial
 
 from enginekiln.base.errors import UsageError
 from enginekiln.fetch.pin import Pin
-from enginekiln.gpu.arch import ARCHITECTURES, Archs, with_usual
+from enginekiln.gpu.arch import Archs, with_usual
 from enginekiln.lanes.lane import Release
 from enginekiln.lanes.releases import derived_folder
 from enginekiln.lanes.specs import Spec
@@ -50,6 +50,7 @@ class Runtime:
         require_whole_lane(engine.spec)
         self.lane = lane = lock_of(engine.spec, engine.patches)
         lane.require_one_cpu()
+        lane.require_one_vendor()
         lane.require_gpu_torch(engine.runner.path)
         self.name, self.recipe = engine.spec.name, engine.spec.recipe
         runner, compiling = engine.runner, engine.spec.compiling
@@ -60,7 +61,7 @@ class Runtime:
         self.packages = [engine]
         patches = {series.package: series.patches for series in companions}
         self._modules = cache(partial(ModuleChoice, lane, self.recipe))
-        names = {*lane.pruned, *lane.loosened, *patches, *self._modules(ARCHITECTURES).packages}
+        names = {*lane.pruned, *lane.loosened, *patches, *self._modules(lane.target.archs).packages}
         for name in sorted(names - {engine.name}):
             spec = Spec(Release(lane.companion(name).pin), lane.target, lane, compiling=compiling)
             spec = spec._replace(recipe=self.recipe)

@@ -4,7 +4,17 @@ from typing import NamedTuple
 
 from enginekiln.base.errors import UsageError
 from enginekiln.base.reporting import note
-from enginekiln.gpu.arch import REQUIRED_CPU, Arch, Archs, archs_of, parse_arch, visible_gpus
+from enginekiln.gpu.arch import (
+    REQUIRED_CPU,
+    USUAL,
+    Arch,
+    Archs,
+    archs_of,
+    backend_named_in,
+    backend_of,
+    parse_arch,
+    require_vendor,
+)
 from enginekiln.lanes.specs import Spec
 
 _USUAL_ARCH = "sm120"
@@ -25,12 +35,17 @@ def choose_builds(spec: Spec, archs: Archs) -> list[Build]:
     def build_for(arch: Arch) -> Build:
         return Build(arch, REQUIRED_CPU.get(arch.name, cpu))
 
+    known = backend_named_in(spec.release.wheel.version)
+    known = spec.lane.target.backend if spec.lane else known
+    backend = known or backend_of(archs)
     if not archs:
-        archs = tuple(a for a in archs_of(visible_gpus()) if build_for(a).cpu in locked)
+        archs = tuple(a for a in archs_of(backend.visible_gpus()) if build_for(a).cpu in locked)
     if not archs:
         name = next((name for name in REQUIRED_CPU if REQUIRED_CPU[name] == cpu), _USUAL_ARCH)
+        name = name if backend.parse_arch(name) else USUAL[backend.vendor][-1].name
         note(f"CI will build for {name}. For other GPUs, give --arch or edit the workflow's matrix")
         archs = (parse_arch(name),)
+    require_vendor(known, archs, str(spec.release))
     builds = list(map(build_for, archs))
     for arch, needed in builds:
         if needed not in locked:
