@@ -51,7 +51,7 @@ let
       release = map download (filter (pin: pin != null) [ lock.wheel (lock.sdist or null) (lock.source or null) ] ++ lock.externals or [ ]);
       gcc = if cpu == defaultCpu then "gcc" else "gcc_${cpu}";
       # Nix must know a build's downloads before it starts, so any compile gets all that one may read.
-      forCompiling = map download lock.runtime
+      forCompiling = map download (lock.runtime ++ lock.sources or [ ])
         ++ downloads.toolchains [ "bootstrap" "cmake" "cuda" "cutlass" gcc "ninja" "python" ];
       # A source tree may have native changes of its own, and `externals` are pinned only for some.
       isWheelCompiled = lock ? source || lock ? externals || pathExists (inSource patches) && changesNativeCode (inSource patches);

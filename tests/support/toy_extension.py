@@ -23,11 +23,11 @@ STOCK = {"scale": 2, "offset": 12, "total": 8, "at_start": 14, "pointer": 10, "l
 STOCK |= {"caught": 50, "calls": 1, "product": ATTRIBUTE + UPSTREAMS}
 STOCK |= dict.fromkeys(("left", "right", "left_shared", "right_shared"), UPSTREAMS)
 _IMPORT = """
-import ctypes, json, sys
+import ctypes, importlib, json, sys
 ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
 sys.path.insert(0, sys.argv[2])
-import _C
-print(json.dumps({name: value for name, value in vars(_C).items() if name[0] != "_"}))
+module = importlib.import_module(sys.argv[3])
+print(json.dumps({name: value for name, value in vars(module).items() if name[0] != "_"}))
 """
 
 
@@ -76,10 +76,10 @@ class Upstream:
         members = toy.PACKAGE | {LIBRARY: library or self.link(self.objects)}
         toy.write_wheel(project.index, members, cpu=self.cpu)
 
-    def results(self, wheel, python=(sys.executable,), folder="vllm"):
+    def results(self, wheel, python=(sys.executable,), folder="vllm", module="_C"):
         site = wheel.with_suffix("")
         zipfile.ZipFile(wheel).extractall(site)
-        command = [*python, "-c", _IMPORT, self.runtime, site / folder]
+        command = [*python, "-c", _IMPORT, self.runtime, site / folder, module]
         return json.loads(subprocess.check_output(command))
 
 

@@ -21,6 +21,15 @@ def engine_named(name: str) -> Engine | None:
     return next((e for e in ENGINES.values() if name in (e.name, *e.aliases)), None)
 
 
+def neighbour_of(engine: Engine, path: str) -> str | None:
+    """Name the other package that a path of the engine's repository belongs to, if any."""
+    sharing = [each for each in ENGINES.values() if each.repository == engine.repository]
+    # One package's folder may be inside the other's.
+    owners = [each for each in sharing if path.startswith(each.folders)]
+    owners += [each for each in sharing if path.startswith(f"python/{each.package}/")]
+    return owners[0].name if engine.repository and owners and owners[0] is not engine else None
+
+
 def jit_of(name: str) -> Jit:
     """Return how the modules of a package that compiles at run time are prebuilt."""
     jit = ENGINES[name].jit

@@ -6,12 +6,12 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from enginekiln.engines.api import Api
-from enginekiln.engines.external import EXTERNALS
+from enginekiln.engines.external import EXTERNALS, External
 from enginekiln.gpu.arch import Arch
 
 # A patch names a file that is installed beside the package, such as a `.pth`, under this folder.
 SITE = "site-packages/"
-CMAKE = ("csrc/", "cmake/", "CMakeLists.txt", *(each.folder for each in EXTERNALS))
+CMAKE = ("csrc/", "include/", "cmake/", "CMakeLists.txt", *(each.folder for each in EXTERNALS))
 _NEVER_SHIPPED = frozenset(
     {"test", "tests", "docs", "docs_new", "benchmark", "benchmarks", "examples", "recipes"}
     | {"docker", "scripts", "tools", "ci", ".github", ".buildkite", ".gitignore"}
@@ -133,9 +133,13 @@ class Engine(NamedTuple):
     other_devices: tuple[str, ...] = ()  # The parts of `native` that no CUDA wheel holds.
     optional: tuple[OptionalPart, ...] = ()  # Also parts of `native`.
     repository: str = ""  # Upstream's git repository, whose tags are `v` and a version.
+    # For a package that is one folder of another's repository, and has no tags: where it may be.
+    folders: tuple[str, ...] = ()
+    externals: tuple[External, ...] = ()  # The other repositories that its build fetches.
     # False where the wheel holds every source that a patch can use.
     uses_sdist: bool = False
     compiles: bool = False  # Whether `steps.native` can build what its CMake files describe.
+    is_stripped: bool = False  # If so, nothing can be joined to its libraries.
     requirements: tuple[str, ...] = ()  # The files that its metadata's requirements come from.
     generated: tuple[str, ...] = ("/_version.py", "/_build_meta.py")  # Files that packaging writes.
     tested_locks: tuple[str, ...] = ()  # Where its sdist may list what upstream tested.

@@ -9,10 +9,12 @@ class External(NamedTuple):
     name: str  # That folder, and the name of its pin.
     fetched_as: str  # Its name for CMake's FetchContent.
     declared_in: str  # The engine's file that gives its URL and its commit.
-    parts: tuple[str, ...]  # The starts of the paths that its build reads.
-    marks: tuple[str, ...]  # The starts of paths that tell its own diffs from the engine's.
-    cutlass: str  # The path of its submodule, which is pinned too.
-    installed_in: str  # The wheel's folder for its libraries.
+    # The starts of the paths that the build reads. With none, it is only a set of headers.
+    parts: tuple[str, ...] = ()
+    marks: tuple[str, ...] = ()  # The starts of paths that tell its own diffs from the engine's.
+    # These two are set for a subproject, which builds libraries with CMake files of its own.
+    cutlass: str = ""  # The path of its submodule, which is pinned too.
+    installed_in: str = ""  # The wheel's folder for its libraries.
 
     @property
     def folder(self) -> str:
@@ -20,7 +22,7 @@ class External(NamedTuple):
 
     @property
     def build_file(self) -> str:
-        """Its first CMake file, which a source tree has only if the repository is pinned."""
+        """A subproject's first CMake file, which a source tree has only if it is pinned."""
         return f"{self.folder}CMakeLists.txt"
 
     @property
@@ -28,19 +30,38 @@ class External(NamedTuple):
         return f"{self.name}-cutlass"
 
 
-EXTERNALS = (
+FLASH_ATTENTION = External(
+    "flash-attention",
+    fetched_as="vllm-flash-attn",
+    declared_in="cmake/external_projects/vllm_flash_attn.cmake",
+    parts=("CMakeLists.txt", "cmake/", "csrc/", "hopper/"),
+    marks=("csrc/flash_attn/", "hopper/"),
+    cutlass="csrc/cutlass",
+    installed_in="vllm/vllm_flash_attn",
+)
+SUBPROJECTS = (FLASH_ATTENTION,)
+
+# sglang-kernel compiles parts of these into its own libraries.
+FETCHED_CUTLASS = External("repo-cutlass", "repo-cutlass", "CMakeLists.txt")
+OF_SGLANG_KERNEL = (
+    FETCHED_CUTLASS,
+    External("repo-flashinfer", "repo-flashinfer", "CMakeLists.txt", ("csrc/", "include/")),
     External(
-        "flash-attention",
-        fetched_as="vllm-flash-attn",
-        declared_in="cmake/external_projects/vllm_flash_attn.cmake",
-        parts=("CMakeLists.txt", "cmake/", "csrc/", "hopper/"),
-        marks=("csrc/flash_attn/", "hopper/"),
-        cutlass="csrc/cutlass",
-        installed_in="vllm/vllm_flash_attn",
+        "repo-flash-attention",
+        "repo-flash-attention",
+        "CMakeLists.txt",
+        ("csrc/flash_attn/", "hopper/"),
     ),
 )
+# Those that become folders of a source tree.
+EXTERNALS = tuple(each for each in (*SUBPROJECTS, *OF_SGLANG_KERNEL) if each.parts)
 
 
 def external_of(path: str) -> External | None:
     """Return the repository that a path of the source tree is in, unless it is the engine's."""
     return next((each for each in EXTERNALS if path.startswith(each.folder)), None)
+
+
+def subproject_of(path: str) -> External | None:
+    """Return the subproject that compiles a file, or None if the engine's own build does."""
+    return next((each for each in SUBPROJECTS if path.startswith(each.folder)), None)

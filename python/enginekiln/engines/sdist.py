@@ -2,7 +2,7 @@
 
 import tarfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -14,14 +14,17 @@ from enginekiln.fetch.source_tree import OMITTED
 from enginekiln.wheels.archive import Archive, Member, check_limits, check_name, write_archive
 
 
-def index_sdist(sdist: Path, out: Path, mounted: Mapping[str, Path] = {}) -> None:
+def index_sdist(
+    sdist: Path, out: Path, mounted: Mapping[str, Path] = {}, folders: Sequence[str] = ()
+) -> None:
     """Write the sdist's files to `out`, without their top folder, and record its name and hash.
 
     For a nightly, the zip of a commit takes the sdist's place. `mounted` has the zips of other
-    repositories, by name.
+    repositories, by name. With `folders`, the sources are that part of the commit.
     """
     pin = Member.compress(SDIST_PIN, f"{sdist.name} {sha256_of(sdist)}".encode())
     members = _of_commit(sdist) if sdist.suffix == ".zip" else _members(sdist)
+    members = _of_folders(sdist, folders) if folders else members
     try:
         write_archive(out, chain([pin], members, mounted_members(mounted)))
     except (tarfile.TarError, EOFError, zlib.error, UnicodeError) as error:
@@ -33,6 +36,14 @@ def mounted_members(mounted: Mapping[str, Path]) -> Iterator[Member]:
     for external in (each for each in EXTERNALS if each.name in mounted):
         for member in _of_commit(mounted[external.name], external.parts):
             yield member._replace(name=external.folder + member.name)
+
+
+def _of_folders(tree: Path, folders: Sequence[str]) -> Iterator[Member]:
+    """Yield the files in a commit's folders, less the Python package, which the wheel has."""
+    for folder in folders:
+        for member in _of_commit(tree, (folder,)):
+            if not (name := member.name.removeprefix(folder)).startswith("python/"):
+                yield member._replace(name=name)
 
 
 def _of_commit(tree: Path, parts: tuple[str, ...] = ("",)) -> Iterator[Member]:

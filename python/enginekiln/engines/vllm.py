@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from enginekiln.engines import flashinfer, vllm_modules
 from enginekiln.engines.api import ALTERNATIVES, Api, FlagValue, Post, Reply, Token
 from enginekiln.engines.engine import (
-    CMAKE,
     CacheFiles,
     Engine,
     JitModules,
@@ -16,6 +15,7 @@ from enginekiln.engines.engine import (
     StartupCompile,
     WarmCache,
 )
+from enginekiln.engines.external import FLASH_ATTENTION
 
 _SAMPLER = "VLLM_USE_FLASHINFER_SAMPLER"
 _COMPLETIONS = "/v1/completions"
@@ -81,7 +81,7 @@ ENGINE = Engine(
     "vllm",
     "vllm",
     serves=True,
-    native=(*CMAKE, *_RUST.sources),
+    native=("csrc/", "cmake/", "CMakeLists.txt", FLASH_ATTENTION.folder, *_RUST.sources),
     optional=(_RUST,),
     repository="https://github.com/vllm-project/vllm",
     other_devices=(
@@ -90,6 +90,7 @@ ENGINE = Engine(
     ),
     uses_sdist=True,
     compiles=True,
+    externals=(FLASH_ATTENTION,),
     requirements=tuple(
         f"requirements{joint}{name}.txt" for joint in "/-" for name in ("cuda", "common")
     ),

@@ -68,6 +68,21 @@ def read_history(url: str, *more: str) -> History:
     return _read(url, [], more)
 
 
+def first_commit_with(url: str, paths: Sequence[str], blob: str) -> str | None:
+    """Find the commit of the default branch at which one of some files first had this content.
+
+    `blob` is git's hash of the content, so the folders' listings are enough and no file is fetched.
+    """
+    say(f"Fetching the history of {url}")
+    with scratch_repository() as folder:
+        fetch = ["fetch", "--quiet", "--no-tags", "--filter=blob:none", f"--depth={_ANY_DEPTH}"]
+        run_remote(folder, url, fetch, f"+HEAD:{DEFAULT_BRANCH}")
+        # Any option that looks at contents, even --find-object, would fetch them.
+        options = ["--first-parent", "-m", "--reverse", "--raw", "--no-abbrev", "--no-renames"]
+        log = git.text(folder, "log", *options, "--format=@%H", DEFAULT_BRANCH, "--", *paths)
+    return next((entry.split()[0] for entry in log.split("@") if blob in entry), None)
+
+
 def _read(url: str, options: Sequence[str], more: Sequence[str]) -> History:
     fetch = ["fetch", "--quiet", *options]
     with scratch_repository() as folder:

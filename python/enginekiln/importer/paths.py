@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from functools import cache
 
 from enginekiln.base.errors import InputError
-from enginekiln.engines import ENGINES
+from enginekiln.engines import ENGINES, neighbour_of
 from enginekiln.engines.engine import SITE, Role
 from enginekiln.engines.source import SourceTree
 from enginekiln.fetch.pin import canonical_name
@@ -46,6 +46,8 @@ def reason_to_leave_out(
 
 def _other_package(source: SourceTree, path: str, installed: Collection[str] = ()) -> str | None:
     """Return the package beside the engine that a path belongs to, if it is a known one."""
+    if neighbour := neighbour_of(source.engine, path):
+        return neighbour
     top = path.removeprefix(SITE).partition("/")[0]
     others = {*required_packages(source), *(engine.package for engine in ENGINES.values())}
     return top if path.startswith(SITE) and (top in others or top in installed) else None
@@ -85,9 +87,12 @@ class Locator:
 
     def candidates(self, path: str) -> list[str]:
         """List the existing files that a path may mean, the likeliest first."""
+        if neighbour_of(self._engine, path):
+            return []
         package, tails = self._engine.package + "/", self._tails(path)
         inside = package + path.strip("/")
-        exact = [tail for tail in tails if tail in self._paths and ("/" in tail or tail == path)]
+        own = self._engine.tree_path(path)
+        exact = [tail for tail in tails if tail in self._paths and ("/" in tail or tail == own)]
         if exact or (inside in self._paths and "/" in path):
             return exact[:1] + ([inside] if inside in self._paths else [])
         if package in f"/{path}" or self.is_elsewhere(path):

@@ -49,7 +49,7 @@ class Importer:
             locks = [self._lane.root / LANES] if self._lane and paths else []
             resumed = stack.enter_context(transaction.changing(*locks, *self._locked))
             spec = with_sources(self._current_spec(), paths)
-            lane = spec.lane if self._lane and spec.is_whole_lane else None
+            lane = spec.lane if self._lane else None
             pins = source_writes(lane, spec.release) if lane else {}
             source = stack.enter_context(open_release(spec.release))
 

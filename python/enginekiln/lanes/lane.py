@@ -7,7 +7,7 @@ also declare its image, in `images/NAME.yaml`.
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from enginekiln.base.errors import InputError
 from enginekiln.base.folders import project_folder
 from enginekiln.base.host import DEFAULT_CPU
 from enginekiln.base.text import decode
-from enginekiln.engines import package_name
+from enginekiln.engines import engine_named, package_name
 from enginekiln.engines.external import external_of
 from enginekiln.fetch.origins import anchored, unanchored
 from enginekiln.fetch.pin import Pin
@@ -73,6 +73,12 @@ class Release(NamedTuple):
     def mounted(self) -> list[Pin]:
         """The repositories that become folders of the source tree."""
         return [pin for pin in self.externals if external_of(f"{pin.name}/")]
+
+    @property
+    def folders(self) -> tuple[str, ...]:
+        """Where its sdist has the package's sources, if that is a commit with other packages."""
+        engine = engine_named(self.wheel.name)
+        return engine.folders if engine else ()
 
     @property
     def version(self) -> str:
@@ -137,6 +143,8 @@ class Lane(NamedTuple):
     packages: Mapping[str, str | None] = {}
     loosened: tuple[str, ...] = ()  # Runtime packages whose requirements clash with an override.
     vendor: str = DEFAULT_VENDOR  # Of the GPUs that the runtime is for.
+    # For runtime packages whose native code is patched: their commit, and then their externals.
+    sources: Mapping[str, tuple[Pin, ...]] = {}
 
     @classmethod
     def from_fields(cls, path: Path, fields: document.Fields) -> "Lane":
@@ -161,6 +169,7 @@ class Lane(NamedTuple):
             packages=dict(fields.get("packages", {})),
             loosened=tuple(fields.get("loosened", ())),
             vendor=vendor,
+            sources=_read_sources(fields.get("sources", ())),
         )
         lane._check_names()
         return lane
@@ -185,6 +194,7 @@ class Lane(NamedTuple):
     def fields(self) -> dict[str, object]:
         stored = partial(unanchored, workspace=self.root)
         optional = ("constraints", "modules", "indexes", "packages", "loosened")
+        sources = [{"package": n, **p.fields()} for n, pins in self.sources.items() for p in pins]
         return self.release.moved(stored).fields() | {
             "python": self.python,
             **({"cpu": self.cpu} if self.cpu != DEFAULT_CPU else {}),
@@ -193,6 +203,7 @@ class Lane(NamedTuple):
             "extras": self.extras,
             **({"replaced": [item._asdict() for item in self.replaced]} if self.replaced else {}),
             **{key: value for key in optional if (value := getattr(self, key))},
+            **({"sources": sources} if sources else {}),
             "runtime": [stored(pin).fields() for pin in self.runtime],
         }
 
@@ -323,6 +334,29 @@ class Lane(NamedTuple):
             return {}
         return {name: (pin := self.pin_of(name)) and pin.version for name in self.packages}
 
+    @property
+    def pins(self) -> list[Pin]:
+        """Every file that the lane pins."""
+        sources = (pin for pins in self.sources.values() for pin in pins)
+        return [*self.release.pins, *self.runtime, *sources]
+
+    def release_of(self, name: str) -> Release:
+        """Return a runtime package's wheel, with any sources that are pinned for that version."""
+        wheel = self.companion(name).pin
+        pins = self.sources.get(wheel.name)
+        if pins and pins[0].version == wheel.version and not wheel.origin:
+            return Release(wheel, pins[0], externals=pins[1:])
+        return Release(wheel)
+
+    def with_sources_of(self, release: Release) -> "Lane":
+        """Pin the sources of a release, which is the lane's own or that of a runtime package."""
+        name = release.wheel.name
+        if name == self.release.wheel.name:
+            return self._replace(release=self.release.with_sources_of(release))
+        if not (release.sdist and (own := self.pin_of(name)) and own.version == release.version):
+            return self
+        return self._replace(sources={**self.sources, name: (release.sdist, *release.externals)})
+
     def companion(self, name: str) -> Companion:
         """Return a runtime package's pin, and the folder of its series."""
         name = package_name(name)
@@ -332,6 +366,13 @@ class Lane(NamedTuple):
             f"the runtime of {self.release} has no {name}. Remove its series, or add the package "
             f"with `enginekiln pin LANE LANE --with {name}`."
         )
+
+
+def _read_sources(rows: Iterable[document.Fields]) -> dict[str, tuple[Pin, ...]]:
+    sources: dict[str, tuple[Pin, ...]] = {}
+    for row in rows:
+        sources[row["package"]] = (*sources.get(row["package"], ()), Pin.from_fields(row))
+    return sources
 
 
 def _torch_build(torch: Path) -> str:

@@ -266,6 +266,8 @@ def open_release(release: Release) -> AbstractContextManager[SourceTree]:
     if (sdist := release.sdist) and not release.source:
         cached(
             sources_folder(release),
-            lambda out: index_sdist(named_file(sdist), out / SOURCES, _mounted(release)),
+            lambda out: index_sdist(
+                named_file(sdist), out / SOURCES, _mounted(release), release.folders
+            ),
         )
     return open_tree(base_wheel(release), sdist and sources_folder(release) / SOURCES)

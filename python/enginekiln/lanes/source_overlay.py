@@ -122,7 +122,7 @@ def _require_compilable(wheel: Wheel, engine: Engine, native: list[str], has_cma
     """Refuse a tree with native changes that can neither be compiled nor left out."""
     needed = [p for p in native if not any(part.is_among([p]) for part in engine.optional)]
     doubt = doubt_about_sources(wheel.name.version)
-    compiles = engine.compiles and has_cmake and not doubt
+    compiles = engine.compiles and has_cmake and not (doubt or engine.folders)
     stale = [p for p in needed if engine.role(p) is Role.NATIVE]
     if stale := [path for path in stale if not (compiles and is_cmake_source(path))]:
         listed = _format_paths(list(map(engine.repository_path, stale)), "\n  ")

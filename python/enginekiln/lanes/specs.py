@@ -116,8 +116,8 @@ def resolve(
         lane = lane.lock_for(target.cpu) or lane
         searched = tuple(dict.fromkeys([*indexes, *lane.indexes]))
         if companion:
-            pin, folder = lane.companion(companion)
-            return Spec(Release(pin), lane.target, lane, folder, searched, recipe=recipe)
+            release, folder = lane.release_of(companion), lane.companion(companion).patches
+            return Spec(release, lane.target, lane, folder, searched, recipe=recipe)
         return Spec(lane.release, lane.target, lane, lane.patches, searched, recipe=recipe)
     match = re.fullmatch(r"\s*([\w.-]+)\s*==\s*([^\s*,]+)\s*", spec)
     if not match:
@@ -167,7 +167,7 @@ def _built_from(base: Spec, source: Pin) -> Pin:
         with suppress(InputError):
             if sdist := find_release(wheel.name, version.public, base.target, base.indexes).sdist:
                 return sdist
-    name, upstream = revision_of(version), engine.repository if engine else ""
+    name, upstream = revision_of(version), engine.repository if engine and engine.serves else ""
     errors = []
     for repository in dict.fromkeys(filter(None, (repository_of(source), upstream))):
         try:

@@ -67,7 +67,7 @@ def _toolchain_locks() -> list[Path]:
 
 
 def _pins_of(lanes: list[Lane], toolchains: list[Path]) -> list[Pin]:
-    pins = [pin for lane in lanes for pin in (*lane.release.pins, *lane.runtime)]
+    pins = [pin for lane in lanes for pin in lane.pins]
     return pins + [pin for lock in toolchains for pin in read_lock(lock)]
 
 

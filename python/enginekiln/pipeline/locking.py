@@ -12,7 +12,7 @@ from enginekiln.base.reporting import note, say
 from enginekiln.fetch.origins import origin_of
 from enginekiln.lanes.lane import Lane, Release, all_locks, later_locks, later_path
 from enginekiln.lanes.lock_changes import LockChange, lock_changes
-from enginekiln.lanes.native_sources import changed_paths, with_sources
+from enginekiln.lanes.native_sources import changed_paths, with_companion_sources, with_sources
 from enginekiln.lanes.overrides import OverrideEdits, format_overrides
 from enginekiln.lanes.pinning import pin_lane
 from enginekiln.lanes.releases import derived_folder, find_release
@@ -71,9 +71,8 @@ def planned(
     def follow(old: Lane, first: Lane | None) -> Lane:
         is_same_release = str(old.release) == str(spec.release)
         if is_same_release and format_overrides(changes.over(old)) == old.packages:
-            return old._replace(release=old.release.with_sources_of(spec.release))
-        new = moved(old, spec_for, needs, first, changes)
-        return new._replace(release=new.release.with_sources_of(spec.release))
+            return old.with_sources_of(spec.release)
+        return moved(old, spec_for, needs, first, changes).with_sources_of(spec.release)
 
     own = earlier.pop(target.cpu, None)
     writes: transaction.Writes = {}
@@ -85,6 +84,7 @@ def planned(
         # If the first lock is damaged or gone, this CPU's lock moves into its place.
         writes = {later[target.cpu]: None} if target.cpu in later else {}
     others = [first if cpu == first.cpu else follow(old, first) for cpu, old in earlier.items()]
+    lock, *others = with_companion_sources([lock, *others])
     locks = [lock, *(other for other in others if other != earlier[other.cpu])]
     return locks, {**{lock.path: lock.render() for lock in locks}, **writes}
 
@@ -109,9 +109,9 @@ def moved(
 
 
 def source_writes(lane: Lane, release: Release) -> transaction.Writes:
-    """Return the locks to write so that a lane pins the sources which its `release` has gained."""
-    locks = () if release == lane.release else lane.locks()
-    return {x.path: x._replace(release=x.release.with_sources_of(release)).render() for x in locks}
+    """Return the locks to write so that a lane pins the sources that a `release` has gained."""
+    locks = () if lane.with_sources_of(release) == lane else lane.locks()
+    return {lock.path: lock.with_sources_of(release).render() for lock in locks}
 
 
 def readable(path: Path) -> Lane | None:

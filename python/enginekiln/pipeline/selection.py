@@ -9,6 +9,7 @@ from enginekiln.engines import package_name
 from enginekiln.fetch.image_packages import chosen_package
 from enginekiln.fetch.origins import image
 from enginekiln.lanes.lane import Release
+from enginekiln.lanes.native_sources import changed_paths, with_sources
 from enginekiln.lanes.releases import pinned_companion
 from enginekiln.lanes.specs import Spec
 from enginekiln.patches.series import Patch, companion_folders, read_series, read_series_if_any
@@ -44,6 +45,8 @@ def series_of(
     for name, inner in folders.items():
         companion = spec._replace(release=companion_release(spec, patches, name), patches=inner)
         own = edited[name] if name in edited else read_series(inner)
+        if not (spec.lane and folder == spec.patches):  # A lane pins what its own series need.
+            companion = with_sources(companion, changed_paths(own))
         found.append(Series(companion, own, f"{inner.name}/"))
     if not (spec.lane and spec.recipe and spec.recipe.without):
         return found
@@ -75,7 +78,7 @@ def companion_release(spec: Spec, patches: list[Patch], name: str) -> Release:
         files, engine = image.locate(spec.release.wheel)
         return Release(image.pin_in(files, chosen_package(files, f"{engine.site}/{name}", ())))
     pinned = not spec.lane and pinned_companion(spec.release, name, spec.target, spec.indexes)
-    return pinned or Release(lock_of(spec, patches).companion(name).pin)
+    return pinned or lock_of(spec, patches).release_of(name)
 
 
 def without(all_series: list[Series], names: Sequence[str]) -> list[Series]:

@@ -27,7 +27,7 @@ def build_digest(all_series: list[Series]) -> str:
     """Hash what a user changes between two builds: locks, modules and patches."""
     spec = all_series[0].spec
     patches = [(each.package, patch_set(each.patches)) for each in all_series if each.patches]
-    pins = [pin.sha256 for pin in (*spec.release.pins, *(spec.lane.runtime if spec.lane else ()))]
+    pins = [pin.sha256 for pin in (*spec.release.pins, *(spec.lane.pins if spec.lane else ()))]
     modules = [sorted(each.modules) for each in (spec.lane, spec.recipe) if each]
     pins += map(repr, read_recordings(spec.recipe) if spec.recipe else ())
     return hashlib.sha256(repr((patches, pins, modules)).encode()).hexdigest()[:16]

@@ -228,7 +228,7 @@ def _ships(base: SourceTree, path: str) -> bool:
 def _lacks_sources(base: SourceTree, path: str) -> bool:
     """Say whether a file could be compiled, if the lane pinned the sources that it is among."""
     external = external_of(path)
-    is_pinned = base.get(external.build_file) if external else base.sdist
+    is_pinned = any(p.startswith(external.folder) for p in base.paths) if external else base.sdist
     return base.engine.compiles and is_cmake_source(path) and not is_pinned
 
 

@@ -8,13 +8,19 @@ from enginekiln.lanes.source_overlay import SOURCES, overlay_source
 
 
 def index(
-    *, sdist: Path, externals: Sequence[Path] = (), names: Sequence[str] = (), out: Path
+    *,
+    sdist: Path,
+    externals: Sequence[Path] = (),
+    names: Sequence[str] = (),
+    folders: Sequence[str] = (),
+    out: Path,
 ) -> None:
     """Repack an sdist as a zip file, from which single files can be read quickly.
 
-    The `externals` are other repositories, which become the folders `names`.
+    The `externals` are other repositories, which become the folders `names`. `folders` are those
+    of the package, if it is one part of a repository.
     """
-    index_sdist(sdist, out / SOURCES, dict(zip(names, externals, strict=True)))
+    index_sdist(sdist, out / SOURCES, dict(zip(names, externals, strict=True)), folders)
 
 
 def combine(

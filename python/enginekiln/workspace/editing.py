@@ -51,7 +51,7 @@ def pin_all_sources(lane: Lane, series: LaneSeries) -> LaneSeries:
             f"{series.tree.folder} holds work that is not exported. Run `enginekiln export "
             f"{series.name}` first."
         )
-    release = with_all_sources(Spec(lane.release, lane.target, indexes=lane.indexes)).release
+    release = with_all_sources(Spec(series.release, lane.target, indexes=lane.indexes)).release
     write_all(source_writes(lane, release))
     return series._replace(release=release)
 

@@ -35,7 +35,7 @@ class LaneSeries(NamedTuple):
             return cls(lane.name, lane.release, lane.patches, tree, lane.target)
         pin, folder = lane.companion(companion)
         tree = WorkTree(trees / f"{lane.name}.{pin.name}")
-        return cls(f"{lane.name}/{pin.name}", Release(pin), folder, tree, lane.target)
+        return cls(f"{lane.name}/{pin.name}", lane.release_of(pin.name), folder, tree, lane.target)
 
     @property
     def patches(self) -> list[Patch]:

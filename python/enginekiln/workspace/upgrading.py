@@ -15,7 +15,7 @@ from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import say, warn
 from enginekiln.base.transaction import Writes, write_all
 from enginekiln.lanes.lane import Lane, later_locks, later_path
-from enginekiln.lanes.native_sources import with_sources
+from enginekiln.lanes.native_sources import with_companion_sources, with_sources
 from enginekiln.lanes.newest import LATEST, NIGHTLY, newest_version
 from enginekiln.lanes.pinning import pin_lane
 from enginekiln.lanes.pull_requests import Refresh, provenance_of
@@ -139,7 +139,7 @@ def _begin(lane: Lane, spec_for: SpecFor, refresh: Refresh | None) -> PendingUpg
     spec = spec._replace(release=lane.release) if stays else spec
     spec = with_sources(spec, own.paths, had_sources=bool(lane.release.sdist))
     locks = lane.locks() if stays else _new_locks(lane, spec, spec_for, own.kept)
-    new_lane, *others = (x._replace(release=x.release.with_sources_of(spec.release)) for x in locks)
+    new_lane, *others = with_companion_sources([x.with_sources_of(spec.release) for x in locks])
     rebases, roots = [], {}
     for old, new in _paired_series(lane, new_lane):
         update = own if old.name == lane.name else SeriesUpdate.of(old, new.release, refresh)

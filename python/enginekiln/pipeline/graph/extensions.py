@@ -181,7 +181,7 @@ def _pack_headers(package: Package, name: str, torch_fixes: list[bytes]) -> Outp
         return step.output
     wanted = headers.SETS[name]
     pins = [pin for lock in wanted.locks for pin in read_lock(lock_path(lock, DEFAULT_CPU))]
-    if name in headers.SUBMODULES:
+    if name in headers.FROM_GIT:
         pins = list(package.spec.release.externals)
     elif not pins:
         pins = list(lock_of(package.spec, package.patches).runtime)

@@ -18,6 +18,7 @@ from enginekiln.fetch.origins.image import pin_in
 from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.gpu.arch import Archs, backend_named_in, require_vendor
 from enginekiln.lanes.lane import Release
+from enginekiln.lanes.native_sources import changed_paths, require_no_native_patch
 from enginekiln.lanes.specs import Spec
 from enginekiln.lanes.target import DEFAULT_PYTHON
 from enginekiln.oci.filesystem import Filesystem
@@ -57,6 +58,7 @@ def patch_layer(
             )
         patched_spec = series.spec
         if installed and series.prefix:
+            require_no_native_patch(series.spec.release, changed_paths(series.patches))
             patched_spec = patched_spec._replace(release=Release(pin_in(image, installed)))
         package = Package(series._replace(spec=patched_spec), runner, keep_code=True)
         if package.jobs(archs):

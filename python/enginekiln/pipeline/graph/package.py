@@ -71,6 +71,7 @@ class Package:
             self.upstream, self.sources = combined.output, Output(combined, SOURCES)
         elif sdist := release.sdist:
             name, message = step_name(self.name, (), "index"), f"Indexing {sdist.file}"
+            sources["folders"] = list(release.folders)
             indexed = Step(name, "sources.index", sources, message, [SOURCES], cache)
             self.sources = indexed.output
 
@@ -97,9 +98,11 @@ class Package:
 
     def _plan_for(self, target: Target) -> Plan | None:
         engine, compile_all = engine_named(self.name), self.spec.compiling.extensions
-        paths = (path for patch in self.patches for path in patch.diff.paths)
+        if not (engine and engine.compiles):
+            return None
+        paths = (engine.tree_path(path) for patch in self.patches for path in patch.diff.paths)
         is_needed = compile_all or any(map(is_cmake_source, paths))
-        if not (engine and engine.compiles and (is_needed or self.spec.release.source)):
+        if not (is_needed or self.spec.release.source):
             return None
         files = map(self.runner.path, filter(None, [self.upstream, self.sources]))
         with open_tree(*files) as tree:

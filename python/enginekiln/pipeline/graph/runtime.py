@@ -6,7 +6,6 @@ from functools import cache, cached_property, partial
 from enginekiln.base.errors import UsageError
 from enginekiln.fetch.pin import Pin
 from enginekiln.gpu.arch import Archs, with_usual
-from enginekiln.lanes.lane import Release
 from enginekiln.lanes.releases import derived_folder
 from enginekiln.lanes.specs import Spec
 from enginekiln.pipeline.graph.kernel_caches import kernel_cache_wheels
@@ -62,8 +61,10 @@ class Runtime:
         patches = {series.package: series.patches for series in companions}
         self._modules = cache(partial(ModuleChoice, lane, self.recipe))
         names = {*lane.pruned, *lane.loosened, *patches, *self._modules(lane.target.archs).packages}
+        for series in companions:
+            lane = lane.with_sources_of(series.spec.release)
         for name in sorted(names - {engine.name}):
-            spec = Spec(Release(lane.companion(name).pin), lane.target, lane, compiling=compiling)
+            spec = Spec(lane.release_of(name), lane.target, lane, compiling=compiling)
             spec = spec._replace(recipe=self.recipe)
             self.packages.append(Package(Series(spec, patches.get(name, [])), runner))
 

@@ -9,12 +9,15 @@ from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
 from enginekiln.engines.engine import Role, is_cmake_source
-from enginekiln.engines.external import EXTERNALS
+from enginekiln.engines.external import SUBPROJECTS
 from enginekiln.engines.source import SourceTree
 from enginekiln.gpu.arch import Archs
+from enginekiln.gpu.elf import is_library
 from enginekiln.patches.patching import PatchedTree
+from enginekiln.steps.native import prototypes
 from enginekiln.steps.native.cmake import CMakeError, Tools, is_build_file
 from enginekiln.steps.native.cmake_targets import (
+    SHARED_FOLDERS,
     AlsoRead,
     CMakeTargets,
     ExternalProject,
@@ -26,12 +29,15 @@ from enginekiln.wheels.manifest import Rebuilt
 
 _ENDING = "Upstream's binary would be older than the patch, so remove that file's hunks."
 _REORDERED = "the order of its sources changes"
+_STRIPPED = "upstream's binary has no symbol table"
+_ONE_PYTHON = "it is a module for one version of Python"
 
 
 class Extension(NamedTuple):
     """An extension module of the wheel, and whether all of it can be compiled."""
 
     name: str
+    path: str  # Of its library in the wheel.
     sources: int
     obstacle: str | None  # Why it cannot be compiled whole.
     missing: list[ExternalProject]  # What it would lack if it were compiled whole.
@@ -52,11 +58,13 @@ class NativeChanges(NamedTuple):
     blocked: dict[str, str]  # Why each refused file that goes into a binary cannot be compiled.
 
 
-def library_path(base: SourceTree, extension: str) -> str:
-    """Return the path of an extension's library in the wheel."""
-    folders = (base.engine.package, *(each.installed_in for each in EXTERNALS))
+def library_path(base: SourceTree, stock: CMakeTargets, extension: str) -> str | None:
+    """Return the path of an extension's library, if the wheel has one."""
+    folders = (base.engine.package, *(each.installed_in for each in SUBPROJECTS))
     paths = [f"{folder}/{extension}.abi3.so" for folder in folders]
-    return next(filter(base.wheel.__contains__, paths), paths[0])
+    if stem := stock.configuration.installed.get(extension):
+        paths += [n for n in base.wheel.names if n.startswith(f"{stem}.") and is_library(n)]
+    return next(filter(base.wheel.__contains__, paths), None)
 
 
 def reaches_cuda(touched: Collection[str], tree: PatchedTree) -> bool:
@@ -67,7 +75,7 @@ def reaches_cuda(touched: Collection[str], tree: PatchedTree) -> bool:
     sources = native_sources(tree)
     scanner = IncludeScanner(sources)
     ours = (path for path in sources if role(path) is not Role.OTHER_DEVICE)
-    return any(not scanner.includes(path, ["csrc"]).files.isdisjoint(touched) for path in ours)
+    return any(scanner.includes(path, SHARED_FOLDERS).files.intersection(touched) for path in ours)
 
 
 def _targets(
@@ -98,17 +106,20 @@ def find_changes(
     """Compare the stock and the patched build, and trace each changed file to its extensions."""
     base = tree.source
     stock, patched = _targets(tree, tools, also_read, archs)
+    _require_same_layout(stock, patched)
     changes = NativeChanges(stock, patched, tools, [], {}, {}, {}, set(), {})
     obstacles = {}
     for name, sources in patched.extensions.items():
-        if library_path(base, name) in base.wheel and name in stock.extensions:
-            whole = patched.obstacle(sources.values())
-            extension = Extension(name, len(sources), whole, patched.external_projects(name))
-            changes.extensions.append(extension)
-            if rebuilt := _rebuilt(changes, extension):
+        if name in stock.extensions and (library := library_path(base, stock, name)):
+            whole = patched.obstacle(sources.values()) if ".abi3." in library else _ONE_PYTHON
+            missing = patched.external_projects(name)
+            changes.extensions.append(
+                extension := Extension(name, library, len(sources), whole, missing)
+            )
+            if rebuilt := _rebuilt(changes, extension, base.engine.is_stripped):
                 changes.rebuilt[name] = rebuilt
             obstacles[name] = _obstacle(changes, extension)
-    external = stock.external_inputs() | patched.external_inputs()
+    external = _external_users(stock, patched, touched)
     for path in touched:
         reached = {e.name: _reached(changes, e.name, path) for e in changes.extensions}
         users = {name: sources for name, sources in reached.items() if sources is not None}
@@ -146,6 +157,36 @@ def find_changes(
     return changes
 
 
+def _require_same_layout(stock: CMakeTargets, patched: CMakeTargets) -> None:
+    """Refuse build files that fetch or install other things, which the wheel would not follow."""
+    old, new = stock.configuration, patched.configuration
+    if changed := old.fetched.items() ^ new.fetched.items():
+        raise InputError(
+            f"the build files fetch {min(changed)[0]} in another way, and enginekiln takes it as "
+            "the release has it. Remove that change."
+        )
+    if moved := [name for name, at in new.installed.items() if old.installed.get(name, at) != at]:
+        raise InputError(
+            f"the build files install {moved[0]} under another name, and enginekiln keeps the "
+            "release's. Remove that change."
+        )
+
+
+def _external_users(
+    stock: CMakeTargets, patched: CMakeTargets, touched: Collection[str]
+) -> dict[str, str]:
+    """Map each changed file that matters to an extension from another repository to its name."""
+    users = {}
+    for side in (stock, patched):
+        for project, files in side.external_inputs().items():
+            for path in files.intersection(touched):
+                reader = b"".join(side.files.get(file, b"") for file in files - {path})
+                old, new = (each.files.get(path, b"") for each in (stock, patched))
+                if not path.endswith(".h") or prototypes.differs_for(reader, old, new):
+                    users[path] = project
+    return users
+
+
 def _differs(
     changes: NativeChanges, extension: str, path: str, by_build_files: bool = False
 ) -> bool:
@@ -165,7 +206,7 @@ def _differs(
     return any(stock.files.get(file) != patched.files.get(file) for file in read)
 
 
-def _rebuilt(changes: NativeChanges, extension: Extension) -> Rebuilt | None:
+def _rebuilt(changes: NativeChanges, extension: Extension, is_stripped: bool) -> Rebuilt | None:
     """Choose between joining and a whole compile, or return None if nothing changed."""
     name = extension.name
     old, new = changes.stock.extensions[name], changes.patched.extensions[name]
@@ -177,12 +218,14 @@ def _rebuilt(changes: NativeChanges, extension: Extension) -> Rebuilt | None:
         return None
     reason = ""
     options = {option for path in stale for option in new[path].command.options}
-    if len(stale) == len(new) and not extension.missing:
+    if is_reordered:
+        reason, stale = _REORDERED, list(new)
+    elif is_stripped:
+        reason = _STRIPPED
+    elif len(stale) == len(new) and not extension.missing:
         reason = "every source of it changes"
     elif options & {"-rdc=true", "-dc", "--relocatable-device-code=true", "-flto"}:
         reason = "its sources are compiled to be linked with each other"
-    elif is_reordered:
-        reason, stale = _REORDERED, list(new)
     elif obstacle := changes.stock.obstacle(old[p] for p in (*stale, *removed) if p in old):
         reason = f"without the patches, {obstacle}"
     return Rebuilt(name, "whole" if reason else "joined", reason, stale, removed)
@@ -196,6 +239,8 @@ def _obstacle(changes: NativeChanges, extension: Extension) -> str | None:
         return f"it is linked with {unknown[0]}, which enginekiln cannot do"
     if not (rebuilt := changes.rebuilt.get(name)):
         return None
+    if extension.obstacle == _ONE_PYTHON:
+        return _ONE_PYTHON
     if rebuilt.way == "joined":
         return patched.obstacle(patched.extensions[name][path] for path in rebuilt.sources)
     if extension.obstacle:

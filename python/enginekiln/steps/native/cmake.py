@@ -19,7 +19,7 @@ from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder
 from enginekiln.base.host import DEFAULT_CPU
 from enginekiln.base.text import decode
-from enginekiln.engines.external import EXTERNALS
+from enginekiln.engines.external import EXTERNALS, FETCHED_CUTLASS, SUBPROJECTS
 from enginekiln.gpu.arch import Arch
 from enginekiln.steps.native.configuration import CompileCommand, Configuration
 
@@ -27,11 +27,12 @@ SourceFiles = Mapping[str, bytes]
 Properties = dict[str, str]
 
 # Each of these builds another repository's code.
-EXTERNAL = "cmake/external_projects/"
+EXTERNAL = ("cmake/external_projects/", "cmake/flashmla.cmake")
 _SHIM = Path(__file__).with_name("configure.cmake")
 # A stub with all that the build files ask of torch.
 _TORCH = {
-    "torch/__init__.py": "from . import utils",
+    "torch/__init__.py": "from . import _C, utils",
+    "torch/_C.py": "_GLIBCXX_USE_CXX11_ABI = True",
     "torch/utils/__init__.py": "cmake_prefix_path = ''",
     "torch/utils/cpp_extension.py": "COMMON_NVCC_FLAGS = ['-D__CUDA_NO_HALF_OPERATORS__', "
     "'-D__CUDA_NO_HALF_CONVERSIONS__', '-D__CUDA_NO_BFLOAT16_CONVERSIONS__', "
@@ -76,7 +77,7 @@ def configure(sources: SourceFiles, archs: Iterable[Arch], tools: Tools) -> Conf
 def _configure(sources: SourceFiles, gencodes: str, tools: Tools, scratch: Path) -> Configuration:
     """Write the sources into `scratch`, run CMake there, and read what it reports."""
     root = scratch / "source"
-    mounted = [each for each in EXTERNALS if each.build_file in sources]
+    mounted = [each for each in EXTERNALS if any(p.startswith(each.folder) for p in sources)]
     files = {path: b"" if path.startswith(EXTERNAL) else data for path, data in sources.items()}
     files |= {each.declared_in: sources[each.declared_in] for each in mounted}
     files |= {"upstream.cmake": sources["CMakeLists.txt"], "CMakeLists.txt": _SHIM.read_bytes()}
@@ -122,18 +123,23 @@ def _read_table(text: str, generated: dict[str, str]) -> Configuration:
     for line in text.splitlines():
         target, source, name, value = line.split("\t", 3)
         rows.setdefault(target, {}).setdefault(source, {})[name] = value
-    project = rows.pop("")[""]
-    extensions, linked = {}, {}
+    project = (about := rows.pop("")).pop("")
+    fetched = {name: own["DECLARED"] for name, own in about.items()}
+    extensions, linked, installed = {}, {}, {}
     for name, files in rows.items():
         shared = files.pop("")
         extensions[name] = [_command(source, shared, own) for source, own in files.items()]
         linked[name] = sorted(set(shared["LINKED"].split(";")) - {"", "PRIVATE", "PUBLIC"})
-    return Configuration(extensions, generated, project["CUTLASS_REVISION"], linked)
+        if folder := shared["INSTALLED"]:
+            installed[name] = f"{folder}/{shared['OUTPUT_NAME'] or name}"
+    is_fetched = FETCHED_CUTLASS.fetched_as in fetched
+    cutlass = FETCHED_CUTLASS.name if is_fetched else project["CUTLASS_REVISION"]
+    return Configuration(extensions, generated, cutlass, linked, installed, fetched)
 
 
 def _include_folder(folder: str) -> str:
     """Move a folder of another repository's CUTLASS to where its set of headers is unpacked."""
-    for each in EXTERNALS:
+    for each in SUBPROJECTS:
         if folder.startswith(submodule := f"{each.folder}{each.cutlass}/"):
             return f"/{each.cutlass_pin}/{folder.removeprefix(submodule)}"
     return folder

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from enginekiln.base.errors import InputError
 from enginekiln.base.text import decode, encode
 from enginekiln.engines.engine import is_cmake_source
-from enginekiln.engines.external import external_of
+from enginekiln.engines.external import subproject_of
 from enginekiln.gpu.arch import ARCHITECTURES, Archs
 from enginekiln.patches.patching import PatchedTree
 from enginekiln.steps.native.cmake import EXTERNAL, SourceFiles, Tools, configure, is_build_file
@@ -18,6 +18,8 @@ from enginekiln.steps.native.includes import Includes, IncludeScanner
 
 # For each source, the files of the tree that the compiler reads and no `#include` line leads to.
 AlsoRead = Mapping[str, list[str]]
+# Where a source finds headers, if we do not know its command.
+SHARED_FOLDERS = ["csrc", "include"]
 
 
 class ExternalProject(NamedTuple):
@@ -78,7 +80,7 @@ class CMakeTargets:
         if includes.has_computed_include:
             extensions = self.configuration.extensions.values()
             compiled = {each.source for commands in extensions for each in commands}
-            own = (p for p in self.files if external_of(p) == external_of(command.source))
+            own = (p for p in self.files if subproject_of(p) == subproject_of(command.source))
             headers = (path for path in own if not (path in compiled or is_build_file(path)))
             includes = self._scanner.includes(command.source, folders, [*forced, *headers])
         return SourceFile(command, includes)
@@ -93,7 +95,7 @@ class CMakeTargets:
 
     def cutlass_of(self, path: str) -> str:
         """Name the revision of CUTLASS that a source is compiled with."""
-        external = external_of(path)
+        external = subproject_of(path)
         return external.cutlass_pin if external else self.configuration.cutlass
 
     def build_files_of(self, extension: str) -> set[str]:
@@ -101,11 +103,11 @@ class CMakeTargets:
         read = set[str]().union(*(s.includes.files for s in self.extensions[extension].values()))
         generated = read & self.configuration.generated.keys()
         # The engine's build files set up another repository's build, and not the reverse.
-        repositories = {None, *map(external_of, self.extensions[extension])}
+        repositories = {None, *map(subproject_of, self.extensions[extension])}
         build_files = {
             path
             for path in filter(is_build_file, self.written)
-            if external_of(path) in repositories
+            if subproject_of(path) in repositories
         }
         scripts = {path for path in build_files if path.startswith("csrc/")}
         # A script writes below its own folder. Those that it imports count too.
@@ -128,14 +130,14 @@ class CMakeTargets:
                 projects.append(ExternalProject(_project(path), archs))
         return projects
 
-    def external_inputs(self) -> dict[str, str]:
-        """Map each file of this tree that another repository's extension uses to that project."""
-        users = {}
+    def external_inputs(self) -> dict[str, set[str]]:
+        """List, for each extension from another repository, the files of this tree that it uses."""
+        inputs = {}
         for path in filter(lambda path: path.startswith(EXTERNAL), self.written):
-            users[path] = project = _project(path)
-            for source in re.findall(r"(?<![\w/])csrc/[\w/.]+", decode(self.written[path])):
-                users |= dict.fromkeys(self._scanner.includes(source, ["csrc"]).files, project)
-        return users
+            sources = re.findall(r"(?<![\w/])csrc/[\w/.]+", decode(self.written[path]))
+            read = (self._scanner.includes(source, SHARED_FOLDERS).files for source in sources)
+            inputs[_project(path)] = {path}.union(*read)
+        return inputs
 
 
 def _project(path: str) -> str:

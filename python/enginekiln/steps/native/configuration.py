@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 # What a patch may link an extension with, by CMake's names.
 LIBRARIES = {f"CUDA::{name}": name for name in ("cublas", "cublasLt", "cudart", "nvrtc")}
-LIBRARIES |= {"CUDA::cuda_driver": "cuda"}
+LIBRARIES |= {"CUDA::cuda_driver": "cuda"} | {name: name for name in ("cublas", "cublasLt")}
 
 
 class CompileCommand(NamedTuple):
@@ -24,6 +24,8 @@ class Configuration(NamedTuple):
     generated: dict[str, str]  # What the build's own scripts wrote, by path.
     cutlass: str  # The revision that the build asks for.
     linked: dict[str, list[str]]  # Each extension's libraries and linker options.
+    installed: dict[str, str]  # Each extension's path in the wheel, without a suffix, if it says.
+    fetched: dict[str, str]  # How each repository that is only downloaded is declared.
 
     def render(self) -> bytes:
         return json.dumps(self._asdict()).encode()

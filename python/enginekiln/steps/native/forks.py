@@ -27,7 +27,7 @@ def _causes(changes: NativeChanges, tree: PatchedTree) -> Iterator[str]:
     old, new = changes.stock.extensions.keys(), changes.patched.extensions.keys()
     yield from (f"It adds the extension {name}" for name in sorted(new - old))
     for name in sorted(old - new):
-        if library_path(tree.source, name) in tree.source.wheel:
+        if library_path(tree.source, changes.stock, name):
             yield f"It removes the extension {name}"
     unknown = next(_unknown_libraries(changes, tree), "")
     for path in tree.source.compiled_from:
@@ -45,7 +45,7 @@ def _causes(changes: NativeChanges, tree: PatchedTree) -> Iterator[str]:
 def _unknown_libraries(changes: NativeChanges, tree: PatchedTree) -> Iterator[str]:
     """Yield the wheel's libraries of which we cannot tell the sources."""
     base = tree.source
-    described = {library_path(base, extension.name) for extension in changes.extensions}
+    described = {extension.path for extension in changes.extensions}
     external = b"".join(d for p, d in changes.stock.written.items() if p.startswith(EXTERNAL))
     for name in sorted(set(filter(is_library, base.wheel.names)) - described):
         module = posixpath.basename(name).partition(".")[0]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from enginekiln.base import atomic, git
 from enginekiln.base.text import decode
-from enginekiln.engines.external import EXTERNALS
+from enginekiln.engines.external import FETCHED_CUTLASS, SUBPROJECTS
 from enginekiln.wheels.archive import Archive, Member, write_archive, write_files
 
 
@@ -53,15 +53,17 @@ SETS = {
         {_NEWER + folder: f"cutlass/{folder}" for folder in _FOLDERS} | _EXAMPLES,
     ),
 }
-# Another repository's CUTLASS comes from git, and its set is named after that pin.
-SUBMODULES = [each.cutlass_pin for each in EXTERNALS]
+# These copies of CUTLASS come from git, and each set is named after its pin.
+FROM_GIT = {each.cutlass_pin: _FOLDERS for each in SUBPROJECTS} | {
+    FETCHED_CUTLASS.name: (*_FOLDERS, "examples/77_blackwell_fmha/", "examples/common/")
+}
 SETS |= {
-    name: HeaderSet((), (name,), {folder: f"{name}/{folder}" for folder in _FOLDERS})
-    for name in SUBMODULES
+    name: HeaderSet((), (name,), {folder: f"{name}/{folder}" for folder in folders})
+    for name, folders in FROM_GIT.items()
 }
 # By the revision that upstream names. No registry has CUTLASS itself, and no package has 4.7.1.
 CUTLASS = {"v4.4.2": "cutlass-4.4.2", "v4.7.1": "cutlass-4.8.0", "v4.8.0": "cutlass-4.8.0"}
-CUTLASS |= {name: name for name in SUBMODULES}
+CUTLASS |= {name: name for name in FROM_GIT}
 _OF_TORCH = re.compile(r"(torch|ATen|c10|caffe2|pybind11)/|cu(blas|rand|solver|sparse)")
 # Upstream's build applies these to torch's headers.
 TORCH_FIXES = "cmake/patches/pytorch"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from enginekiln.base.errors import InputError
 from enginekiln.steps.compiler import JOB, Job
 from enginekiln.steps.native import fallback
-from enginekiln.steps.native.changes import Extension, NativeChanges, library_path
+from enginekiln.steps.native.changes import Extension, NativeChanges
 from enginekiln.steps.native.cmake_targets import CMakeTargets
 from enginekiln.steps.native.fallback import Batch
 from enginekiln.steps.native.linking import Link
@@ -94,7 +94,7 @@ def _jobs(
     by_source = {path: _patches(plan, name, path) for path in rebuilt.sources}
     lost = (each for each in extension.missing if any(str(a) in each.archs for a in archs))
     obstacle = extension.obstacle or next((f"it would be {project}" for project in lost), "")
-    link = Link(library_path(plan.tree.source, name), rebuilt, _patches(plan, name), obstacle)
+    link = Link(extension.path, rebuilt, _patches(plan, name), obstacle)
     if rebuilt.way == "whole":
         # Alone in its library, a source needs no host code for other GPUs.
         targets = CMakeTargets(patched.written, changes.tools, patched.also_read, archs)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from posixpath import basename
 from typing import NamedTuple
 
-from enginekiln.engines.external import External, external_of
+from enginekiln.engines.external import External, subproject_of
 from enginekiln.gpu.arch import Archs
 from enginekiln.steps.compiler import JOB, Job
 from enginekiln.steps.native.changes import NativeChanges
@@ -21,18 +21,18 @@ class HeaderQuery(NamedTuple):
 
     def is_needed(self) -> bool:
         """Say whether the patches change a file other than a source or a build file."""
-        return bool(self._repositories())
+        return bool(self._builds())
 
-    def _repositories(self) -> set[External | None]:
-        """Return the repositories in which such a file changes. None is the engine's own."""
+    def _builds(self) -> set[External | None]:
+        """Return the subprojects in which such a file changes. None is the engine's own build."""
         sides = self.changes.stock, self.changes.patched
         sources = {path for side in sides for own in side.extensions.values() for path in own}
         paths = {*sides[0].files, *sides[1].files} - sources
         changed = (path for path in paths if sides[0].files.get(path) != sides[1].files.get(path))
-        return {external_of(p) for p in changed if not (is_build_file(p) or p.endswith(".md"))}
+        return {subproject_of(p) for p in changed if not (is_build_file(p) or p.endswith(".md"))}
 
     def _sources(self) -> list[tuple[ExtensionSources, str]]:
-        stock, repositories = self.changes.stock, self._repositories()
+        stock, builds = self.changes.stock, self._builds()
         extensions = [
             ExtensionSources(stock, e.name, self.archs, {}) for e in self.changes.extensions
         ]
@@ -40,7 +40,7 @@ class HeaderQuery(NamedTuple):
             (extension, path)
             for extension in extensions
             for path, source in extension.sources.items()
-            if external_of(path) in repositories and not stock.obstacle([source])
+            if subproject_of(path) in builds and not stock.obstacle([source])
         ]
 
     def header_sets(self) -> list[str]:
@@ -50,8 +50,8 @@ class HeaderQuery(NamedTuple):
     def job(self) -> dict[str, bytes]:
         """Return the members of the job's archive."""
         commands = [(path, extension.flags(path)) for extension, path in self._sources()]
-        repositories, files = self._repositories(), self.changes.stock.files
-        own = {path: data for path, data in files.items() if external_of(path) in repositories}
+        builds, files = self._builds(), self.changes.stock.files
+        own = {path: data for path, data in files.items() if subproject_of(path) in builds}
         return {**own, JOB: Job("", "", commands).render()}
 
     def also_read(self, answer: bytes) -> dict[str, list[str]]:
