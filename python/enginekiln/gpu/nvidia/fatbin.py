@@ -20,8 +20,10 @@ _CONTAINER = struct.Struct("<IHHQ")  # Magic, version, header size, body size.
 _IMAGE = struct.Struct("<HHIQ8xHHI8xQ")
 _PTX, _CUBIN = 1, 2
 _VARIANTS = ((0x100000, "a"), (0x200000, "f"))
-# CUDA promises that cubins run on later GPUs of their family only on desktops and servers.
-_TEGRA = ("sm53", "sm62", "sm72", "sm87", "sm101")
+# Tegra chips are in no family: they run no other GPU's cubins, and no other GPU runs theirs.
+_TEGRA = frozenset({"sm53", "sm62", "sm72", "sm87", "sm88", "sm101"})
+# CUDA 13 renamed Jetson Thor, and takes PTX under its old name too.
+_RENAMED = ("sm101", "sm110")
 _NOT_ZERO = re.compile(rb"[^\0]")
 _ZEROS = bytes(1 << 20)
 
@@ -46,11 +48,13 @@ class Image(NamedTuple):
 
     def runs_on(self, gpu: Arch) -> bool:
         """Apply CUDA's compatibility rules to say whether a GPU can run this image."""
-        if self.variant == "a" or (self.is_native and gpu.name in _TEGRA):
+        if not (self.is_native or self.variant):
+            return gpu >= self.arch
+        if not self.is_native and (self.arch.name, gpu.name) == _RENAMED:
+            return True
+        if self.variant == "a" or _TEGRA & {gpu.name, self.arch.name}:
             return gpu == self.arch
-        if self.is_native or self.variant == "f":
-            return gpu.major == self.arch.major and gpu >= self.arch
-        return gpu >= self.arch
+        return gpu.major == self.arch.major and gpu >= self.arch
 
     def __str__(self) -> str:
         prefix = {_CUBIN: "sm", _PTX: "compute"}.get(self.kind, "ir")
