@@ -61,11 +61,26 @@ def test_a_forks_changes_are_joined_with_its_patches(release, upstream, fork, bu
     assert "vllm/vllm-rs" in toy.members(wheel)
     forked = {SCALE: (fork.folder / SCALE).read_text()}
     release.write_series(undo=patch({SCALE: TRIPLED[SCALE][::-1]}, forked))
-    fork.commit({RUST: "// 2\n"})
     wheel = build(fork.folder, *BINARIES, "--patches=patches")
     assert upstream.results(wheel)["scale"] == STOCK["scale"]
     assert "rebuilt" not in toy.manifest(wheel)
-    assert "vllm/vllm-rs" not in toy.members(wheel)
+
+
+def test_a_fork_loses_the_rust_programs_only_on_request(release, fork, run, build):
+    run("pin", "toy", fork.folder, *BINARIES)
+    fork.commit({RUST: "// 2\n"})
+    release.write_series(fix=toy.engine_diff("return 5", "return 55"))
+    for command in ("check --patches=patches", "build --arch=sm90", "pin new", "upgrade toy"):
+        assert "`--remove vllm-rs`" in run(*command.split(), fork.folder, *BINARIES, expect=1)
+    assert "vllm/vllm-rs" in toy.members(build("toy"))
+    run("pin", "new", fork.folder, *BINARIES, "--remove=vllm-rs")
+    run("pin", "toy", "toy", "--remove=vllm-rs")
+    run("upgrade", "toy", fork.folder, *BINARIES)
+    for lane in ("new", "toy"):
+        run("check", lane)
+        assert "vllm/vllm-rs" not in toy.members(build(lane))
+    run("bundle", "toy", "--arch=sm90", "-obundle")
+    assert "`--remove vllm-rs`" in run("pin", "toy", "toy", "--reset=vllm-rs", expect=1)
 
 
 @pytest.mark.parametrize(

@@ -107,9 +107,10 @@ class Server(NamedTuple):
 
 
 class OptionalPart(NamedTuple):
-    """Programs that we cannot compile, and that upstream's build skips without a compiler."""
+    """Programs that we cannot compile, and that a lane can remove as if they were a package."""
 
     name: str
+    package: str  # Their name for `pin --remove`.
     sources: tuple[str, ...]  # The starts of their paths.
     members: str  # A pattern for their files in the wheel.
 

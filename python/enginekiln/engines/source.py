@@ -1,12 +1,14 @@
 """Presents a release's wheel and sdist as the one source tree that patches apply to."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from enginekiln.base.errors import InputError
 from enginekiln.engines import engine_of
 from enginekiln.engines.engine import SITE, Engine
 from enginekiln.wheels.archive import Archive, Member
@@ -56,6 +58,25 @@ class SourceTree:
         listed = self.get(_COMPILED_FROM)
         paths = json.loads(listed.data) if listed else []
         return {path: self.get(f"{_COMPILED_FROM}:{path}") for path in paths}
+
+    def removed_members(self, overrides: Mapping[str, object]) -> list[str]:
+        """List the wheel's files in the optional parts that a lane's overrides remove.
+
+        Refuse a fork that has changed the sources of another such part, as its binary is stale.
+        """
+        removed = []
+        for part in self.engine.optional:
+            members = [name for name in self.wheel.names if re.fullmatch(part.members, name)]
+            if not overrides.get(part.package, True):
+                removed += members
+            elif part.is_among(self.compiled_from):
+                raise InputError(
+                    f"the source tree changes the {part.name} of {self.engine.name}, which "
+                    "enginekiln cannot compile. Give --binaries a nightly with the same "
+                    f"{part.sources[0]}. Or, to serve without them, pin the lane with "
+                    f"`--remove {part.package}`."
+                )
+        return removed
 
     def has_in_sdist(self, path: str) -> bool:
         return bool(self._sdist and path in self._sdist)

@@ -74,6 +74,7 @@ _API = Api(
 )
 _RUST = OptionalPart(
     "Rust frontend and tool parsers",
+    "vllm-rs",
     ("rust/", "rust-toolchain.toml", "build_rust.sh"),
     r"vllm/(vllm-rs|_rust_[^/]*\.so)",
 )

@@ -71,6 +71,8 @@ def pin_lane(
     # The lock's own versions come first, and then those of the lock for its first CPU.
     locked = _versions([*(first.runtime if first else ()), *held.values()]) | dict(edits.preferred)
     with open_release(release) as tree:
+        tree.removed_members(overrides)  # Refuses a fork that would lose a part unasked.
+        parts = [part.package for part in tree.engine.optional]
         needs, base = needs_of(tree.wheel), tree.wheel.path
         backend = backend_of_wheel(tree.wheel)
         preferred = (_installed_versions(release) or _tested_versions(tree)) | locked
@@ -96,7 +98,7 @@ def pin_lane(
     resolver = RuntimeResolver(kept, target.for_vendor(backend), policy, _exact(locked))
     found = resolver.resolve(wanted)
     dependents = {package for name in overrides for package in found.required_by.get(name, ())}
-    if removed := [name for name, override in overrides.items() if not override]:
+    if removed := [name for name, override in overrides.items() if not (override or name in parts)]:
         found = resolver.without(removed, found, wanted, edits)
     found = resolver.with_one_toolkit(wanted, found, base)
     runtime = tuple(pin for pin in found.pins if pin.name != engine)

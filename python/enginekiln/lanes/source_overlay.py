@@ -5,7 +5,6 @@ differ from those of the binaries, both versions are kept, so that the plan can 
 """
 
 import ast
-import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -81,8 +80,6 @@ def overlay_source(
                 "the requirements and entry points in a pyproject.toml count"
             )
         changes = dict(_changed_members(wheel, engine, old, new, differing))
-        for part in (part for part in engine.optional if part.is_among(native)):
-            changes |= {name: None for name in wheel.names if re.fullmatch(part.members, name)}
         if OMITTED in fork:  # A tree without that list is an older lane's, whose wheel must stay.
             _require_same_setup(old, new)
             changes |= _changed_entry_points(wheel, old, new)

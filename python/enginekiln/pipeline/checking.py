@@ -84,9 +84,11 @@ def _plan(spec: Spec, patches: list[Patch], list_extensions: bool = False) -> Pl
 
 def check_series(spec: Spec, patches: list[Patch], prefix: str = "") -> list[Verdict]:
     """Report how each patch fits. `prefix` goes before the names of a companion's patches."""
+    plan = _plan(spec, patches)
+    plan.tree.source.removed_members(spec.packages)  # Refuses what a build would.
     return [
         Verdict(prefix + o.patch.name, o.status, o.mismatches, o.left_out, o.compiled, o.ways)
-        for o in _plan(spec, patches).outcomes
+        for o in plan.outcomes
     ]
 
 

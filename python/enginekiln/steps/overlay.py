@@ -53,6 +53,7 @@ class Overlay(NamedTuple):
 def make_overlay(plan: "Plan", packages: Packages | None = None) -> Overlay:
     """Collect a plan's changes. `packages` are the lane's overrides that the wheel must require."""
     tree, changed = plan.accepted().tree, plan.files
+    changed = dict.fromkeys(tree.source.removed_members(packages or {})) | changed
     engine, patches = tree.source.engine, [outcome.patch for outcome in plan.outcomes]
     if engine.is_pruned and (first := changed.get(init := guard.init_path(engine))):
         changed[init] = first._replace(data=guard.with_import(first.data))

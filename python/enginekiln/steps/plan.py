@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from enginekiln.base.errors import InputError
-from enginekiln.base.reporting import note, warn
+from enginekiln.base.reporting import note
 from enginekiln.engines import guard
 from enginekiln.engines.engine import SITE, Role, is_cmake_source
 from enginekiln.engines.external import external_of
@@ -97,13 +97,6 @@ class Plan(NamedTuple):
         """Raise if a patch is refused. Otherwise tell the user which files are left out."""
         if self.refusal:
             raise InputError(self.refusal)
-        base = self.tree.source
-        for part in (part for part in base.engine.optional if part.is_among(base.compiled_from)):
-            warn(
-                f"the wheel lacks the {part.name}, as upstream's build does without their "
-                "compiler: the source tree has changed them. To keep them, give --binaries a "
-                f"nightly with the same {part.sources[0]}"
-            )
         for outcome in self.outcomes:
             for path, reason in outcome.left_out.items():
                 note(f"{outcome.patch.source}: {path} is left out: {reason}")

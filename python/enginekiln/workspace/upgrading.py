@@ -27,7 +27,6 @@ from enginekiln.patches.series_writer import rewrite
 from enginekiln.pipeline.checking import (
     ExtensionReport,
     Verdict,
-    check_series,
     list_extensions,
     patched_requirements,
     summary,
@@ -158,7 +157,7 @@ def _begin(lane: Lane, spec_for: SpecFor, refresh: Refresh | None) -> PendingUpg
 def _new_locks(lane: Lane, spec: Spec, spec_for: SpecFor, patches: list[Patch]) -> list[Lane]:
     """Lock the new release for each of the lane's CPUs."""
     if spec.release.source:
-        check_series(spec, patches)  # Refuses a tree whose own changes cannot be compiled.
+        patched_requirements(spec, patches)  # Refuses a tree whose changes cannot be compiled.
     say(f"Locking the runtime of {spec.release}")
     needs = patched_requirements(Spec(lane.release, lane.target), patches) if patches else []
     first = _keep_pruned(lane, pin_lane(lane.path, spec, lane, needs))
