@@ -2,10 +2,11 @@
 
 import shutil
 
-from support import toy
+from support import fatbins, toy
 from support.flash_attention import FlashAttention
 from support.forge import Repository
 from support.fork import Fork
+from support.sglang_kernel import SglangKernel
 from support.toy_extension import FILES, Upstream
 from support.toy_patches import SCALE, TRIPLED
 
@@ -57,3 +58,30 @@ def test_bazel_compiles_a_forks_changes_and_flash_attention_as_the_cli_does(
         wheel = project.wheel(lane)
         assert checkout.build(f"//:{lane}_wheel_sm120").read_bytes() == wheel.read_bytes()
         assert [item["way"] for item in toy.manifest(wheel)["rebuilt"]] == ["joined"]
+
+
+def test_bazel_compiles_sglang_kernel_as_the_cli_does(clone, project, tmp_path):
+    checkout, kernels = clone(), SglangKernel(project, Upstream(tmp_path / "upstream"))
+    kernels.publish("1.0", "0.4")
+    project.root = checkout.root
+    project.environment["ENGINEKILN_CACHE"] = str(cache_folder())  # It has the compilers.
+    project.run("pin", "toy", "sglang==1.0")
+    (checkout.root / "fix.diff").write_text(kernels.diff({"csrc/scale.cu": ("2 *", "3 *")}))
+    project.run("import", "toy/sglang-kernel", "fix.diff")
+    project.run("bundle", "toy", "--arch=sm90", "-oout")
+    checkout.run("diff", "--recursive", checkout.build("//:toy_bundle_sm90"), "out")
+    (wheel,) = checkout.root.glob("out/sglang_kernel-*.whl")
+    assert [item["way"] for item in toy.manifest(wheel)["rebuilt"]] == ["whole", "whole"]
+
+
+def test_bazel_builds_for_an_architecture_on_request(clone, project):
+    checkout, code = clone(), fatbins.library(["sm_75", "sm_80"])
+    toy.write_wheel(project.index, toy.PACKAGE | {"vllm/_C.abi3.so": code})
+    project.root = checkout.root
+    project.environment["ENGINEKILN_CACHE"] = str(cache_folder())
+    project.run("pin", "toy", "vllm==9.0")
+    (checkout.root / "user.bazelrc").write_text("common --repo_env=EXTRA_ARCHS=7.5,sm103\n")
+    wheel = project.wheel("toy", arch="sm75")
+    assert checkout.build("//:toy_wheel_sm75").read_bytes() == wheel.read_bytes()
+    refused = checkout.run("tools/bazel", "build", "//:toy_wheel_sm103", expect=1)
+    assert "has no GPU code for sm103" in refused.stderr

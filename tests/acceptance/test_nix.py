@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import images, manual, toy
+from support import fatbins, images, manual, toy
 from support.nix import Nix
 
 from enginekiln.base.derived import sha256_of
@@ -93,12 +93,15 @@ def test_a_users_flake_builds_their_lanes_from_their_mirror(nix, clone, project,
     checkout, root = clone(), project.root
     for cpu in ("x86_64", "aarch64"):
         toy.publish(server.folder, "9.1", requires=["part"], cpu=cpu)
+        code = {"vllm/_C.abi3.so": fatbins.library(["sm_87", "sm_90a", "sm_120"])}
+        toy.write_wheel(server.folder, toy.PACKAGE | code, "vllm", "9.1", ["part"], cpu)
         toy.write_wheel(server.folder, {"part.py": ""}, "part", "1", cpu=cpu)
     project.environment["PIP_FIND_LINKS"] = str(server.folder)
     lane = toy.Lane(project, "mine", "9.1", fix=toy.engine_diff("return 5", "return 55"))
     project.run("pin", "mine", "mine", "--cpu=aarch64")
     project.run("pin", "local", project.upstream.relative_to(root))
     (example,) = manual.blocks(checkout.root / "docs/nix.md", "nix")
+    example = example.replace("src = self;", 'src = self; extraArchs = [ "sm87" ];')
     (root / "flake.nix").write_text(example.replace("git+URL", f"git+{checkout.root.as_uri()}"))
     checkout.run("git", "init", "--quiet", cwd=root)
     checkout.run("git", "add", "flake.nix", "index", "patches", "third_party", cwd=root)
@@ -111,6 +114,7 @@ def test_a_users_flake_builds_their_lanes_from_their_mirror(nix, clone, project,
         "mine-sm121": "build mine --arch=sm121 --cpu=aarch64",
         "mine-bundle-sm90-aarch64": "bundle mine --arch=sm90 --cpu=aarch64",
         "local-sm90": "build local --arch=sm90",
+        "mine-sm87": "build mine --arch=sm87 --cpu=aarch64",
     }.items():
         project.run(*command.split(), "-o", name)
         assert hashes(nix.outside(nix.build(root, name, **mirror))) == hashes(root / name)
