@@ -13,7 +13,7 @@ HEADER_TOOLS = ("apache-tvm-ffi", "nvidia-curand")
 # These are large downloads, and no module that is prebuilt by default needs their headers.
 MORE_HEADER_TOOLS = ("nvidia-cublas", "nvidia-cuda-nvrtc")
 # The major numbers of the architectures.
-HOPPER, DATACENTER_BLACKWELL, DESKTOP_BLACKWELL = 9, 10, 12
+TURING, HOPPER, DATACENTER_BLACKWELL, THOR, DESKTOP_BLACKWELL = 7, 9, 10, 11, 12
 
 # Modules that both engines' sets hold.
 CUBLAS_GEMM = "gemm"

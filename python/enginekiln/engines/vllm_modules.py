@@ -5,7 +5,13 @@ These follow the order in which vLLM 0.22, 0.30 and 0.35 try their kernels.
 
 from enginekiln.engines import flashinfer
 from enginekiln.engines.engine import ModuleSet
-from enginekiln.engines.flashinfer import DATACENTER_BLACKWELL, DESKTOP_BLACKWELL, HOPPER
+from enginekiln.engines.flashinfer import (
+    DATACENTER_BLACKWELL,
+    DESKTOP_BLACKWELL,
+    HOPPER,
+    THOR,
+    TURING,
+)
 from enginekiln.gpu.arch import Arch
 
 Release = tuple[int, ...]
@@ -28,13 +34,15 @@ def _fp8(arch: Arch, _release: Release) -> tuple[str, ...]:
     return {
         HOPPER: (_BLOCK_FP8_SM90,),
         DATACENTER_BLACKWELL: (_GEMM.format("fp8"), flashinfer.CUBLAS_GEMM),
+        THOR: (_GEMM.format("fp8"), flashinfer.CUBLAS_GEMM),
         DESKTOP_BLACKWELL: ("gemm_sm120", flashinfer.CUBLAS_GEMM),
     }.get(arch.major, ())
 
 
 def _fp8_kv(arch: Arch, release: Release) -> tuple[str, ...]:
     # These read an FP8 cache with FlashAttention 3, and with kernels that FlashInfer downloads.
-    if arch.major in (HOPPER, DATACENTER_BLACKWELL):
+    # Turing has no BF16, which these modules are for.
+    if arch.major in (HOPPER, DATACENTER_BLACKWELL) or arch.major <= TURING:
         return ()
     decodes_with_xqa = arch.major == DESKTOP_BLACKWELL and release > _OLD
     return (flashinfer.FP8_KV_PREFILL, *(_XQA if decodes_with_xqa else ()))

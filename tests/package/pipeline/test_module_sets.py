@@ -58,3 +58,11 @@ def test_each_patch_of_ours_has_a_recipe_on_a_lane_that_holds_it():
 def test_an_unusual_architecture_gets_the_default_modules():
     archs = (parse_arch("sm103"),)
     assert "sampling" in ModuleChoice(find("vllm")[0], None, archs).wanted(NAME, archs)
+
+
+def test_turing_gets_no_bf16_module_and_thor_gets_the_fp8_products():
+    lane = find("vllm")[0]._replace(modules=("fp8", "fp8-kv"))
+    turing, thor = archs = parse_arch("sm75"), parse_arch("sm110")
+    choice = ModuleChoice(lane, None, archs)
+    assert list(choice.wanted(NAME, (turing,))) == ["sampling"]
+    assert "gemm" in choice.wanted(NAME, (thor,))
