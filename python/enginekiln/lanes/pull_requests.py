@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import NamedTuple
 
 from packaging.version import Version
@@ -86,6 +87,8 @@ def merged_into(release: Release, requests: Collection[PullRequest]) -> set[Pull
 
 
 def _commits_of(release: Release, upstream: History) -> set[str]:
+    if release.folders:  # The repository's tags are another package's.
+        return upstream.ancestors(release.sdist and upstream.find(Path(release.sdist.file).stem))
     if not release.source:
         return upstream.ancestors(upstream.find(revision_of(Version(release.version))))
     history, commit = history_of(release.source)
