@@ -9,7 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import images, manual, toy
+from support import images, manual, rocm, toy
+from support.file_server import FileServer
 
 import enginekiln
 
@@ -29,6 +30,7 @@ RUN_HERE = {
         "patch-cuda",
         "serving",
     ),
+    "amd",
     *("bases", "dgx-spark", "find-a-fault", "images", "packages", "tutorial", "upgrade-a-lane"),
 }
 
@@ -104,6 +106,24 @@ def test_images(released, tools):
     assert tools.described(released.root / "image")["Architecture"] == "amd64"
     root = tools.unpack(released.root / "patched", released.root / "root")
     assert "return 55" in (root / images.SITE / "vllm/engine.py").read_text()
+
+
+def test_amd(released, tools):
+    index = FileServer(released.root / "rocm", is_private=False)
+    files = rocm.VLLM | {"vllm/server.py": LONG_AGO}
+    wheels = [
+        toy.write_wheel(index.folder, files, version="0.28.0+rocm721", requires=["torch"]),
+        toy.write_wheel(index.folder, rocm.torch_files(), "torch", rocm.TORCH),
+    ]
+    base = images.write_layout(released.root / "base", *map(images.as_installed, wheels))
+    tools.copy(f"oci:{base}", f"oci-archive:{released.root}/rocm.tar")
+    released.environment["ROCM_INDEX"] = f"{index.url}/simple"
+    run_guide(released, "amd")
+    index.stop()
+    (wheel,) = released.root.glob("bundle/**/vllm-0.28.0+rocm721.gfx1201.*.whl")
+    assert b"seconds = 60" in toy.members(wheel)["vllm/server.py"]
+    root = tools.unpack(released.root / "image", released.root / "root")
+    assert "seconds = 60" in (root / images.SITE / "vllm/server.py").read_text()
 
 
 def test_add_a_patch(project):

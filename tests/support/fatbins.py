@@ -21,12 +21,15 @@ def container(targets):
 
 
 def library(*containers):
-    code = b"".join(map(container, containers))
-    names = b"\0.nv_fatbin\0.shstrtab\0"
+    return with_section(".nv_fatbin", b"".join(map(container, containers)))
+
+
+def with_section(name, code):
+    names = f"\0{name}\0.shstrtab\0".encode()
     header = bytearray(b"\x7fELF\x02\x01\x01".ljust(64, b"\0"))
     struct.pack_into("<Q", header, 0x28, 64 + len(code) + len(names))
     struct.pack_into("<3H", header, 0x3A, 64, 3, 2)
-    rows = [(0, 0, 0, 0), (1, 1, 64, len(code)), (12, 3, 64 + len(code), len(names))]
+    rows = [(0, 0, 0, 0), (1, 1, 64, len(code)), (len(name) + 2, 3, 64 + len(code), len(names))]
     table = b"".join(struct.pack("<II16xQQ24x", *row) for row in rows)
     return bytes(header) + code + names + table
 

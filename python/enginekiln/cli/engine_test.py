@@ -21,7 +21,8 @@ def _run(words: list[str]) -> int:
     end = words.index("--") if "--" in words else len(words)
     arguments = parser.parse_args(words[:end], Namespace(json=False))
     output.set_level(arguments)
-    plan, _ = comparison_options.chosen_plan(arguments), options.archs_to_run(arguments)
+    plan = comparison_options.chosen_plan(arguments)
+    options.require_gpu(arguments)
     model = [str(arguments.model_file.absolute().parent)] if arguments.model_file else []
     with (
         tempfile.TemporaryDirectory(dir=os.environ.get("TEST_TMPDIR")) as scratch,

@@ -21,12 +21,14 @@ from enginekiln.gpu.arch import (
     ARCHITECTURES,
     EXAMPLES,
     REQUIRED_CPU,
+    TYPICAL,
     Archs,
     archs_of,
     backend_of,
     format_archs,
     parse_archs,
-    visible_gpus,
+    require_vendor,
+    serving_gpus,
 )
 from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.native_sources import changed_paths, with_sources
@@ -34,6 +36,7 @@ from enginekiln.lanes.platforms import PLATFORMS
 from enginekiln.lanes.recipe import known_names
 from enginekiln.lanes.specs import CompileOptions, Spec, resolve
 from enginekiln.lanes.target import DEFAULT_PYTHON, Target
+from enginekiln.lanes.vendors import backend_of_release, backend_of_spec
 from enginekiln.patches.series import Patch, companion_folders, read_series, read_series_if_any
 from enginekiln.pipeline.selection import Series, series_of, without
 
@@ -129,28 +132,41 @@ def add_build_options(parser: ArgumentParser, out: str = "") -> None:
     parser.add_argument("--compile-ptx", action="store_true", help=text)
 
 
-def chosen_archs(arguments: Namespace) -> Archs:
-    """Return the architectures of --arch, or else those of this machine's GPUs."""
-    if arguments.arch is not None:
-        return parse_archs(arguments.arch)
-    if not (gpus := visible_gpus()):
+def chosen_build(arguments: Namespace, index_use: IndexUse) -> tuple[Spec, Archs]:
+    """Resolve SPEC for a build. Return it with the GPUs of --arch, or else this machine's."""
+    archs = () if arguments.arch is None else parse_archs(arguments.arch)
+    if not (archs or serving_gpus(None)):
         raise UsageError(f"no GPU is visible here, so give --arch the one that serves: {EXAMPLES}")
-    archs = archs_of(gpus)
+    spec = chosen_spec(arguments, index_use=index_use)
+    archs = archs or _own_archs(spec)
+    return for_build(spec, arguments, archs), archs
+
+
+def _own_archs(spec: Spec) -> Archs:
+    """Return the architectures of this machine's GPUs, of the vendor that SPEC is for."""
+    backend = backend_of_spec(spec)
+    if not (archs := archs_of(serving_gpus(backend))):
+        assert backend
+        raise UsageError(
+            f"{spec.release} is for {backend.platform}, and no GPU for that is visible here. To "
+            f"build for another machine, give --arch its GPU, such as {TYPICAL[backend.vendor]}."
+        )
     say(f"Building for this machine's {format_archs(archs, ' and ')}")
     return archs
 
 
-def archs_to_run(arguments: Namespace) -> Archs:
-    """Do what `chosen_archs` does for a command that starts the engine, and so needs a GPU."""
-    named = backend_of(parse_archs(arguments.arch)).visible_gpus() if arguments.arch else ()
-    if not (gpus := named or visible_gpus()):
+def require_gpu(arguments: Namespace) -> None:
+    """Refuse a command that starts the engine, if this machine has no GPU, or not --arch's."""
+    archs = () if arguments.arch is None else parse_archs(arguments.arch)
+    if not (gpus := backend_of(archs).visible_gpus() if archs else serving_gpus(None)):
+        wanted = f" for {backend_of(archs).platform}" if archs else ""
         raise InputError(
-            "no GPU is visible, and the server needs one. Check `nvidia-smi` or `amd-smi`, and "
-            "CUDA_VISIBLE_DEVICES. To serve on another machine, use `enginekiln bundle`."
+            f"no GPU is visible{wanted}, and the server needs one. Check `nvidia-smi` or "
+            "`amd-smi`, and CUDA_VISIBLE_DEVICES. To serve on another machine, use "
+            "`enginekiln bundle`."
         )
-    if not set(archs := chosen_archs(arguments)) & set(archs_of(gpus)):
+    if archs and not set(archs) & set(archs_of(gpus)):
         raise UsageError(f"the {gpus[0].name} is {gpus[0].arch}. Leave --arch out.")
-    return archs
 
 
 def chosen_target(arguments: Namespace) -> Target:
@@ -231,10 +247,13 @@ def _require_use_of_indexes(arguments: Namespace, spec: Spec, use: IndexUse) -> 
             )
 
 
-def chosen_build_spec(arguments: Namespace, archs: Archs, index_use: IndexUse) -> Spec:
-    """Resolve SPEC for a build, together with the --compile-* options."""
+def for_build(spec: Spec, arguments: Namespace, archs: Archs) -> Spec:
+    """Add the --compile-* options to a SPEC, and refuse one that cannot be built for `archs`."""
+    # With an index, the lock may yet replace what the base requires.
+    known = backend_of_release(spec.release) if arguments.index else backend_of_spec(spec)
+    require_vendor(known, archs, f"the lane {spec.lane.name}" if spec.lane else str(spec.release))
     compiling = CompileOptions(arguments.compile_extensions, arguments.compile_ptx)
-    spec = chosen_spec(arguments, index_use=index_use)._replace(compiling=compiling)
+    spec = spec._replace(compiling=compiling)
     release, engine = spec.release, engine_named(spec.release.wheel.name)
     can_change = (backend := backend_of(archs)).changes_libraries
     if compiling.extensions and not can_change:

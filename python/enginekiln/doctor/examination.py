@@ -94,6 +94,7 @@ def _check_cuda(
         yield from hardware.check_gpu_code(engine, gpus, driver)
     # If no GPU is visible, check for the ones that the wheel was built for.
     archs = list(archs_of(gpus) or (manifest.archs if (manifest := main.manifest) else ()))
+    yield from torch_build.check_has_cuda(environment, lock)
     yield from torch_build.check_cuda_major(environment, lock)
     yield from torch_build.check_gpu_code(environment, archs)
     yield from flashinfer.check_kernel_packages(environment)

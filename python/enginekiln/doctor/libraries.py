@@ -18,6 +18,7 @@ from enginekiln.wheels.shared_files import required_names
 _DRIVER = re.compile(r"lib(cuda|nvcuvid|nvidia-.*)\.so")
 # The libraries that torch brings, in its own wheel and in NVIDIA's.
 _WITH_TORCH = re.compile(r"lib(torch|c10|cu(blas|dart|dnn|fft|rand|solver|sparse|tensor)|nccl|nv)")
+_ROCM = re.compile(r"lib(amdhip|amd_|hip|hsa-|MIOpen|rccl|roc(blas|fft|m_|rand|s[op]|t[rx]|prof))")
 # Packages other than the engines and torch link to these only in parts that they load on request.
 _OPTIONAL = re.compile(
     r"lib(av[a-z]+|sw[a-z]+|heif|sox|python3.*"  # Video, audio and pictures.
@@ -75,6 +76,8 @@ def _with_requirements(environment: Environment, names: Iterable[str]) -> list[I
 def _install_advice(library: str) -> str:
     if _WITH_TORCH.match(library) or "/" in library:
         return "install the bundle's requirements.txt again, with --force-reinstall"
+    if _ROCM.match(library):
+        return "install the ROCm release that torch is built for, or add it to LD_LIBRARY_PATH"
     stem, _, version = library.partition(".so.")
     package = _DEBIAN_PACKAGES.get(library, stem + version)
     return f"install the package that has it (on Debian, try {package}), or set LD_LIBRARY_PATH"
@@ -85,6 +88,8 @@ def _is_essential(environment: Environment, package: Installed, library: str) ->
     is_core = package.name == "torch" or package in environment.engines
     if _DRIVER.match(library):
         return False
+    if _ROCM.match(library):  # Other packages ship builds for both vendors.
+        return is_core
     if _WITH_TORCH.match(library):
         # Other packages ship builds for several versions of CUDA. And a torch that was not
         # installed from a wheel does not list its libraries.

@@ -75,7 +75,3 @@ def check_packages(
     if drifted:
         problem = f"{len(drifted)} packages are not as locked: {', '.join(drifted[:12])}"
         yield Finding("warning", "packages", problem, "install the bundle's requirements.txt")
-    if (torch := environment.packages.get("torch")) and not environment.torch_cuda:
-        version = lock.get("torch", torch.version).partition("+")[0]
-        fix = f"pip install --force-reinstall torch=={version}, from an index with CUDA builds"
-        yield Finding("error", "packages", f"torch {torch.version} has no CUDA support", fix)

@@ -6,8 +6,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import cast
 
+from enginekiln.base.errors import InputError
 from enginekiln.doctor.environment import Environment, Installed
 from enginekiln.doctor.finding import Finding
+from enginekiln.engines import ENGINES
+from enginekiln.engines.guard import init_path
 from enginekiln.gpu.amd import bundles, devices
 from enginekiln.gpu.arch import BACKENDS, Arch, archs_of, format_archs
 
@@ -37,17 +40,20 @@ def check(environment: Environment, main: Installed, arch: Arch | None) -> Itera
             problem = f"{engine.name} is built for {format_archs(built_for)}, and the GPU is {each}"
             fix = f"install the {engine.name} wheel for {each}, or set HIP_VISIBLE_DEVICES"
             yield Finding("error" if len(others) == len(archs) else "warning", "gpu", problem, fix)
-        if not built_for:  # The audit has checked the code of a wheel that we built.
-            yield from _check_code(engine, "gpu", engine.folder.rglob("*.so"), archs)
+    # Only the GPUs that the engine is for matter, and not also a CPU's own graphics.
+    wanted = main.manifest.archs if main.manifest else archs
+    wanted = tuple(each for each in archs if each in wanted) or wanted
+    # sglang-kernel's builds for ROCm go by several names. The audit has checked our own wheels.
+    for package in (each for each in environment.packages.values() if not each.manifest):
+        for known in (each for each in ENGINES.values() if init_path(each) in package.record):
+            libraries = (package.site / known.package).rglob("*.so")
+            yield from _check_code(package, "gpu", libraries, wanted)
     if not (torch := environment.packages.get("torch")):
         return
     if not _has_hip(torch):
         problem = f"torch {torch.version} is not built for ROCm, and {main.name} is"
         yield Finding("error", "torch", problem, "install the bundle's requirements.txt")
-    # Only the GPUs that the engine is for matter, and not also a CPU's own graphics.
-    wanted = main.manifest.archs if main.manifest else archs
-    wanted = tuple(each for each in archs if each in wanted) or wanted
-    yield from _check_code(torch, "torch", torch.folder.glob("lib/libtorch_hip.so"), wanted)
+    yield from _check_code(torch, "torch", [torch.folder / "lib" / _ROCM.torch_library], wanted)
 
 
 def _no_gpu() -> Finding:
@@ -57,14 +63,19 @@ def _no_gpu() -> Finding:
         fix = "join the groups render and video, or give the container /dev/kfd and /dev/dri"
         return Finding("error", "driver", problem, fix)
     fix = "run this where it serves, or name the GPU with --arch"
-    return Finding("note", "gpu", "no GPU is visible, so the GPU code was not checked", fix)
+    return Finding("note", "gpu", "no AMD GPU is visible, so the GPU code was not checked", fix)
 
 
 def _check_code(
     package: Installed, topic: str, libraries: Iterable[Path], archs: tuple[Arch, ...]
 ) -> Iterator[Finding]:
     """Report each architecture for which none of a package's libraries has code."""
-    found = [bundle for path in libraries if archs for bundle in _bundles_in(path)]
+    try:
+        found = [bundle for path in libraries if archs for bundle in _bundles_in(path)]
+    except InputError as error:
+        fix = f"make sure yourself that {package.name} is built for {format_archs(archs)}"
+        yield Finding("warning", topic, str(error), fix)
+        return
     unserved = [arch for arch in archs if found and not any(b.serving(arch) for b in found)]
     for arch in unserved:
         held = " ".join(sorted({str(image) for bundle in found for image in bundle.images}))

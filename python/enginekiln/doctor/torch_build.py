@@ -42,6 +42,14 @@ def _reinstall_advice(torch: Installed, build: str) -> str:
     )
 
 
+def check_has_cuda(environment: Environment, lock: dict[str, str]) -> Iterator[Finding]:
+    """Check that torch is a build for CUDA."""
+    if (torch := environment.packages.get("torch")) and not environment.torch_cuda:
+        version = lock.get("torch", torch.version).partition("+")[0]
+        fix = f"pip install --force-reinstall torch=={version}, from an index with CUDA builds"
+        yield Finding("error", "packages", f"torch {torch.version} has no CUDA support", fix)
+
+
 def check_cuda_major(environment: Environment, lock: dict[str, str]) -> Iterator[Finding]:
     """Check that torch has the same major version of CUDA as the engines' binaries, or the lock."""
     if not (cuda := environment.torch_cuda):

@@ -42,6 +42,11 @@ def package_name(name: str) -> str:
     return engine.name if (engine := engine_named(name)) else canonical_name(name)
 
 
+def holds_kernels(engine: Engine) -> bool:
+    """Say whether a package is one of ours, or a build of one under another name."""
+    return any(engine.package == each.package for each in ENGINES.values())
+
+
 def engine_of(wheel: "Wheel") -> Engine:
     """Return a wheel's engine, or a description made from its files if it is none of ours."""
     if engine := engine_named(wheel.name.distribution):

@@ -178,6 +178,11 @@ class Engine(NamedTuple):
                 return repository + path.removeprefix(wheel)
         return path
 
+    def lists_rocm_requirements(self, path: str) -> bool:
+        """Say whether a file may list requirements of the engine's ROCm build."""
+        is_listed = path in self.requirements and "cuda" not in path
+        return is_listed or bool(re.fullmatch(r"requirements[/-]rocm\.txt", path))
+
     def role(self, path: str) -> Role:
         """Classify a file of the source tree by what changing it does to the wheel."""
         if self.is_compiled(path):

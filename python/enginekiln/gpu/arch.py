@@ -51,6 +51,8 @@ def _backend_of(arch: Arch) -> Backend:
 # The usual architectures. What is shared by all builds, such as a version, is worked out for these.
 ARCHITECTURES = parse_archs(" ".join(_listed["SUPPORTED"][DEFAULT_VENDOR]))
 USUAL = {DEFAULT_VENDOR: ARCHITECTURES, "amd": parse_archs("gfx942 gfx1100 gfx1151 gfx1201")}
+# For examples, and for a command that must choose one with no GPU to go by.
+TYPICAL = {DEFAULT_VENDOR: parse_arch("sm120"), "amd": parse_arch("gfx1201")}
 
 
 def with_usual(archs: Archs) -> Archs:
@@ -80,7 +82,7 @@ def require_vendor(backend: Backend | None, archs: Archs, base: str) -> None:
         raise InputError(
             f"{base} is built for {backend.platform}, and has no GPU code for {archs[0]}, which "
             f"needs {wanted.platform}. Name a base for {wanted.platform}, or give --arch a GPU "
-            f"such as {USUAL[backend.vendor][-2]}."
+            f"such as {TYPICAL[backend.vendor]}."
         )
 
 
@@ -89,12 +91,14 @@ def gpu_code(library: bytes | bytearray, source: str) -> list[Container]:
     return [found for backend in BACKENDS.values() for found in backend.containers(library, source)]
 
 
-def visible_gpus() -> list[Gpu]:
-    """List the GPUs that this process may use, of the first vendor that has any.
+def serving_gpus(backend: Backend | None) -> list[Gpu]:
+    """List the GPUs of this machine that a build is for, unless the user names others.
 
-    Many machines with an NVIDIA card also have AMD graphics in their CPU.
+    They are those of the base's `backend`, because many machines with an NVIDIA card also have AMD
+    graphics in their CPU. For a base that suits any vendor, the first one that has GPUs counts.
     """
-    return list(next(filter(None, (each.visible_gpus() for each in BACKENDS.values())), ()))
+    backends = [backend] if backend else BACKENDS.values()
+    return list(next(filter(None, (each.serving_gpus() for each in backends)), ()))
 
 
 def archs_of(gpus: Iterable[Gpu]) -> Archs:

@@ -87,6 +87,9 @@ class Backend(ABC):
     needs_system_runtime: bool  # Whether its wheels may load a GPU runtime that no wheel holds.
     local_version: str  # A pattern for the part after the `+`, in the version of a build for it.
     torch_build: str  # A pattern for `torch/version.py` in such a build.
+    torch_library: str  # The file in `torch/lib` that only such a build has.
+    # The packages that need a build for it, which the usual index does not have.
+    own_builds: tuple[str, ...] = ()
     package_prefixes: tuple[str, ...]  # How the names of its Python packages start.
     driver_mount: str  # Where container runtimes put its driver's `bin` and `lib` folders.
     driver_folders: tuple[str, ...]  # What its driver needs of the host, beyond the system's files.
@@ -126,6 +129,10 @@ class Backend(ABC):
     @abstractmethod
     def visible_gpus(self) -> Sequence[Gpu]:
         """List the GPUs that this process may use."""
+
+    def serving_gpus(self) -> Sequence[Gpu]:
+        """List the visible GPUs that a build is for, unless the user names others."""
+        return self.visible_gpus()
 
     @abstractmethod
     def import_check(self, distribution: str, archs: Archs) -> bytes:

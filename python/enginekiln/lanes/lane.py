@@ -22,6 +22,7 @@ from enginekiln.engines.external import external_of
 from enginekiln.fetch.origins import anchored, unanchored
 from enginekiln.fetch.pin import Pin
 from enginekiln.gpu.arch import BACKENDS, DEFAULT_VENDOR
+from enginekiln.gpu.backend import Backend
 from enginekiln.lanes.image_settings import ImageSettings, settings_path
 from enginekiln.lanes.platforms import PLATFORMS, installs_on
 from enginekiln.lanes.target import Target
@@ -305,12 +306,16 @@ class Lane(NamedTuple):
         for other in (backend for backend in BACKENDS.values() if backend is not own):
             for pin in binaries:
                 if pin.name.startswith(other.package_prefixes) or other.is_named_in(pin.version):
-                    raise InputError(
-                        f"the runtime of {self.release} is for {own.platform}, and {pin.file} is "
-                        f"for {other.platform}. Give `enginekiln pin` an --index with the "
-                        f"{own.platform} builds of torch and the engine, or remove the package "
-                        "that requires it."
-                    )
+                    raise self.mixed_vendors(pin, other)
+
+    def mixed_vendors(self, pin: Pin, other: Backend) -> InputError:
+        """Return the error for a package of the runtime that is built for `other`."""
+        own = BACKENDS[self.vendor].platform
+        return InputError(
+            f"the runtime of {self.release} is for {own}, and {pin.file} is for {other.platform}. "
+            f"Give `enginekiln pin` an --index with the {own} builds of torch and the engine, or "
+            "change that package with --with or --remove."
+        )
 
     def require_gpu_torch(self, fetch: Callable[[Pin], Path]) -> None:
         """Refuse a lane whose torch would see no GPU. `fetch` is called only if in doubt."""

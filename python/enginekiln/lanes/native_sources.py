@@ -17,11 +17,11 @@ from enginekiln.engines.source import File
 from enginekiln.fetch import store
 from enginekiln.fetch.origins import origins
 from enginekiln.fetch.pin import Pin
-from enginekiln.gpu.arch import backend_named_in
 from enginekiln.lanes.lane import Lane, Release
 from enginekiln.lanes.omissions import omissions_of
 from enginekiln.lanes.releases import base_wheel, find_release, open_release
 from enginekiln.lanes.specs import Spec, pin_at
+from enginekiln.lanes.vendors import backend_of_spec
 from enginekiln.lanes.version_commit import differences, find_commit
 from enginekiln.lanes.versions import commit_of, doubt_about_sources, variant_of
 from enginekiln.patches.series import Patch, read_series_if_any
@@ -43,8 +43,7 @@ def with_sources(spec: Spec, paths: Collection[str], had_sources: bool = False) 
     docs only onto a nightly that has those files too.
     """
     release, engine = spec.release, engine_named(spec.release.wheel.name)
-    backend = backend_named_in(release.wheel.version) or spec.target.backend
-    if not (engine and engine.compiles and backend.changes_libraries):
+    if not (engine and engine.compiles):
         return spec
     is_nightly = bool(commit_of(Version(release.wheel.version)))
     paths = list(map(engine.tree_path, paths))
@@ -54,7 +53,12 @@ def with_sources(spec: Spec, paths: Collection[str], had_sources: bool = False) 
         is_read = role is not Role.SHIPPED if had_sources else role is Role.REQUIREMENTS
         return _is_compiled(engine, path) or (is_nightly and is_read)
 
-    if not release.sdist and (path := min(filter(needs_sources, paths), default="")):
+    path = "" if release.sdist else min(filter(needs_sources, paths), default="")
+    if not (path or (release.sdist and engine.is_stripped) or any(map(external_of, paths))):
+        return spec
+    if (backend := backend_of_spec(spec)) and not backend.changes_libraries:
+        return spec  # The plan refuses such a patch, with the cause.
+    if path:
         try:
             release = release._replace(sdist=_own_sources(spec, engine))
         except InputError as error:

@@ -2,22 +2,22 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.version import Version
 
 from enginekiln.base.errors import InputError, UsageError
 from enginekiln.base.reporting import note, warn
 from enginekiln.base.text import decode
 from enginekiln.engines import ENGINES
 from enginekiln.engines.source import SourceTree
-from enginekiln.fetch.origins import origin_of
 from enginekiln.fetch.origins.image import is_in_an_image
 from enginekiln.fetch.pin import Pin, canonical_name
 from enginekiln.fetch.pip_client import pip_client
 from enginekiln.fetch.urls import redact
+from enginekiln.lanes import vendors
 from enginekiln.lanes.lane import Lane, Release
 from enginekiln.lanes.overrides import OverrideEdits, format_overrides
 from enginekiln.lanes.releases import (
@@ -31,7 +31,6 @@ from enginekiln.lanes.resolver import Policy, resolve_requirements
 from enginekiln.lanes.runtime_resolver import RuntimeResolver
 from enginekiln.lanes.specs import Spec
 from enginekiln.patches.requirements import applies, needs_of, with_extras
-from enginekiln.wheels.binaries import backend_of_wheel
 from enginekiln.wheels.tags import glibc_minor, python_for
 from enginekiln.wheels.wheel import Wheel
 
@@ -59,7 +58,9 @@ def pin_lane(
     overrides, engine = edits.over(earlier), release.wheel.name
     if engine in overrides:
         raise UsageError(f"{engine} is the lane's own package. Name its base as the SPEC.")
-    given = tuple(override for override in overrides.values() if isinstance(override, Pin))
+    backend, installed = vendors.backend_of_release(release), vendors.installed_versions(release)
+    copied = vendors.installed_builds(spec, backend, installed, overrides)
+    given = (*copied, *(override for override in overrides.values() if isinstance(override, Pin)))
     python, cpu = spec.target.python, spec.target.cpu
     lane = Lane(path, release, python, (), given, {}, cpu=cpu, indexes=spec.indexes)
     _require_installable(lane)
@@ -74,10 +75,9 @@ def pin_lane(
         tree.removed_members(overrides)  # Refuses a fork that would lose a part unasked.
         parts = [part.package for part in tree.engine.optional]
         needs, base = needs_of(tree.wheel), tree.wheel.path
-        backend = backend_of_wheel(tree.wheel)
-        preferred = (_installed_versions(release) or _tested_versions(tree)) | locked
+        tested = {} if installed else _tested_versions(tree)
     policy = Policy(
-        _exact(preferred),
+        _preferred(installed | locked, vendors.builds_on_indexes(spec, backend), tested),
         _parse_constraints(constraints, path),
         before=_release_date(spec._replace(target=target)),
         undated=tuple(locked),
@@ -90,6 +90,7 @@ def pin_lane(
         note(f"pip's constraints bind this lock: {' '.join(map(redact, files))}")
     asked = [text for text in patched if canonical_name(Requirement(text).name) not in overrides]
     asked += [_requirement(name, each, needs) for name, each in overrides.items() if each]
+    asked += [_requirement(pin.name, pin, needs) for pin in copied]
     kept = [need for need in needs if canonical_name(need.name) not in overrides]
     wanted, policy = _with_engine(release, policy)
     # uv allows a pre-release only where a direct requirement names one.
@@ -108,6 +109,7 @@ def pin_lane(
     # An engine with no GPU code of its own, such as SGLang, is for the GPUs of its torch.
     lane = lane._replace(vendor=backend.vendor if backend else lane.vendor_of_torch(named_file))
     lane.require_one_vendor()
+    vendors.require_own_gpu_code(lane)
     if not is_in_an_image(release.wheel):  # An image that is patched keeps its own torch.
         lane.require_gpu_torch(named_file)
     for pin in (pin for pin in runtime if pin.name in found.withdrawn):
@@ -177,6 +179,20 @@ def _exact(versions: Mapping[str, str]) -> tuple[str, ...]:
     return tuple(f"{name}=={version}" for name, version in versions.items())
 
 
+def _preferred(
+    held: Mapping[str, str], offered: Mapping[str, list[Version]], tested: Mapping[str, str]
+) -> tuple[str, ...]:
+    """List the preferred versions: the `held` ones, or else those that upstream tested.
+
+    Where the lane's indexes offer the vendor's own builds of a package, those come first.
+    """
+    versions = {name: [version] for name, version in {**tested, **held}.items()}
+    for name, builds in offered.items():
+        same = [str(build) for build in builds if held.get(name) in (str(build), build.public)]
+        versions[name] = same or [*map(str, builds), *versions.get(name, ())]
+    return tuple(f"{name}=={version}" for name, each in versions.items() for version in each)
+
+
 def _same_file(found: Pin, held: Pin | None) -> Pin:
     """Keep the locked wheel of a version that stays, though the index may have gained another."""
     if not held or held.origin or found.origin or not held.file.endswith(".whl"):
@@ -219,14 +235,6 @@ def _clashes(package: Pin, lane: Lane) -> bool:
                 )
                 return True
     return False
-
-
-def _installed_versions(release: Release) -> dict[str, str]:
-    """Return the versions beside a base that was taken from an environment or image."""
-    if neighbours := origin_of(release.wheel).neighbours:
-        with suppress(InputError):  # The environment or image may be gone.
-            return dict(neighbours(release.wheel))
-    return {}
 
 
 def _parse_constraints(constraints: Iterable[str], path: Path) -> tuple[str, ...]:

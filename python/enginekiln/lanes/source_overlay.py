@@ -29,6 +29,7 @@ from enginekiln.patches import requirements
 from enginekiln.patches.patching import Files, PatchedTree
 from enginekiln.wheels import ancestry
 from enginekiln.wheels.archive import Archive, Member, write_archive
+from enginekiln.wheels.binaries import backend_of_wheel
 from enginekiln.wheels.manifest import Requirements, Upstream
 from enginekiln.wheels.wheel import Recorded, Wheel, rewrite
 
@@ -69,7 +70,7 @@ def overlay_source(
                 f"{binaries.name} does not belong to it. Give --binaries a release of its package."
             )
         differing = [path for path in sorted({*old, *new}) if old.get(path) != new.get(path)]
-        needs = _requirements(wheel, old, new)
+        needs = _requirements(wheel, old, new) if _reads_requirements(wheel, differing) else {}
         native = [p for p in differing if engine.role(p) in _COMPILED and not p.endswith(".md")]
         _require_compilable(wheel, engine, native, "CMakeLists.txt" in old.keys() & new.keys())
         # A packaging file that only the sdist has, such as PKG-INFO, does not count.
@@ -128,6 +129,22 @@ def _require_compilable(wheel: Wheel, engine: Engine, native: list[str], has_cma
             f"sources than this tree's, and {doubt or 'enginekiln cannot compile these'}:\n"
             f"  {listed}\nGive --binaries a release or a nightly that has the same files."
         )
+
+
+def _reads_requirements(wheel: Wheel, differing: list[str]) -> bool:
+    """Say whether the tree's requirements are the wheel's. Refuse a change to a ROCm build's."""
+    engine = engine_of(wheel)
+    changed = list(filter(engine.lists_rocm_requirements, differing))
+    if not (changed or set(engine.requirements) & set(differing)):
+        return True
+    if not (backend := backend_of_wheel(wheel)) or backend.changes_libraries:
+        return True
+    if changed:
+        raise InputError(
+            f"the source tree changes {changed[0]}, which enginekiln does not read for "
+            f"{backend.platform}. Give --binaries a release or a nightly that has the same file."
+        )
+    return False
 
 
 def _requirements(wheel: Wheel, old: dict[str, File], new: dict[str, File]) -> Requirements:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from enginekiln.base.derived import sha256_of
 from enginekiln.base.errors import InputError
-from enginekiln.engines import engine_of, guard
+from enginekiln.engines import engine_of, guard, holds_kernels
 from enginekiln.engines.engine import Engine
 from enginekiln.gpu.arch import Arch, Archs, backend_of, require_vendor
 from enginekiln.gpu.backend import Container
@@ -46,7 +46,8 @@ def prune_wheel(
     engine, pruned, guards = engine_of(upstream), {}, {}
     origin = Upstream(upstream.path.name, sha256_of(upstream.path))
     sources = [origin, *(ancestry.read(upstream) or ())]
-    if engine.is_pruned:
+    if holds_kernels(engine):
+        keep_code |= not engine.is_pruned
         require_vendor(backend_of_wheel(upstream), archs, upstream.path.name)
         backend, code = backend_of(archs), list[Container]()
         for name in filter(is_library, upstream.names):
@@ -57,6 +58,7 @@ def prune_wheel(
             del data  # A library can have a gigabyte, so never hold two at once.
         for arch in archs:
             _require_code(upstream, code, arch)
+    if engine.is_pruned:
         init = guard.init_path(engine)
         checks = {
             init: guard.with_import(bytes(upstream.read(init))),

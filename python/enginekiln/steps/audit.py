@@ -76,7 +76,7 @@ def _members(wheel: Wheel, parent: Wheel, described: Manifest, target: Target) -
             continue
         if trusted.get(name) == row and wheel.member(name).is_copy_of(parent.member(name)):
             continue
-        actual, found = _read(wheel, name)
+        actual, found = _read(wheel, name, is_pruned and is_library(name))
         if actual != row:
             yield f"{name} does not match its RECORD row"
         if name in compiled:
@@ -103,10 +103,10 @@ def foreign_needs(data: bytes | bytearray, target: Target, provided: set[str]) -
     return manylinux.findings(data, target.toolchain.manylinux, target.cpu, provided)
 
 
-def _read(wheel: Wheel, name: str) -> tuple[Row, list[Container]]:
+def _read(wheel: Wheel, name: str, has_code: bool) -> tuple[Row, list[Container]]:
     """Return a file's hash and GPU code, but not its data, so that two are never held at once."""
     data = wheel.read(name)
-    return Row.of(data), gpu_code(data, name) if is_library(name) else []
+    return Row.of(data), gpu_code(data, name) if has_code else []
 
 
 def _gpu_code(

@@ -6,17 +6,18 @@
 # Every patch edit pays for these imports, so what only some series need is imported late.
 # ruff: noqa: PLC0415
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import note
-from enginekiln.engines import guard
+from enginekiln.engines import guard, holds_kernels
 from enginekiln.engines.engine import SITE, Role, is_cmake_source
 from enginekiln.engines.external import external_of
 from enginekiln.engines.source import SourceTree
-from enginekiln.gpu.arch import with_usual
+from enginekiln.gpu.arch import backend_named_in, with_usual
 from enginekiln.lanes.target import Target
 from enginekiln.patches.mismatch import Mismatch
 from enginekiln.patches.patching import Files, PatchConflictError, PatchedTree
@@ -37,6 +38,10 @@ _REFUSALS = {
     Role.UNKNOWN: "is not part of the package. Start paths at the repository's root, as in "
     "a/{package}/__init__.py; `enginekiln import` does so for a diff",
 }
+# The native sources that go into no GPU library.
+_NOT_FOR_GPUS = re.compile(
+    r"(sgl-kernel/)?(csrc/(cpu|metal|musa)/|cmake/cpu_)|(build_)?rust|proto/|sgl-model-"
+)
 _NO_SOURCES = (
     "and the lane does not pin those sources yet. Run `enginekiln pin LANE LANE`, which adds what "
     "its patches need."
@@ -129,7 +134,8 @@ def make_plan(
     """
     tree = PatchedTree(base)
     paths = [*base.compiled_from, *(path for patch in patches for path in _paths(tree, patch))]
-    if list_extensions or any(_depends_on_vendor(base, path) for path in paths):
+    is_asked = list_extensions or any(_depends_on_vendor(base, path) for path in paths)
+    if is_asked and (holds_kernels(base.engine) or backend_named_in(base.wheel.name.version)):
         from enginekiln.wheels.binaries import backend_of_wheel
 
         target = target.for_vendor(backend_of_wheel(base.wheel))
@@ -168,11 +174,17 @@ def check_imports(plan: Plan) -> Plan:
     return plan._replace(outcomes=outcomes)
 
 
+def _is_gpu_source(base: SourceTree, path: str) -> bool:
+    """Say whether a file may go into the GPU libraries of any vendor's build."""
+    is_native = base.engine.role(path) in (Role.NATIVE, Role.OTHER_DEVICE)
+    return is_native and not _NOT_FOR_GPUS.match(path)
+
+
 def _depends_on_vendor(base: SourceTree, path: str) -> bool:
     """Say whether what a change to a file does depends on the GPUs that the base is for."""
-    role = base.engine.role(path)
-    is_for_gpus = role is Role.NATIVE or (role is Role.OTHER_DEVICE and "cpu" not in path)
-    return (is_for_gpus and "rust" not in path) or path.startswith("requirements")
+    engine = base.engine
+    is_listing = path in engine.requirements or engine.lists_rocm_requirements(path)
+    return is_listing or _is_gpu_source(base, path)
 
 
 def _vendors_refusal(base: SourceTree, path: str, target: Target) -> str:
@@ -180,15 +192,15 @@ def _vendors_refusal(base: SourceTree, path: str, target: Target) -> str:
     if target.backend.changes_libraries or not _depends_on_vendor(base, path):
         return ""
     platform = target.backend.platform
-    if path.startswith("requirements"):
+    if not _is_gpu_source(base, path):
         return (
             f"enginekiln does not read for {platform}. Remove that file's hunks, and change the "
             "package with `enginekiln pin LANE LANE --with`"
         )
     return (
-        f"goes into the {platform} libraries of {base.engine.name}. enginekiln compiles no HIP, "
-        "so they would be older than the change. Leave it out, or build a wheel with upstream's "
-        "tools and name that as the base"
+        f"goes into {base.engine.name}'s binaries for {platform}. enginekiln compiles no HIP or "
+        "C++ for those, so they would be older than the change. Leave it out, or build a wheel "
+        "with upstream's tools and name that as the base"
     )
 
 

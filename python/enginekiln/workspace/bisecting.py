@@ -21,8 +21,10 @@ from enginekiln.base.folders import cache_folder
 from enginekiln.base.reporting import note, say
 from enginekiln.base.text import encode
 from enginekiln.fetch.unpacking import unpack
-from enginekiln.gpu.arch import Archs, archs_of, parse_archs, visible_gpus
+from enginekiln.gpu.arch import TYPICAL, Archs, archs_of, require_vendor, serving_gpus
 from enginekiln.lanes.releases import open_release
+from enginekiln.lanes.specs import Spec
+from enginekiln.lanes.vendors import backend_of_spec
 from enginekiln.patches.series import Patch
 from enginekiln.patches.series_writer import with_header
 from enginekiln.pipeline.build import build_wheel
@@ -33,7 +35,6 @@ from enginekiln.workspace import bisect_hook
 SKIP = 125  # The exit code that means "cannot tell", as in `git bisect run`.
 CANNOT_RUN = 126
 _NOT_STARTED = (CANNOT_RUN, 127)  # A shell's exit codes for a program that it cannot run.
-_FALLBACK_ARCH = "sm120"
 # For `enginekiln test`: a folder that lasts for the whole search, with the trial's series in it.
 TRIAL_VARIABLE, TRIAL_PATCHES = "ENGINEKILN_BISECT", "patches"
 
@@ -63,11 +64,14 @@ class Outcome(NamedTuple):
         return f"Tries were skipped, so the first bad patch is one of: {', '.join(names)}."
 
 
-def default_archs() -> Archs:
+def default_archs(spec: Spec) -> Archs:
     """Return the architectures of this machine's GPUs, for a bisection without --arch."""
-    if not (archs := archs_of(visible_gpus())):
-        note(f"no GPU is visible, so the wheels are for {_FALLBACK_ARCH}. See --arch")
-    return archs or parse_archs(_FALLBACK_ARCH)
+    backend = backend_of_spec(spec)
+    if archs := archs_of(serving_gpus(backend)):
+        return archs
+    typical = TYPICAL[(backend or spec.target.backend).vendor]
+    note(f"no GPU for this base is visible, so the wheels are for {typical}. See --arch")
+    return (typical,)
 
 
 def search(names: Sequence[str], is_bad: Callable[[int], bool | None]) -> Outcome:
@@ -93,6 +97,8 @@ def bisect(all_series: list[Series], archs: Archs, command: list[str]) -> Outcom
     names = [series.prefix + patch.name for series in ordered for patch in series.patches]
     if not names:
         raise InputError("there are no patches to search. Name a lane that has some, or --patches.")
+    # Otherwise every trial would be skipped, as one that does not build.
+    require_vendor(backend_of_spec(all_series[0].spec), archs, str(all_series[0].spec.release))
     for series in ordered:
         with open_release(series.spec.release) as tree:
             make_plan(tree, series.patches, series.spec.target.on(*archs)).accepted()

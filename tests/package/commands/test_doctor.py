@@ -172,6 +172,7 @@ def add_package(server, name, files, requires=()):
 
 def test_a_linked_library_must_be_in_a_wheel_or_on_the_system(server):
     optional = ("libavcodec.so.99", "libibverbs.so.99", "libcudart.so.99", "libcuda.so.1")
+    optional += ("libamdhip64.so.99",)
     needs = ("libm.so.6", "libpreloaded.so.1", "libbeside.so.1", "libabsent.so.1", *optional)
     files = {"codec/_C.so": linking_to(*needs, runpath="$ORIGIN/../extra"), "codec/text.so": "x"}
     add_package(server, "codec", files)
@@ -200,6 +201,13 @@ def test_torch_needs_its_cuda_libraries_but_not_the_driver(server):
     files["torch/lib/libtorch_cuda.so"] = linking_to("libcuda.so.1", "libcudnn.so.99")
     server.install(toy.write_wheel(server.project.root, files, "torch", "2.13.0"))
     assert server.errors() == ["libcudnn.so.99 cannot be loaded, and is needed by torch"]
+
+
+def test_a_torch_for_rocm_needs_the_systems_rocm(server):
+    add_package(server, "torch", {"torch/lib/libtorch_hip.so": linking_to("libamdhip64.so.99")})
+    said = server.project.run("doctor", "--python=venv", expect=1).stdout
+    assert "libamdhip64.so.99 cannot be loaded" in said
+    assert "install the ROCm release" in said
 
 
 @pytest.mark.parametrize(

@@ -22,9 +22,9 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     if not arguments.rest:
         raise UsageError("give the command after `--`, as in: enginekiln bisect vllm -- ./try.sh")
-    archs = parse_archs(arguments.arch) if arguments.arch else bisecting.default_archs()
+    archs = parse_archs(arguments.arch) if arguments.arch else ()
     all_series = options.chosen_series(spec := options.chosen_spec(arguments), arguments)
     options.warn_of_edits(spec, arguments)
-    outcome = bisecting.bisect(all_series, archs, arguments.rest)
+    outcome = bisecting.bisect(all_series, archs or bisecting.default_archs(spec), arguments.rest)
     output.report(arguments, {"patch": outcome.patch, **outcome._asdict()}, outcome)
     return int(not outcome.patch)

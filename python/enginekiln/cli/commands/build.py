@@ -14,8 +14,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    archs = options.chosen_archs(arguments)
-    spec = options.chosen_build_spec(arguments, archs, options.IndexUse.NOTHING)
+    spec, archs = options.chosen_build(arguments, options.IndexUse.NOTHING)
     patches = options.chosen_patches(spec, arguments.patches)
     folder = arguments.patches or spec.patches
     for name, inner in (companion_folders(folder) if folder else {}).items():

@@ -11,8 +11,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    archs = options.chosen_archs(arguments)
-    spec = options.chosen_build_spec(arguments, archs, options.IndexUse.RUNTIME)
+    spec, archs = options.chosen_build(arguments, options.IndexUse.RUNTIME)
     options.warn_of_edits(spec, arguments)
     build_bundle(options.chosen_series(spec, arguments), archs, arguments.out)
     output.report(arguments, {"path": arguments.out}, arguments.out)

@@ -18,13 +18,13 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    archs, out = options.chosen_archs(arguments), arguments.out
+    out = arguments.out
     if arguments.push:
         registry.parse(arguments.push)  # Refuses a bad name before the build, not after it.
     # An image that is patched where it is brings its own runtime.
     is_patched = arguments.spec.startswith("oci:") and not arguments.base
     index_use = options.IndexUse.NOTHING if is_patched else options.IndexUse.RUNTIME
-    spec = options.chosen_build_spec(arguments, archs, index_use)
+    spec, archs = options.chosen_build(arguments, index_use)
     all_series = options.chosen_series(spec, arguments)
     options.warn_of_edits(spec, arguments)
     digest, tag = build_image(all_series, archs, arguments.base, out)

@@ -16,8 +16,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    archs = options.chosen_archs(arguments)
-    spec = options.chosen_build_spec(arguments, archs, options.IndexUse.RUNTIME)
+    spec, archs = options.chosen_build(arguments, options.IndexUse.RUNTIME)
     all_series = options.edited_series(spec, arguments)
     environment = Environment(arguments.into.absolute(), has_pip=True)
     status.remember(environment.folder)

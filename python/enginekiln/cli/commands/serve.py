@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from enginekiln.base.errors import UsageError
 from enginekiln.cli import options, output
+from enginekiln.lanes.specs import Spec
 from enginekiln.serving.foreground import Request, serve
 from enginekiln.serving.settings import Settings
 from enginekiln.steps.image.settings import server_of
@@ -23,10 +24,10 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def _serve(arguments: Namespace) -> int:
-    archs = options.archs_to_run(arguments)
+    options.require_gpu(arguments)
+    first, archs = options.chosen_build(arguments, options.IndexUse.RUNTIME)
 
-    def read() -> Request:
-        spec = options.chosen_build_spec(arguments, archs, options.IndexUse.RUNTIME)
+    def request_for(spec: Spec) -> Request:
         spec = spec._replace(patches=arguments.patches or spec.patches)
         if arguments.watch and not spec.patches:
             raise UsageError("there are no patches to watch. Name a lane, or give --patches.")
@@ -35,4 +36,8 @@ def _serve(arguments: Namespace) -> int:
         )
         return Request(options.edited_series(spec, arguments), settings.on_this_machine())
 
-    return serve(read(), archs, read if arguments.watch else None)
+    def read_again() -> Request:
+        spec = options.chosen_spec(arguments, index_use=options.IndexUse.RUNTIME)
+        return request_for(options.for_build(spec, arguments, archs))
+
+    return serve(request_for(first), archs, read_again if arguments.watch else None)

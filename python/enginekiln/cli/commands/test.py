@@ -45,8 +45,9 @@ def run(arguments: Namespace) -> int:
 
 
 def _test(arguments: Namespace, trial: Path | None) -> int:
-    plan, archs = comparison_options.chosen_plan(arguments), options.archs_to_run(arguments)
-    spec = options.chosen_build_spec(arguments, archs, options.IndexUse.RUNTIME)
+    plan = comparison_options.chosen_plan(arguments)
+    options.require_gpu(arguments)
+    spec, archs = options.chosen_build(arguments, options.IndexUse.RUNTIME)
     settings = Settings.of(
         server_of(spec.release), spec.recipe, arguments.rest, spec.launch_variables()
     )

@@ -24,13 +24,15 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     name = arguments.spec = arguments.recipe
-    if not (recipe := find(name)[1]):
+    lane, recipe = find(name)
+    if not recipe:
         raise UsageError(
             f"{name} is a lane, which has no model to launch. Write recipes/NAME.yaml with "
             f"`lane: {name}` and `model: MODEL`, and warm NAME."
         )
     if recipe.path.is_absolute():
         raise InputError(f"{name} is built in. Copy {recipe.path} into recipes/, and warm that.")
+    recorder.require_cuda(lane.target.backend, recipe)
     archs = parse_archs(recorder.gpu_to_record(recipe).arch)
     options.warn_of_edits(spec := options.chosen_spec(arguments), arguments)
     all_series, tools = options.chosen_series(spec, arguments), partial(installed, "ptx")

@@ -7,6 +7,9 @@ from pathlib import Path
 from enginekiln.gpu.amd import bundles, devices
 from enginekiln.gpu.backend import Arch, Archs, Backend, Toolkit
 
+# The graphics that are built into a CPU, which LLVM's guide to its AMDGPU backend lists as APUs.
+_INTEGRATED = re.compile(r"gfx(90[29c]|103[356]|1103|115\d)")
+
 
 class Amd(Backend):
     """Implements `Backend` for ROCm. Its libraries are read, and never pruned or compiled."""
@@ -17,6 +20,11 @@ class Amd(Backend):
     package_prefixes = ("rocm-", "amd-aiter", "pytorch-triton-rocm", "triton-rocm")
     local_version = r"\brocm"
     torch_build = r"(?m)^hip\b.*= *['\"]"
+    torch_library = "libtorch_hip.so"
+    own_builds = (
+        *("torch", "torchvision", "torchaudio", "triton", "triton-kernels", "flash-attn"),
+        *("sglang-kernel", "sgl-kernel", "amd-aiter", "aiter", "amdsmi", "rocm"),
+    )
     driver_mount = "/opt/rocm"
     driver_folders = ()
 
@@ -41,6 +49,10 @@ class Amd(Backend):
 
     def visible_gpus(self) -> list[devices.Gpu]:
         return devices.candidate_gpus()
+
+    def serving_gpus(self) -> list[devices.Gpu]:
+        gpus = self.visible_gpus()
+        return [gpu for gpu in gpus if not _INTEGRATED.fullmatch(gpu.arch)] or gpus
 
     def import_check(self, distribution: str, archs: Archs) -> bytes:
         call = f"require({distribution!r}, {[*map(str, archs)]})"

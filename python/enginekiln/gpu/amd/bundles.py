@@ -15,13 +15,15 @@ from enginekiln.gpu import elf
 from enginekiln.gpu.backend import Arch
 
 _SECTION = ".hip_fatbin"
+_MOVED_OUT = ".rocm_kpack_ref"  # It names the archives that have taken the bundles' place.
 _PLAIN, _COMPRESSED = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB"
 _COUNT = struct.Struct("<24sQ")  # Magic, number of entries.
 _ENTRY = struct.Struct("<QQQ")  # Offset, size, length of the name that follows.
-# By version: method, size with this header, and size once it is unpacked.
-_HEADERS = {2: struct.Struct("<6xHII8x"), 3: struct.Struct("<6xHQQ8x")}
+# By version: method, size with this header (not in version 1), and size once it is unpacked.
+_HEADERS = {1: struct.Struct("<6xHI8x"), 2: struct.Struct("<6xHII8x"), 3: struct.Struct("<6xHQQ8x")}
 _ZLIB, _ZSTD = 0, 1
 _LARGEST_TABLE = 1 << 16
+_PIECE = 1 << 12  # How much is unpacked at a time, as a whole bundle may have gigabytes.
 _NOT_ZERO = re.compile(rb"[^\0]")
 _TARGET = re.compile(r"-(gfx[\w-]+|amdgcnspirv)((?::[\w+-]+)*)$")
 _SPIRV = "amdgcnspirv"  # The runtime compiles it for any GPU.
@@ -33,6 +35,7 @@ _GENERIC = {
     "gfx10-3-generic": "gfx103[0-6]",
     "gfx11-generic": "gfx11[05][0-3]",
     "gfx12-generic": "gfx120[01]",
+    "gfx12-5-generic": "gfx1250",
     _SPIRV: "gfx.*",
 }
 
@@ -80,8 +83,10 @@ def bundles(data: bytes | bytearray, source: str) -> list[Bundle]:
     if data[: len(elf.MAGIC)] != elf.MAGIC:
         return []
     try:
-        return list(_walk(data, elf.sections(data).get(_SECTION, range(0))))
-    except (ValueError, struct.error, zlib.error) as error:
+        if _MOVED_OUT in (sections := elf.sections(data)):
+            raise ValueError("it is kept in kpack archives, and not in the library")
+        return list(_walk(data, sections.get(_SECTION, range(0))))
+    except (ValueError, struct.error) as error:
         raise InputError(f"cannot read the GPU code of {source}: {error}.") from None
 
 
@@ -101,21 +106,28 @@ def _walk(data: bytes | bytearray, section: range) -> Iterator[Bundle]:
 
 def _unpack(data: bytes | bytearray, rest: range) -> tuple[bytes, int, int]:
     """Return the start of a compressed bundle's contents, its size, and the size of those."""
+    import zstandard  # noqa: PLC0415 - only ROCm's libraries need it
+
     (version,) = struct.unpack_from("<4xH", data, rest.start)
     if not (header := _HEADERS.get(version)):
         raise ValueError(f"a compressed bundle has the unknown version {version}")
-    method, stored, size = header.unpack_from(data, rest.start)
-    if not header.size < stored <= len(rest) or method not in (_ZLIB, _ZSTD):
+    method, *declared, size = header.unpack_from(data, rest.start)
+    limit = declared[0] if declared else len(rest)
+    if method not in (_ZLIB, _ZSTD) or limit > len(rest):
         raise ValueError(f"there is no whole bundle at offset {rest.start:#x}")
-    packed = bytes(data[rest.start + header.size : rest.start + stored])
-    if method == _ZLIB:
-        return zlib.decompressobj().decompress(packed, _LARGEST_TABLE), stored, size
-    import zstandard  # noqa: PLC0415 - only ROCm's libraries need it
-
+    zstd = zstandard.ZstdDecompressor(max_window_size=1 << zstandard.WINDOWLOG_MAX)
+    stream = zlib.decompressobj() if method == _ZLIB else zstd.decompressobj()
+    head, at, stop = b"", rest.start + header.size, rest.start + limit
     try:
-        return zstandard.ZstdDecompressor().stream_reader(packed).read(_LARGEST_TABLE), stored, size
-    except zstandard.ZstdError as error:
+        # The table of entries is enough, unless only the stream's end tells where the bundle ends.
+        while not (stream.eof or (declared and len(head) == _LARGEST_TABLE)):
+            if not (piece := bytes(data[at : min(at + _PIECE, stop)])):
+                raise ValueError(f"there is no whole bundle at offset {rest.start:#x}")
+            head += stream.decompress(piece)[: _LARGEST_TABLE - len(head)]
+            at += len(piece)
+    except (zlib.error, zstandard.ZstdError) as error:
         raise ValueError(f"the bundle at offset {rest.start:#x} is damaged ({error})") from None
+    return head, limit if declared else at - len(stream.unused_data) - rest.start, size
 
 
 def _entries(head: bytes, room: int, offset: int) -> tuple[list[str], int]:

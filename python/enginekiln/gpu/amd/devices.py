@@ -62,7 +62,8 @@ def _selected(gpus: list[Gpu], setting: str | None) -> list[Gpu]:
     chosen = []
     for item in map(str.strip, setting.split(",")):
         found = gpus[int(item) : int(item) + 1] if item.isdecimal() else []
-        found += [gpu for gpu in gpus if item.startswith("GPU-") and gpu.uuid.startswith(item)]
+        if item.upper().startswith("GPU-"):
+            found = [gpu for gpu in gpus if gpu.uuid.upper().startswith(item.upper())]
         if not found:
             break
         chosen += found

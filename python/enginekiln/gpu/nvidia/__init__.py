@@ -17,6 +17,7 @@ class Nvidia(Backend):
     package_prefixes = ("nvidia-", "cuda-")
     local_version = r"\bcu\d{3}\b"
     torch_build = r"(?m)^cuda\b.*= *['\"]"
+    torch_library = "libtorch_cuda.so"
     driver_mount = "/usr/local/nvidia"
     driver_folders = ("/run/nvidia", "/run/nvidia-persistenced", "/run/opengl-driver")
 

@@ -7,16 +7,19 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from enginekiln.base.errors import InputError, UsageError
+from enginekiln.engines import ENGINES
+from enginekiln.engines.guard import init_path
 from enginekiln.fetch.image_packages import (
     Installed,
     choice_of,
     chosen_package,
+    install_record,
     installs_in_use,
     packages_at,
 )
 from enginekiln.fetch.origins.image import pin_in
 from enginekiln.fetch.pin import Pin, canonical_name
-from enginekiln.gpu.arch import Archs, backend_named_in, require_vendor
+from enginekiln.gpu.arch import BACKENDS, Archs, backend_named_in, backend_of, require_vendor
 from enginekiln.lanes.lane import Release
 from enginekiln.lanes.native_sources import changed_paths, require_no_native_patch
 from enginekiln.lanes.specs import Spec
@@ -42,8 +45,7 @@ def patch_layer(
     spec, engine = all_series[0].spec, chosen_package(image, choice, ())
     _require_patchable(spec, image, engine)
     own = packages_at(image, engine.site) | {engine.name: engine}
-    if torch := own.get("torch"):
-        require_vendor(backend_named_in(torch.version), archs, f"the torch of {image.image.name}")
+    _require_gpu_code(all_series, runner, image, own, archs)
     overrides = spec.lane.packages if spec.lane else {}
     needs = [Requirement(name) for name, wanted in overrides.items() if wanted]
     built, originals = list[Output](), list[File]()
@@ -58,7 +60,8 @@ def patch_layer(
             )
         patched_spec = series.spec
         if installed and series.prefix:
-            require_no_native_patch(series.spec.release, changed_paths(series.patches))
+            if backend_of(archs).changes_libraries:  # Otherwise the plan refuses such a patch.
+                require_no_native_patch(series.spec.release, changed_paths(series.patches))
             patched_spec = patched_spec._replace(release=Release(pin_in(image, installed)))
         package = Package(series._replace(spec=patched_spec), runner, keep_code=True)
         if package.jobs(archs):
@@ -114,6 +117,30 @@ def _require_patchable(spec: Spec, image: Filesystem, engine: Installed) -> None
             f"the image {name} has {engine.name} for Python {python}, and this build "
             f"is for {spec.target.python}. {fix}."
         )
+
+
+def _require_gpu_code(
+    all_series: list[Series],
+    runner: Runner,
+    image: Filesystem,
+    own: dict[str, Installed],
+    archs: Archs,
+) -> None:
+    """Refuse an image whose torch, or whose package of kernels, is not for the GPUs."""
+    if torch := own.get("torch"):
+        held = image.names_in(f"{torch.site}/torch/lib")
+        by_library = (each for each in BACKENDS.values() if each.torch_library in held)
+        backend = backend_named_in(torch.version) or next(by_library, None)
+        require_vendor(backend, archs, f"the torch of {image.image.name}")
+    if backend_of(archs).changes_libraries:
+        return
+    # SGLang's GPU code is in such a package, and each of its ROCm images has it for few GPUs.
+    spec, inits = all_series[0].spec, {init_path(e) for e in ENGINES.values() if not e.serves}
+    changed = {*(series.package for series in all_series), *spec.packages}
+    for installed in (each for each in own.values() if each.name not in changed):
+        if any(path in inits for path, *_ in install_record(image, installed).rows):
+            stock = Series(Spec(Release(pin_in(image, installed)), spec.target), [])
+            runner.path(Package(stock, runner, keep_code=True).prune(archs).output)
 
 
 def _require_same_torch(package: Package, torch: Installed | None, image: Filesystem) -> None:

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from enginekiln.base.errors import InputError
+from enginekiln.gpu.arch import backend_of, parse_archs
 from enginekiln.lanes.recipe import Recipe
 from enginekiln.lanes.recordings import lock_path
 from enginekiln.serving.installing import install_bundle
@@ -27,6 +28,7 @@ def warm(
     """Write the recipe's new lock and kernel cache, for the user to copy into `recipes`."""
     env = json.loads((variables / FILE).read_bytes())
     read = Recipe.read(recipe, is_lane_checked=False)._replace(path=out / recipe.name, env=env)
+    recorder.require_cuda(backend_of(parse_archs(arch)), read)
     if (gpu := recorder.gpu_to_record(read)).arch != arch:
         raise InputError(
             f"this target is for {arch}, and the {gpu.name} here is {gpu.arch}. Build that "

@@ -17,7 +17,7 @@ from enginekiln.engines.embedded import jit_isolation, kernel_cache, launch_reco
 from enginekiln.engines.embedded.toolkit import chosen_toolkit, laid_out_as_usual, pips_toolkit
 from enginekiln.engines.embedded.tuning_paths import RECORDING_PREFIX
 from enginekiln.gpu.arch import ARCHITECTURES, backend_of, parse_archs
-from enginekiln.gpu.backend import Gpu
+from enginekiln.gpu.backend import Backend, Gpu
 from enginekiln.lanes.recipe import Recipe
 from enginekiln.lanes.recordings import Recording, gpu_label
 from enginekiln.serving.environment import Environment
@@ -30,6 +30,15 @@ _ENGINES_SETTINGS = re.compile(
     r"(VLLM|SGLANG|SGL|FLASHINFER|TRITON|TORCHINDUCTOR|PYTORCH|DG)_|(CC|CXX)$"
 )
 _LARGEST_DRIVER_CACHE = 1 << 32
+
+
+def require_cuda(backend: Backend, recipe: Recipe) -> None:
+    """Refuse a recipe for another vendor, whose compilers and caches the recorder does not know."""
+    if backend is not backend_of(ARCHITECTURES):
+        raise InputError(
+            f"{recipe.name} is for {backend.platform}, and a kernel cache can be recorded only for "
+            "CUDA. Serve the recipe without one, and its first launch compiles what it needs."
+        )
 
 
 def gpu_to_record(recipe: Recipe) -> Gpu:

@@ -6,18 +6,15 @@ from enginekiln.base.errors import UsageError
 from enginekiln.base.reporting import note
 from enginekiln.gpu.arch import (
     REQUIRED_CPU,
-    USUAL,
+    TYPICAL,
     Arch,
     Archs,
     archs_of,
-    backend_named_in,
-    backend_of,
-    parse_arch,
     require_vendor,
+    serving_gpus,
 )
 from enginekiln.lanes.specs import Spec
-
-_USUAL_ARCH = "sm120"
+from enginekiln.lanes.vendors import backend_of_spec
 
 
 class Build(NamedTuple):
@@ -35,16 +32,15 @@ def choose_builds(spec: Spec, archs: Archs) -> list[Build]:
     def build_for(arch: Arch) -> Build:
         return Build(arch, REQUIRED_CPU.get(arch.name, cpu))
 
-    known = backend_named_in(spec.release.wheel.version)
-    known = spec.lane.target.backend if spec.lane else known
-    backend = known or backend_of(archs)
+    known = backend_of_spec(spec)
     if not archs:
-        archs = tuple(a for a in archs_of(backend.visible_gpus()) if build_for(a).cpu in locked)
+        archs = tuple(a for a in archs_of(serving_gpus(known)) if build_for(a).cpu in locked)
     if not archs:
-        name = next((name for name in REQUIRED_CPU if REQUIRED_CPU[name] == cpu), _USUAL_ARCH)
-        name = name if backend.parse_arch(name) else USUAL[backend.vendor][-1].name
-        note(f"CI will build for {name}. For other GPUs, give --arch or edit the workflow's matrix")
-        archs = (parse_arch(name),)
+        backend = known or spec.target.backend
+        sold_with = (backend.parse_arch(name) for name in REQUIRED_CPU if REQUIRED_CPU[name] == cpu)
+        arch = next(filter(None, sold_with), TYPICAL[backend.vendor])
+        note(f"CI will build for {arch}. For other GPUs, give --arch or edit the workflow's matrix")
+        archs = (arch,)
     require_vendor(known, archs, str(spec.release))
     builds = list(map(build_for, archs))
     for arch, needed in builds:
