@@ -52,6 +52,7 @@ def pin_lane(
     release is the same. `patched` lists the requirements that the series adds or changes. A lock
     for a further CPU prefers the versions in the lane's `first` lock.
     """
+    spec.target.require_supported_python()
     release, edits = spec.release, changes or OverrideEdits()
     start = _starting_lock(spec, earlier, edits)
     earlier = earlier or first or start

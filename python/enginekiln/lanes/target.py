@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from enginekiln.base.errors import InputError
 from enginekiln.base.host import DEFAULT_CPU
 from enginekiln.gpu.arch import ARCHITECTURES, USUAL, Arch, backend_of
 from enginekiln.gpu.backend import Backend
@@ -12,6 +13,8 @@ from enginekiln.wheels.tags import glibc_minor
 
 # The version of the Python that third_party/toolchains pins.
 DEFAULT_PYTHON = "3.12"
+# The modules that we add to a wheel need Python 3.10.
+_TOO_OLD_PYTHONS = [f"3.{minor}" for minor in range(10)]
 
 
 class Target(NamedTuple):
@@ -26,6 +29,13 @@ class Target(NamedTuple):
         usual = int(find_platform(self.cpu).glibc.partition(".")[2])
         needed = max(map(glibc_minor, files), default=0)
         return self._replace(newer_glibc=f"2.{needed}" if needed > usual else "")
+
+    def require_supported_python(self) -> None:
+        if self.python in _TOO_OLD_PYTHONS:
+            raise InputError(
+                f"a built wheel cannot be imported on Python {self.python}. Give --python "
+                "3.10 or later, to `pin` if this is a lane."
+            )
 
     def on(self, *archs: Arch) -> "Target":
         """Return this target for other GPU architectures."""

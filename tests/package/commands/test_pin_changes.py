@@ -103,6 +103,14 @@ def test_a_torch_without_cuda_is_neither_locked_nor_bundled(project):
     assert "no CUDA" in project.run("bundle", "toy", "--arch=sm90", "-oout", expect=1).stderr
 
 
+def test_a_python_that_cannot_import_a_built_wheel_is_refused(project):
+    retag(toy.publish(project.index), "cp38-abi3-manylinux_2_28_x86_64")
+    for words in (["pin", "old"], ["build", "--arch=sm120"]):
+        said = project.run(*words, "vllm==9.0", "--python=3.9", expect=1).stderr
+        assert "--python 3.10 or later" in said
+    assert not list(project.root.glob("**/old.json"))
+
+
 def test_a_lane_keeps_its_python_until_another_is_asked_for(project):
     for python in ("cp312", "cp313"):
         retag(toy.publish(project.index), f"{python}-{python}-manylinux_2_28_x86_64")

@@ -31,6 +31,7 @@ class Graph:
     """
 
     def __init__(self, all_series: list[Series], runner: Runner, base: str | None = None) -> None:
+        all_series[0].spec.target.require_supported_python()
         self.all_series, self.runner, self.base = all_series, runner, base
         self.engine = Package(all_series[0], runner)
 
