@@ -1,18 +1,18 @@
 """The action that looks at the GPU before its tests run."""
 
 load("//rules/private:providers.bzl", "PythonInfo")
-load("//rules/private:python.bzl", "PYTHON_ATTRS")
+load("//rules/private:python.bzl", "PYTHON_ATTRS", "run_python")
 
 def _gpu_machine_impl(ctx):
     out = ctx.actions.declare_file(ctx.label.name + ".txt")
     library = ctx.attr._enginekiln[PythonInfo]
-    ctx.actions.run(
-        executable = ctx.file._python,
-        arguments = ["-sSBP", ctx.file._script.path, ctx.attr.arch, out.path],
+    run_python(
+        ctx,
+        arguments = [ctx.file._script.path, ctx.attr.arch, out.path],
+        roots = library.roots.to_list(),
+        tools = [library.files],
         inputs = [ctx.file._script, ctx.file._local_gpus],
         outputs = [out],
-        tools = depset(ctx.files._python_files, transitive = [library.files]),
-        env = {"PYTHONPATH": ":".join([root.path for root in library.roots.to_list()])},
         use_default_shell_env = True,
         mnemonic = "GpuMachine",
         progress_message = "Looking for the %s GPU" % ctx.attr.arch,

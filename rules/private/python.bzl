@@ -37,6 +37,25 @@ def _python_info(ctx):
         ),
     )
 
+def run_python(ctx, arguments, roots, tools, env = {}, **kwargs):
+    """Registers an action that runs the pinned Python, with none of the host's packages.
+
+    Args:
+      ctx: The context of a rule that has PYTHON_ATTRS.
+      arguments: The module or script, and its arguments.
+      roots: The import roots, from a PythonInfo.
+      tools: A list of depsets, with the code and the programs that it runs.
+      env: More environment variables.
+      **kwargs: Passed to ctx.actions.run.
+    """
+    ctx.actions.run(
+        executable = ctx.file._python,
+        arguments = [ctx.actions.args().add_all(["-sSBP"] + arguments)],
+        tools = depset(ctx.files._python_files, transitive = tools),
+        env = env | {"PYTHONPATH": ":".join([root.path for root in roots]), "PYTHONUTF8": "1"},
+        **kwargs
+    )
+
 def _python_library_impl(ctx):
     info = _python_info(ctx)
     return [info, DefaultInfo(files = info.files)]

@@ -1,7 +1,7 @@
 """Registers an action that calls a function of enginekiln.steps on the pinned Python."""
 
 load(":providers.bzl", "PythonInfo")
-load(":python.bzl", "PYTHON_ATTRS")
+load(":python.bzl", "PYTHON_ATTRS", "run_python")
 
 ACTION_ATTRS = PYTHON_ATTRS | {"_actions": attr.label(default = "//python:actions")}
 
@@ -25,17 +25,14 @@ def run_action(ctx, function, flags, inputs, outputs, code = [], env = {}, **kwa
     if code:
         endings = tuple(["/enginekiln/" + path for path in _ENTRY_POINT + code])
         roots, tools = roots[:1], [depset([file for file in library.files.to_list() if file.path.endswith(endings)])]
-    ctx.actions.run(
-        executable = ctx.file._python,
-        arguments = [ctx.actions.args().add_all(["-sSBP", "-m", "enginekiln.bazel", "steps." + function] + flags)],
+    run_python(
+        ctx,
+        arguments = ["-m", "enginekiln.bazel", "steps." + function] + flags,
+        roots = roots,
+        tools = tools,
         inputs = inputs,
         outputs = outputs,
-        tools = depset(ctx.files._python_files, transitive = tools),
-        env = env | {
-            "ENGINEKILN_GIT": ctx.file._git.path,
-            "PYTHONPATH": ":".join([root.path for root in roots]),
-            "PYTHONUTF8": "1",
-        },
+        env = env | {"ENGINEKILN_GIT": ctx.file._git.path},
         mnemonic = function.rpartition(".")[2].title().replace("_", ""),
         **kwargs
     )

@@ -2,7 +2,7 @@
 
 load(":declared.bzl", "declared")
 load(":providers.bzl", "PythonInfo")
-load(":python.bzl", "PYTHON_ATTRS")
+load(":python.bzl", "PYTHON_ATTRS", "run_python")
 
 def _warm_impl(ctx):
     out = ctx.actions.declare_directory(ctx.label.name)
@@ -10,16 +10,13 @@ def _warm_impl(ctx):
     flags += ["--bundle=" + ctx.file.bundle.path, "--arch=" + ctx.attr.arch, "--out=" + out.path]
     flags += ["--variables=" + ctx.file.variables.path, "--ptx_tools=%s/site" % ctx.attr._ptx.label.workspace_root]
     library = ctx.attr._enginekiln[PythonInfo]
-    ctx.actions.run(
-        executable = ctx.file._python,
-        arguments = ["-sSBP", "-m", "enginekiln.bazel", "serving.recording.from_bundle.warm"] + flags,
+    run_python(
+        ctx,
+        arguments = ["-m", "enginekiln.bazel", "serving.recording.from_bundle.warm"] + flags,
+        roots = library.roots.to_list(),
+        tools = [library.files, depset(ctx.files._headers + ctx.files._ptx)],
         inputs = [ctx.file.bundle, ctx.file.variables] + ctx.files.recipe + ctx.files.model_files,
         outputs = [out],
-        tools = depset(ctx.files._python_files + ctx.files._headers + ctx.files._ptx, transitive = [library.files]),
-        env = {
-            "PYTHONPATH": ":".join([root.path for root in library.roots.to_list()]),
-            "PYTHONUTF8": "1",
-        },
         use_default_shell_env = True,
         mnemonic = "Warm",
         progress_message = "Recording a launch for %{label}",
