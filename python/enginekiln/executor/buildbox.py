@@ -70,7 +70,7 @@ def _pack(files: Path, archive: Path) -> None:
 def _intact_archive(offline_folder: Path) -> Path | None:
     if not (record := offline_folder / _OFFLINE_HASH).is_file():
         return None
-    archive = offline_folder / offline.FILES / (sha256 := record.read_text().strip()) / "file"
+    archive = offline.path_in(offline_folder, sha256 := record.read_text().strip())
     return archive if archive.is_file() and sha256_of(archive) == sha256 else None
 
 

@@ -44,7 +44,7 @@ class History(NamedTuple):
                 waiting += self.commits[each].parents
         return found
 
-    def beside(self, other: "History") -> "History":
+    def combined_with(self, other: "History") -> "History":
         """Combine two repositories' histories. Where both have a ref, the `other`'s counts."""
         # At the edge of a shallow clone, a commit seems to have no parents.
         whole = {name: commit for name, commit in self.commits.items() if commit.parents}

@@ -15,6 +15,15 @@ REUSE_VARIABLE = "ENGINEKILN_REUSE_DOWNLOADS"
 FILES = "content_addressable/sha256"
 
 
+def path_in(repository: Path, sha256: str) -> Path:
+    """Return a file's place in a folder with the layout of Bazel's repository cache."""
+    return repository / FILES / sha256 / "file"
+
+
+def files_in(repository: Path) -> list[Path]:
+    return sorted(repository.glob(str(path_in(Path(), "*"))))
+
+
 def folder() -> Path | None:
     """Return the offline folder, or None if the network may be used."""
     if not (named := os.environ.get(VARIABLE)):
@@ -33,11 +42,11 @@ def copy_of(sha256: str) -> Path | None:
     Its content is not checked.
     """
     source = folder() or os.environ.get(REUSE_VARIABLE)
-    return copy if source and (copy := Path(source, FILES, sha256, "file")).is_file() else None
+    return copy if source and (copy := path_in(Path(source), sha256)).is_file() else None
 
 
 def all_copies() -> list[Path]:
-    return sorted(offline.glob(f"{FILES}/*/file")) if (offline := folder()) else []
+    return files_in(offline) if (offline := folder()) else []
 
 
 def refuse_download(what: str, *arguments: str, is_damaged: bool = False) -> None:

@@ -18,12 +18,13 @@ from enginekiln.fetch.pin import Pin
 from enginekiln.fetch.transport import TransferError
 from enginekiln.fetch.urls import shown
 
-DOWNLOADS = f"repository/{offline.FILES}"
+REPOSITORY = "repository"  # The folder of our cache that is also Bazel's repository cache.
+DOWNLOADS = f"{REPOSITORY}/{offline.FILES}"
 _PARALLEL_DOWNLOADS = 4
 
 
 def stored_path(sha256: str) -> Path:
-    return cache_folder() / DOWNLOADS / sha256 / "file"
+    return offline.path_in(cache_folder() / REPOSITORY, sha256)
 
 
 def has(sha256: str) -> bool:

@@ -49,7 +49,7 @@ def nearest_binaries(source: Pin, indexes: Sequence[str]) -> str:
     if engine.repository:
         try:
             upstream = read_history(engine.repository)
-            history, main = history.beside(upstream), upstream.refs.get(DEFAULT_BRANCH)
+            history, main = history.combined_with(upstream), upstream.refs.get(DEFAULT_BRANCH)
         except TransferError as error:
             note(f"only the source tree's own tags count, as upstream's cannot be read: {error}")
     offered = offered_versions(pip_client().including(indexes), engine.name, ())

@@ -92,7 +92,7 @@ def _commits_of(release: Release, upstream: History) -> set[str]:
     if not release.source:
         return upstream.ancestors(upstream.find(revision_of(Version(release.version))))
     history, commit = history_of(release.source)
-    return history.beside(upstream).ancestors(commit)
+    return history.combined_with(upstream).ancestors(commit)
 
 
 def _is_merged(request: PullRequest, history: History, commits: set[str]) -> bool:

@@ -16,9 +16,10 @@ from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder
 from enginekiln.fetch import offline
 from enginekiln.fetch.pin import Pin
+from enginekiln.fetch.store import REPOSITORY
 from enginekiln.pipeline.caching import known_pins
 
-_BAZEL_ROOTS = ("MODULE.bazel", "WORKSPACE", "WORKSPACE.bazel")
+_BAZEL_ROOTS = ("MODULE.bazel", "REPO.bazel", "WORKSPACE", "WORKSPACE.bazel")
 
 
 def is_target(word: str) -> bool:
@@ -53,10 +54,10 @@ def downloading_into(folder: Path) -> Iterator[None]:
     (files := folder.absolute() / offline.FILES).mkdir(parents=True, exist_ok=True)
     usual = cache_folder()
     with atomic.scratch_beside(usual / "download") as scratch:
-        (scratch / "repository").mkdir(parents=True)
-        (scratch / "repository" / files.parent.name).symlink_to(files.parent)
+        (scratch / REPOSITORY).mkdir(parents=True)
+        (scratch / REPOSITORY / files.parent.name).symlink_to(files.parent)
         os.environ["ENGINEKILN_CACHE"] = str(scratch)
-        os.environ[offline.REUSE_VARIABLE] = str(usual / "repository")
+        os.environ[offline.REUSE_VARIABLE] = str(usual / REPOSITORY)
         os.environ.pop(offline.VARIABLE, None)
         yield
 

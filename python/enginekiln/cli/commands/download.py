@@ -39,7 +39,7 @@ def run(arguments: Namespace) -> None:
             buildbox.pack_into(out)
         if targets:
             gathering.fetch_for_targets(bazel, targets, arguments.rest)
-    count = len(list(out.glob(f"{offline.FILES}/*/file")))
+    count = len(offline.files_in(out))
     size = caching.size_of(out / offline.FILES)
     output.report(
         arguments,
