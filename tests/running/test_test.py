@@ -19,6 +19,12 @@ from enginekiln.pipeline.selection import Series
 HARMLESS = toy.engine_diff("return 5", "return 55")
 SCALED = served.kernel_diff("SCALE = 1.0", "SCALE = 1.05")
 SLOWER = served.kernel_diff("TOKEN_MS = 10", "TOKEN_MS = 12")
+# Two launches in a row are quick, and the next two are three times as slow.
+WAVERING = """
+import pathlib
+LOG = pathlib.Path.home() / "launches"
+TOKEN_MS = 30 if LOG.exists() and LOG.read_text().count("\\n") % 4 > 1 else 10
+"""
 UPSTREAM_TESTS = {
     "tests/__init__.py": "",
     "tests/conftest.py": "import tblib\n",
@@ -58,7 +64,7 @@ def test_a_harmless_patch_passes_also_behind_an_api_key(machine, project):
     assert (report["ok"], report["prompts"], len(machine.launches)) == (True, 16, 3)
     assert {check["patched"] for check in report["answers"].values()} == {0}
     speed = report["speed"]["next_token_ms"]
-    assert [*speed["patched"], *speed["unpatched"][1]] == pytest.approx([10] * 10, rel=0.03)
+    assert [*speed["patched"][0], *speed["unpatched"][1]] == pytest.approx([10] * 10, rel=0.03)
 
 
 def test_a_scaled_kernel_fails_unless_the_users_limit_allows_it(machine, project, prompts):
@@ -69,12 +75,19 @@ def test_a_scaled_kernel_fails_unless_the_users_limit_allows_it(machine, project
     assert report_of(machine, prompts, "--rounds=0", "--max-difference=1")["ok"]
 
 
-def test_a_fifth_slower_fails_after_two_more_launches(machine, project, prompts):
+def test_a_fifth_slower_fails_unless_the_users_limit_allows_it(machine, project, prompts):
     toy.Lane(project, slower=SLOWER)
     assert failing(report_of(machine, prompts, expect=1)) == ["next_token_ms", "tokens_per_second"]
-    assert len(machine.launches) == 5
     said = machine.run("test", "toy", prompts, "--max-slowdown=30", "--", "model").stdout
     assert said.endswith("Passed.\n")
+
+
+def test_a_speed_that_varies_too_much_is_undecided_and_never_passes(machine, project, prompts):
+    served.publish_vllm(project.index, files={"vllm/kernel.py": served.KERNEL + WAVERING})
+    toy.Lane(project, harmless=HARMLESS)
+    said = machine.run("test", "toy", prompts, "--rounds=1", "--", "model", expect=1).stdout
+    assert said.splitlines()[-1].startswith("Undecided: the speed varies too much")
+    assert len(machine.launches) == 17
 
 
 def test_an_uncommitted_edit_to_the_text_alone_fails(machine, project, prompts):

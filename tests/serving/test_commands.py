@@ -29,10 +29,12 @@ SMALL = {
     "--max-model-len 1024",
     "sglang": "--mem-fraction-static 0.8 --max-total-tokens 8192 --max-running-requests 16",
 }
+LOOSE_LIMITS = ("--max-slowdown=1000", "--max-first-token-slowdown=1000")  # For fewer launches.
 REPLY_LINES = {
     "vllm": ("vllm/entrypoints/openai/completion/serving.py", " text=output_text,\n"),
     "sglang": ("python/sglang/srt/entrypoints/openai/serving_completions.py", " text=text,\n"),
 }
+ACTIVATIONS = "vllm/model_executor/layers/activation.py"
 SILU = "        return F.silu(x[..., :d]) * x[..., d:]\n"
 STEP = "        outputs, model_executed = self.step_fn()\n"
 # It waits for the GPU first, or else the GPU's work would hide the delay.
@@ -84,7 +86,7 @@ def edit(path, old, new):
 
 
 def scaled():
-    return edit("vllm/model_executor/layers/activation.py", SILU, SILU[:-1] + " * 1.05\n")
+    return edit(ACTIVATIONS, SILU, SILU[:-1] + " * 1.05\n")
 
 
 def write_series(root, name, **patches):
@@ -132,13 +134,14 @@ def test_test_passes_a_harmless_patch_each_time_and_fails_the_harmful(root):
         found = json.loads(done.stdout)
         assert done.returncode == (not found["ok"])
         assert not found["failure"]
-        return [name for name, c in (found["answers"] | found["speed"]).items() if not c["ok"]]
+        checks = found["answers"] | found["speed"]
+        return {name: c.get("verdict", "fails") for name, c in checks.items() if not c["ok"]}
 
     with ThreadPoolExecutor(len(series)) as pool:
         *passes, of_scaled, of_slower = pool.map(report, series)
-    assert passes == [[]] * len(passes)
+    assert passes == [{}] * len(passes)
     assert "prefill_logprobs" in of_scaled
-    assert "next_token_ms" in of_slower
+    assert "fails" in (of_slower.get("next_token_ms"), of_slower.get("tokens_per_second"))
     assert not {"prefill_logprobs", "decode_logprobs"} & set(of_slower)
 
 
@@ -151,19 +154,19 @@ def test_bisect_finds_the_scaled_kernel_among_eight(root):
 
 
 def test_sglang_is_compared_too(root):
-    done = run(root, "test", "small_sglang", "--rounds=2", "--json")
+    done = run(root, "test", "small_sglang", "--rounds=2", *LOOSE_LIMITS, "--json")
     report = json.loads(done.stdout)
     assert all(check["ok"] for check in report["answers"].values()), report["failure"]
-    assert min(report["speed"]["tokens_per_second"]["patched"]) > 0
+    assert min(report["speed"]["tokens_per_second"]["patched"][0]) > 0
 
 
 def test_upstreams_tests_run_on_the_installed_wheel(root):
-    """Only the patch fails them, and only on a GPU: they compare the kernel with this Python."""
+    """The patch breaks an activation that this model does not use, so only those tests see it."""
+    typo = edit(ACTIVATIONS, "return x[..., :d] * F.silu(", "return x[..., :d] * F.sliu(")
     options = "--rounds=0", "--reply-length=4", "--test-files=1", "--test-seconds=60", "--json"
-    series = write_series(root, "tested", a=scaled())
+    series = write_series(root, "tested", a=typo)
     done = run(root, "test", "small_vllm", *series, *options, "--", "--enforce-eager")
     found = json.loads(done.stdout)["upstream_tests"]
     assert found["files"] == ["tests/kernels/core/test_activation.py"]
-    assert any(
-        "test_act_and_mul" in test and "silu_and_mul" in test for test in found["regressions"]
-    )
+    assert found["regressions"]
+    assert all("mul_and_silu" in test for test in found["regressions"])

@@ -1,25 +1,79 @@
-"""The verdict on speed, for milliseconds a token that real servers took on a busy H200 machine."""
+"""The verdict on speed, with times that real servers took on an H200 in a noisy virtual machine."""
+
+import random
+from collections import Counter
 
 import pytest
 
 from enginekiln.serving.comparison.report import Limits, speed_checks
+from enginekiln.serving.comparison.slowdown import MOST_LAUNCHES, estimate
 from enginekiln.serving.comparison.speed import Speed
+
+# Milliseconds a token. Each row is an unpatched, a harmlessly patched and an unpatched launch.
+HARMLESS = [
+    (1.91, 1.64, 1.75),
+    (1.94, 1.79, 1.73),
+    (1.87, 1.69, 1.80),
+    (2.02, 1.82, 1.90),
+    (1.89, 1.69, 1.99),
+    (2.31, 1.84, 2.11),
+    (1.75, 2.06, 1.86),
+    (1.69, 2.11, 1.77),
+    (1.80, 1.91, 1.96),
+    (1.56, 1.84, 2.00),
+]
+
+
+def verdict(times):
+    """The verdict on the time for a token, for launches that alternate."""
+    speeds = [Speed([60.0], [time], [1000 / time]) for time in times]
+    _, later, throughput = speed_checks(speeds[1::2], speeds[::2], Limits())
+    assert later.slowdown == pytest.approx(throughput.slowdown)
+    return later.verdict
 
 
 @pytest.mark.parametrize(
-    ("patched", "disturbed", "quiet", "passes"),
+    ("patched", "unpatched", "by_scipy"),
     [
-        # A patch that adds a comment.
-        ("2.62 2.59 2.48 2.56 2.55", "2.77 2.72 5.56 4.86 2.97", "2.61 2.43 2.48 2.69 2.53", True),
-        # A patch that makes each step a fifth longer.
-        ("3.07 3.23 3.30 3.76 3.22", "3.40 3.47 3.14 2.99 2.78", "2.56 2.73 2.45 2.52 2.83", False),
+        ([2.11], [1.69, 1.77], (22.0, -26.66, 102.95)),
+        ([2.13, 2.2, 2.05], [1.78, 1.87, 1.9, 1.75], (16.55, 8.24, 25.5)),
+        (
+            [1.64, 1.79, 1.69, 1.82, 1.69, 1.84, 1.76, 2.06],
+            [1.91, 1.75, 1.94, 1.73, 1.87, 1.8, 2.02, 1.9, 1.89],
+            (-4.47, -10.29, 1.72),
+        ),
     ],
 )
-def test_a_disturbed_unpatched_launch_does_not_change_it(patched, disturbed, quiet, passes):
-    def speed(text):
-        times = list(map(float, text.split()))
-        return Speed([60.0] * len(times), times, [1000 / time for time in times])
+def test_the_interval_is_that_of_scipys_t_test(patched, unpatched, by_scipy):
+    assert estimate(patched, unpatched) == pytest.approx(by_scipy, abs=0.05)
 
-    for unpatched in ((disturbed, quiet), (quiet, disturbed)):
-        checks = speed_checks(speed(patched), *map(speed, unpatched), Limits())
-        assert [check.passes for check in checks] == [True, passes, passes]
+
+def test_noise_alone_fails_no_patch():
+    assert "fails" not in map(verdict, HARMLESS)
+
+
+def test_a_disturbed_unpatched_launch_does_not_pass_a_slow_patch():
+    assert verdict([3.14, 3.23, 2.56]) == "undecided"
+
+
+def test_three_launches_decide_on_a_quiet_machine():
+    assert [verdict([10.0, time, 10.04]) for time in (10.1, 12.0)] == ["passes", "fails"]
+
+
+@pytest.mark.parametrize(
+    ("factor", "right", "wrong"), [(1.0, "passes", "fails"), (1.2, "fails", "passes")]
+)
+def test_launches_drawn_from_those_times_seldom_give_the_wrong_verdict(factor, right, wrong):
+    choose, measured = random.Random(0).choice, [time for row in HARMLESS for time in row]
+
+    def outcome():
+        times = [choose(measured)]
+        while len(times) < MOST_LAUNCHES:
+            times += [choose(measured) * factor, choose(measured)]
+            if (found := verdict(times)) != "undecided":
+                break
+        return found
+
+    counts = Counter(outcome() for _ in range(1000))
+    assert counts[right] > 850
+    assert counts[wrong] < 50

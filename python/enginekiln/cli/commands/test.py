@@ -19,7 +19,8 @@ from enginekiln.workspace import bisecting
 def configure(parser: ArgumentParser) -> None:
     parser.epilog = (
         "The words after `--` go to both servers, as with `serve`. It exits with 1 if the patches "
-        "change the answers or the speed by more than the limits, or fail a test of upstream's."
+        "change the answers or the speed by more than the limits, or fail a test of upstream's. "
+        "So it does if the speed varies too much to tell."
     )
     options.add_build_options(parser)
     text = "keep this patch in the unpatched engine, which needs it to start; may be repeated"
@@ -58,4 +59,5 @@ def _test(arguments: Namespace, trial: Path | None) -> int:
     else:
         kept = patched = options.edited_series(spec, arguments)
     report = compare_builds(patched, only(kept, arguments.keep), archs, settings, plan, trial)
-    return comparison_options.show(arguments, report)
+    code = comparison_options.show(arguments, report)
+    return bisecting.SKIP if trial and report.is_undecided else code

@@ -5,6 +5,7 @@ from statistics import median
 from typing import NamedTuple
 
 from enginekiln.serving.comparison.answers import UNLIKE, Difference
+from enginekiln.serving.comparison.slowdown import Slowdown, Verdict, estimate
 from enginekiln.serving.comparison.speed import Speed
 from enginekiln.serving.comparison.upstream import UpstreamResult
 
@@ -13,6 +14,10 @@ from enginekiln.serving.comparison.upstream import UpstreamResult
 NOISE_FACTOR = 1.5
 LEAST_LOGPROB_LIMIT = 0.04
 _LEAST_PARTING_LIMIT = 2.0  # This is a maximum and no mean, so it varies more.
+_UNDECIDED = (
+    "Undecided: the speed varies too much between launches. Stop other work on this machine, or "
+    "raise the limit, or give --rounds 0 to leave speed out."
+)
 
 
 class Limits(NamedTuple):
@@ -42,30 +47,45 @@ class AnswerCheck(NamedTuple):
             is_count = isinstance(number, int) and self.name == "changed_replies"
             return "" if number is None else str(number) if is_count else f"{number:.4f}"
 
-        return [self.label, *map(shown, (self.patched, self.noise, self.limit))]
+        numbers = map(shown, (self.patched, self.noise, self.limit))
+        return [self.label, *numbers, "" if self.passes else "FAILS"]
+
+    def fields(self) -> dict[str, object]:
+        return {"patched": self.patched, "noise": self.noise, "limit": self.limit}
 
 
 class SpeedCheck(NamedTuple):
-    """One result of the benchmark, with a number for each round."""
+    """One result of the benchmark, with a number for each round of each launch."""
 
     name: str
     label: str
-    patched: list[float]
-    unpatched: list[list[float]]  # For each of the two launches.
-    slowdown: float  # In percent, from the quicker of those launches.
+    patched: list[list[float]]
+    unpatched: list[list[float]]
+    slowdown: Slowdown
     limit: float
 
     @property
+    def verdict(self) -> Verdict:
+        return self.slowdown.verdict(self.limit)
+
+    @property
     def passes(self) -> bool:
-        return self.slowdown <= self.limit
+        return self.verdict == "passes"
 
     def cells(self) -> list[str]:
-        def spread(rounds: list[float]) -> str:
+        def spread(launches: list[list[float]]) -> str:
+            rounds = [number for launch in launches for number in launch]
             return f"{median(rounds):.5g} ({min(rounds):.5g} to {max(rounds):.5g})"
 
-        both = [number for launch in self.unpatched for number in launch]
-        percents = f"{self.slowdown:+.1f}%", f"{self.limit:g}%"
-        return [self.label, spread(self.patched), spread(both), *percents]
+        percents = "{:+.1f}% ({:+.0f} to {:+.0f})".format(*self.slowdown), f"{self.limit:g}%"
+        remark = "" if self.passes else self.verdict.upper()
+        return [self.label, spread(self.patched), spread(self.unpatched), *percents, remark]
+
+    def fields(self) -> dict[str, object]:
+        percent, *interval = self.slowdown
+        rounds = {"patched": self.patched, "unpatched": self.unpatched}
+        judged = {"limit": self.limit, "verdict": self.verdict}
+        return rounds | {"slowdown": percent, "interval": interval} | judged
 
 
 def answer_checks(found: Difference, noise: Difference, limits: Limits) -> list[AnswerCheck]:
@@ -86,16 +106,13 @@ def answer_checks(found: Difference, noise: Difference, limits: Limits) -> list[
     ]
 
 
-def speed_checks(patched: Speed, first: Speed, second: Speed, limits: Limits) -> list[SpeedCheck]:
-    """Compare the patched launch's medians with those of the quicker unpatched launch.
-
-    Other work on the machine only slows a launch, so a slow unpatched one would hide a slow patch.
-    """
+def speed_checks(patched: list[Speed], unpatched: list[Speed], limits: Limits) -> list[SpeedCheck]:
+    """Compare the two engines' launches, each by the median of its rounds."""
 
     def check(name: str, label: str, limit: float, is_time: bool = True) -> SpeedCheck:
-        own, *others = (getattr(speed, name) for speed in (patched, first, second))
-        time, *usual = (median(each) ** (1 if is_time else -1) for each in (own, *others))
-        return SpeedCheck(name, label, own, others, 100 * (time / min(usual) - 1), limit)
+        new, old = ([getattr(launch, name) for launch in side] for side in (patched, unpatched))
+        times = ([median(each) ** (1 if is_time else -1) for each in side] for side in (new, old))
+        return SpeedCheck(name, label, new, old, estimate(*times), limit)
 
     return [
         check("first_token_ms", "first token, ms", limits.first_token_slowdown),
@@ -105,7 +122,7 @@ def speed_checks(patched: Speed, first: Speed, second: Speed, limits: Limits) ->
 
 
 def _table(heading: list[str], checks: Sequence[AnswerCheck | SpeedCheck]) -> Iterator[str]:
-    rows = [[*heading, ""], *([*c.cells(), "" if c.passes else "FAILS"] for c in checks)]
+    rows = [[*heading, ""], *(check.cells() for check in checks)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()
@@ -143,23 +160,25 @@ class Report(NamedTuple):
         found = {
             "break the engine": self.failure,
             "change the answers": not all(check.passes for check in self.answers),
-            "make it slower": not all(check.passes for check in self.speeds),
+            "make it slower": any(check.verdict == "fails" for check in self.speeds),
             "fail upstream's tests": self.upstream and self.upstream.regressions,
         }
         return [fault for fault, is_found in found.items() if is_found]
 
     @property
+    def is_undecided(self) -> bool:
+        """Say whether no fault was found, but the speed varies too much to rule one out."""
+        return not self.faults and not all(check.passes for check in self.speeds)
+
+    @property
     def passes(self) -> bool:
-        return not self.faults
+        return not self.faults and not self.is_undecided
 
     def fields(self) -> dict[str, object]:
         """Return the report as `--json` prints it."""
 
         def by_name(checks: Sequence[AnswerCheck | SpeedCheck]) -> dict[str, object]:
-            found = {check.name: {**check._asdict(), "ok": check.passes} for check in checks}
-            for fields in found.values():
-                del fields["name"], fields["label"]
-            return dict(found)
+            return {check.name: check.fields() | {"ok": check.passes} for check in checks}
 
         return {
             "ok": self.passes,
@@ -178,9 +197,11 @@ class Report(NamedTuple):
         if any(check.name == "parting" and check.patched == UNLIKE for check in self.answers):
             lines += ["A reply has the same tokens, but another text or another end.", ""]
         if self.speeds:
-            heading = ["Speed: median (range)", "patched", "unpatched", "slower by", "limit"]
+            heading = ["Speed: median (range)", "patched", "unpatched", "slower by (95%)", "limit"]
             lines += _table(heading, self.speeds)
         if self.upstream:
             lines += _upstream_lines(self.upstream)
+        if self.is_undecided:
+            return "\n".join([*lines, _UNDECIDED])
         faults = f"Failed: the patches {', and '.join(self.faults)}."
         return "\n".join([*lines, "Passed." if self.passes else faults])

@@ -1,6 +1,7 @@
 """Launches the unpatched engine, the patched one and the unpatched one again, and asks each alike.
 
 The patched launch is in the middle, so a machine that slowly gets faster or slower shows as noise.
+While the noise leaves the speed undecided, the two engines go on taking turns.
 """
 
 import hashlib
@@ -17,6 +18,7 @@ from enginekiln.base.reporting import detail, say
 from enginekiln.engines.api import Load
 from enginekiln.serving.comparison.answers import Asked, ask, difference, noise
 from enginekiln.serving.comparison.report import Limits, Report, answer_checks, speed_checks
+from enginekiln.serving.comparison.slowdown import MOST_LAUNCHES
 from enginekiln.serving.comparison.speed import MachineShare, Speed, measure_speed
 from enginekiln.serving.comparison.upstream import run_upstream_tests
 from enginekiln.serving.environment import Environment
@@ -24,7 +26,6 @@ from enginekiln.serving.launch import launched
 from enginekiln.serving.settings import Settings
 
 _STOP_SECONDS = 10
-_MORE_LAUNCHES = 2  # Of a patched engine that seems slower.
 
 
 class Plan(NamedTuple):
@@ -89,6 +90,21 @@ class Comparison(NamedTuple):
             atomic.write_bytes(path, pickle.dumps(run))
         return run
 
+    def _with_speeds(self, report: Report, speeds: list[Speed], first: Run) -> Report:
+        """Add the checks of speed. In `speeds`, unpatched and patched launches alternate."""
+        while True:
+            checks = speed_checks(speeds[1::2], speeds[::2], self.plan.limits)
+            report = report._replace(speeds=checks)
+            if not report.is_undecided or len(speeds) >= MOST_LAUNCHES:
+                return report
+            say(f"Starting both engines again, as {len(speeds)} launches leave the speed undecided")
+            try:
+                patched = self._launch(self.patched, first)
+            except InputError as error:
+                return Report(failure=str(error))
+            unpatched = self._launch(self.unpatched, first)
+            speeds = [*speeds, *(run.speed for run in (patched, unpatched) if run.speed)]
+
     def run(self, tests: Path | None, saved: Path | None = None) -> Report:
         """Compare the engines. `tests` is what `steps.upstream_tests` has gathered, if anything.
 
@@ -104,21 +120,8 @@ class Comparison(NamedTuple):
         changed, usual = difference(first.asked, patched.asked), noise(first.asked, second.asked)
         report = Report(answer_checks(changed, usual, plan.limits), len(plan.prompts))
         if first.speed and second.speed and patched.speed:
-            speeds = speed_checks(patched.speed, first.speed, second.speed, plan.limits)
-            for _ in range(_MORE_LAUNCHES if report.passes else 0):
-                if all(check.passes for check in speeds):
-                    break
-                # One launch can be slow by chance, such as by the cores that it gets.
-                say("Starting the patched engine again, to see whether it is always slower")
-                try:
-                    again = self._launch(self.patched, first).speed or patched.speed
-                except InputError as error:
-                    return Report(failure=str(error))
-                repeated = speed_checks(again, first.speed, second.speed, plan.limits)
-                pairs = zip(speeds, repeated, strict=True)
-                speeds = [min(pair, key=lambda check: check.slowdown) for pair in pairs]
-            report = report._replace(speeds=speeds)
-        if tests:
+            report = self._with_speeds(report, [first.speed, patched.speed, second.speed], first)
+        if tests and not report.failure:
             variables = {**self.settings.env, **os.environ}
             limits = plan.test_files, plan.test_seconds
             with MachineShare().working():
