@@ -128,6 +128,7 @@ void Call::check_launch(cudaError_t status) const {
     cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, first_.get_device_index());
     cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, first_.get_device_index());
     message += ". Install the yue2_kernels wheel for sm" + std::to_string(major * 10 + minor);
+    message += ", if docs/yue2-decoding.md lists that GPU. No other is supported";
   } else if (status == cudaErrorInsufficientDriver) {
     message += ". yue2_kernels needs NVIDIA driver 580 or later";
   }

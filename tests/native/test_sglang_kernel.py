@@ -128,7 +128,7 @@ def test_a_wheel_from_other_sources_takes_no_cuda_patch(kernels, run, add, wheel
     assert cause in add(TRIPLED, expect=1)
 
 
-def test_an_images_own_copy_takes_no_cuda_patch(release, kernels, run):
+def test_an_images_own_copy_takes_no_cuda_patch(release, kernels, run, add):
     kernels.publish("1.0", "0.4")
     layers = map(images.as_installed, release.index.glob("sglang*.whl"))
     images.write_layout(release.root / "base", images.system(), *layers)
@@ -136,3 +136,6 @@ def test_an_images_own_copy_takes_no_cuda_patch(release, kernels, run):
     (folder / "mine.patch").write_text(kernels.diff(TRIPLED))
     said = run("image", "oci:base", "--patches=patches", "--arch=sm90", "-oout", expect=1)
     assert "not upstream's release" in said
+    run("pin", "toy", "oci:base")
+    add(TRIPLED)
+    assert "--with sglang-kernel==VERSION" in run("image", "toy", "--arch=sm90", "-oout", expect=1)

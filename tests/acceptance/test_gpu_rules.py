@@ -14,7 +14,7 @@ THOR_IN_CUDA_12 = ("101", "101a", "101f")
 
 
 @pytest.mark.parametrize("target", TARGETS + THOR_IN_CUDA_12)
-def test_code_runs_on_the_gpus_that_ptxas_and_nvlink_take_it_for(compiler_cache, tmp_path, target):
+def test_code_runs_on_the_gpus_that_ptxas_and_nvlink_take_it_for(tmp_path, target):
     tools = installed("cuda") / "nvidia/cu13/bin"
 
     def takes(tool, gpu, *words):
