@@ -41,13 +41,14 @@ def installed_versions(release: Release) -> dict[str, str]:
     return {}
 
 
-def _backend_of_kernels(pin: Pin) -> Backend | None:
-    """Tell a wheel's vendor by its GPU code. That is cached, as every edit of a patch asks."""
+def _backend_of_pin(pin: Pin) -> Backend | None:
+    """Tell a wheel's vendor by its version or its GPU code. Every build asks, so it is cached."""
 
     def write(out: Path) -> None:
         with Wheel(named_file(pin)) as wheel:
             # Other packages, such as Triton, may have libraries for both vendors.
-            found = backend_of_wheel(wheel) if holds_kernels(engine_of(wheel)) else None
+            can_tell = backend_named_in(pin.version) or holds_kernels(engine_of(wheel))
+            found = backend_of_wheel(wheel) if can_tell else None
         out.write_text(found.vendor if found else "")
 
     return BACKENDS.get(cached(derived_folder(pin) / "vendor", write).read_text())
@@ -55,9 +56,7 @@ def _backend_of_kernels(pin: Pin) -> Backend | None:
 
 def backend_of_release(release: Release) -> Backend | None:
     """Tell a base's vendor by its version, its GPU code, or the packages installed beside it."""
-    if named := backend_named_in(release.wheel.version):
-        return named
-    if found := _backend_of_kernels(release.wheel):
+    if found := _backend_of_pin(release.wheel):
         return found
     if "torch" not in (installed := installed_versions(release)):
         return None

@@ -16,9 +16,12 @@ def _smallest_first(wheel: Wheel) -> list[str]:
 
 def backend_of_wheel(wheel: Wheel) -> Backend | None:
     """Return the backend that a wheel's version names, or else the one that it has GPU code for."""
-    if named := backend_named_in(wheel.name.version):
+    libraries = _smallest_first(wheel)
+    # Python that requires nothing runs with any vendor's GPUs, whatever its version says.
+    is_tied = libraries or wheel.header_values("METADATA", "Requires-Dist")
+    if is_tied and (named := backend_named_in(wheel.name.version)):
         return named
-    for name in _smallest_first(wheel):
+    for name in libraries:
         data, source = wheel.read(name), f"{name} in {wheel.path.name}"
         if found := next((b for b in BACKENDS.values() if b.containers(data, source)), None):
             return found

@@ -108,6 +108,9 @@ def test_a_base_for_the_other_vendor_is_refused(command, project):
     # Triton has a library with NVIDIA's code, and serves both vendors.
     both = toy.write_wheel(project.root, {"triton/cupti.so": fatbins.library(["sm_90"])}, "triton")
     command("build", both, "--arch=gfx1201")
+    command("build", toy.write_wheel(project.root, SGLANG, "sglang", rocm.VERSION), "--arch=sm120")
+    base = toy.write_wheel(project.root, SGLANG, "sglang", "9.1+rocm721", requires=["torch"])
+    assert "is built for ROCm" in refusal(base, "sm120")
 
 
 def test_a_lane_takes_its_indexs_builds_and_patches_them(project, index):
