@@ -24,7 +24,8 @@ def plain_package(wheel: Wheel) -> Engine:
     tops = Counter(top for path in wheel.names if "/" in path and (top := path.split("/")[0]))
     folders = [top for top, _ in tops.most_common() if top.isidentifier()]
     own = name.replace("-", "_")
-    package = own if own in folders or not folders else folders[0]
+    # Most of amd-aiter's files are in `aiter_meta`, and its package is `aiter`.
+    package = next((top for top in (own, *own.split("_"), *folders) if top in folders), own)
     others = [f"{top}/" for top in folders if top != package]
     others += [path for path in wheel.names if "/" not in path]
     places = {f"{package}/": f"{package}/"} | {top: SITE + top for top in others}

@@ -1,6 +1,6 @@
 """The result of importing one diff, script or overlay folder, before it becomes a patch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from enginekiln.patches.patching import Files
@@ -11,6 +11,8 @@ _LISTED = 10
 class Change(NamedTuple):
     files: Files  # The new content of each file, or None for one that is deleted.
     header: str = ""  # The input's own description of itself, if it has one.
+    companions: Mapping[str, Files] = {}  # What a script changes in other packages, by their names.
+    is_script: bool = False
 
 
 def listing(names: Sequence[str]) -> str:

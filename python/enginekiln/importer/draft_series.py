@@ -5,7 +5,7 @@ from pathlib import Path
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import warn
 from enginekiln.base.transaction import Writes
-from enginekiln.engines.engine import is_cmake_source
+from enginekiln.engines.engine import Role, is_cmake_source
 from enginekiln.engines.source import SourceTree
 from enginekiln.importer.change import listing
 from enginekiln.lanes.lane import Release
@@ -31,17 +31,38 @@ class DraftSeries:
         self.tree.changes.update(self.start.changes)
         self.added: dict[Patch, bytes] = {}
 
-    def add(self, after: Files, title: str, header: str, source: str, force: bool = False) -> Path:
+    def add(
+        self,
+        after: Files,
+        title: str,
+        header: str,
+        source: str,
+        force: bool = False,
+        *,
+        is_script: bool = False,
+    ) -> Path:
         """Add a patch that turns the tree's files into `after`, and return its future path.
 
-        `source` names the patch in messages. `force` leaves out new C++ that nothing compiles.
+        `source` names the patch in messages. `force` leaves out new C++ that nothing compiles and,
+        as a script has no hunks to remove, its edits of sources that cannot be compiled.
         """
         taken = {*(path.name for path in self.folder.glob("*")), *(p.name for p in self.added)}
         before = {path: self.tree.get(path) for path in after}
         data = with_header(header, diff_files(self.tree.source.engine, before, after))
         patch = Patch(new_name(title, taken), source, read_diff(data, source))
         # A plan applies the whole series, so only a patch of native code gets one of its own.
-        native = self._plan(patch).native if any(map(is_cmake_source, after)) else None
+        role = self.tree.source.engine.role
+        compiled = [path for path in after if role(path) in (Role.NATIVE, Role.OTHER_DEVICE)]
+        plan = self._plan(patch) if compiled or any(map(is_cmake_source, after)) else None
+        refusal = plan.outcomes[-1].refusal if plan else ""
+        if is_script and len(compiled) < len(after) and any(path in refusal for path in compiled):
+            if not force:
+                raise InputError(f"{refusal}\nTo take the script's other edits alone, add --force.")
+            warn(f"what {source} does to {listing(compiled)} is left out: it cannot be compiled")
+            return self.add(
+                {p: after[p] for p in after if p not in compiled}, title, header, source
+            )
+        native = plan.native if plan else None
         unused = sorted(native.unused & after.keys()) if native else []
         if unused and len(unused) < len(after):
             if not force:

@@ -13,20 +13,42 @@ from enginekiln.engines.source import SourceTree
 from enginekiln.fetch.pin import canonical_name
 from enginekiln.patches.patching import PatchedTree
 
+# The engines' usual requirements whose modules do not follow from their distribution's name.
+MODULES = {
+    **{name: (engine.package,) for name, engine in ENGINES.items()},
+    "amd-aiter": ("aiter", "aiter_meta"),
+    "apache-tvm-ffi": ("tvm_ffi",),
+    "conch-triton-kernels": ("conch",),
+    "nvidia-cutlass-dsl": ("cutlass", "nvidia_cutlass_dsl"),
+    "nvidia-ml-py": ("pynvml",),
+    "opencv-python-headless": ("cv2",),
+    "pillow": ("PIL",),
+    "pytorch-triton": ("triton",),
+    "pytorch-triton-rocm": ("triton",),
+    "pyyaml": ("yaml",),
+    "pyzmq": ("zmq",),
+    "triton": ("triton",),
+    "triton-rocm": ("triton",),
+}
 
-def module_of(package: str) -> str:
-    """Return the name by which a distribution is usually imported."""
-    return ENGINES[package].package if package in ENGINES else package.replace("-", "_")
+
+def by_module(packages: Iterable[str]) -> dict[str, str]:
+    """Map each module that some distributions install to the shortest of their names."""
+    return {
+        module: name
+        for name in sorted(packages, key=lambda name: (-len(name), name))
+        for module in MODULES.get(name, (name.replace("-", "_"),))
+    }
 
 
 @cache
 def required_packages(source: SourceTree) -> dict[str, str]:
-    """Map the module of each of the engine's requirements to its pinned version, or to ""."""
+    """Map each of the engine's requirements to its pinned version, or to ""."""
     found = {}
     for text in source.wheel.header_values("METADATA", "Requires-Dist"):
-        need = re.match(r"([\w.-]+)(?:\[.*?\])? *(?:== *([\w.]*\w)(?![\w.*]))?", text)
+        need = re.match(r"([\w.-]+)(?:\[.*?\])? *(?:== *([\w.+]*\w)(?![\w.*+]))?", text)
         if need and not re.search(r"\bextra *==", text):
-            found[module_of(canonical_name(need[1]))] = need[2] or ""
+            found[canonical_name(need[1])] = need[2] or ""
     return found
 
 
@@ -49,8 +71,9 @@ def _other_package(source: SourceTree, path: str, installed: Collection[str] = (
     if neighbour := neighbour_of(source.engine, path):
         return neighbour
     top = path.removeprefix(SITE).partition("/")[0]
-    others = {*required_packages(source), *(engine.package for engine in ENGINES.values())}
-    return top if path.startswith(SITE) and (top in others or top in installed) else None
+    others = {module: module for module in installed} | by_module(MODULES)
+    owner = (others | by_module(required_packages(source))).get(top)
+    return owner if path.startswith(SITE) and owner != source.engine.name else None
 
 
 def refuse_other_packages(source: SourceTree, paths: Iterable[str], subject: object) -> None:

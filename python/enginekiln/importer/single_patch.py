@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from enginekiln.engines import ENGINES
 from enginekiln.engines.source import SourceTree
 from enginekiln.importer.change import Change, listing
 from enginekiln.importer.diffs import import_diff, paths_in
-from enginekiln.importer.draft_series import DraftSeries
+from enginekiln.importer.draft import Draft
 from enginekiln.importer.inputs import Input
 from enginekiln.importer.options import ImportOptions
 from enginekiln.importer.overlays import import_overlay
@@ -23,11 +23,15 @@ from enginekiln.importer.paths import reason_to_leave_out, refuse_other_packages
 from enginekiln.importer.scripts import running
 from enginekiln.importer.scripts.folders import main_script
 from enginekiln.lanes.pull_requests import PullRequest, merged_into, provenance_of
-from enginekiln.lanes.specs import Spec
 from enginekiln.patches.patching import Files, PatchedTree
-from enginekiln.patches.series import Patch, read_patch_bytes, read_series, read_series_if_any
+from enginekiln.patches.series import (
+    Patch,
+    companion_folders,
+    read_patch_bytes,
+    read_series,
+    read_series_if_any,
+)
 from enginekiln.patches.series_writer import rewrite
-from enginekiln.pipeline.locking import lock_of
 
 # A file with such a name gives its patch the name of its folder instead.
 _GENERIC_NAMES = {"install", "run", "apply", "patch", "overlay", "files"}
@@ -43,14 +47,12 @@ _DATA_KINDS = {
 }
 
 
-def import_patches(
-    spec: Spec, series: DraftSeries, inputs: Sequence[Input], options: ImportOptions
-) -> list[Path]:
-    """Add a patch for each input, and return the new files.
+def import_patches(draft: Draft, inputs: Sequence[Input], options: ImportOptions) -> list[Path]:
+    """Add a patch for each input and each package that it changes, and return the new files.
 
     Of several inputs, a pull request that the series or the base has already is passed over.
     """
-    paths = []
+    spec, series, paths = draft.spec, draft.own, []
     for given in inputs:
         request = PullRequest.at(given.address)
         if request and (same := _imported_from(request, [*series.earlier, *series.added])):
@@ -60,7 +62,7 @@ def import_patches(
             note(cause)
             continue
         try:
-            paths.append(_add(spec, series, given, options))
+            paths += _add(draft, given, options)
         except InputError:
             if not (request and merged_into(spec.release, [request])):
                 raise
@@ -75,47 +77,71 @@ def _imported_from(request: PullRequest, patches: list[Patch]) -> Patch | None:
     return next((p for p in patches if (own := provenance_of(p)) and own.request == request), None)
 
 
-def _add(spec: Spec, series: DraftSeries, given: Input, options: ImportOptions) -> Path:
-    """Apply one input after the series, and add its effect as a patch."""
-    release, title = series.tree.source, _title(given.path.resolve())
+def _add(draft: Draft, given: Input, options: ImportOptions) -> list[Path]:
+    """Apply one input after the series, and add its effect on each package as a patch."""
+    release, title, added = draft.source, _title(given.path.resolve()), []
     if given.path.is_dir() and (script := main_script(given.path)):
         note(f"{given} has diffs, and {script.name} applies them")
         given = Input(script)
-    change = _change(series, given, options, spec)
+    change = _change(draft, given, options)
     if not options.force:
         refuse_other_packages(release, change.files, given)
-    after = shipped_changes(series.tree, change, given)
-    if not after:
+    for name, files in {release.engine.name: change.files, **change.companions}.items():
+        series, force, is_script = draft.series[name], options.force, change.is_script
+        if after := shipped_changes(series.tree, change._replace(files=files), given):
+            header = _header(change, title, given, series.tree.source)
+            added.append(series.add(after, title, header, str(given), force, is_script=is_script))
+    if not added:
         raise InputError(f"{given} changes nothing in the wheel of {release} with this series.")
-    header = _header(change, title, given, release)
-    return series.add(after, title, header, str(given), options.force)
+    return added
 
 
 def import_once(
     given: Input, folder: Path, resumed: bool, into: Callable[[Path], list[Path]]
 ) -> list[Path]:
-    """Run the import `into(folder)`, unless the series' last patch is its result already.
+    """Run the import `into(folder)`, unless the last patches of the series are its result already.
 
-    If `resumed` says that an interrupted command was just finished, that patch is the answer.
+    If `resumed` says that an interrupted command was just finished, those patches are the answer.
     Otherwise a repeat is an error.
     """
-    series = read_series_if_any(folder)
     path = (given.path.is_dir() and main_script(given.path)) or given.path
-    if series and (resumed or (path.is_file() and digest_of(path) in series[-1].diff.header)):
-        *earlier, last = series
-        # Compare the effect, as a script may now have other arguments, or other files beside it.
-        is_repeat = False
-        with tempfile.TemporaryDirectory() as name, suppress(InputError):
-            files = {patch.name: (folder / patch.name).read_bytes() for patch in earlier}
-            write_all(rewrite(Path(name), files))
-            into(Path(name))
-            is_repeat = read_series(Path(name))[-1].sha256 == last.sha256
-        if is_repeat and resumed:
-            return [folder / last.name]
-        if is_repeat:
-            cause = f"it is imported already, as {last.source}"
-            raise InputError(f"{given} changes nothing more: {cause}.")
+    places = [".", *(inner.name for inner in companion_folders(folder).values())]
+    found = {place: series for place in places if (series := read_series_if_any(folder / place))}
+    lasts = {
+        place: series[-1]
+        for place, series in found.items()
+        if (
+            digest_of(path) in series[-1].diff.header
+            if path.is_file()
+            else resumed and place == "."
+        )
+    }
+    # Compare the effect, as a script may now have other arguments, or other files beside it.
+    if lasts and (repeats := _repeated(folder, found, lasts, into)):
+        if resumed:
+            return [folder / place / lasts[place].name for place in repeats]
+        names = listing([lasts[place].source for place in repeats])
+        raise InputError(f"{given} changes nothing more: it is imported already, as {names}.")
     return into(folder)
+
+
+def _repeated(
+    folder: Path,
+    found: Mapping[str, list[Patch]],
+    lasts: Mapping[str, Patch],
+    into: Callable[[Path], list[Path]],
+) -> list[str]:
+    """Import into a copy of the series without `lasts`. Return their folders if they come back."""
+    with tempfile.TemporaryDirectory() as name, suppress(InputError):
+        for place, series in found.items():
+            earlier = series[:-1] if place in lasts else series
+            files = {patch.name: (folder / place / patch.name).read_bytes() for patch in earlier}
+            write_all(rewrite(Path(name, place), files))
+        again = [str(path.parent.relative_to(name)) for path in into(Path(name))]
+        digests = {place: read_series(Path(name, place))[-1].sha256 for place in again}
+        if all(place in lasts and lasts[place].sha256 == digests[place] for place in again):
+            return again
+    return []
 
 
 def digest_of(file: Path) -> str:
@@ -138,9 +164,9 @@ def diff_paths(given: Input) -> list[str]:
     return paths_in(data) if _is_diff(given.path, decode_saved(data, str(given))) else []
 
 
-def _change(series: DraftSeries, given: Input, options: ImportOptions, spec: Spec) -> Change:
+def _change(draft: Draft, given: Input, options: ImportOptions) -> Change:
     """Tell which kind of input this is, and work out what it does to the tree."""
-    tree, path = series.tree, given.path
+    tree, path = draft.own.tree, given.path
     data = b"" if path.is_dir() else read_patch_bytes(path, str(given))
     text = decode_saved(data, str(given))
     if path.is_dir() or _is_diff(path, text):
@@ -158,13 +184,7 @@ def _change(series: DraftSeries, given: Input, options: ImportOptions, spec: Spe
         )
     if given.address:
         raise InputError(f"{given} is a script. Save it, read it, and import that file.")
-    return running.import_script(
-        tree,
-        path.resolve(),
-        options,
-        lambda: lock_of(spec, series.earlier).runtime,
-        spec.target.cpu,
-    )
+    return running.import_script(draft, path.resolve(), options)
 
 
 def _other_kind(path: Path, text: str) -> str | None:

@@ -10,13 +10,12 @@ from enginekiln.base.errors import UsageError
 from enginekiln.engines import engine_named
 from enginekiln.importer.compose.workflow import import_service
 from enginekiln.importer.dockerfiles.workflow import Destination, Imported, import_dockerfile
-from enginekiln.importer.draft_series import DraftSeries
+from enginekiln.importer.draft import Draft
 from enginekiln.importer.inputs import open_input
 from enginekiln.importer.options import ImportOptions
 from enginekiln.importer.single_patch import diff_paths, import_once, import_patches
 from enginekiln.lanes.lane import LANES, workspace_root
 from enginekiln.lanes.native_sources import with_sources
-from enginekiln.lanes.releases import open_release
 from enginekiln.lanes.specs import Spec
 from enginekiln.pipeline.locking import SpecFor, source_writes
 
@@ -51,13 +50,12 @@ class Importer:
             spec = with_sources(self._current_spec(), paths)
             lane = spec.lane if self._lane else None
             pins = source_writes(lane, spec.release) if lane else {}
-            source = stack.enter_context(open_release(spec.release))
 
             def into(folder: Path) -> list[Path]:
-                series = DraftSeries(spec.release, source, folder, spec.target)
-                added = import_patches(spec, series, inputs, options)
+                draft = Draft(spec, folder, None, stack)
+                added = import_patches(draft, inputs, options)
                 own = pins if added and folder == self.folder else {}
-                transaction.write_all(own | series.writes(options.force))
+                transaction.write_all(own | draft.patch_writes(options.force))
                 return added
 
             if len(inputs) > 1:

@@ -188,7 +188,7 @@ def test_files_beside_the_package_are_kept_and_those_of_others_named(importer):
     code += (
         "touch hooks/__init__.py torch/x.py /usr/local/bin/serve; echo >> vllm-9.0.dist-info/WHEEL"
     )
-    assert "belongs to torch" in importer.text("one.sh", code, expect=1)
+    assert "the files of torch too" in importer.text("one.sh", code, expect=1)
     warnings = [
         line for line in importer.run("one.sh", "--force").splitlines() if "warning" in line
     ]

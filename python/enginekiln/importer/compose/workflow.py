@@ -16,7 +16,6 @@ from enginekiln.importer.compose.launch import Launch, launch_of
 from enginekiln.importer.compose.mounts import replay_mount
 from enginekiln.importer.compose.services import ComposeFile, Service, split_source
 from enginekiln.importer.dockerfiles.chroot import Chroot
-from enginekiln.importer.dockerfiles.draft import Draft
 from enginekiln.importer.dockerfiles.instructions.settings import settings_of
 from enginekiln.importer.dockerfiles.instructions.state import BuildState, Findings, StageState
 from enginekiln.importer.dockerfiles.parsing import Dockerfile, Instruction
@@ -24,6 +23,7 @@ from enginekiln.importer.dockerfiles.recording import record
 from enginekiln.importer.dockerfiles.replay import explain_from, replay, until_settled
 from enginekiln.importer.dockerfiles.report import Entry
 from enginekiln.importer.dockerfiles.workflow import Destination, Imported, lock_writes
+from enginekiln.importer.draft import Draft
 from enginekiln.importer.options import ImportOptions
 from enginekiln.lanes.image_settings import ImageSettings
 from enginekiln.lanes.image_writer import new_recipe

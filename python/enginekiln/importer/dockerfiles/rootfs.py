@@ -16,8 +16,8 @@ from enginekiln.importer.dockerfiles.base_image import BaseImage, site_of
 from enginekiln.importer.dockerfiles.chroot import Chroot, Item
 from enginekiln.importer.scripts import container, sandbox
 from enginekiln.importer.scripts.container import Container, Invocation, Result
-from enginekiln.importer.scripts.engine_copy import EngineCopy
 from enginekiln.importer.scripts.layouts import EnginePlace
+from enginekiln.importer.scripts.site_packages import SitePackages
 from enginekiln.oci.filesystem import USUAL_PATH
 from enginekiln.patches.patching import Files, PatchedTree, write_file
 
@@ -65,8 +65,8 @@ class RootFs(Chroot):
         self._folder, self._source, self._cpu, self._limits = folder, engine.source, cpu, limits
         self.engine, self.site = engine.source.engine, base.site
         self._container: Container | None = None
-        self.engine_copy = EngineCopy(engine, folder / "site", bool(base.checkout))
-        self._copies = {self.engine.name: self.engine_copy}  # The engine, then its companions.
+        self.packages = SitePackages(engine, folder / "site", bool(base.checkout))
+        self.engine_copy = self.packages.engine_copy
         self._seen: dict[str, Files] = {}  # Each package's changes at the last call of `changes`.
         self._places = [EnginePlace(base.site)]
         if base.checkout:
@@ -106,37 +106,18 @@ class RootFs(Chroot):
         name = self.installed_name(path)
         return super().real(path) if name is None else self.engine_copy.folder / name
 
-    def has(self, name: str) -> bool:
-        """Say whether a package's real files are installed, and not only a stub."""
-        return name in self._copies
-
-    def install(self, name: str, tree: PatchedTree) -> None:
-        """Unpack a companion beside the engine."""
-        if not self.has(name):
-            self._copies[name] = EngineCopy(tree, self.engine_copy.folder, is_checkout=False)
-
-    def owners(self) -> dict[str, str]:
-        """Map each top-level file or folder of site-packages to the first package that has it."""
-        copies = reversed(self._copies.items())
-        return {path.partition("/")[0]: name for name, copy in copies for path in copy.paths}
-
     def tree_path(self, package: str, name: str) -> str:
         """Return the path in a package's tree for a path that is relative to site-packages."""
-        return self._copies[package].tree_path(name)
+        return self.packages.copies[package].tree_path(name)
 
     def changes(self, only: Collection[str] = ()) -> dict[str, Files]:
         """Return each package's files that have changed since the last call.
 
         `only` names the files in site-packages that were written, if all changes are among them.
         """
-        owners = self.owners()
         found: dict[str, Files] = {}
-        for name, engine_copy in self._copies.items():
-            touched = {
-                path: status
-                for path, status in engine_copy.touched(only).items()
-                if owners.get(path.partition("/")[0], self.engine.name) == name
-            }
+        for name, touched in self.packages.touched(only).items():
+            engine_copy = self.packages.copies[name]
             now, seen = engine_copy.changes(touched, "it"), self._seen.setdefault(name, {})
             looked_at = map(engine_copy.tree_path, only) if only else seen
             before = {path: seen.pop(path) for path in list(looked_at) if path in seen}
@@ -178,9 +159,7 @@ class RootFs(Chroot):
             if outer.resolve(path) != path:
                 raise InputError(f"an earlier step has put a link on the way to {path}. Remove it.")
         self.make_folder(folder)
-        packages = [copy.tree.source.engine.package for copy in self._copies.values()][1:]
-        ours = (("ENGINEKILN_COMPANIONS", " ".join(packages)),)
-        call = Invocation((), ours, folder, self.site, tuple(places))
+        call = Invocation((), (self.packages.variable,), folder, self.site, tuple(places))
         base = self._container.environment(call)
         own = {name: value for name, value in variables.items() if not _NOT_PASSED.fullmatch(name)}
         own["PATH"] = f"{container.VENV}/bin:{own.get('PATH', '')}:{USUAL_PATH}"

@@ -14,7 +14,6 @@ from enginekiln.base.reporting import say, warn
 from enginekiln.base.text import encode
 from enginekiln.base.transaction import Writes, write_all
 from enginekiln.importer.dockerfiles.context import find_context, open_context
-from enginekiln.importer.dockerfiles.draft import Draft
 from enginekiln.importer.dockerfiles.instructions.installs import Installs
 from enginekiln.importer.dockerfiles.instructions.settings import settings_of
 from enginekiln.importer.dockerfiles.instructions.state import BuildState, Findings, StageState
@@ -22,6 +21,7 @@ from enginekiln.importer.dockerfiles.parsing import SKIPPABLE, Dockerfile, witho
 from enginekiln.importer.dockerfiles.recording import record
 from enginekiln.importer.dockerfiles.replay import FOLLOWED, replay, until_settled
 from enginekiln.importer.dockerfiles.report import Entry
+from enginekiln.importer.draft import Draft
 from enginekiln.importer.options import ImportOptions
 from enginekiln.lanes import system_packages
 from enginekiln.lanes.image_writer import add_to_lane

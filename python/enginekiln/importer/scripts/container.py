@@ -20,6 +20,7 @@ import packaging
 
 from enginekiln.base import git
 from enginekiln.engines.source import File, SourceTree
+from enginekiln.importer.paths import MODULES
 from enginekiln.importer.scripts import sandbox, trace
 from enginekiln.importer.scripts.engine_copy import entries
 from enginekiln.importer.scripts.layouts import PYTHON, RUN_FOLDER, EnginePlace
@@ -180,12 +181,12 @@ class Container:
         self.add_commands(dict.fromkeys(names, first + _PYTHON.format(real=program, log=log)))
 
     def add_stubs(self, versions: Mapping[str, str | None]) -> None:
-        """Make these modules import as stubs. An empty version is one that is not known.
+        """Make the modules of these packages import as stubs. An empty version is not known.
 
         A version of None removes a stub.
         """
         for name, version in dict(versions.items() - self._stubs.items()).items():
-            info = self._folder / f"venv/guest/{name}.dist-info"
+            info = self._folder / f"venv/guest/{name.replace('-', '_')}.dist-info"
             shutil.rmtree(info, ignore_errors=True)
             if version is None:
                 self._stubs.pop(name, None)
@@ -212,14 +213,14 @@ class Container:
     def run(
         self, call: Invocation, inputs: ScriptInputs, copies: dict[str, str], paths: list[str]
     ) -> Result:
-        """Run a script on a fresh root folder.
+        """Run and trace a script on a fresh root folder.
 
         `paths` are all the absolute paths that the script names. Where one means a file of its
         own, such as `/opt/fix.diff`, `copies` maps that path to the file, and a copy is put there.
         """
         with tempfile.TemporaryDirectory(dir=self._folder) as used:
             self._fill_root(call, inputs, copies, paths)
-            result = self.execute(call)
+            result = self.execute(call, is_traced=True)
             # This deletes the root folder, along with the temporary one.
             self._root.rename(Path(used, "root"))
         return result
@@ -303,6 +304,7 @@ class Container:
             "ENGINEKILN_PACKAGE": f"{source.engine.package} {source.wheel.name.version}",
             "ENGINEKILN_CPU": self._cpu,
             "ENGINEKILN_REQUIRED": json.dumps(self._stubs),
+            "ENGINEKILN_MODULES": json.dumps(MODULES),
             "ENGINEKILN_SITE": self.path(call.site),
             "ENGINEKILN_LOG": self.path(_LOG),
         }

@@ -3,7 +3,6 @@
 import ast
 import re
 import tempfile
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from posixpath import dirname
 from typing import NamedTuple
@@ -14,58 +13,54 @@ from enginekiln.base.reporting import note, say, warn
 from enginekiln.base.text import decode, decode_saved, encode
 from enginekiln.engines.engine import SITE
 from enginekiln.engines.source import File
-from enginekiln.fetch.pin import Pin
 from enginekiln.importer.change import Change, listing
+from enginekiln.importer.draft import Draft
 from enginekiln.importer.ignored_files import backups
 from enginekiln.importer.options import ImportOptions, expand_places
-from enginekiln.importer.paths import module_of, required_packages
 from enginekiln.importer.scripts import layouts, output, sandbox
+from enginekiln.importer.scripts.companions import Companions
 from enginekiln.importer.scripts.container import SCRIPT_FOLDER, VENV, Container, Invocation, Result
-from enginekiln.importer.scripts.engine_copy import EngineCopy
-from enginekiln.importer.scripts.layouts import RUN_FOLDER, Layout
+from enginekiln.importer.scripts.layouts import RUN_FOLDER, EnginePlace, Layout
+from enginekiln.importer.scripts.lookups import Lookups, lookups_in
 from enginekiln.importer.scripts.script_inputs import find_script_inputs
+from enginekiln.importer.scripts.site_packages import SitePackages
 from enginekiln.patches.patching import Files, PatchedTree
 
 _SHOWN_LINES = 40
+_LACKS = "looked for {} in vain. If it is to edit that too, lock it with `enginekiln pin --with`"
 FOLLOWS_LINKS = re.compile(r"/\*\*|\*\*/|recursive *= *True|followlinks|find -L")
 # How a value from a stub prints.
 _UNKNOWN = re.compile(rb"<unknown to enginekiln: [^>]*>")
-# Lists the packages that are installed beside the engine. It may have to resolve them first.
-Runtime = Callable[[], Iterable[Pin]]
 
 
 class _Attempt(NamedTuple):
     """One run of the script, and the files that it changed."""
 
     result: Result
-    files: Files
+    changes: dict[str, Files]  # By package.
     backups: list[str]
+    lookups: Lookups
     only_deleted: bool  # The layout was a guess, and the script only deleted files, as in a cache.
     looked_elsewhere: bool  # It also looked for the engine at a path that this layout lacks.
+
+    @property
+    def files(self) -> Files:
+        return {path: file for files in self.changes.values() for path, file in files.items()}
 
     @property
     def worked(self) -> bool:
         return self.result.code == 0 and bool(self.files) and not self.only_deleted
 
 
-def import_script(
-    tree: PatchedTree, script: Path, options: ImportOptions, runtime: Runtime, cpu: str
-) -> Change:
+def import_script(draft: Draft, script: Path, options: ImportOptions) -> Change:
     """Run a script on a copy of the tree, and return its edits. Refuse any that are in doubt."""
     with tempfile.TemporaryDirectory(prefix="enginekiln-import-") as scratch:
-        return _ScriptImport(tree, script, options, runtime, cpu, Path(scratch)).run()
+        return _ScriptImport(draft, script, options, Path(scratch)).run()
 
 
 class _ScriptImport:
-    def __init__(
-        self,
-        tree: PatchedTree,
-        script: Path,
-        options: ImportOptions,
-        runtime: Runtime,
-        cpu: str,
-        scratch: Path,
-    ) -> None:
+    def __init__(self, draft: Draft, script: Path, options: ImportOptions, scratch: Path) -> None:
+        tree, cpu = draft.own.tree, draft.spec.target.cpu
         self._tree, self._script, self._options = tree, script, options
         self._text = text = decode_saved(script.read_bytes(), script)
         self._is_python = _is_python(script.name, text)
@@ -76,14 +71,19 @@ class _ScriptImport:
         follows_links = bool(FOLLOWS_LINKS.search(inputs.text))
         confinement = sandbox.confinement(follows_links) if options.sandboxed else None
         self._container = Container(scratch, tree.source, cpu, confinement, options.limits)
-        self._container.add_stubs(required_packages(tree.source))
-        self._runtime: Runtime | None = runtime  # None once its packages have stubs.
+        self._site = SitePackages(tree, self._container.site)
+        self._companions = Companions(draft, self._container, self._site, script, options.force)
 
     def run(self) -> Change:
-        attempts = self._try_layouts()
-        if not (worked := [attempt for attempt in attempts if attempt.worked]):
+        while True:
+            attempts = self._try_layouts()
+            worked = [attempt for attempt in attempts if attempt.worked]
+            best = min(worked, key=lambda attempt: attempt.looked_elsewhere, default=None)
+            lookups = [attempt.lookups for attempt in ([best] if best else attempts)]
+            if not self._companions.unpack(lookups, has_worked=bool(best)):
+                break
+        if not best:
             raise self._failure(attempts)
-        best = min(worked, key=lambda attempt: attempt.looked_elsewhere)
         run_folder, force = self._container.path(RUN_FOLDER), self._options.force
         if cause := reason_to_distrust(best.files, best.result, run_folder, force):
             raise self._error(cause, best.result)
@@ -93,13 +93,21 @@ class _ScriptImport:
             raise self._error(f"{cause}. {fix}", best.result)
         if (signs := output.signs_of_a_partial_run(best.result, best.backups)) and not force:
             raise self._error(output.partial_run_error(signs), best.result)
+        if (sources := best.lookups.sources) and not force:
+            cause = (
+                f"looks for {listing(sources)}, and this base has only the binaries that those "
+                "went into. To take its other edits alone, add --force"
+            )
+            raise self._error(cause, best.result)
         self._report(best)
-        return Change(best.files, _docstring(self._text) if self._is_python else "")
+        changes = dict(best.changes)
+        own = changes.pop(self._tree.source.engine.name, {})
+        header = _docstring(self._text) if self._is_python else ""
+        return Change(own, header, changes, is_script=True)
 
     def _try_layouts(self) -> list[_Attempt]:
         """Run the script in each layout, until it works and finds all that it looks for."""
-        tree, inputs, limits = self._tree, self._inputs, self._options.limits
-        engine, engine_copy = tree.source.engine, EngineCopy(tree, self._container.site)
+        inputs, site, engine = self._inputs, self._site, self._tree.source.engine
         # Without a sandbox, fixed paths are the host's.
         paths = layouts.absolute_paths(inputs.text) if self._options.sandboxed else []
         copies = layouts.expected_copies(engine, paths, inputs)
@@ -107,7 +115,7 @@ class _ScriptImport:
         others = [p for p in paths if not any(f"{copy}/".startswith(f"{p}/") for copy in copies)]
         calls: dict[Invocation, Layout] = {}
         for named in (others, paths):
-            for layout in layouts.candidate_layouts(engine, named, engine_copy.paths):
+            for layout in layouts.candidate_layouts(engine, named, site.engine_copy.paths):
                 calls |= {call: layout for call in self._invocations(layout) if call not in calls}
         places = {place.path for call in calls for place in call.places}
         attempts: list[_Attempt] = []
@@ -115,49 +123,41 @@ class _ScriptImport:
             again = f" again, in layout {number} of {len(calls)}" if attempts else ""
             say(f"Running {self._script.name}{again}")
             result = self._container.run(call, inputs, copies, paths)
-            if self._add_runtime_stubs(result):
-                engine_copy.undo(engine_copy.touched())
+            if self._companions.add_stubs_for(result):
+                site.undo(site.touched())
                 result = self._container.run(call, inputs, copies, paths)
             more = layouts.paths_for_missed_files(paths, inputs, output.missed(result.output))
             if (wider := layouts.expected_copies(engine, more, inputs) | copies) != copies:
-                engine_copy.undo(engine_copy.touched())
+                site.undo(site.touched())
                 result = self._container.run(call, inputs, copies := wider, paths)
             if result.code is None:
                 fix = "If it needs longer, raise --timeout"
-                raise self._error(f"was stopped after {limits.seconds} s. {fix}", result)
-            touched = engine_copy.touched()
-            files = {} if result.code else engine_copy.changes(touched, self._script)
-            backup_files = backups_among(tree, files)
-            files = {path: file for path, file in files.items() if path not in backup_files}
-            strays = [*result.outside, output.missed(result.output)]
+                cause = f"was stopped after {self._options.limits.seconds} s. {fix}"
+                raise self._error(cause, result)
             absent = places - {place.path for place in layout.places}
-            looked_elsewhere = any(f"{place}/" in f"{line}/" for line in strays for place in absent)
-            only_deleted = layout.is_guess and bool(files) and not _is_edit(tree, files)
-            attempts.append(_Attempt(result, files, backup_files, only_deleted, looked_elsewhere))
-            if attempts[-1].worked and not looked_elsewhere:
+            attempts.append(attempt := self._collect(result, layout, absent))
+            if attempt.worked and not attempt.looked_elsewhere:
                 break
-            engine_copy.undo(touched)
         return attempts
 
-    def _add_runtime_stubs(self, result: Result) -> bool:
-        """Add stubs for the whole runtime, if the script asked for a package that has none yet."""
-        asked = result.logged("unfound") + result.logged("absent")
-        asked += re.findall(r"No package metadata was found for (\S+)", result.output)
-        if not (asked and (runtime := self._runtime)):
-            return False
-        self._runtime = None
-        try:
-            versions = {module_of(pin.name): pin.version for pin in runtime()}
-        except InputError as error:
-            if self._options.force:
-                return False
-            raise InputError(
-                f"{self._script} asks for {asked[0]}, and only the runtime's lock can tell whether "
-                f"that is installed. If its edits do not depend on that, add --force.\n{error}"
-            ) from None
-        versions.pop(self._tree.source.engine.package, None)
-        self._container.add_stubs(versions)
-        return True
+    def _collect(self, result: Result, layout: Layout, absent: set[str]) -> _Attempt:
+        """Read what a run has changed, and undo it. `absent` are the other layouts' places."""
+        site, changes, backup_files, is_edit = self._site, {}, [], False
+        # Without a sandbox, a trace shows the folder that site-packages links to, as well.
+        folders = (self._container.path(layout.site), str(self._container.site))
+        lookups = lookups_in(result.accesses, [*layout.places, *map(EnginePlace, folders)], site)
+        touched = site.touched()
+        for name, copy in () if result.code else site.copies.items():
+            files = copy.changes(touched[name], self._script)
+            backup_files += (own_backups := backups_among(copy.tree, files))
+            if files := {path: file for path, file in files.items() if path not in own_backups}:
+                changes[name] = files
+                is_edit |= _is_edit(copy.tree, files)
+        site.undo(touched)
+        strays = [*result.outside, output.missed(result.output)]
+        looked_elsewhere = any(f"{place}/" in f"{line}/" for line in strays for place in absent)
+        only_deleted = layout.is_guess and bool(changes) and not is_edit
+        return _Attempt(result, changes, backup_files, lookups, only_deleted, looked_elsewhere)
 
     def _invocations(self, layout: Layout) -> list[Invocation]:
         """Build the script's command and variables for a layout, once for each working folder."""
@@ -170,6 +170,7 @@ class _ScriptImport:
             if not arguments and layouts.TAKES_ARGUMENT.search(self._text):
                 arguments = [path(layout.passed_path)]
         variables |= self._options.expanded_variables(site, engine.package)
+        variables.update([self._site.variable])
         program = path(f"{VENV}/bin/python3") if self._is_python else "bash"
         command = (program, path(f"{SCRIPT_FOLDER}/{inputs.script}"), *arguments)
         call = Invocation(command, tuple(variables.items()), "", layout.site, layout.places)
@@ -191,6 +192,8 @@ class _ScriptImport:
         is_missed = any(name.startswith(folders) for name in inputs.withheld)
         for report, names, text in (
             (warn, result.outside, "wrote {}, which no wheel holds"),
+            (warn, sorted({*attempt.lookups.missed, *result.logged("unfound")}), _LACKS),
+            (warn, attempt.lookups.sources, "looked for {}, so any edit of those is left out"),
             (warn, packages, "installs or removes {}, which is left to your image"),
             (warn, unknown_values(result), "may have acted on {}, which is not known here"),
             (warn if is_missed else note, inputs.withheld, "was not shown {}"),
@@ -220,6 +223,8 @@ class _ScriptImport:
                 f"changed nothing in {self._tree.source}. Its edits missed or are there already, "
                 "or it only patches a running process"
             )
+        if missed := sorted(attempt.lookups.missed):
+            cause += f". It {_LACKS.format(listing(missed))}"
         if self._inputs.withheld:
             cause += f". It was not shown {listing(self._inputs.withheld)}"
         return self._error(cause, attempt.result)

@@ -41,12 +41,17 @@ class Access(NamedTuple):
     process: int
     command: tuple[str, ...]  # That of the process. Empty for a fork, such as a subshell.
 
+    @property
+    def is_a_probe(self) -> bool:
+        """Whether it is only the sandbox's own search for the files that a diff names."""
+        return any(word.endswith("_appliers.py") for word in self.command[:3])
+
 
 def command(log: Path, traced: list[str]) -> list[str]:
     """Return the command line that runs `traced`, and writes its trace to `log`."""
     program = os.environ.get("ENGINEKILN_STRACE") or shutil.which("strace")
     if not (program or lock_path("strace").exists()):
-        raise InputError("a RUN is watched with strace. Install your distribution's package of it.")
+        raise InputError("scripts are watched with strace. Install your distribution's package.")
     program = os.path.abspath(program or installed("strace") / "bin/strace")
     log.write_bytes(b"")
     return [program, *_OPTIONS, "-o", str(log), "--", *traced]

@@ -22,7 +22,7 @@ def parts_of(rootfs: RootFs, result: Result, whole: Part, inodes: Mapping[int, s
 
     `inodes` gives the path of each file of the image before the step.
     """
-    (title, changes), owners = whole, rootfs.owners()
+    (title, changes), owners = whole, rootfs.packages.owners()
     parts: list[Part] = []
     for inode, files in (json.loads(line[5:]) for line in result.log if line.startswith("diff ")):
         before: dict[str, Files] = {}

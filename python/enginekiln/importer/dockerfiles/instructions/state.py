@@ -12,14 +12,14 @@ from typing import NamedTuple
 from enginekiln.base.errors import InputError
 from enginekiln.importer.dockerfiles.base_image import base_image
 from enginekiln.importer.dockerfiles.chroot import Chroot, Item
-from enginekiln.importer.dockerfiles.draft import Draft
 from enginekiln.importer.dockerfiles.instructions.installs import Installs
 from enginekiln.importer.dockerfiles.parsing import BuildStage, Dockerfile, Variables
 from enginekiln.importer.dockerfiles.report import Entry
 from enginekiln.importer.dockerfiles.rootfs import RootFs
 from enginekiln.importer.dockerfiles.unknown_effect import UnknownEffectError
+from enginekiln.importer.draft import Draft
 from enginekiln.importer.options import ImportOptions
-from enginekiln.importer.paths import module_of, required_packages
+from enginekiln.importer.paths import required_packages
 from enginekiln.importer.scripts import sandbox
 from enginekiln.lanes.image_settings import ImageSettings
 from enginekiln.patches.patching import Files
@@ -156,12 +156,13 @@ class StageState:
         for module, name in self.modules.items() if modules else ():
             if module in modules:
                 series = self.build.draft.companion(name, self.installs.overrides)
-                self.rootfs.install(name, series.start)
+                self.rootfs.packages.install(name, series.start)
 
     def need_companions(self, entry: Entry, modules: set[str]) -> None:
         """Start again if a RUN has looked for the files of a package that was only a stub."""
         known = self.build.findings.companions.setdefault(entry.line, set())
-        stubs = {module for module, name in self.modules.items() if not self.rootfs.has(name)}
+        unpacked = self.rootfs.packages.copies
+        stubs = {module for module, name in self.modules.items() if name not in unpacked}
         if new := (modules & stubs) - known:
             known |= new
             raise StartAgain(f"the files of {', '.join(sorted(new))}")
@@ -174,7 +175,7 @@ class StageState:
         self._stubs = stubs
 
     def _versions(self) -> dict[str, str]:
-        """Map the module and the name of each installed package to its version, or to ""."""
+        """Map each installed package to its version, or to ""."""
         draft, overrides = self.build.draft, self.installs.overrides
         lock = None if overrides else draft.spec.lane
         if overrides and draft.has_lock:
@@ -184,10 +185,9 @@ class StageState:
             versions = {pin.name: pin.version for pin in lock.runtime}
         else:
             exact = required_packages(draft.source)
-            versions = {name: exact.get(module, "") for module, name in self.modules.items()}
+            versions = {name: exact.get(name, "") for name in self.modules.values()}
             versions |= {name: text.partition("==")[2] for name, text in overrides.items() if text}
-        names = ((name, (module_of(name), name.replace("-", "_"))) for name in versions)
-        return {alias: versions[name] for name, aliases in names for alias in aliases}
+        return versions
 
     def check_reinstalls(self) -> None:
         """Refuse an install that replaces a package which earlier lines have changed."""

@@ -95,8 +95,7 @@ def _searches(state: StageState, accesses: Sequence[Access]) -> Iterator[Access]
 
 def missed_paths(state: StageState, accesses: Iterable[Access]) -> list[str]:
     """List the paths that a step looked for in vain, and did not then make."""
-    own = [a for a in accesses if not any(w.endswith("_appliers.py") for w in a.command[:3])]
-    own = [access for access in own if not OURS.match(access.path)]
+    own = [a for a in accesses if not (a.is_a_probe or OURS.match(a.path))]
     made = {access.path for access in own if access.use is Use.WRITE and not access.error}
     missed = dict.fromkeys(access.path for access in own if access.error in _ABSENT)
     paths = map(state.rootfs.resolve, (path for path in missed if path not in made))
@@ -116,7 +115,7 @@ class _Files:
         self._words = set(re.findall(r"[\w.+*@-]+", text := code.text))
         self._paths = {path.rstrip("/") for path in re.findall(r"(?:/[\w.+@-]+)+", text)}
         self._found = {posixpath.basename(a.path) for a in accesses if not a.error}
-        self._installed = state.rootfs.owners()
+        self._installed = state.rootfs.packages.owners()
         self._search_path = state.variables.values["PATH"].split(":")
 
     def unknowns(self) -> Iterator[Unknown]:

@@ -20,7 +20,7 @@ from typing import Any
 from _stubs import StubLoader, Unknown, evaluating
 
 _PACKAGE, _VERSION = os.environ["ENGINEKILN_PACKAGE"].split()
-_INSTALLED = (_PACKAGE, *os.environ.get("ENGINEKILN_COMPANIONS", "").split())
+_INSTALLED = (_PACKAGE, *os.environ.get("ENGINEKILN_UNPACKED", "").split())
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _OWN_SCOPE = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _MUTATING_METHODS = ("update", "append", "extend", "add", "insert", "setdefault", "pop", "remove")

@@ -16,23 +16,18 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-_REQUIRED: dict[str, str] = json.loads(os.environ["ENGINEKILN_REQUIRED"])
-# The engines' usual requirements whose module has another name than their distribution.
-_MODULES = {
-    "apache_tvm_ffi": "tvm_ffi",
-    "nvidia_cutlass_dsl": "cutlass",
-    "nvidia_ml_py": "pynvml",
-    "opencv_python_headless": "cv2",
-    "pillow": "PIL",
-    "pyyaml": "yaml",
-    "pyzmq": "zmq",
-}
+_PACKAGES: dict[str, str] = json.loads(os.environ["ENGINEKILN_REQUIRED"])
+_MODULES: dict[str, list[str]] = json.loads(os.environ["ENGINEKILN_MODULES"])
 # What an earlier `pip install` of the same run has asked for counts as installed.
 with open(os.environ["ENGINEKILN_LOG"], errors="replace") as _log:
-    for _name, _pinned in re.findall(r"(?m)^adds ([\w.-]+) (.*)", _log.read()):
-        _module = re.sub(r"[-.]", "_", _name.lower())
-        _REQUIRED[_module] = _pinned or _REQUIRED.get(_module, "")
-_REQUIRED |= {module: _REQUIRED[name] for name, module in _MODULES.items() if name in _REQUIRED}
+    for _given, _pinned in re.findall(r"(?m)^adds ([\w.-]+) (.*)", _log.read()):
+        _name = re.sub(r"[-_.]+", "-", _given.lower())
+        _PACKAGES[_name] = _pinned or _PACKAGES.get(_name, "")
+_REQUIRED = {
+    module: version
+    for name, version in _PACKAGES.items()
+    for module in _MODULES.get(name, [name.replace("-", "_")])
+}
 _OPTIONAL = ("usercustomize", "org", "_wmi")  # The standard library tries to import these.
 # `_lazy_modules` runs a top-level statement of one of the engine's modules only when a script needs
 # its result, and lists that module here meanwhile. Such a statement may fail harmlessly, so nothing

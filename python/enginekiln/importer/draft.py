@@ -1,4 +1,4 @@
-"""Holds the patches and the lock of a Dockerfile's import in memory, until all of it has worked."""
+"""Holds the patches and the lock of an import in memory, until all of it has worked."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
 from enginekiln.base.transaction import Writes
-from enginekiln.engines import package_name
 from enginekiln.importer.draft_series import DraftSeries
-from enginekiln.importer.paths import module_of, required_packages
+from enginekiln.importer.paths import by_module, required_packages
 from enginekiln.lanes.lane import Lane, Release
 from enginekiln.lanes.lock_changes import LockChange
 from enginekiln.lanes.overrides import OverrideEdits
@@ -30,7 +29,7 @@ class LockPlan(NamedTuple):
 
 
 class Draft:
-    """The series of the engine and of each companion that the Dockerfile touches."""
+    """The series of the engine and of each companion that an import touches."""
 
     def __init__(
         self, spec: Spec, folder: Path, spec_for: locking.SpecFor | None, opened: ExitStack
@@ -52,10 +51,10 @@ class Draft:
 
     def modules(self, overrides: Overrides) -> dict[str, str]:
         """Map the module of each other installed package to that package's name."""
-        names = {package_name(module) for module in required_packages(self.source)}
+        names = set(required_packages(self.source))
         names = {pin.name for pin in self.spec.lane.runtime} if self.spec.lane else names
         names = {*names, *overrides} - {self.source.engine.name}
-        return {module_of(name): name for name in sorted(names) if overrides.get(name, True)}
+        return by_module(name for name in names if overrides.get(name, True))
 
     def companion(self, name: str, overrides: Overrides) -> DraftSeries:
         """Open a companion's series, at the version that is installed after `overrides`."""
@@ -104,7 +103,7 @@ class Draft:
         writes: Writes = {}
         for series in (series for series in self.series.values() if series.added):
             writes |= series.writes(force)
-        # Write an empty series if the Dockerfile only installs, so that a build takes the folder.
+        # Write an empty series if the engine itself is unchanged, so that a build takes the folder.
         if not (self.own.earlier or self.own.added or (self.own.folder / "series").exists()):
             writes[self.own.folder / "series"] = b""
         return writes
