@@ -22,6 +22,7 @@ from enginekiln.importer.overlays import import_overlay
 from enginekiln.importer.paths import reason_to_leave_out, refuse_other_packages
 from enginekiln.importer.scripts import running
 from enginekiln.importer.scripts.folders import main_script
+from enginekiln.importer.storable import refuse_added_secrets
 from enginekiln.lanes.pull_requests import PullRequest, merged_into, provenance_of
 from enginekiln.patches.patching import Files, PatchedTree
 from enginekiln.patches.series import (
@@ -89,6 +90,8 @@ def _add(draft: Draft, given: Input, options: ImportOptions) -> list[Path]:
     for name, files in {release.engine.name: change.files, **change.companions}.items():
         series, force, is_script = draft.series[name], options.force, change.is_script
         if after := shipped_changes(series.tree, change._replace(files=files), given):
+            if not given.address:  # What is published is no secret of the user's.
+                refuse_added_secrets(series.tree, after, given, force)
             header = _header(change, title, given, series.tree.source)
             added.append(series.add(after, title, header, str(given), force, is_script=is_script))
     if not added:

@@ -16,9 +16,7 @@ from enginekiln.importer.dockerfiles.instructions.unknowns import SCRATCH
 from enginekiln.importer.dockerfiles.report import Entry
 from enginekiln.importer.ignored_files import is_bytecode
 from enginekiln.importer.scripts.script_inputs import folders_up_from
-
-# A mount with more than this holds data, such as a model or a cache.
-_MAX_FILES, _MAX_BYTES = 1000, 8 << 20
+from enginekiln.importer.storable import MAX_STEP_FILES, too_large
 
 
 def replay_mount(state: StageState, entry: Entry, mount: Mount) -> None:
@@ -36,9 +34,9 @@ def replay_mount(state: StageState, entry: Entry, mount: Mount) -> None:
         return
     if any(f"{path}/".startswith(f"{target}/") for path in (rootfs.site, state.base.checkout)):
         raise InputError(f"it mounts over {target}, which holds the engine. Name that as SPEC.")
-    items = _items(source, target, _MAX_FILES + 1) if source and _is_own(state, source) else []
-    size = sum(item.real.lstat().st_size for item in items)
-    is_small = len(items) <= _MAX_FILES and size <= _MAX_BYTES
+    items = _items(source, target, MAX_STEP_FILES + 1) if source and _is_own(state, source) else []
+    # A mount is kept whole or not at all, as mounting the rest would hide the part that is kept.
+    is_small = not too_large({item.path: item.real.lstat().st_size for item in items})
     if is_small:
         put(state, entry, items, "")
     # The container may keep its own data in a folder that it can write to.
@@ -61,6 +59,6 @@ def _is_own(state: StageState, source: Path) -> bool:
 def _items(source: Path, target: str, limit: int | None) -> list[Item]:
     """List a mount's files, less bytecode and hidden files, each with its path in the image."""
     real = source.resolve()
-    found = islice(Chroot(real.parent).walk(f"/{real.name}"), limit)
+    found = Chroot(real.parent).walk(f"/{real.name}")
     wanted = (item for item in found if not (is_bytecode(item.path) or "/." in f"/{item.path}"))
-    return [item._replace(path=joined(target, item.path)) for item in wanted]
+    return [item._replace(path=joined(target, item.path)) for item in islice(wanted, limit)]

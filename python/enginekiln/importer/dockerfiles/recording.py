@@ -11,12 +11,13 @@ from enginekiln.importer.draft_series import DraftSeries
 from enginekiln.importer.paths import reason_to_leave_out
 from enginekiln.importer.scripts.running import backups_among
 from enginekiln.importer.staleness import another_release_error, signs_of_another_release
+from enginekiln.importer.storable import refuse_added_secrets
 from enginekiln.patches.patching import Files
 
 
 def record(state: StageState, origin: str) -> None:
     """Add a replayed stage's changes to the series. `origin` names the input in each header."""
-    draft, others = state.build.draft, state.modules
+    draft, others, force = state.build.draft, state.modules, state.build.options.force
     # Changes that count only if a later step builds on them.
     deferred: dict[str, Files] = {name: {} for name in draft.series}
     for edit in state.changes:
@@ -25,9 +26,10 @@ def record(state: StageState, origin: str) -> None:
                 if after := _patchable(
                     edit.entry, draft.series[name], files, deferred[name], others
                 ):
+                    refuse_added_secrets(draft.series[name].tree, after, "it", force)
                     _add(draft.series[name], edit, after, origin)
     if any(edit.entry.step.name != "RUN" for edit in state.changes):
-        _check_copies(draft.own, state.build.options.force)
+        _check_copies(draft.own, force)
 
 
 def _add(series: DraftSeries, edit: Edit, after: Files, origin: str) -> None:

@@ -5,12 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
-from enginekiln.base.private_files import is_private, secret_in_file
-from enginekiln.base.size import format_size
+from enginekiln.base.private_files import secret_in_file
 from enginekiln.base.text import decode
 from enginekiln.importer.images.built_image import BuiltImage
 from enginekiln.importer.images.report import Difference, Report
 from enginekiln.importer.images.system_packages import SystemPackages
+from enginekiln.importer.storable import NAMED_LIKE_A_SECRET, has_private_name, too_large
 from enginekiln.lanes.image_settings import ImageFile, default_mode
 from enginekiln.oci.filesystem import Filesystem, Node, folders_above
 from enginekiln.oci.listing import FILE, FOLDER, LINK
@@ -23,10 +23,7 @@ _LEFTOVERS = re.compile(
     r"|etc/(passwd|group|g?shadow|sub[ug]id)-?$|var/(spool/)?mail/"
     r"|(.*/)?(__pycache__|\.git\w*|\.dockerignore|[^/]*\.egg-info)(/|$)"
 )
-_TOKENIZER_FILE = re.compile(r"(special_tokens_map|added_tokens)\.json")
 _ABSOLUTE_PATH = re.compile(r"(?<![\w/.}$)-])(?:/[\w.@+-]+)+")
-# What one step may put into a repository.
-_MAX_FILE_BYTES, _MAX_STEP_BYTES, _MAX_STEP_FILES = 10**7, 5 * 10**7, 2000
 
 
 def paths_in(texts: Iterable[str]) -> set[str]:
@@ -114,26 +111,19 @@ class FileImport:
         self, nodes: dict[str, Node], named: Collection[str]
     ) -> dict[str, Node]:
         """Leave out what is too large for a repository, such as a model's weights."""
-        for path in [path for path, node in nodes.items() if node.item.size > _MAX_FILE_BYTES]:
-            size = format_size(nodes.pop(path).item.size)
-            self._leave([path], f"its {size} are too much for a repository. Mount it")
-        total = sum(node.item.size for node in nodes.values())
-        if total <= _MAX_STEP_BYTES and len(nodes) <= _MAX_STEP_FILES:
-            return nodes
-        reason = (
-            f"its step adds {len(nodes)} files of {format_size(total)}, too much for a repository"
-        )
-        self._leave([path for path in nodes if path not in named], reason)
-        return {path: node for path, node in nodes.items() if path in named}
+        reasons = too_large({path: node.item.size for path, node in nodes.items()}, named)
+        for path in sorted(reasons):
+            self._leave([path], f"{reasons[path]}. Mount it")
+        return {path: node for path, node in nodes.items() if path not in reasons}
 
     def _store(self, nodes: dict[str, Node], named: Collection[str]) -> None:
         contents = self._image.files.contents(n for n in nodes.values() if n.item.kind == FILE)
         for path, node in sorted(nodes.items()):
-            item, name = node.item, posixpath.basename(path)
+            item = node.item
             data = contents[item.sha256] if item.kind == FILE else None
             secret = secret_in_file(f"/{path}", data) if data else ""
-            if data and is_private(name) and not (path in named or _TOKENIZER_FILE.fullmatch(name)):
-                secret = secret or "is hidden, or named like a secret"
+            if data and has_private_name(path) and path not in named:
+                secret = secret or f"is {NAMED_LIKE_A_SECRET}"
             if secret:
                 self._leave([path], f"it {secret}, so it is not stored. Mount it")
             elif not path.isprintable():

@@ -1,13 +1,12 @@
 """Changes a lane's lock, so that it has the packages that an image's steps installed."""
 
-import posixpath
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
-from enginekiln.base.private_files import is_private, secret_in_file
+from enginekiln.base.private_files import secret_in_file
 from enginekiln.base.reporting import note, say
 from enginekiln.base.transaction import Writes
 from enginekiln.fetch import store
@@ -17,6 +16,7 @@ from enginekiln.importer.images.built_image import BuiltImage
 from enginekiln.importer.images.environment import Environment, Package
 from enginekiln.importer.images.report import Report
 from enginekiln.importer.images.runtime import is_same_release
+from enginekiln.importer.storable import MAX_FILE_BYTES, has_private_name
 from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.lock_changes import LockChange
 from enginekiln.lanes.overrides import Override, OverrideEdits
@@ -27,7 +27,6 @@ from enginekiln.pipeline import locking
 from enginekiln.wheels.archive import Archive
 
 WHEELS = Path("third_party/wheels")
-_MAX_STORED_BYTES = 10**7  # A larger wheel does not belong in a repository.
 
 
 class NewLock(NamedTuple):
@@ -162,13 +161,13 @@ class PackageImport:
         files, installed = self._image.files, package.installed
         pin = pin_in(files, installed)
         with Archive(stored := store.fetch(pin)) as wheel:
-            is_small = stored.stat().st_size <= _MAX_STORED_BYTES
+            is_small = stored.stat().st_size <= MAX_FILE_BYTES
             tops = {name.partition("/")[0].partition(".")[0] for name in wheel.names}
             wanted = files.text(f"{installed.dist_info}/top_level.txt").split()
             if package.record.checkout and (lost := sorted({*wanted} - tops)):
                 raise InputError(f"its editable install also has {lost[0]}. Install it without -e.")
             for name in wheel.names:
-                is_added = name not in package.recorded and is_private(posixpath.basename(name))
+                is_added = name not in package.recorded and has_private_name(name)
                 if is_added or (is_small and secret_in_file(f"/{name}", bytes(wheel.read(name)))):
                     raise InputError(f"its file {name} may be a secret. Install it without that.")
         if not is_small:

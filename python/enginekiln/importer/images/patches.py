@@ -2,7 +2,6 @@
 
 import ast
 import hashlib
-import posixpath
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -10,7 +9,6 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from enginekiln.base.errors import InputError
-from enginekiln.base.private_files import is_private, secret_in_file
 from enginekiln.engines.engine import SITE, Role
 from enginekiln.engines.source import File
 from enginekiln.gpu.elf import is_library
@@ -19,6 +17,12 @@ from enginekiln.importer.ignored_files import backups
 from enginekiln.importer.images.built_image import BuiltImage, is_built_from_source
 from enginekiln.importer.images.report import Report
 from enginekiln.importer.images.runtime import Provided, is_same_release
+from enginekiln.importer.storable import (
+    MAX_FILE_BYTES,
+    NAMED_LIKE_A_SECRET,
+    added_secret,
+    has_private_name,
+)
 from enginekiln.lanes.lane import Lane
 from enginekiln.lanes.releases import open_release
 from enginekiln.oci.filesystem import Filesystem, Node
@@ -26,7 +30,6 @@ from enginekiln.patches.patching import Files
 from enginekiln.patches.series import companion_folders
 
 BACKUP = "it is a backup"
-_MAX_BYTES = 1 << 23
 
 
 class Edit(NamedTuple):
@@ -72,7 +75,9 @@ class PatchImport:
         versions = dict(zip(edits, zip(*by_layer, strict=True), strict=True))
         starts = {edit: self._first_layer(edit, versions[edit]) for edit in edits}
         nodes = (node for edit in edits for node in versions[edit][starts[edit] :])
-        contents = files.contents(node for node in nodes if node and node.item.size <= _MAX_BYTES)
+        contents = files.contents(
+            node for node in nodes if node and node.item.size <= MAX_FILE_BYTES
+        )
         for package in sorted({edit.package for edit in edits}):
             series = self._series(package)
             own = [edit for edit in edits if edit.package == package]
@@ -171,13 +176,13 @@ class PatchImport:
         reasons = dict.fromkeys(backups(written, before), BACKUP)
         for name in final.keys() - reasons.keys():
             old, new = before(name), written.get(name)
-            if (node := final[name]) and node.item.size > _MAX_BYTES:
+            if (node := final[name]) and node.item.size > MAX_FILE_BYTES:
                 reasons[name] = "it is too large for a patch"
             elif b"\0" in (old or b"") or b"\0" in (new or b""):
                 reasons[name] = "a patch cannot hold a binary file"
-            elif old is None and not name.endswith(".py") and is_private(posixpath.basename(name)):
-                reasons[name] = "it is hidden, or named like a secret"
-            elif secret := _added_secret(name, old, new):
+            elif old is None and not name.endswith(".py") and has_private_name(name):
+                reasons[name] = f"it is {NAMED_LIKE_A_SECRET}"
+            elif secret := added_secret(name, old, new):
                 raise InputError(
                     f"the image's {name} {secret}, which a patch would store. Read it from a "
                     "variable instead, and build the image again."
@@ -211,16 +216,9 @@ def _sha256(file: File | None) -> str | None:
     return hashlib.sha256(file.data).hexdigest() if file else None
 
 
-def _added_secret(name: str, old: bytes | None, new: bytes | None) -> str:
-    """Look for a secret in the lines that an edit adds, because upstream's have made-up ones."""
-    known = set((old or b"").splitlines())
-    added = (line for line in (new or b"").splitlines() if line not in known)
-    return secret_in_file(f"/{name}", b"\n".join(added))
-
-
 def _is_valid(name: str, old: bytes | None, new: bytes | None) -> bool:
     """Say whether a patch may leave a file like this until the next one."""
-    if new is None or b"\0" in new or _added_secret(name, old, new):
+    if new is None or b"\0" in new or added_secret(name, old, new):
         return False
     try:
         with warnings.catch_warnings(action="ignore"):

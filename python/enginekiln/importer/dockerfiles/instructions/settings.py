@@ -9,7 +9,6 @@ from collections import defaultdict
 from pathlib import Path
 
 from enginekiln.base.errors import InputError
-from enginekiln.base.size import format_size
 from enginekiln.base.text import encode
 from enginekiln.base.yaml_file import Value
 from enginekiln.importer.change import listing
@@ -21,11 +20,11 @@ from enginekiln.importer.dockerfiles.report import Entry
 from enginekiln.importer.dockerfiles.unknown_effect import UnknownEffectError
 from enginekiln.importer.ignored_files import is_bytecode
 from enginekiln.importer.shell import SHELLS
+from enginekiln.importer.storable import NAMED_LIKE_A_SECRET, has_private_name, too_large
 from enginekiln.lanes.image_settings import FOLDER_MODE, ImageFile, ImageSettings, require_no_secret
 
 SETTINGS = {"ENV", "CMD", "ENTRYPOINT", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER"}
 SETTINGS |= {"STOPSIGNAL", "USER", "VOLUME"}
-_MAX_BYTES = 32 << 20  # Of one instruction's files. A lane's files go into the user's repository.
 
 
 def declare(state: StageState, entry: Entry, fields: dict[str, object]) -> None:
@@ -115,22 +114,28 @@ def _files(
     if paths[0].startswith(f"{UNKNOWN_FOLDER}/"):
         entry.leave("its files go to the base image's working folder, so give it a WORKDIR")
         return {}
-    if sum(real.lstat().st_size for real in reals.values()) > _MAX_BYTES:
-        entry.leave(
-            f"mount {listing(paths)}, as a lane holds no more than {format_size(_MAX_BYTES)}"
-        )
-        return {}
-    _refuse_lookalikes(state, paths)
-    files = {}
+    settings = encode(repr(state.settings))
+    named = [path for path in paths if encode(path) in patched or encode(path) in settings]
+    sizes = {path: real.lstat().st_size for path, real in reals.items()}
+    if large := too_large(sizes, named):
+        entry.leave(f"mount {listing(list(large))}, which is too much for a repository")
+    reals = {path: real for path, real in reals.items() if path not in large}
+    _refuse_lookalikes(state, list(reals))
+    files, private = {}, []
     for path, real in reals.items():
         mode = stat.S_IMODE(real.lstat().st_mode)
         if real.is_symlink():
             files[path] = ImageFile(link=os.readlink(real))
         elif real.is_file():
             require_no_secret(path, content := real.read_bytes())
-            files[path] = ImageFile(content, mode)
+            if content and has_private_name(path) and path not in named:
+                private.append(path)
+            else:
+                files[path] = ImageFile(content, mode)
         elif real.is_dir() and (mode != FOLDER_MODE or not any(real.iterdir())):
             files[path] = ImageFile(mode=mode)
+    if private:
+        entry.leave(f"mount {listing(private)}, which is {NAMED_LIKE_A_SECRET}")
     entry.declared += [listing(list(files))] if files else []
     if needed := [path for path in files if files[path].source and encode(path) in patched]:
         entry.leave(f"a patch names {listing(needed)}, so provide that wherever you use no image")
