@@ -46,6 +46,11 @@ class DraftSeries:
         `source` names the patch in messages. `force` leaves out new C++ that nothing compiles and,
         as a script has no hunks to remove, its edits of sources that cannot be compiled.
         """
+
+        def add_without(paths: list[str]) -> Path:
+            rest = {path: file for path, file in after.items() if path not in paths}
+            return self.add(rest, title, header, source, force, is_script=is_script)
+
         taken = {*(path.name for path in self.folder.glob("*")), *(p.name for p in self.added)}
         before = {path: self.tree.get(path) for path in after}
         data = with_header(header, diff_files(self.tree.source.engine, before, after))
@@ -54,14 +59,6 @@ class DraftSeries:
         role = self.tree.source.engine.role
         compiled = [path for path in after if role(path) in (Role.NATIVE, Role.OTHER_DEVICE)]
         plan = self._plan(patch) if compiled or any(map(is_cmake_source, after)) else None
-        refusal = plan.outcomes[-1].refusal if plan else ""
-        if is_script and len(compiled) < len(after) and any(path in refusal for path in compiled):
-            if not force:
-                raise InputError(f"{refusal}\nTo take the script's other edits alone, add --force.")
-            warn(f"what {source} does to {listing(compiled)} is left out: it cannot be compiled")
-            return self.add(
-                {p: after[p] for p in after if p not in compiled}, title, header, source
-            )
         native = plan.native if plan else None
         unused = sorted(native.unused & after.keys()) if native else []
         if unused and len(unused) < len(after):
@@ -71,7 +68,13 @@ class DraftSeries:
                     "it to CMakeLists.txt. If you compile it apart from the engine, add --force."
                 )
             warn(f"{listing(unused)} is left out: nothing compiles it, so no wheel takes it")
-            return self.add({p: after[p] for p in after if p not in unused}, title, header, source)
+            return add_without(unused)
+        refusal = plan.outcomes[-1].refusal if plan else ""
+        if is_script and len(compiled) < len(after) and any(path in refusal for path in compiled):
+            if not force:
+                raise InputError(f"{refusal}\nTo take the script's other edits alone, add --force.")
+            warn(f"what {source} does to {listing(compiled)} is left out: it cannot be compiled")
+            return add_without(compiled)
         self.tree.changes.update(after)
         self.added[patch] = data
         return self.folder / patch.name

@@ -20,6 +20,7 @@ def edit(path):
     path.write_text(path.read_text().replace("return 5\\n", "return 55\\n"))
 edit(site / "vllm/engine.py")
 """
+IF_HERE = "if pathlib.Path('vllm/engine.py').exists(): edit('vllm/engine.py')"
 QUIETLY = START + "if (site / 'aiter/mla.py').exists(): edit(site / 'aiter/mla.py')\n"
 
 
@@ -47,6 +48,7 @@ def edited(project, folder):
     ("name", "code"),
     [
         ("import.py", START + "import aiter.mla\nedit(aiter.mla.__file__)"),
+        ("relative.py", QUIETLY.replace('edit(site / "vllm/engine.py")', IF_HERE)),
         ("test.sh", f"f={SITE}/aiter/mla.py; {sed(5, 55)}; [ ! -f $f ] || {sed(5, 55, '$f')}"),
     ],
 )
@@ -90,6 +92,11 @@ def test_a_packages_own_folder_is_the_one_in_its_name(project, importer):
     code = f"set -e; python3 -c 'import aiter'; {sed(5, 55, '$1/mla.py')}"
     importer.text("fix.sh", code, "--", "{package}")
     assert edited(project, "patches") == ["aiter/mla.py"]
+
+
+def test_a_run_that_skips_an_edit_does_not_hide_one_that_fails(importer):
+    code = START + "assert not pathlib.Path('vllm/vendored.py').exists(), 'no anchor'"
+    assert "looks for vllm/vendored.py where" in importer.text("fix.py", code, expect=1)
 
 
 def test_a_package_that_the_runtime_lacks_is_named_and_never_made(importer):

@@ -42,6 +42,12 @@ class _Attempt(NamedTuple):
     lookups: Lookups
     only_deleted: bool  # The layout was a guess, and the script only deleted files, as in a cache.
     looked_elsewhere: bool  # It also looked for the engine at a path that this layout lacks.
+    spares_engine: bool  # It changed only other packages.
+
+    @property
+    def doubts(self) -> tuple[bool, ...]:
+        """The signs that another layout would give more edits, the strongest first."""
+        return bool(self.lookups.unreached), self.spares_engine, self.looked_elsewhere
 
     @property
     def files(self) -> Files:
@@ -78,7 +84,7 @@ class _ScriptImport:
         while True:
             attempts = self._try_layouts()
             worked = [attempt for attempt in attempts if attempt.worked]
-            best = min(worked, key=lambda attempt: attempt.looked_elsewhere, default=None)
+            best = min(worked, key=lambda attempt: attempt.doubts, default=None)
             lookups = [attempt.lookups for attempt in ([best] if best else attempts)]
             if not self._companions.unpack(lookups, has_worked=bool(best)):
                 break
@@ -93,6 +99,13 @@ class _ScriptImport:
             raise self._error(f"{cause}. {fix}", best.result)
         if (signs := output.signs_of_a_partial_run(best.result, best.backups)) and not force:
             raise self._error(output.partial_run_error(signs), best.result)
+        if (unreached := best.lookups.unreached) and not force:
+            cause = (
+                f"looks for {listing(unreached)} where the engine is not, or fails where it is. "
+                "Give it {package} or {site}, in --env or after `--`. If the edits that it did "
+                "make are all that you need, add --force"
+            )
+            raise self._error(cause, best.result)
         if (sources := best.lookups.sources) and not force:
             cause = (
                 f"looks for {listing(sources)}, and this base has only the binaries that those "
@@ -136,7 +149,7 @@ class _ScriptImport:
                 raise self._error(cause, result)
             absent = places - {place.path for place in layout.places}
             attempts.append(attempt := self._collect(result, layout, absent))
-            if attempt.worked and not attempt.looked_elsewhere:
+            if attempt.worked and not any(attempt.doubts):
                 break
         return attempts
 
@@ -157,7 +170,8 @@ class _ScriptImport:
         strays = [*result.outside, output.missed(result.output)]
         looked_elsewhere = any(f"{place}/" in f"{line}/" for line in strays for place in absent)
         only_deleted = layout.is_guess and bool(changes) and not is_edit
-        return _Attempt(result, changes, backup_files, lookups, only_deleted, looked_elsewhere)
+        doubts = (looked_elsewhere, self._tree.source.engine.name not in changes)
+        return _Attempt(result, changes, backup_files, lookups, only_deleted, *doubts)
 
     def _invocations(self, layout: Layout) -> list[Invocation]:
         """Build the script's command and variables for a layout, once for each working folder."""
@@ -190,10 +204,11 @@ class _ScriptImport:
         copied = {dirname(name) for name, file in inputs.files.items() if file.data in written}
         folders = tuple(f"{folder}/" for folder in copied - {dirname(inputs.script)})
         is_missed = any(name.startswith(folders) for name in inputs.withheld)
+        unfound = attempt.lookups.sources + attempt.lookups.unreached
         for report, names, text in (
             (warn, result.outside, "wrote {}, which no wheel holds"),
             (warn, sorted({*attempt.lookups.missed, *result.logged("unfound")}), _LACKS),
-            (warn, attempt.lookups.sources, "looked for {}, so any edit of those is left out"),
+            (warn, unfound, "did not find {}, so any edit of those is left out"),
             (warn, packages, "installs or removes {}, which is left to your image"),
             (warn, unknown_values(result), "may have acted on {}, which is not known here"),
             (warn if is_missed else note, inputs.withheld, "was not shown {}"),
