@@ -128,17 +128,32 @@ def _begin(lane: Lane, spec_for: SpecFor, refresh: Refresh | None) -> PendingUpg
         _require_locked_with(lane, set(spec.indexes))
         if not refresh:
             return None
+    _require_exported(lane)
+    own = SeriesUpdate.of(LaneSeries.of(lane), release, refresh)
+    spec = spec._replace(release=lane.release) if stays else spec
+    spec = with_sources(spec, own.paths, had_sources=bool(lane.release.sdist))
+    locks = lane.locks() if stays else _new_locks(lane, spec, spec_for, own.kept)
+    new_lane, *others = with_companion_sources([x.with_sources_of(spec.release) for x in locks])
+    roots = _start_rebases(lane, new_lane, own, refresh)
+    return PendingUpgrade(new_lane, roots, others) if roots or not stays else None
+
+
+def _require_exported(lane: Lane) -> None:
     for series in patched_series(lane):
         if series.tree.has_unexported_work:
             raise InputError(
                 f"{series.tree.folder} holds work that is not exported. Run `enginekiln export "
                 f"{series.name}`, or move that folder away."
             )
-    own = SeriesUpdate.of(LaneSeries.of(lane), release, refresh)
-    spec = spec._replace(release=lane.release) if stays else spec
-    spec = with_sources(spec, own.paths, had_sources=bool(lane.release.sdist))
-    locks = lane.locks() if stays else _new_locks(lane, spec, spec_for, own.kept)
-    new_lane, *others = with_companion_sources([x.with_sources_of(spec.release) for x in locks])
+
+
+def _start_rebases(
+    lane: Lane, new_lane: Lane, own: SeriesUpdate, refresh: Refresh | None
+) -> dict[str, str]:
+    """Rebase each series whose release or pull requests change, and return the new root of each.
+
+    All are prepared before the first one starts, so an error leaves no work tree half moved.
+    """
     rebases, roots = [], {}
     for old, new in _paired_series(lane, new_lane):
         update = own if old.name == lane.name else SeriesUpdate.of(old, new.release, refresh)
@@ -151,7 +166,7 @@ def _begin(lane: Lane, spec_for: SpecFor, refresh: Refresh | None) -> PendingUpg
     for tree, root, picks in rebases:
         tree.begin_change()
         tree.rebase_onto(root, picks)
-    return PendingUpgrade(new_lane, roots, others) if roots or not stays else None
+    return roots
 
 
 def _new_locks(lane: Lane, spec: Spec, spec_for: SpecFor, patches: list[Patch]) -> list[Lane]:
