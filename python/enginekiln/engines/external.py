@@ -11,7 +11,8 @@ class External(NamedTuple):
     declared_in: str  # The engine's file that gives its URL and its commit.
     # The starts of the paths that the build reads. With none, it is only a set of headers.
     parts: tuple[str, ...] = ()
-    marks: tuple[str, ...] = ()  # The starts of paths that tell its own diffs from the engine's.
+    # A diff with a path that starts so is for this repository, and not for the engine.
+    own_prefixes: tuple[str, ...] = ()
     # These two are set for a subproject, which builds libraries with CMake files of its own.
     cutlass: str = ""  # The path of its submodule, which is pinned too.
     installed_in: str = ""  # The wheel's folder for its libraries.
@@ -35,7 +36,7 @@ FLASH_ATTENTION = External(
     fetched_as="vllm-flash-attn",
     declared_in="cmake/external_projects/vllm_flash_attn.cmake",
     parts=("CMakeLists.txt", "cmake/", "csrc/", "hopper/"),
-    marks=("csrc/flash_attn/", "hopper/"),
+    own_prefixes=("csrc/flash_attn/", "hopper/"),
     cutlass="csrc/cutlass",
     installed_in="vllm/vllm_flash_attn",
 )

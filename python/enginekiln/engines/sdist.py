@@ -15,26 +15,26 @@ from enginekiln.wheels.archive import Archive, Member, check_limits, check_name,
 
 
 def index_sdist(
-    sdist: Path, out: Path, mounted: Mapping[str, Path] = {}, folders: Sequence[str] = ()
+    sdist: Path, out: Path, externals: Mapping[str, Path] = {}, folders: Sequence[str] = ()
 ) -> None:
     """Write the sdist's files to `out`, without their top folder, and record its name and hash.
 
-    For a nightly, the zip of a commit takes the sdist's place. `mounted` has the zips of other
+    For a nightly, the zip of a commit takes the sdist's place. `externals` has the zips of other
     repositories, by name. With `folders`, the sources are that part of the commit.
     """
     pin = Member.compress(SDIST_PIN, f"{sdist.name} {sha256_of(sdist)}".encode())
     members = _of_commit(sdist) if sdist.suffix == ".zip" else _members(sdist)
     members = _of_folders(sdist, folders) if folders else members
     try:
-        write_archive(out, chain([pin], members, mounted_members(mounted)))
+        write_archive(out, chain([pin], members, external_members(externals)))
     except (tarfile.TarError, EOFError, zlib.error, UnicodeError) as error:
         raise InputError(f"{sdist} is damaged: {error}. Download it again.") from None
 
 
-def mounted_members(mounted: Mapping[str, Path]) -> Iterator[Member]:
+def external_members(externals: Mapping[str, Path]) -> Iterator[Member]:
     """Yield the native sources of other repositories, each in a folder of its name."""
-    for external in (each for each in EXTERNALS if each.name in mounted):
-        for member in _of_commit(mounted[external.name], external.parts):
+    for external in (each for each in EXTERNALS if each.name in externals):
+        for member in _of_commit(externals[external.name], external.parts):
             yield member._replace(name=external.folder + member.name)
 
 

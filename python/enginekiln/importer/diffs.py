@@ -1,6 +1,7 @@
 """Imports a diff as people save them: with any path prefix, wrong counts or no line numbers."""
 
 import re
+from collections.abc import Iterable
 
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import note, warn
@@ -30,7 +31,7 @@ def import_diff(tree: PatchedTree, data: bytes, name: str, force: bool) -> Chang
     diff = read_diff(data, name, recount=True)
     external = _repository_of(diff)
     is_pinned = external and tree.get(external.build_file)
-    if external and is_pinned and not any(p.startswith(external.marks) for p in tree.source.paths):
+    if external and is_pinned and not _has_paths_of(external, tree.source.paths):
         diff = _moved_into(external, diff)
     applier = _Applier(tree, may_fuzz=True)
     try:
@@ -66,7 +67,11 @@ def paths_in(data: bytes) -> list[str]:
 
 def _repository_of(diff: Diff) -> External | None:
     """Tell by its paths if a diff was made in another repository, such as FlashAttention's."""
-    return next((x for x in EXTERNALS if any(p.startswith(x.marks) for p in diff.paths)), None)
+    return next((x for x in EXTERNALS if _has_paths_of(x, diff.paths)), None)
+
+
+def _has_paths_of(external: External, paths: Iterable[str]) -> bool:
+    return any(path.startswith(external.own_prefixes) for path in paths)
 
 
 def _moved_into(external: External, diff: Diff) -> Diff:

@@ -71,7 +71,7 @@ class Release(NamedTuple):
         return [*filter(None, (self.wheel, self.sdist, self.source)), *self.externals]
 
     @property
-    def mounted(self) -> list[Pin]:
+    def externals_in_tree(self) -> list[Pin]:
         """The repositories that become folders of the source tree."""
         return [pin for pin in self.externals if external_of(f"{pin.name}/")]
 

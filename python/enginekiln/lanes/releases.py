@@ -243,8 +243,8 @@ def sources_folder(release: Release) -> Path:
     return derived_folder(*release.pins) / "sources"
 
 
-def _mounted(release: Release) -> dict[str, Path]:
-    return {pin.name: named_file(pin) for pin in release.mounted}
+def _external_zips(release: Release) -> dict[str, Path]:
+    return {pin.name: named_file(pin) for pin in release.externals_in_tree}
 
 
 def base_wheel(release: Release) -> Path:
@@ -256,7 +256,9 @@ def base_wheel(release: Release) -> Path:
     def make(folder: Path) -> None:
         say(f"Laying {release} over the binaries of {release.wheel.file}")
         binaries, built_from, source = map(named_file, pins)
-        overlay_source(binaries, built_from, source, release.version, folder, _mounted(release))
+        overlay_source(
+            binaries, built_from, source, release.version, folder, _external_zips(release)
+        )
 
     return next(cached(sources_folder(release), make).glob("*.whl"))
 
@@ -267,7 +269,7 @@ def open_release(release: Release) -> AbstractContextManager[SourceTree]:
         cached(
             sources_folder(release),
             lambda out: index_sdist(
-                named_file(sdist), out / SOURCES, _mounted(release), release.folders
+                named_file(sdist), out / SOURCES, _external_zips(release), release.folders
             ),
         )
     return open_tree(base_wheel(release), sdist and sources_folder(release) / SOURCES)

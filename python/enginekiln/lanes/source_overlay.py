@@ -18,7 +18,7 @@ from enginekiln.base.reporting import note
 from enginekiln.base.text import decode_saved
 from enginekiln.engines import engine_of, guard
 from enginekiln.engines.engine import SITE, Engine, Role, is_cmake_source
-from enginekiln.engines.sdist import index_sdist, mounted_members
+from enginekiln.engines.sdist import external_members, index_sdist
 from enginekiln.engines.source import SDIST_PIN, File, SourceTree, compiled_from_members
 from enginekiln.fetch.pin import ANCESTRY
 from enginekiln.fetch.source_tree import OMITTED
@@ -46,12 +46,12 @@ def overlay_source(
     source: Path,
     version: str,
     folder: Path,
-    mounted: Mapping[str, Path],
+    externals: Mapping[str, Path],
 ) -> None:
     """Write the combined wheel, and the tree's files as `SOURCES`, into `folder`.
 
     `binaries` is the release's wheel, and `built_from` its sdist or a zip of its source tree.
-    `mounted` has the zips of other repositories, by name.
+    `externals` has the zips of other repositories, by name.
     """
     with ExitStack() as stack:
         if not built_from.name.endswith(".zip"):
@@ -96,7 +96,7 @@ def overlay_source(
         Member.compress(path, file.data, file.executable, level=1) for path, file in new.items()
     )
     stale = compiled_from_members({path: old.get(path) for path in native})
-    write_archive(folder / SOURCES, [pin, *members, *stale, *mounted_members(mounted)])
+    write_archive(folder / SOURCES, [pin, *members, *stale, *external_members(externals)])
 
 
 def _files(archive: Archive, engine: Engine) -> dict[str, File]:

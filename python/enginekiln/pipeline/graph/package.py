@@ -54,8 +54,8 @@ class Package:
         cache = Cache(lambda _key: sources_folder(release))
         sources: dict[str, Argument] = {
             "sdist": release.sdist,
-            "externals": release.mounted,
-            "names": [pin.name for pin in release.mounted],
+            "externals": release.externals_in_tree,
+            "names": [pin.name for pin in release.externals_in_tree],
         }
         if release.source:
             self._file = self._file._replace(version=release.version)

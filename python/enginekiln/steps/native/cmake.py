@@ -77,9 +77,9 @@ def configure(sources: SourceFiles, archs: Iterable[Arch], tools: Tools) -> Conf
 def _configure(sources: SourceFiles, gencodes: str, tools: Tools, scratch: Path) -> Configuration:
     """Write the sources into `scratch`, run CMake there, and read what it reports."""
     root = scratch / "source"
-    mounted = [each for each in EXTERNALS if any(p.startswith(each.folder) for p in sources)]
+    in_tree = [each for each in EXTERNALS if any(p.startswith(each.folder) for p in sources)]
     files = {path: b"" if path.startswith(EXTERNAL) else data for path, data in sources.items()}
-    files |= {each.declared_in: sources[each.declared_in] for each in mounted}
+    files |= {each.declared_in: sources[each.declared_in] for each in in_tree}
     files |= {"upstream.cmake": sources["CMakeLists.txt"], "CMakeLists.txt": _SHIM.read_bytes()}
     for path, data in files.items():
         atomic.write_bytes(root / path, data)
@@ -91,7 +91,7 @@ def _configure(sources: SourceFiles, gencodes: str, tools: Tools, scratch: Path)
         *("-DCMAKE_MAKE_PROGRAM=none", "-DCMAKE_BUILD_TYPE=Release", "-Wno-dev"),
         *(f"-DVLLM_PYTHON_EXECUTABLE={sys.executable}", f"-DGENCODES={gencodes}"),
         f"-DTARGET_CPU={tools.cpu}",
-        *(f"-DFOLDER_OF_{each.fetched_as}={each.name}" for each in mounted),
+        *(f"-DFOLDER_OF_{each.fetched_as}={each.name}" for each in in_tree),
     ]
     folders = (scratch / "site", tools.site, tools.site / "flashinfer/data/cutlass/python")
     variables = {
