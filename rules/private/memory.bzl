@@ -19,5 +19,8 @@ def _8_gb(_os, _inputs):
 def _12_gb(_os, _inputs):
     return {"cpu": 1, "memory": 12288}
 
+def _24_gb(_os, _inputs):
+    return {"cpu": 1, "memory": 24576}
+
 # By the memory in GiB.
-RESOURCES = {1: _1_gb, 2: _2_gb, 4: _4_gb, 6: _6_gb, 8: _8_gb, 12: _12_gb}
+RESOURCES = {1: _1_gb, 2: _2_gb, 4: _4_gb, 6: _6_gb, 8: _8_gb, 12: _12_gb, 24: _24_gb}

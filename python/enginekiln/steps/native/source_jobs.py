@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from enginekiln.engines.external import FETCHED_CUTLASS
 from enginekiln.gpu.arch import Archs
 from enginekiln.gpu.nvidia.fatbin import chosen_target
 from enginekiln.steps.compiler import JOB, SONAMES, Job, job_name
@@ -19,7 +20,8 @@ _GEMM_HEADERS = re.compile(r"cutlass/(gemm|epilogue)/")
 _HOST_ONLY = "-fdevice-syntax-only"
 # The memory of a usual compile and of one with CUTLASS's matrix products, and its rough time.
 _USUAL_GB, _GEMM_GB = 4, 12
-_MINUTES = {_USUAL_GB: 0.5, _GEMM_GB: 5}
+_SGLANG_GEMM_GB = 24  # sglang-kernel has many products in one source, which took over 17 GiB.
+_MINUTES = {_USUAL_GB: 0.5, _GEMM_GB: 5, _SGLANG_GEMM_GB: 10}
 
 
 class SourceJob(NamedTuple):
@@ -122,7 +124,13 @@ def advice_for(patches: str) -> str:
 
 def memory_gb(source: SourceFile) -> int:
     """Return the memory to reserve for a source's compile."""
-    return _GEMM_GB if any(map(_GEMM_HEADERS.match, source.includes.outside)) else _USUAL_GB
+    if not any(map(_GEMM_HEADERS.match, source.includes.outside)):
+        return _USUAL_GB
+    return (
+        _SGLANG_GEMM_GB
+        if f"/{FETCHED_CUTLASS.folder}include" in source.command.includes
+        else _GEMM_GB
+    )
 
 
 def _gpu_flags(command: CompileCommand, archs: Archs) -> list[str]:
