@@ -72,9 +72,12 @@ def command(importer, capsys):
     """Runs a command in the test's own process, which is quicker. Gives all that it says."""
     from enginekiln.cli import main
     from enginekiln.fetch.history import read_history
+    from enginekiln.fetch.origins.image import open_filesystem
 
     def run(*words, expect=0):
+        # A real command has a process of its own, and so remembers nothing of the one before.
         read_history.cache_clear()
+        open_filesystem.cache_clear()
         code = main(list(map(str, words)))
         said = "".join(capsys.readouterr())
         assert code == expect, said

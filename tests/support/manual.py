@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-# The tests that have a GPU, Bazel, Nix or an executor run these. No test has Docker.
+# The tests that have a GPU, a compiler, Bazel, Nix or an executor run these. No test has Docker.
 _ELSEWHERE = re.compile(
     r"\b(bazel|nix|enginekiln (executor|serve|test|warm)|vllm serve|curl|docker (build|run)"
-    r"|python -m yue2_kernels) |pip install \.$",
+    r"|python -m yue2_kernels|import mine/sglang-kernel) |pip install \.$",
     re.M,
 )
 
