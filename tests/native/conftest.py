@@ -23,3 +23,9 @@ def release(project, compiler_cache, upstream):
     project.environment["ENGINEKILN_CACHE"] = str(compiler_cache)
     upstream.publish(project)
     return project
+
+
+@pytest.fixture
+def run(release, command, compiler_cache, monkeypatch):
+    monkeypatch.setenv("ENGINEKILN_CACHE", str(compiler_cache))
+    return command

@@ -17,12 +17,6 @@ FLASH_MLA, RUST = "cmake/external_projects/flashmla.cmake", "rust/main.rs"
 
 
 @pytest.fixture
-def run(release, command, compiler_cache, monkeypatch):
-    monkeypatch.setenv("ENGINEKILN_CACHE", str(compiler_cache))
-    return command
-
-
-@pytest.fixture
 def build(project, run):
     def wheel(*spec):
         shutil.rmtree(project.root / "out", ignore_errors=True)

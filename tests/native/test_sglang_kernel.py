@@ -21,12 +21,6 @@ NEW_OP = {
 
 
 @pytest.fixture
-def run(release, command, compiler_cache, monkeypatch):
-    monkeypatch.setenv("ENGINEKILN_CACHE", str(compiler_cache))
-    return command
-
-
-@pytest.fixture
 def kernels(release, upstream):
     return SglangKernel(release, upstream)
 
