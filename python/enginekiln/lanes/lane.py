@@ -345,11 +345,15 @@ class Lane(NamedTuple):
         sources = (pin for pins in self.sources.values() for pin in pins)
         return [*self.release.pins, *self.runtime, *sources]
 
+    def sources_for(self, package: Pin) -> tuple[Pin, ...]:
+        """Return the sources that are pinned for this version of a runtime package, if any."""
+        pins = self.sources.get(package.name, ())
+        return pins if pins and pins[0].version == package.version else ()
+
     def release_of(self, name: str) -> Release:
         """Return a runtime package's wheel, with any sources that are pinned for that version."""
         wheel = self.companion(name).pin
-        pins = self.sources.get(wheel.name)
-        if pins and pins[0].version == wheel.version and not wheel.origin:
+        if (pins := self.sources_for(wheel)) and not wheel.origin:
             return Release(wheel, pins[0], externals=pins[1:])
         return Release(wheel)
 

@@ -119,16 +119,10 @@ def pin_lane(
         pruned=_pruned(runtime, start),
         replaced=tuple(resolver.replaced.values()),
         modules=earlier.modules if earlier else (),
-        sources={p.name: own for p in runtime if (own := _sources_for(p, earlier))},
+        sources={p.name: own for p in runtime if earlier and (own := earlier.sources_for(p))},
         constraints=constraints,
         loosened=tuple(p.name for p in runtime if p.name in dependents and _clashes(p, lane)),
     )
-
-
-def _sources_for(package: Pin, earlier: Lane | None) -> tuple[Pin, ...]:
-    """Return the sources that an earlier lock pins for this version of a runtime package."""
-    pins = earlier.sources.get(package.name, ()) if earlier else ()
-    return pins if pins and pins[0].version == package.version else ()
 
 
 def _starting_lock(spec: Spec, earlier: Lane | None, edits: OverrideEdits) -> Lane | None:
