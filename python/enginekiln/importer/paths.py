@@ -41,6 +41,9 @@ def by_module(packages: Iterable[str]) -> dict[str, str]:
     }
 
 
+KNOWN_MODULES = by_module(MODULES)
+
+
 @cache
 def required_packages(source: SourceTree) -> dict[str, str]:
     """Map each of the engine's requirements to its pinned version, or to ""."""
@@ -71,7 +74,7 @@ def _other_package(source: SourceTree, path: str, installed: Collection[str] = (
     if neighbour := neighbour_of(source.engine, path):
         return neighbour
     top = path.removeprefix(SITE).partition("/")[0]
-    others = {module: module for module in installed} | by_module(MODULES)
+    others = {module: module for module in installed} | KNOWN_MODULES
     owner = (others | by_module(required_packages(source))).get(top)
     return owner if path.startswith(SITE) and owner != source.engine.name else None
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from enginekiln.base.errors import InputError
 from enginekiln.base.reporting import say, warn
 from enginekiln.importer.draft import Draft
-from enginekiln.importer.paths import MODULES, by_module, required_packages
+from enginekiln.importer.paths import KNOWN_MODULES, by_module, required_packages
 from enginekiln.importer.scripts.container import Container, Result
 from enginekiln.importer.scripts.lookups import Lookups
 from enginekiln.importer.scripts.site_packages import SitePackages
@@ -15,6 +15,8 @@ from enginekiln.pipeline.locking import lock_of
 
 
 class Companions:
+    """Tracks which runtime packages are stubs in a script's sandbox, and which are unpacked."""
+
     def __init__(
         self, draft: Draft, container: Container, site: SitePackages, script: Path, force: bool
     ) -> None:
@@ -66,7 +68,7 @@ class Companions:
         missed = {module for each in lookups for module in each.missed}
         maybe = {module for each in lookups for module in each.maybe}
         # A script that makes a folder with an unusual name is adding a package of its own.
-        unknown = (missed | (maybe & by_module(MODULES).keys())) - by_module(self._versions).keys()
+        unknown = (missed | (maybe & KNOWN_MODULES.keys())) - by_module(self._versions).keys()
         if unknown:
             self._read_lock(min(unknown) if has_worked and not self._force else "")
         known, count = by_module(self._versions), len(self._site.copies)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from enginekiln.engines.engine import Role
-from enginekiln.importer.paths import MODULES, by_module
+from enginekiln.importer.paths import KNOWN_MODULES
 from enginekiln.importer.scripts.engine_copy import EngineCopy
 from enginekiln.importer.scripts.layouts import EnginePlace
 from enginekiln.importer.scripts.site_packages import SitePackages
@@ -16,6 +16,8 @@ from enginekiln.importer.scripts.trace import Access
 
 
 class Lookups(NamedTuple):
+    """What one run of a script looked for, beyond the files that it was given."""
+
     missed: set[str]  # The top-level modules whose files a script looked for in vain.
     maybe: set[str]  # Names that it has made or tested, which count if a package has them.
     sources: list[str]  # The native sources that it looked for, in a base that has none.
@@ -25,7 +27,7 @@ class Lookups(NamedTuple):
 def lookups_in(
     accesses: Sequence[Access], places: Sequence[EnginePlace], site: SitePackages
 ) -> Lookups:
-    """Sort the paths that a script has used. Call this before its edits are undone."""
+    """Classify the paths that a script has used. Call this before its edits are undone."""
     copy, owners = site.engine_copy, site.owners()
     engine, accesses = copy.tree.source.engine, [a for a in accesses if not a.is_a_probe]
     found = Lookups(set(), set(), [], _unreached(accesses, places, copy))
@@ -40,7 +42,7 @@ def lookups_in(
         if name.startswith((*engine.native, *engine.other_devices)):
             found.sources.extend([name] if is_absent else [])
         elif engine.role(f"{top}/") is Role.UNKNOWN and top.isidentifier() and top[0] != "_":
-            is_module = "/" in name or top in by_module(MODULES)
+            is_module = "/" in name or top in KNOWN_MODULES
             (found.missed if is_module and is_absent else found.maybe).add(top)
     return found
 

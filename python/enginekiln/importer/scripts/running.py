@@ -170,8 +170,10 @@ class _ScriptImport:
         strays = [*result.outside, output.missed(result.output)]
         looked_elsewhere = any(f"{place}/" in f"{line}/" for line in strays for place in absent)
         only_deleted = layout.is_guess and bool(changes) and not is_edit
-        doubts = (looked_elsewhere, self._tree.source.engine.name not in changes)
-        return _Attempt(result, changes, backup_files, lookups, only_deleted, *doubts)
+        spares_engine = self._tree.source.engine.name not in changes
+        return _Attempt(
+            result, changes, backup_files, lookups, only_deleted, looked_elsewhere, spares_engine
+        )
 
     def _invocations(self, layout: Layout) -> list[Invocation]:
         """Build the script's command and variables for a layout, once for each working folder."""

@@ -12,6 +12,8 @@ Touched = dict[str, dict[str, os.stat_result | None]]
 
 
 class SitePackages:
+    """One folder with a copy of each unpacked package, whose changes can be read and undone."""
+
     def __init__(self, engine: PatchedTree, folder: Path, is_checkout: bool = True) -> None:
         """Unless the folder `is_checkout`, it gets only the files that the wheel installs."""
         self.engine_copy = EngineCopy(engine, folder, is_checkout)
