@@ -134,7 +134,7 @@ class Engine(NamedTuple):
     other_devices: tuple[str, ...] = ()  # The parts of `native` that no CUDA wheel holds.
     optional: tuple[OptionalPart, ...] = ()  # Also parts of `native`.
     repository: str = ""  # Upstream's git repository, whose tags are `v` and a version.
-    # For a package that is one folder of another's repository, and has no tags: where it may be.
+    # For a package with no tags that lives in another's repository: its folders there, old and new.
     folders: tuple[str, ...] = ()
     externals: tuple[External, ...] = ()  # The other repositories that its build fetches.
     # False where the wheel holds every source that a patch can use.

@@ -11,7 +11,7 @@ class External(NamedTuple):
     declared_in: str  # The engine's file that gives its URL and its commit.
     # The starts of the paths that the build reads. With none, it is only a set of headers.
     parts: tuple[str, ...] = ()
-    # A diff with a path that starts so is for this repository, and not for the engine.
+    # A diff whose paths have one of these prefixes is for this repository, and not for the engine.
     own_prefixes: tuple[str, ...] = ()
     # These two are set for a subproject, which builds libraries with CMake files of its own.
     cutlass: str = ""  # The path of its submodule, which is pinned too.
@@ -54,7 +54,7 @@ OF_SGLANG_KERNEL = (
         ("csrc/flash_attn/", "hopper/"),
     ),
 )
-# Those that become folders of a source tree.
+# The repositories that become folders of a source tree.
 EXTERNALS = tuple(each for each in (*SUBPROJECTS, *OF_SGLANG_KERNEL) if each.parts)
 
 

@@ -20,7 +20,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.epilog = (
         "The words after `--` go to both servers, as with `serve`. It exits with 1 if the patches "
         "change the answers or the speed by more than the limits, or fail a test of upstream's. "
-        "So it does if the speed varies too much to tell."
+        "It also exits with 1 if the speed varies too much to tell."
     )
     options.add_build_options(parser)
     text = "keep this patch in the unpatched engine, which needs it to start; may be repeated"

@@ -1,4 +1,4 @@
-"""Estimates how much slower one engine is than another, and says whether that is certain enough.
+"""Estimates how much slower one engine is than another, and judges the estimate by a limit.
 
 The sample is the launches and not the benchmark's rounds. A machine's speed drifts over minutes,
 so the rounds of one launch agree with each other much better than two launches do.
@@ -24,9 +24,10 @@ class Slowdown(NamedTuple):
     high: float
 
     def verdict(self, limit: float) -> Verdict:
-        """Hold the estimate against the limit, unless noise could have put it on the wrong side.
+        """Compare the estimate with a limit. It is undecided while the interval is too wide.
 
-        The interval need not clear the limit itself, or a slowdown near it would never be decided.
+        The interval may overlap the limit by half the limit. With no such margin, a slowdown close
+        to the limit would never be decided.
         """
         if self.percent <= limit:
             return "passes" if self.high <= 1.5 * limit else "undecided"
