@@ -82,6 +82,32 @@ def test_a_fifth_slower_fails_unless_the_users_limit_allows_it(machine, project,
     assert said.endswith("Passed.\n")
 
 
+@pytest.mark.parametrize(
+    ("patch", "faults"), [(HARMLESS, []), (SLOWER, ["next_token_ms", "tokens_per_second"])]
+)
+def test_on_a_drifting_machine_the_servers_run_side_by_side(
+    machine, project, prompts, patch, faults
+):
+    toy.Lane(project, changed=patch)
+    project.environment["TOY_DRIFT"] = "1"
+    report = report_of(machine, prompts, expect=int(bool(faults)), rest=["--api-key=made-up"])
+    assert (failing(report), report["side_by_side"], len(machine.launches)) == (faults, True, 5)
+    later = report["speed"]["next_token_ms"]
+    assert later["verdict"] != "undecided"
+    assert later["slowdown"] == pytest.approx(20 if faults else 0, abs=3)
+
+
+def test_a_model_that_does_not_fit_twice_goes_on_in_turn(machine, project, prompts):
+    toy.Lane(project, harmless=HARMLESS)
+    project.environment["TOY_DRIFT"] = "1"
+    words = "test", "toy", prompts, "--json", "--max-slowdown=50", "--verbose"
+    done = machine.run(*words, "--", "model", "--weights=0.6")
+    assert "no memory is left for the KV cache" in done.stderr
+    assert not json.loads(done.stdout)["side_by_side"]
+    assert len(machine.launches) > 3
+    assert not machine.survivors
+
+
 def test_a_speed_that_varies_too_much_is_undecided_and_never_passes(machine, project, prompts):
     served.publish_vllm(project.index, files={"vllm/kernel.py": served.KERNEL + WAVERING})
     toy.Lane(project, harmless=HARMLESS)

@@ -22,6 +22,7 @@ from enginekiln.lanes.recipe import find_lane
 from enginekiln.lanes.releases import open_release
 
 COMMAND = [sys.executable, "-m", "enginekiln"]
+HARMLESS_RUNS = int(os.environ.get("HARMLESS_RUNS", "10"))
 START_SECONDS = 3600  # The first one may have to build.
 # Small enough for a dozen servers on one GPU, and with few CUDA graphs to capture.
 SMALL = {
@@ -29,7 +30,6 @@ SMALL = {
     "--max-model-len 1024",
     "sglang": "--mem-fraction-static 0.8 --max-total-tokens 8192 --max-running-requests 16",
 }
-LOOSE_LIMITS = ("--max-slowdown=1000", "--max-first-token-slowdown=1000")  # For fewer launches.
 REPLY_LINES = {
     "vllm": ("vllm/entrypoints/openai/completion/serving.py", " text=output_text,\n"),
     "sglang": ("python/sglang/srt/entrypoints/openai/serving_completions.py", " text=text,\n"),
@@ -85,6 +85,10 @@ def edit(path, old, new):
     return toy.diff(path, text, text.replace(old, new))
 
 
+def harmless():
+    return edit("vllm/v1/engine/core.py", STEP, f"        # Harmless.\n{STEP}")
+
+
 def scaled():
     return edit(ACTIVATIONS, SILU, SILU[:-1] + " * 1.05\n")
 
@@ -122,11 +126,8 @@ def test_watch_goes_from_a_saved_edit_to_a_changed_reply(root, lane):
 
 
 def test_test_passes_a_harmless_patch_each_time_and_fails_the_harmful(root):
-    harmless = edit("vllm/v1/engine/core.py", STEP, f"        # Harmless.\n{STEP}")
     slower = edit("vllm/v1/engine/core.py", STEP, SLOW_STEP)
-    series = [write_series(root, "harmless", a=harmless)] * int(
-        os.environ.get("HARMLESS_RUNS", "10")
-    )
+    series = [write_series(root, "harmless", a=harmless())] * HARMLESS_RUNS
     series += [write_series(root, "scaled", a=scaled()), write_series(root, "slower", a=slower)]
 
     def report(patches):
@@ -145,6 +146,12 @@ def test_test_passes_a_harmless_patch_each_time_and_fails_the_harmful(root):
     assert not {"prefill_logprobs", "decode_logprobs"} & set(of_slower)
 
 
+def test_a_server_that_takes_the_whole_gpu_by_default_gets_a_verdict(root):
+    series = write_series(root, "whole", a=harmless())
+    done = run(root, "test", "vllm", *series, "--test-files=0", "--", runfile("MODEL").parent)
+    assert (done.returncode, done.stdout.splitlines()[-1:]) == (0, ["Passed."])
+
+
 def test_bisect_finds_the_scaled_kernel_among_eight(root):
     patches = {f"p{n}": toy.diff(f"vllm/added_{n}.py", None, "X = 1\n") for n in range(1, 9)}
     series = write_series(root, "eight", **(patches | {"p4": scaled()}))
@@ -154,9 +161,8 @@ def test_bisect_finds_the_scaled_kernel_among_eight(root):
 
 
 def test_sglang_is_compared_too(root):
-    done = run(root, "test", "small_sglang", "--rounds=2", *LOOSE_LIMITS, "--json")
-    report = json.loads(done.stdout)
-    assert all(check["ok"] for check in report["answers"].values()), report["failure"]
+    report = json.loads(run(root, "test", "small_sglang", "--json").stdout)
+    assert report["ok"], report["failure"]
     assert min(report["speed"]["tokens_per_second"]["patched"][0]) > 0
 
 

@@ -98,7 +98,15 @@ def _benchmark_arguments(_value_of: FlagValue) -> list[str]:
     return ["--backend=sglang", "--dataset-name=random-ids", "--random-range-ratio=1"]
 
 
-_BENCHMARKS = ("sglang.benchmark.serving", "sglang.bench_serving")
+_API = Api(
+    _complete,
+    _score,
+    ("sglang.benchmark.serving", "sglang.bench_serving"),
+    _benchmark_arguments,
+    "--output-file",
+    memory_flag="--mem-fraction-static",
+    memory_shares=(0.4, 0.7),  # Each is a fraction of the memory that is free at the launch.
+)
 ENGINE = Engine(
     "sglang",
     "sglang",
@@ -130,7 +138,7 @@ ENGINE = Engine(
         30000,
         runs_commands=True,
         model_flag=("--model-path",),
-        api=Api(_complete, _score, _BENCHMARKS, _benchmark_arguments, "--output-file"),
+        api=_API,
         other_commands=(("sglang", "serve"),),
     ),
 )

@@ -70,6 +70,8 @@ _API = Api(
     ("vllm.entrypoints.cli.main",),
     _benchmark_arguments,
     "--result-filename",
+    memory_flag="--gpu-memory-utilization",
+    memory_shares=(0.4, 0.4),
     key_variable="VLLM_API_KEY",
 )
 _RUST = OptionalPart(

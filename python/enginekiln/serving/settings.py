@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base.errors import InputError, UsageError
+from enginekiln.engines.api import Api
 from enginekiln.engines.engine import Server, flag_value
 from enginekiln.fetch.origins.hub import hub_url
 from enginekiln.lanes.recipe import Recipe
@@ -55,6 +56,23 @@ class Settings(NamedTuple):
         """Return all variables of a launch. As with an image, the user's win over the recipe's."""
         # The recipe's PYTHONPATH stays, though the environment drops the user's.
         return {**self.env, **environment.variables({**self.env, **os.environ})}
+
+    @property
+    def api(self) -> Api:
+        """How to ask this server for log-probabilities, and how to run its benchmark."""
+        assert self.server.api
+        return self.server.api
+
+    def api_key(self, environment: Environment) -> str:
+        """Return the key that the server demands, or "" if it demands none."""
+        return self.value("--api-key") or self.variables(environment).get(self.api.key_variable, "")
+
+    def with_memory_share(self, share: float) -> "Settings":
+        """Let the server take at most this fraction of the GPU's memory."""
+        flag = self.api.memory_flag
+        if float(self.value(flag) or 1) <= share:
+            return self
+        return self._replace(arguments=[*self.arguments, f"{flag}={share}"])
 
     @property
     def address(self) -> tuple[str, int] | None:

@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from enginekiln.serving.comparison.report import Limits, speed_checks
-from enginekiln.serving.comparison.slowdown import MOST_LAUNCHES, estimate
+from enginekiln.serving.comparison.runs import MOST_LAUNCHES
+from enginekiln.serving.comparison.slowdown import estimate
 from enginekiln.serving.comparison.speed import Speed
 
 # Milliseconds a token. Each row is an unpatched, a harmlessly patched and an unpatched launch.
@@ -45,7 +46,13 @@ def verdict(times):
     ],
 )
 def test_the_interval_is_that_of_scipys_t_test(patched, unpatched, by_scipy):
-    assert estimate(patched, unpatched) == pytest.approx(by_scipy, abs=0.05)
+    turns = ([[time] for time in side] for side in (patched, unpatched))
+    assert estimate(*turns) == pytest.approx(by_scipy, abs=0.05)
+
+
+def test_noisy_launches_that_agree_by_chance_decide_nothing():
+    unpatched = [[1.84, 1.91, 1.81, 1.95, 2.13], [1.73, 1.91, 2.08, 2.08, 1.91]]
+    assert estimate([[2.53, 2.31, 2.31, 1.91, 2.06]], unpatched).verdict(10) == "undecided"
 
 
 def test_noise_alone_fails_no_patch():

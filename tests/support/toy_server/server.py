@@ -83,7 +83,11 @@ def main(words):
     for flag in ("--host", "--model-path", "--api-key"):
         parser.add_argument(flag)
     parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--gpu-memory-utilization", "--mem-fraction-static", type=float, default=1)
+    parser.add_argument("--weights", type=float, default=0, help="their share of the GPU's memory")
     arguments, _ = parser.parse_known_args(words)
+    if arguments.weights > arguments.gpu_memory_utilization:
+        sys.exit("no memory is left for the KV cache")
     kernel.load()
     ThreadingHTTPServer.request_queue_size = 64
     server = ThreadingHTTPServer((arguments.host, arguments.port), Handler)

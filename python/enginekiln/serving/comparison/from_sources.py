@@ -8,9 +8,9 @@ from enginekiln.pipeline.graph import Graph
 from enginekiln.pipeline.runner import local_runner
 from enginekiln.pipeline.selection import Series
 from enginekiln.serving.builds import UNPATCHED_SUFFIX, install_build, shared_environment
+from enginekiln.serving.comparison.machine_share import MachineShare
 from enginekiln.serving.comparison.report import Report
 from enginekiln.serving.comparison.runs import Comparison, Plan, require_comparable
-from enginekiln.serving.comparison.speed import MachineShare
 from enginekiln.serving.settings import Settings
 
 

@@ -15,8 +15,8 @@ NOISE_FACTOR = 1.5
 LEAST_LOGPROB_LIMIT = 0.04
 _LEAST_PARTING_LIMIT = 2.0  # This is a maximum and no mean, so it varies more.
 _UNDECIDED = (
-    "Undecided: the speed varies too much between launches. Stop other work on this machine, or "
-    "raise the limit, or give --rounds 0 to leave speed out."
+    "Undecided: the speed varies too much. Stop other work on this machine, or raise the limit, "
+    "or give --rounds 0 to leave speed out."
 )
 
 
@@ -55,7 +55,7 @@ class AnswerCheck(NamedTuple):
 
 
 class SpeedCheck(NamedTuple):
-    """One result of the benchmark, with a number for each round of each launch."""
+    """One result of the benchmark, with a number for each round of each turn."""
 
     name: str
     label: str
@@ -73,8 +73,8 @@ class SpeedCheck(NamedTuple):
         return self.verdict == "passes"
 
     def cells(self) -> list[str]:
-        def spread(launches: list[list[float]]) -> str:
-            rounds = [number for launch in launches for number in launch]
+        def spread(turns: list[list[float]]) -> str:
+            rounds = [number for turn in turns for number in turn]
             return f"{median(rounds):.5g} ({min(rounds):.5g} to {max(rounds):.5g})"
 
         percents = "{:+.1f}% ({:+.0f} to {:+.0f})".format(*self.slowdown), f"{self.limit:g}%"
@@ -107,11 +107,12 @@ def answer_checks(found: Difference, noise: Difference, limits: Limits) -> list[
 
 
 def speed_checks(patched: list[Speed], unpatched: list[Speed], limits: Limits) -> list[SpeedCheck]:
-    """Compare the two engines' launches, each by the median of its rounds."""
+    """Compare the two engines' turns, each by the median of its rounds."""
 
     def check(name: str, label: str, limit: float, is_time: bool = True) -> SpeedCheck:
-        new, old = ([getattr(launch, name) for launch in side] for side in (patched, unpatched))
-        times = ([median(each) ** (1 if is_time else -1) for each in side] for side in (new, old))
+        new, old = ([getattr(turn, name) for turn in side] for side in (patched, unpatched))
+        power = 1 if is_time else -1
+        times = ([[number**power for number in turn] for turn in side] for side in (new, old))
         return SpeedCheck(name, label, new, old, estimate(*times), limit)
 
     return [
@@ -153,6 +154,7 @@ class Report(NamedTuple):
     speeds: Sequence[SpeedCheck] = ()
     upstream: UpstreamResult | None = None
     failure: str = ""  # Why the patched engine gave no results.
+    is_side_by_side: bool = False  # Whether both servers were up while the speed was measured.
 
     @property
     def faults(self) -> list[str]:
@@ -186,6 +188,7 @@ class Report(NamedTuple):
             "prompts": self.prompts,
             "answers": by_name(self.answers),
             "speed": by_name(self.speeds),
+            "side_by_side": self.is_side_by_side,
             "upstream_tests": self.upstream and self.upstream._asdict(),
         }
 

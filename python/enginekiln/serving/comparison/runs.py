@@ -1,30 +1,40 @@
 """Launches the unpatched engine, the patched one and the unpatched one again, and asks each alike.
 
 The patched launch is in the middle, so a machine that slowly gets faster or slower shows as noise.
-While the noise leaves the speed undecided, the two engines go on taking turns.
+While the noise leaves the speed undecided, the two engines go on taking turns: round by round if
+the machine is noisy and has room for both servers, and otherwise launch by launch.
 """
 
 import hashlib
 import os
 import pickle
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base import atomic
 from enginekiln.base.errors import InputError, UsageError
+from enginekiln.base.memory import available_gb
 from enginekiln.base.reporting import detail, say
 from enginekiln.engines.api import Load
 from enginekiln.serving.comparison.answers import Asked, ask, difference, noise
+from enginekiln.serving.comparison.machine_share import MachineShare
 from enginekiln.serving.comparison.report import Limits, Report, answer_checks, speed_checks
-from enginekiln.serving.comparison.slowdown import MOST_LAUNCHES
-from enginekiln.serving.comparison.speed import MachineShare, Speed, measure_speed
+from enginekiln.serving.comparison.slowdown import round_spread
+from enginekiln.serving.comparison.speed import Speed, started_benchmark
 from enginekiln.serving.comparison.upstream import run_upstream_tests
 from enginekiln.serving.environment import Environment
-from enginekiln.serving.launch import launched
+from enginekiln.serving.launch import RunningServer, launched
 from enginekiln.serving.settings import Settings
 
+MOST_LAUNCHES = 17  # In turn, of both engines together.
+# Side by side, each engine runs this many rounds between two verdicts, and this many in all.
+_BATCH_ROUNDS, _MOST_ROUNDS = 10, 60
+# Rounds that vary more than this show a noisy machine. With steadier ones, the launches themselves
+# may differ, and only more launches can average that out.
+_NOISY_SPREAD = 0.01
 _STOP_SECONDS = 10
 
 
@@ -47,6 +57,16 @@ class Run(NamedTuple):
     speed: Speed | None
 
 
+@contextmanager
+def _serving(environment: Environment, settings: Settings) -> Iterator[RunningServer]:
+    with launched(environment, settings.arguments, settings.variables(environment)) as server:
+        if key := settings.api_key(environment):
+            server.headers["Authorization"] = f"Bearer {key}"
+        yield server
+        server.stop(signal.SIGINT, _STOP_SECONDS)
+        detail(server.log)
+
+
 class Comparison(NamedTuple):
     """Two installed engines, and how to compare them."""
 
@@ -56,20 +76,17 @@ class Comparison(NamedTuple):
     plan: Plan
 
     def _launch(self, environment: Environment, first: Run | None) -> Run:
-        settings, plan, api = self.settings, self.plan, self.settings.server.api
-        assert api
-        variables, share, speed = settings.variables(environment), MachineShare(), None
-        with share.working(), launched(environment, settings.arguments, variables) as server:
-            if key := settings.value("--api-key") or variables.get(api.key_variable):
-                server.headers["Authorization"] = f"Bearer {key}"
-            asked = ask(api, server.post, plan.prompts, plan.reply_length, first and first.asked)
-            if plan.rounds:
-                # Always the unpatched benchmark, so that no patch can change the measure itself.
-                client, load = self.unpatched, plan.load
-                speed = measure_speed(server, client, settings, api, load, plan.rounds, share)
-            server.stop(signal.SIGINT, _STOP_SECONDS)
-            detail(server.log)
-        return Run(asked, speed)
+        settings, plan, share = self.settings, self.plan, MachineShare()
+        with share.working(), _serving(environment, settings) as server:
+            earlier = first and first.asked
+            asked = ask(settings.api, server.post, plan.prompts, plan.reply_length, earlier)
+            if not plan.rounds:
+                return Run(asked, None)
+            # Always the unpatched benchmark, so that no patch can change the measure itself.
+            with started_benchmark(self.unpatched, settings, plan.load) as benchmark:
+                benchmark.warm_up(server)
+                share.take_whole()
+                return Run(asked, benchmark.measure(server, range(1, plan.rounds + 1)))
 
     def _unpatched_run(self, first: Run | None, saved: Path | None) -> Run:
         """Launch the unpatched engine, unless the folder `saved` has the results of doing so."""
@@ -90,20 +107,58 @@ class Comparison(NamedTuple):
             atomic.write_bytes(path, pickle.dumps(run))
         return run
 
-    def _with_speeds(self, report: Report, speeds: list[Speed], first: Run) -> Report:
-        """Add the checks of speed. In `speeds`, unpatched and patched launches alternate."""
-        while True:
-            checks = speed_checks(speeds[1::2], speeds[::2], self.plan.limits)
-            report = report._replace(speeds=checks)
-            if not report.is_undecided or len(speeds) >= MOST_LAUNCHES:
-                return report
-            say(f"Starting both engines again, as {len(speeds)} launches leave the speed undecided")
+    def _with_turns(self, report: Report, turns: list[Speed]) -> Report:
+        """Add the checks of speed. In `turns`, the unpatched and the patched engine alternate."""
+        return report._replace(speeds=speed_checks(turns[1::2], turns[::2], self.plan.limits))
+
+    def _side_by_side(self, report: Report) -> Report:
+        """Keep both servers up and alternate their rounds, so that any drift affects both alike."""
+        settings, share, free = self.settings, MachineShare(), available_gb()
+        for_old, for_new = map(settings.with_memory_share, settings.api.memory_shares)
+        with share.working(), _serving(self.unpatched, for_old) as old:
+            # An engine limits only its GPU memory. Running out of the machine's can freeze it.
+            if available_gb() < 0.5 * free:
+                raise InputError("the machine has too little memory for a second server")
+            with (
+                _serving(self.patched, for_new) as new,
+                started_benchmark(self.unpatched, settings, self.plan.load) as benchmark,
+            ):
+                benchmark.warm_up(old)
+                benchmark.warm_up(new)
+                share.take_whole()
+                turns: list[Speed] = []
+                for number in range(1, _MOST_ROUNDS + 1):
+                    turns += [benchmark.measure(server, [number]) for server in (old, new)]
+                    if number % _BATCH_ROUNDS == 0:
+                        report = self._with_turns(report, turns)
+                        if not report.is_undecided:
+                            break
+        return report._replace(is_side_by_side=True)
+
+    def _in_turn(self, report: Report, turns: list[Speed], first: Run) -> Report:
+        """Launch the engines again and again, until the speed is decided."""
+        while report.is_undecided and len(turns) < MOST_LAUNCHES:
+            say(f"Starting both engines again, as {len(turns)} launches leave the speed undecided")
             try:
                 patched = self._launch(self.patched, first)
             except InputError as error:
                 return Report(failure=str(error))
             unpatched = self._launch(self.unpatched, first)
-            speeds = [*speeds, *(run.speed for run in (patched, unpatched) if run.speed)]
+            turns = [*turns, *(run.speed for run in (patched, unpatched) if run.speed)]
+            report = self._with_turns(report, turns)
+        return report
+
+    def _with_speeds(self, report: Report, turns: list[Speed], first: Run) -> Report:
+        """Judge the speed by the first three launches, and measure more if they do not tell."""
+        report = self._with_turns(report, turns)
+        if report.is_undecided and round_spread(t.next_token_ms for t in turns) > _NOISY_SPREAD:
+            say("Starting both engines side by side, as this machine's speed varies")
+            try:
+                return self._side_by_side(report)
+            except InputError as error:
+                detail(str(error))
+                say("They do not run side by side (--verbose says why), so they go on in turn")
+        return self._in_turn(report, turns, first)
 
     def run(self, tests: Path | None, saved: Path | None = None) -> Report:
         """Compare the engines. `tests` is what `steps.upstream_tests` has gathered, if anything.

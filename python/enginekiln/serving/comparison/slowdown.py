@@ -1,18 +1,21 @@
 """Estimates how much slower one engine is than another, and judges the estimate by a limit.
 
-The sample is the launches and not the benchmark's rounds. A machine's speed drifts over minutes,
-so the rounds of one launch agree with each other much better than two launches do.
+The engines take turns, and each turn has one or more rounds of the benchmark. The sample is the
+turns and not the rounds. A machine's speed drifts over minutes, so the rounds of one launch agree
+with each other better than two launches do.
 """
 
 import math
-from collections.abc import Sequence
-from statistics import fmean
+from collections.abc import Iterable, Sequence
+from statistics import fmean, median, variance
 from typing import Literal, NamedTuple
 
-# Student's t for a 95% interval, by the degrees of freedom: two fewer than the launches.
+# Student's t for a 95% interval, by the degrees of freedom: two fewer than the turns. Between two
+# entries the larger value counts.
 _STUDENTS_T = {1: 12.71, 3: 3.182, 5: 2.571, 7: 2.365, 9: 2.262, 11: 2.201, 13: 2.160, 15: 2.131}
-MOST_LAUNCHES = max(_STUDENTS_T) + 2  # Of both engines together.
+_STUDENTS_T |= {18: 2.101, 38: 2.024, 78: 1.991}
 
+Turns = Sequence[Sequence[float]]  # For each turn, the time of each round.
 Verdict = Literal["passes", "fails", "undecided"]
 
 
@@ -34,11 +37,20 @@ class Slowdown(NamedTuple):
         return "fails" if self.low > 0.5 * limit else "undecided"
 
 
-def estimate(patched: Sequence[float], unpatched: Sequence[float]) -> Slowdown:
-    """Compare two engines' times, one for each launch, by a two-sample t-test of the logarithms."""
-    new, old = ([math.log(time) for time in times] for times in (patched, unpatched))
+def round_spread(turns: Iterable[Sequence[float]]) -> float:
+    """Return the relative standard deviation of the rounds in a turn, or 0 if each has only one."""
+    variances = [variance(map(math.log, rounds)) for rounds in turns if len(rounds) > 1]
+    return math.sqrt(fmean(variances or [0]))
+
+
+def estimate(patched: Turns, unpatched: Turns) -> Slowdown:
+    """Compare the medians of two engines' turns, by a two-sample t-test of their logarithms."""
+    new, old = ([math.log(median(rounds)) for rounds in side] for side in (patched, unpatched))
     freedom = len(new) + len(old) - 2
-    variance = sum((value - fmean(side)) ** 2 for side in (new, old) for value in side) / freedom
-    margin = _STUDENTS_T[freedom] * math.sqrt(variance * (1 / len(new) + 1 / len(old)))
+    pooled = sum((value - fmean(side)) ** 2 for side in (new, old) for value in side) / freedom
+    # A few turns can agree by chance, more closely than the noise of their rounds allows.
+    pooled = max(pooled, round_spread([*patched, *unpatched]) ** 2 / len(patched[0]))
+    students_t = _STUDENTS_T[max(known for known in _STUDENTS_T if known <= freedom)]
+    margin = students_t * math.sqrt(pooled * (1 / len(new) + 1 / len(old)))
     middle = fmean(new) - fmean(old)
     return Slowdown(*(100 * math.expm1(middle + offset) for offset in (0, -margin, margin)))

@@ -1,87 +1,74 @@
 """Measures a server's speed with the engine's own benchmark."""
 
-import fcntl
+import itertools
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from enginekiln.engines.api import Api, Load
+from enginekiln.base import atomic
+from enginekiln.engines.api import Load
 from enginekiln.serving.comparison.scripts import benchmark_rounds
-from enginekiln.serving.environment import Environment, environments_folder
+from enginekiln.serving.environment import Environment
 from enginekiln.serving.launch import HOST, Program, RunningServer
 from enginekiln.serving.settings import Settings
 
+_RESULT_KEYS = ("median_ttft_ms", "median_tpot_ms", "output_throughput")  # As in `Speed`.
+
 
 class Speed(NamedTuple):
-    """One launch's results, with one number for each round of the benchmark."""
+    """The results of one engine's turn, with one number for each round of the benchmark."""
 
     first_token_ms: list[float]  # The median time to a request's first token.
     next_token_ms: list[float]  # The median time for each later one.
     tokens_per_second: list[float]  # Of the output of all requests.
 
 
-class MachineShare:
-    """Keeps other tests on this machine still while one of them measures speed."""
+class Benchmark:
+    """The engine's benchmark as a running program, which loads any server on request."""
 
-    def __init__(self) -> None:
-        (folder := environments_folder()).mkdir(parents=True, exist_ok=True)
-        self._work, self._queue = ((folder / name).open("w") for name in (".work", ".queue"))
+    def __init__(self, program: Program, folder: Path, settings: Settings, load: Load) -> None:
+        self._program, self._folder, self._settings, self._load = program, folder, settings, load
+        self._numbers = itertools.count()
 
-    @contextmanager
-    def working(self) -> Iterator[None]:
-        """Wait for those that measure or wait to. Then work beside any others that do neither."""
-        with self._work, self._queue:
-            fcntl.flock(self._queue, fcntl.LOCK_EX)
-            fcntl.flock(self._work, fcntl.LOCK_SH)
-            fcntl.flock(self._queue, fcntl.LOCK_UN)
-            yield
+    def warm_up(self, server: RunningServer) -> None:
+        """Run the round 0, which does not count."""
+        self._run(server, 0)
 
-    def take_whole(self) -> None:
-        """Wait until all others are still, and keep them so until the block of `working` ends."""
-        fcntl.flock(self._work, fcntl.LOCK_UN)
-        fcntl.flock(self._queue, fcntl.LOCK_SH)
-        fcntl.flock(self._work, fcntl.LOCK_EX)
+    def measure(self, server: RunningServer, rounds: Iterable[int]) -> Speed:
+        """Run the rounds with these numbers, which start at 1."""
+        results = [self._run(server, number) for number in rounds]
+        return Speed(*([float(result[key]) for result in results] for key in _RESULT_KEYS))
 
-
-def measure_speed(
-    server: RunningServer,
-    client: Environment,
-    settings: Settings,
-    api: Api,
-    load: Load,
-    rounds: int,
-    share: MachineShare,
-) -> Speed:
-    """Run the benchmark that `client` has. A first round warms up, and does not count."""
-    with tempfile.TemporaryDirectory() as name:
-        results = [Path(name, f"{number}.json") for number in range(rounds + 1)]
-        words = [*api.benchmark_arguments(settings.value), *load.arguments(server.url)]
-        warm, go = Path(name, "warm"), Path(name, "go")
+    def _run(self, server: RunningServer, seed: int) -> dict[str, float]:
+        api, request = self._settings.api, self._folder / f"{next(self._numbers)}.arguments"
+        path = request.with_suffix(".json")
+        words = [*api.benchmark_arguments(self._settings.value), *self._load.arguments(server.url)]
         # Each round has other prompts, so that none is in the prefix cache.
-        each = [[*words, f"--seed={n}", f"{api.result_flag}={p}"] for n, p in enumerate(results)]
-        task = {"modules": api.benchmark_modules, "rounds": each, "warm": str(warm), "go": str(go)}
-        command = [str(client.python), benchmark_rounds.__file__, json.dumps(task)]
-        program = Program(command, settings.variables(client) | _client_variables(server))
+        words += [f"--seed={seed}", f"{api.result_flag}={path}"]
+        atomic.write_bytes(request, json.dumps(words).encode())
+        while not request.with_suffix(".done").exists() and self._program.wait(0.05) is None:
+            pass
+        if self._program.exit_code is not None or not path.exists():
+            raise self._program.failure("the engine's benchmark failed")
+        result: dict[str, float] = json.loads(path.read_bytes())
+        if result["completed"] != self._load.requests:
+            raise server.failure("the server failed some requests of the benchmark")
+        return result
+
+
+@contextmanager
+def started_benchmark(client: Environment, settings: Settings, load: Load) -> Iterator[Benchmark]:
+    """Start the benchmark that the environment `client` has."""
+    # The server has downloaded the tokenizer already.
+    variables = settings.variables(client) | {"HF_HUB_OFFLINE": "1"}
+    variables |= {"no_proxy": HOST, "NO_PROXY": HOST, "OPENAI_API_KEY": settings.api_key(client)}
+    with tempfile.TemporaryDirectory() as folder:
+        command = [str(client.python), benchmark_rounds.__file__, folder]
+        program = Program([*command, *settings.api.benchmark_modules], variables)
         try:
-            while not warm.exists() and program.wait(0.1) is None:
-                pass
-            share.take_whole()
-            go.touch()
-            if program.wait() or not all(path.exists() for path in results):
-                raise program.failure("the engine's benchmark failed")
+            yield Benchmark(program, Path(folder), settings, load)
         finally:
             program.kill()
-        found = [json.loads(path.read_bytes()) for path in results[1:]]
-    if any(result["completed"] != load.requests for result in found):
-        raise server.failure("the server failed some requests of the benchmark")
-    keys = ("median_ttft_ms", "median_tpot_ms", "output_throughput")
-    return Speed(*([float(result[key]) for result in found] for key in keys))
-
-
-def _client_variables(server: RunningServer) -> dict[str, str]:
-    key = server.headers.get("Authorization", "").removeprefix("Bearer ")
-    # The server has downloaded the tokenizer already.
-    return {"HF_HUB_OFFLINE": "1", "no_proxy": HOST, "NO_PROXY": HOST, "OPENAI_API_KEY": key}

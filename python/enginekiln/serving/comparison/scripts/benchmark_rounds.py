@@ -1,10 +1,11 @@
-"""Runs an engine's own benchmark several times in one process, so that it is imported only once.
+"""Runs an engine's own benchmark on request, in one process, so that it is imported only once.
 
-The argument is JSON: the `modules` that may be the benchmark, the arguments of each of the
-`rounds`, and two files. After the first round it creates `warm`, and waits until `go` exists.
+The arguments are a folder and the modules that may be the benchmark. For the round N, counted from
+0, it waits for the file N.arguments, which is a JSON list. After the round it creates N.done.
 """
 
 import importlib.util
+import itertools
 import json
 import runpy
 import sys
@@ -19,20 +20,20 @@ def _exists(module: str) -> bool:
     return False
 
 
-def main(modules: list[str], rounds: list[list[str]], warm: str, go: str) -> None:
+def main(folder: str, *modules: str) -> None:
     if not (module := next(filter(_exists, modules), None)):
         sys.exit(f"this release has no {modules[0]}")
-    for arguments in rounds:
-        sys.argv[1:] = arguments
+    for number in itertools.count():
+        while not (request := Path(folder, f"{number}.arguments")).exists():
+            time.sleep(0.02)
+        sys.argv[1:] = json.loads(request.read_bytes())
         try:
             runpy.run_module(module, run_name="__main__", alter_sys=True)
         except SystemExit as ending:
             if ending.code:
                 raise
-        Path(warm).touch()
-        while not Path(go).exists():
-            time.sleep(0.05)
+        request.with_suffix(".done").touch()
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    main(*sys.argv[1:])
