@@ -10,7 +10,7 @@ import os
 import pickle
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -113,26 +113,25 @@ class Comparison(NamedTuple):
 
     def _side_by_side(self, report: Report) -> Report:
         """Keep both servers up and alternate their rounds, so that any drift affects both alike."""
-        settings, share, free = self.settings, MachineShare(), available_gb()
+        settings, load, share = self.settings, self.plan.load, MachineShare()
         for_old, for_new = map(settings.with_memory_share, settings.api.memory_shares)
-        with share.working(), _serving(self.unpatched, for_old) as old:
+        with share.working(), ExitStack() as running:
+            free = available_gb()
+            old = running.enter_context(_serving(self.unpatched, for_old))
             # An engine limits only its GPU memory. Running out of the machine's can freeze it.
             if available_gb() < 0.5 * free:
                 raise InputError("the machine has too little memory for a second server")
-            with (
-                _serving(self.patched, for_new) as new,
-                started_benchmark(self.unpatched, settings, self.plan.load) as benchmark,
-            ):
-                benchmark.warm_up(old)
-                benchmark.warm_up(new)
-                share.take_whole()
-                turns: list[Speed] = []
-                for number in range(1, _MOST_ROUNDS + 1):
-                    turns += [benchmark.measure(server, [number]) for server in (old, new)]
-                    if number % _BATCH_ROUNDS == 0:
-                        report = self._with_turns(report, turns)
-                        if not report.is_undecided:
-                            break
+            benchmark = running.enter_context(started_benchmark(self.unpatched, settings, load))
+            new = running.enter_context(_serving(self.patched, for_new))
+            benchmark.warm_up(old)
+            benchmark.warm_up(new)
+            share.take_whole()
+            turns: list[Speed] = []
+            while report.is_undecided and len(turns) < 2 * _MOST_ROUNDS:
+                number = len(turns) // 2 + 1
+                turns += [benchmark.measure(server, [number]) for server in (old, new)]
+                if number % _BATCH_ROUNDS == 0:
+                    report = self._with_turns(report, turns)
         return report._replace(is_side_by_side=True)
 
     def _in_turn(self, report: Report, turns: list[Speed], first: Run) -> Report:
