@@ -61,6 +61,7 @@ def root(tmp_path_factory):
     (folder / "recipes").mkdir()
     for lane, words in SMALL.items():
         recipe = {"lane": lane, "model": str(runfile("MODEL").parent), "args": words.split()}
+        recipe["env"] = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # It saves each launch an import.
         (folder / f"recipes/small_{lane}.yaml").write_text(json.dumps(recipe))
     return folder
 
