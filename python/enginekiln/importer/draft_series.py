@@ -15,7 +15,7 @@ from enginekiln.patches.differ import diff_files
 from enginekiln.patches.patching import Files, PatchedTree
 from enginekiln.patches.series import Patch, read_series_if_any
 from enginekiln.patches.series_writer import new_name, rewrite, with_header
-from enginekiln.steps.plan import Plan, check_imports, make_plan
+from enginekiln.steps.plan import Outcome, Plan, check_imports, make_plan
 
 
 class DraftSeries:
@@ -69,10 +69,11 @@ class DraftSeries:
                 )
             warn(f"{listing(unused)} is left out: nothing compiles it, so no wheel takes it")
             return add_without(unused)
-        refusal = plan.outcomes[-1].refusal if plan else ""
-        if is_script and len(compiled) < len(after) and any(path in refusal for path in compiled):
+        outcome = plan.outcomes[-1] if plan else Outcome(patch)
+        if is_script and len(compiled) < len(after) and outcome.refused_file in compiled:
             if not force:
-                raise InputError(f"{refusal}\nTo take the script's other edits alone, add --force.")
+                fix = "To take the script's other edits alone, add --force."
+                raise InputError(f"{outcome.refusal}\n{fix}")
             warn(f"what {source} does to {listing(compiled)} is left out: it cannot be compiled")
             return add_without(compiled)
         self.tree.changes.update(after)

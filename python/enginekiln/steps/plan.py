@@ -57,16 +57,17 @@ class Outcome(NamedTuple):
     mismatches: tuple[Mismatch, ...] = ()
     left_out: Mapping[str, str] = {}  # The reason, for each file that no wheel gets.
     ways: Mapping[str, list[Rebuilt]] = {}  # For each native file, the sources to recompile.
+    refused_file: str = ""  # The file whose change could not reach the wheel, if that is the cause.
 
     @property
     def compiled(self) -> tuple[str, ...]:
         """The extensions that must be compiled because of this patch."""
         return tuple(sorted({way.extension for ways in self.ways.values() for way in ways}))
 
-    def refused(self, cause: object) -> "Outcome":
+    def refused(self, cause: object, file: str = "") -> "Outcome":
         """Return this patch's outcome as a conflict with that cause."""
         mismatch = Mismatch(self.patch.diff.paths[0], str(cause))
-        return Outcome(self.patch, "conflict", str(cause), (mismatch,))
+        return Outcome(self.patch, "conflict", str(cause), (mismatch,), refused_file=file)
 
 
 class Plan(NamedTuple):
@@ -237,27 +238,30 @@ def _lacks_sources(base: SourceTree, path: str) -> bool:
     return base.engine.compiles and is_cmake_source(path) and not is_pinned
 
 
-def _refusals(tree: PatchedTree, patch: Patch, compiles: bool, target: Target) -> Iterator[str]:
-    """Yield a message for each file of a patch whose change could not reach the wheel."""
+def _refusals(
+    tree: PatchedTree, patch: Patch, compiles: bool, target: Target
+) -> Iterator[tuple[str, str]]:
+    """Yield each file of a patch whose change could not reach the wheel, with a message."""
     engine = tree.source.engine
     for path in _paths(tree, patch):
         role = engine.role(path)
         if cause := _vendors_refusal(tree.source, path, target):
-            yield f"{patch.source} changes {path}, which {cause}."
+            yield path, f"{patch.source} changes {path}, which {cause}."
         if role is Role.NATIVE and target.toolchain and _lacks_sources(tree.source, path):
-            yield f"{patch.source} changes {path}, {_NO_SOURCES}"
+            yield path, f"{patch.source} changes {path}, {_NO_SOURCES}"
         is_read = role is Role.REQUIREMENTS and tree.source.sdist
         if role in _REFUSALS and not is_read and not (compiles and is_cmake_source(path)):
             binary = f"{engine.name}'s " + ("Rust programs" if "rust" in path else "binaries")
             lacks = target.cuda and not target.toolchain and is_cmake_source(path)
             because = f", as it has no compiler for CUDA {target.cuda}" if lacks else ""
             cause = _REFUSALS[role].format(package=engine.package, binary=binary, because=because)
-            yield f"{patch.source} changes {path}, which {cause}."
+            yield path, f"{patch.source} changes {path}, which {cause}."
 
 
 def _apply(tree: PatchedTree, patch: Patch, compiles: bool, target: Target) -> Outcome:
     """Apply one patch to the tree, unless it is refused."""
-    outcome, cause = Outcome(patch), next(_refusals(tree, patch, compiles, target), "")
+    outcome = Outcome(patch)
+    path, cause = next(_refusals(tree, patch, compiles, target), ("", ""))
     try:
         try:
             files = tree.result_of(patch)
@@ -267,7 +271,7 @@ def _apply(tree: PatchedTree, patch: Patch, compiles: bool, target: Target) -> O
             status, files, mismatches = merge(tree, patch)
             outcome = Outcome(patch, status, cause or str(error), mismatches)
         if cause and outcome.status != "upstreamed":
-            return outcome.refused(cause)
+            return outcome.refused(cause, path)
         if files.get(init := guard.init_path(tree.source.engine), True) is None:
             return outcome.refused(
                 f"{patch.source} deletes {init}, which the package needs. Keep it."
@@ -326,7 +330,9 @@ def _native(
         if not patched:
             raise
         last = _touching(tree, outcomes, is_cmake_source)[-1]
-        outcomes[last] = outcomes[last].refused(f"with {outcomes[last].patch.source}, {error}")
+        patch = outcomes[last].patch
+        path = next(filter(is_cmake_source, _paths(tree, patch)))
+        outcomes[last] = outcomes[last].refused(f"with {patch.source}, {error}", path)
         return None
     forks.require_compilable(found, tree)
     return found
@@ -340,8 +346,8 @@ def _trace_files(
         return outcome
     paths, role = _paths(tree, outcome.patch), tree.source.engine.role
     users, refusals = (native.users, native.refusals) if native else ({}, {})
-    if refused := [refusals[path] for path in paths if path in refusals]:
-        return outcome.refused(f"{outcome.patch.source} {refused[0]}")
+    if refused := [path for path in paths if path in refusals]:
+        return outcome.refused(f"{outcome.patch.source} {refusals[refused[0]]}", refused[0])
     left_out = {
         path: "it is for another device than CUDA"
         if role(path) is Role.OTHER_DEVICE

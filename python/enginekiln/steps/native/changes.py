@@ -67,6 +67,10 @@ def library_path(base: SourceTree, stock: CMakeTargets, extension: str) -> str |
     return next(filter(base.wheel.__contains__, paths), None)
 
 
+def _has_stable_abi(library: str) -> bool:
+    return ".abi3." in library
+
+
 def reaches_cuda(touched: Collection[str], tree: PatchedTree) -> bool:
     """Say whether a changed file is part of the CUDA build, directly or as a header."""
     role = tree.source.engine.role
@@ -111,7 +115,7 @@ def find_changes(
     obstacles = {}
     for name, sources in patched.extensions.items():
         if name in stock.extensions and (library := library_path(base, stock, name)):
-            whole = patched.obstacle(sources.values()) if ".abi3." in library else _ONE_PYTHON
+            whole = patched.obstacle(sources.values()) if _has_stable_abi(library) else _ONE_PYTHON
             missing = patched.external_projects(name)
             changes.extensions.append(
                 extension := Extension(name, library, len(sources), whole, missing)
@@ -239,7 +243,7 @@ def _obstacle(changes: NativeChanges, extension: Extension) -> str | None:
         return f"it is linked with {unknown[0]}, which enginekiln cannot do"
     if not (rebuilt := changes.rebuilt.get(name)):
         return None
-    if extension.obstacle == _ONE_PYTHON:
+    if not _has_stable_abi(extension.path):
         return _ONE_PYTHON
     if rebuilt.way == "joined":
         return patched.obstacle(patched.extensions[name][path] for path in rebuilt.sources)
