@@ -32,6 +32,9 @@ _ENTRY = (
     r"^(?P<name>[\w.-]+)(\[(?P<extras>.*)\])?(==(?P<version>[^\s;]+)| @ ).*\n"
     r"(?P<comments>( +#.*\n)*)"
 )
+_ABSENT = (
+    r"was not found in the|there (is no version|are no versions) of|only .* (is|are) available"
+)
 _YANKED = r'`([\w.-]+)==\S+` is yanked(?: \(reason: "(.*)"\))?'
 
 
@@ -124,16 +127,20 @@ def _index_of(annotations: list[str], policy: Policy) -> str | None:
     return next((index for index in policy.indexes if index.rstrip("/") in named), None)
 
 
+def _unsearched(pip: PipClient) -> list[str]:
+    """List pip's local places if an index is remote, as a lock must work on other machines."""
+    local = [place for place in (*pip.indexes, *pip.find_links) if not is_remote(place)]
+    return local if any(map(is_remote, pip.indexes)) else []
+
+
 def _environment(pip: PipClient, lane_indexes: tuple[str, ...]) -> dict[str, str]:
     """Translate pip's settings to uv's variables, which unlike flags keep logins private."""
-    transport = pip.transport
-    # A lock must work on other machines, so local folders count only if no index is remote.
-    remote = list(filter(is_remote, pip.indexes))
+    transport, unsearched = pip.transport, _unsearched(pip)
+    usual = [index for index in pip.indexes if index not in unsearched]
     # uv asks its main index last.
-    usual = remote or pip.indexes
     ordered = [*usual[:1], *map(urls.with_login, lane_indexes), *usual[1:]]
     indexes = [index.replace(" ", "%20") for index in ordered]
-    places = filter(is_remote, pip.find_links) if remote else pip.find_links
+    places = [place for place in pip.find_links if place not in unsearched]
     bundle = "SSL_CERT_DIR" if os.path.isdir(transport.ca_bundle or "") else "SSL_CERT_FILE"
     settings = {
         "UV_INDEX_URL": "".join(indexes[:1]),
@@ -180,6 +187,11 @@ def _compile(
             message += (
                 f"\nThat package has no wheel for {target}. Give `pin` one with --with, "
                 "leave the package out with --remove, or pin another release."
+            )
+        elif (local := _unsearched(pip)) and re.search(_ABSENT, " ".join(message.split())):
+            message += (
+                f"\npip's local folder {local[0]} was not searched, because a lock must work on "
+                "other machines. Give `pin` a wheel from there with --with."
             )
         raise UnresolvableError(f"cannot resolve {requirements[0].partition(' @ ')[0]}:\n{message}")
     return decode(result.stdout), decode(result.stderr)

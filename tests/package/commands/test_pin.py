@@ -144,3 +144,17 @@ def test_a_lock_follows_pips_places_and_none_of_uvs_own_settings(project):
         versions, lane, _ = pin(project)
     assert versions == {"linked": "1.0", "listed": "2.0"}
     assert lane["runtime"][0]["sha256"] == hashlib.sha256(wheel.read_bytes()).hexdigest()
+
+
+@pytest.mark.parametrize("need", ["private", "listed==3.0", "listed>2"])
+def test_a_local_folder_that_locking_leaves_out_is_named(project, need):
+    toy.publish(project.index, requires=[need])
+    offer(project, "listed", "1.0")
+    (folder := project.root / "wheels").mkdir()
+    name = "private" if need == "private" else "listed"
+    wheel = toy.write_wheel(folder, {f"{name}.py": ""}, name, "3.0")
+    with dated_index(project, {}):
+        project.environment["PIP_FIND_LINKS"] = str(folder)
+        said = project.run("pin", "toy", "vllm==9.0", expect=1).stderr
+        assert f"{folder} was not searched" in said
+        project.run("pin", "toy", "vllm==9.0", "--with", wheel)
