@@ -108,6 +108,17 @@ def test_a_model_that_does_not_fit_twice_goes_on_in_turn(machine, project, promp
     assert not machine.survivors
 
 
+def test_no_second_server_starts_if_the_first_took_most_of_the_memory(machine, project, prompts):
+    toy.Lane(project, harmless=HARMLESS)
+    project.environment["TOY_DRIFT"] = "1"
+    free = "from enginekiln.serving.comparison import runs; runs.available_gb = [50, 120].pop; "
+    machine.command[-1] = free + machine.command[-1]
+    words = "test", "toy", prompts, "--json", "--max-slowdown=50", "--verbose"
+    done = machine.run(*words, "--", "model")
+    assert "too little memory for a second server" in done.stderr
+    assert not json.loads(done.stdout)["side_by_side"]
+
+
 def test_a_speed_that_varies_too_much_is_undecided_and_never_passes(machine, project, prompts):
     served.publish_vllm(project.index, files={"vllm/kernel.py": served.KERNEL + WAVERING})
     toy.Lane(project, harmless=HARMLESS)

@@ -5,10 +5,12 @@ from collections import Counter
 
 import pytest
 
+from enginekiln.engines import ENGINES
 from enginekiln.serving.comparison.report import Limits, speed_checks
 from enginekiln.serving.comparison.runs import MOST_LAUNCHES
 from enginekiln.serving.comparison.slowdown import estimate
 from enginekiln.serving.comparison.speed import Speed
+from enginekiln.serving.settings import Settings
 
 # Milliseconds a token. Each row is an unpatched, a harmlessly patched and an unpatched launch.
 HARMLESS = [
@@ -84,3 +86,17 @@ def test_launches_drawn_from_those_times_seldom_give_the_wrong_verdict(factor, r
     counts = Counter(outcome() for _ in range(1000))
     assert counts[right] > 850
     assert counts[wrong] < 50
+
+
+@pytest.mark.parametrize(
+    ("engine", "given", "added"),
+    [
+        ("vllm", [], ["--gpu-memory-utilization=0.4"]),
+        ("vllm", ["--gpu-memory-utilization", "0.85"], ["--gpu-memory-utilization=0.4"]),
+        ("vllm", ["--gpu_memory_utilization=0.1"], []),
+        ("sglang", ["--mem-fraction-static", "0.8"], ["--mem-fraction-static=0.4"]),
+    ],
+)
+def test_a_share_of_the_memory_only_ever_lowers_the_users(engine, given, added):
+    settings = Settings.of(ENGINES[engine].server, None, ["model", *given], {})
+    assert settings.with_memory_share(0.4).arguments == [*settings.arguments, *added]
