@@ -111,7 +111,7 @@ def test_a_model_that_does_not_fit_twice_goes_on_in_turn(machine, project, promp
 def test_no_second_server_starts_if_the_first_took_most_of_the_memory(machine, project, prompts):
     toy.Lane(project, harmless=HARMLESS)
     project.environment["TOY_DRIFT"] = "1"
-    free = "from enginekiln.serving.comparison import runs; runs.available_gb = [50, 120].pop; "
+    free = "import enginekiln.serving.comparison.servers as s; s.available_gb = [50, 120].pop; "
     machine.command[-1] = free + machine.command[-1]
     words = "test", "toy", prompts, "--json", "--max-slowdown=50", "--verbose"
     done = machine.run(*words, "--", "model")

@@ -8,25 +8,22 @@ the machine is noisy and has room for both servers, and otherwise launch by laun
 import hashlib
 import os
 import pickle
-import signal
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from enginekiln.base import atomic
 from enginekiln.base.errors import InputError, UsageError
-from enginekiln.base.memory import available_gb
 from enginekiln.base.reporting import detail, say
 from enginekiln.engines.api import Load
 from enginekiln.serving.comparison.answers import Asked, ask, difference, noise
 from enginekiln.serving.comparison.machine_share import MachineShare
 from enginekiln.serving.comparison.report import Limits, Report, answer_checks, speed_checks
+from enginekiln.serving.comparison.servers import serving, serving_both
 from enginekiln.serving.comparison.slowdown import round_spread
 from enginekiln.serving.comparison.speed import Speed, started_benchmark
 from enginekiln.serving.comparison.upstream import run_upstream_tests
 from enginekiln.serving.environment import Environment
-from enginekiln.serving.launch import RunningServer, launched
 from enginekiln.serving.settings import Settings
 
 MOST_LAUNCHES = 17  # In turn, of both engines together.
@@ -35,7 +32,6 @@ _BATCH_ROUNDS, _MOST_ROUNDS = 10, 60
 # Rounds that vary more than this show a noisy machine. With steadier ones, the launches themselves
 # may differ, and only more launches can average that out.
 _NOISY_SPREAD = 0.01
-_STOP_SECONDS = 10
 
 
 class Plan(NamedTuple):
@@ -57,16 +53,6 @@ class Run(NamedTuple):
     speed: Speed | None
 
 
-@contextmanager
-def _serving(environment: Environment, settings: Settings) -> Iterator[RunningServer]:
-    with launched(environment, settings.arguments, settings.variables(environment)) as server:
-        if key := settings.api_key(environment):
-            server.headers["Authorization"] = f"Bearer {key}"
-        yield server
-        server.stop(signal.SIGINT, _STOP_SECONDS)
-        detail(server.log)
-
-
 class Comparison(NamedTuple):
     """Two installed engines, and how to compare them."""
 
@@ -77,7 +63,7 @@ class Comparison(NamedTuple):
 
     def _launch(self, environment: Environment, first: Run | None) -> Run:
         settings, plan, share = self.settings, self.plan, MachineShare()
-        with share.working(), _serving(environment, settings) as server:
+        with share.working(), serving(environment, settings) as server:
             earlier = first and first.asked
             asked = ask(settings.api, server.post, plan.prompts, plan.reply_length, earlier)
             if not plan.rounds:
@@ -114,15 +100,11 @@ class Comparison(NamedTuple):
     def _side_by_side(self, report: Report) -> Report:
         """Keep both servers up and alternate their rounds, so that any drift affects both alike."""
         settings, load, share = self.settings, self.plan.load, MachineShare()
-        for_old, for_new = map(settings.with_memory_share, settings.api.memory_shares)
-        with share.working(), ExitStack() as running:
-            free = available_gb()
-            old = running.enter_context(_serving(self.unpatched, for_old))
-            # An engine limits only its GPU memory. Running out of the machine's can freeze it.
-            if available_gb() < 0.5 * free:
-                raise InputError("the machine has too little memory for a second server")
-            benchmark = running.enter_context(started_benchmark(self.unpatched, settings, load))
-            new = running.enter_context(_serving(self.patched, for_new))
+        with (
+            share.working(),
+            serving_both(self.unpatched, self.patched, settings) as (old, new),
+            started_benchmark(self.unpatched, settings, load) as benchmark,
+        ):
             benchmark.warm_up(old)
             benchmark.warm_up(new)
             share.take_whole()
