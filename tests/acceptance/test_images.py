@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -37,6 +38,7 @@ def test_bazel_and_the_cli_give_one_image_that_runs_after_a_registry(clone, tmp_
     command = ("-m", "enginekiln", "image", "vllm", "--arch", "sm120", "-o", "out")
     first.run(sys.executable, *command, PYTHONPATH=":".join(sys.path))
     first.run("diff", "--recursive", expected, "out")
+    shutil.rmtree(first.root / "out")  # Each copy takes 4 GB, so none is kept longer than needed.
 
     tools, pulled = images.Tools(), tmp_path / "pulled"
     registry = tools.registry(tmp_path / "registry.log")
@@ -46,6 +48,7 @@ def test_bazel_and_the_cli_give_one_image_that_runs_after_a_registry(clone, tmp_
     finally:
         registry.stop()
     assert digest_of(pulled) == digest_of(expected)
+    first.run("tools/bazel", "clean")
 
     first.run(
         "umoci", "raw", "unpack", "--rootless", "--image", f"{pulled}:v1", first.root / "root"
