@@ -25,7 +25,8 @@ print(hasattr(ctypes.CDLL("libibverbs.so.1"), "ibv_get_device_list"))
 
 
 @pytest.fixture
-def layout(tmp_path):
+def layout(tmp_path, monkeypatch):
+    monkeypatch.delenv("BUILD_WORKING_DIRECTORY", raising=False)  # The command would run there.
     (tmp_path / "recipes").mkdir()
     (tmp_path / "recipes/video.yaml").write_text(
         "lane: sglang\nimage: {packages: [ffmpeg, rdma-core]}"
