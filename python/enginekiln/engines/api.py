@@ -55,5 +55,5 @@ class Api(NamedTuple):
     benchmark_arguments: Callable[[FlagValue], list[str]]  # Those that `Load` does not give.
     result_flag: str  # Names the benchmark's JSON file.
     memory_flag: str  # Sets the fraction of the GPU's memory that the server takes.
-    memory_shares: tuple[float, float]  # With these, two servers in a row get about 40% each.
+    memory_shares: tuple[float, float]  # Its values that give each of two servers about 40%.
     key_variable: str = ""  # Makes the server demand an API key, as --api-key does.

@@ -32,6 +32,7 @@ _ENTRY = (
     r"^(?P<name>[\w.-]+)(\[(?P<extras>.*)\])?(==(?P<version>[^\s;]+)| @ ).*\n"
     r"(?P<comments>( +#.*\n)*)"
 )
+# uv's ways of saying that it found no such package or version.
 _ABSENT = (
     r"was not found in the|there (is no version|are no versions) of|only .* (is|are) available"
 )
@@ -128,7 +129,10 @@ def _index_of(annotations: list[str], policy: Policy) -> str | None:
 
 
 def _unsearched(pip: PipClient) -> list[str]:
-    """List pip's local places if an index is remote, as a lock must work on other machines."""
+    """List the local indexes and find-links of pip's that locking ignores.
+
+    A lock must work on other machines, so local ones count only if no index is remote.
+    """
     local = [place for place in (*pip.indexes, *pip.find_links) if not is_remote(place)]
     return local if any(map(is_remote, pip.indexes)) else []
 

@@ -63,9 +63,9 @@ class Settings(NamedTuple):
         assert self.server.api
         return self.server.api
 
-    def api_key(self, environment: Environment) -> str:
-        """Return the key that the server demands, or "" if it demands none."""
-        return self.value("--api-key") or self.variables(environment).get(self.api.key_variable, "")
+    def api_key(self, variables: Mapping[str, str]) -> str:
+        """Return the key that a server with these variables demands, or "" if it demands none."""
+        return self.value("--api-key") or variables.get(self.api.key_variable, "")
 
     def with_memory_share(self, share: float) -> "Settings":
         """Let the server take at most this fraction of the GPU's memory."""

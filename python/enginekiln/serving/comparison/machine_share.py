@@ -8,7 +8,7 @@ from enginekiln.serving.environment import environments_folder
 
 
 class MachineShare:
-    """Keeps other tests on this machine still while one of them measures speed."""
+    """A reader-writer lock: tests build and launch together, but each measures speed alone."""
 
     def __init__(self) -> None:
         (folder := environments_folder()).mkdir(parents=True, exist_ok=True)
@@ -16,7 +16,7 @@ class MachineShare:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Wait for those that measure or wait to. Then work beside any others that do neither."""
+        """Hold the lock in shared mode, once no other test measures speed or is waiting to."""
         with self._work, self._queue:
             fcntl.flock(self._queue, fcntl.LOCK_EX)
             fcntl.flock(self._work, fcntl.LOCK_SH)
@@ -24,7 +24,7 @@ class MachineShare:
             yield
 
     def take_whole(self) -> None:
-        """Wait until all others are still, and keep them so until the block of `working` ends."""
+        """Wait for the lock in exclusive mode, and hold it until the block of `working` ends."""
         fcntl.flock(self._work, fcntl.LOCK_UN)
         fcntl.flock(self._queue, fcntl.LOCK_SH)
         fcntl.flock(self._work, fcntl.LOCK_EX)

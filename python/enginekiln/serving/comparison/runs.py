@@ -26,7 +26,7 @@ from enginekiln.serving.comparison.upstream import run_upstream_tests
 from enginekiln.serving.environment import Environment
 from enginekiln.serving.settings import Settings
 
-MOST_LAUNCHES = 17  # In turn, of both engines together.
+MOST_LAUNCHES = 17  # Of both engines together, where only one runs at a time.
 # Side by side, each engine runs this many rounds between two verdicts, and this many in all.
 _BATCH_ROUNDS, _MOST_ROUNDS = 10, 60
 # Rounds that vary more than this show a noisy machine. With steadier ones, the launches themselves
@@ -93,7 +93,7 @@ class Comparison(NamedTuple):
             atomic.write_bytes(path, pickle.dumps(run))
         return run
 
-    def _with_turns(self, report: Report, turns: list[Speed]) -> Report:
+    def _with_speed_checks(self, report: Report, turns: list[Speed]) -> Report:
         """Add the checks of speed. In `turns`, the unpatched and the patched engine alternate."""
         return report._replace(speeds=speed_checks(turns[1::2], turns[::2], self.plan.limits))
 
@@ -113,10 +113,10 @@ class Comparison(NamedTuple):
                 number = len(turns) // 2 + 1
                 turns += [benchmark.measure(server, [number]) for server in (old, new)]
                 if number % _BATCH_ROUNDS == 0:
-                    report = self._with_turns(report, turns)
+                    report = self._with_speed_checks(report, turns)
         return report._replace(is_side_by_side=True)
 
-    def _in_turn(self, report: Report, turns: list[Speed], first: Run) -> Report:
+    def _relaunch(self, report: Report, turns: list[Speed], first: Run) -> Report:
         """Launch the engines again and again, until the speed is decided."""
         while report.is_undecided and len(turns) < MOST_LAUNCHES:
             say(f"Starting both engines again, as {len(turns)} launches leave the speed undecided")
@@ -126,12 +126,12 @@ class Comparison(NamedTuple):
                 return Report(failure=str(error))
             unpatched = self._launch(self.unpatched, first)
             turns = [*turns, *(run.speed for run in (patched, unpatched) if run.speed)]
-            report = self._with_turns(report, turns)
+            report = self._with_speed_checks(report, turns)
         return report
 
-    def _with_speeds(self, report: Report, turns: list[Speed], first: Run) -> Report:
+    def _decide_speed(self, report: Report, turns: list[Speed], first: Run) -> Report:
         """Judge the speed by the first three launches, and measure more if they do not tell."""
-        report = self._with_turns(report, turns)
+        report = self._with_speed_checks(report, turns)
         if report.is_undecided and round_spread(t.next_token_ms for t in turns) > _NOISY_SPREAD:
             say("Starting both engines side by side, as this machine's speed varies")
             try:
@@ -139,7 +139,7 @@ class Comparison(NamedTuple):
             except InputError as error:
                 detail(str(error))
                 say("They do not run side by side (--verbose says why), so they go on in turn")
-        return self._in_turn(report, turns, first)
+        return self._relaunch(report, turns, first)
 
     def run(self, tests: Path | None, saved: Path | None = None) -> Report:
         """Compare the engines. `tests` is what `steps.upstream_tests` has gathered, if anything.
@@ -156,7 +156,7 @@ class Comparison(NamedTuple):
         changed, usual = difference(first.asked, patched.asked), noise(first.asked, second.asked)
         report = Report(answer_checks(changed, usual, plan.limits), len(plan.prompts))
         if first.speed and second.speed and patched.speed:
-            report = self._with_speeds(report, [first.speed, patched.speed, second.speed], first)
+            report = self._decide_speed(report, [first.speed, patched.speed, second.speed], first)
         if tests and not report.failure:
             variables = {**self.settings.env, **os.environ}
             limits = plan.test_files, plan.test_seconds

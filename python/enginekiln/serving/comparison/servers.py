@@ -17,8 +17,9 @@ _STOP_SECONDS = 10
 @contextmanager
 def serving(environment: Environment, settings: Settings) -> Iterator[RunningServer]:
     """Start an engine, and yield its server once that takes our requests."""
-    with launched(environment, settings.arguments, settings.variables(environment)) as server:
-        if key := settings.api_key(environment):
+    variables = settings.variables(environment)
+    with launched(environment, settings.arguments, variables) as server:
+        if key := settings.api_key(variables):
             server.headers["Authorization"] = f"Bearer {key}"
         yield server
         server.stop(signal.SIGINT, _STOP_SECONDS)
@@ -33,7 +34,7 @@ def serving_both(
     for_first, for_second = map(settings.with_memory_share, settings.api.memory_shares)
     free = available_gb()
     with serving(first, for_first) as first_server:
-        # An engine limits only its GPU memory. Running out of the machine's can freeze it.
+        # An engine limits only its GPU memory. Running out of RAM can freeze the machine.
         if available_gb() < 0.5 * free:
             raise InputError("the machine has too little memory for a second server")
         with serving(second, for_second) as second_server:

@@ -27,19 +27,19 @@ class Speed(NamedTuple):
 
 
 class Benchmark:
-    """The engine's benchmark as a running program, which loads any server on request."""
+    """The engine's benchmark as a running program, which sends requests to a given server."""
 
     def __init__(self, program: Program, folder: Path, settings: Settings, load: Load) -> None:
         self._program, self._folder, self._settings, self._load = program, folder, settings, load
         self._numbers = itertools.count()
 
     def warm_up(self, server: RunningServer) -> None:
-        """Run the round 0, which does not count."""
+        """Run a round whose results do not count."""
         self._run(server, 0)
 
-    def measure(self, server: RunningServer, rounds: Iterable[int]) -> Speed:
-        """Run the rounds with these numbers, which start at 1."""
-        results = [self._run(server, number) for number in rounds]
+    def measure(self, server: RunningServer, seeds: Iterable[int]) -> Speed:
+        """Run one round for each seed of random prompts. The warm-up has used the seed 0."""
+        results = [self._run(server, seed) for seed in seeds]
         return Speed(*([float(result[key]) for result in results] for key in _RESULT_KEYS))
 
     def _run(self, server: RunningServer, seed: int) -> dict[str, float]:
@@ -64,7 +64,7 @@ def started_benchmark(client: Environment, settings: Settings, load: Load) -> It
     """Start the benchmark that the environment `client` has."""
     # The server has downloaded the tokenizer already.
     variables = settings.variables(client) | {"HF_HUB_OFFLINE": "1"}
-    variables |= {"no_proxy": HOST, "NO_PROXY": HOST, "OPENAI_API_KEY": settings.api_key(client)}
+    variables |= {"no_proxy": HOST, "NO_PROXY": HOST, "OPENAI_API_KEY": settings.api_key(variables)}
     with tempfile.TemporaryDirectory() as folder:
         command = [str(client.python), benchmark_rounds.__file__, folder]
         program = Program([*command, *settings.api.benchmark_modules], variables)
