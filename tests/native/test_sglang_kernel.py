@@ -101,6 +101,7 @@ def test_a_change_that_would_be_lost_is_refused(release, kernels, run, add):
         ({HEADER: ("int x", "long x")}, "goes into flashmla"),
         ({HEADER: ("once", "once\n#define call other")}, "goes into flashmla"),
         ({"csrc/limits.cuh": ("1", "2")}, "for one version of Python"),
+        ({"CMakeLists.txt": ("STANDARD 17", "STANDARD 20")}, "c++20 for the whole project"),
         ({"CMakeLists.txt": ("v1.tar", "v2.tar")}, "fetch repo-triton in another way"),
         ({"CMakeLists.txt": ("NAME common_ops", "NAME ops")}, "under another name"),
     ):

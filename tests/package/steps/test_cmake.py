@@ -147,6 +147,49 @@ def test_what_cannot_reach_a_binary_is_refused(lane, path, cause):
         stale({path: b"\n"}, lane)
 
 
+def plan_with_setting(line, lane):
+    """For a patch that adds a line to CMakeLists.txt, before any extension is defined."""
+    before = base(lane).get("CMakeLists.txt").data.decode()
+    anchor = "get_torch_gpu_compiler_flags(VLLM_GPU_FLAGS ${VLLM_GPU_LANG})\n"
+    text = toy.diff("CMakeLists.txt", before, before.replace(anchor, f"{anchor}{line}\n"))
+    patch = Patch("my.patch", "my.patch", read_diff(text.encode(), "my.patch"))
+    return make_plan(base(lane), [patch], Target(), lambda: tools().site)
+
+
+@pytest.mark.parametrize(
+    ("lane", "line", "flag"),
+    [
+        ("OLD", "list(APPEND VLLM_GPU_FLAGS --fmad=false)", "--fmad=false"),
+        ("NEW", 'string(APPEND CMAKE_CUDA_FLAGS " -lineinfo")', "-lineinfo"),
+        ("NEW", "set(CMAKE_CXX_FLAGS_RELEASE -O1)", "-O1"),
+        ("NEW", "add_compile_options(-fno-inline)", "-fno-inline"),
+        ("NEW", "add_compile_definitions(CUTLASS_DEBUG=1)", "-DCUTLASS_DEBUG=1"),
+    ],
+)
+def test_a_flag_that_flashmla_would_miss_is_refused(lane, line, flag):
+    refusal = plan_with_setting(line, lane).refusal
+    assert f"with my.patch, the build files change {flag} for the whole project" in refusal
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "list(APPEND VLLM_GPU_FLAGS -DENABLE_MINE=1)",
+        "add_compile_definitions(ENABLE_MINE=1)",
+        "add_definitions(-DENABLE_MINE=1)",
+    ],
+)
+def test_a_switch_for_the_engines_own_kernels_reaches_them(line):
+    changes = plan_with_setting(line, "OLD").accepted().native
+    assert MOE_KERNEL in changes.rebuilt["_moe_C"].sources
+    assert "-DENABLE_MINE=1" in changes.patched.extensions["_moe_C"][MOE_KERNEL].command.options
+
+
+def test_a_flag_for_one_extension_is_compiled():
+    line = b"\ntarget_compile_options(_moe_C PRIVATE -lineinfo)\n"
+    assert stale({"CMakeLists.txt": line}) == ["_moe_C"]
+
+
 def test_an_unused_file_is_refused_beside_a_used_one_unless_it_is_another_devices():
     assert stale({MOE_KERNEL: b"\n", "csrc/rocm/attention.cu": b"\n"}) == ["_moe_C"]
     with pytest.raises(InputError, match=r"custom_all_reduce_test\.cu, which goes into none"):

@@ -4,6 +4,7 @@ A few changed sources are compiled, to be joined to upstream's library. Where th
 that out, the whole extension is compiled. Where neither works, the patch is refused.
 """
 
+import re
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -31,6 +32,8 @@ _ENDING = "Upstream's binary would be older than the patch, so remove that file'
 _REORDERED = "the order of its sources changes"
 _STRIPPED = "upstream's binary has no symbol table"
 _ONE_PYTHON = "it is a module for one version of Python"
+# The macros with which vLLM turns its own kernels on, as in -DENABLE_SCALED_MM_SM90=1.
+_OWN_SWITCH = re.compile(r"-D(ENABLE|VLLM)_")
 
 
 class Extension(NamedTuple):
@@ -111,6 +114,7 @@ def find_changes(
     base = tree.source
     stock, patched = _targets(tree, tools, also_read, archs)
     _require_same_layout(stock, patched)
+    _require_same_external_flags(stock, patched)
     changes = NativeChanges(stock, patched, tools, [], {}, {}, {}, set(), {})
     obstacles = {}
     for name, sources in patched.extensions.items():
@@ -173,6 +177,19 @@ def _require_same_layout(stock: CMakeTargets, patched: CMakeTargets) -> None:
         raise InputError(
             f"the build files install {moved[0]} under another name, and enginekiln keeps the "
             "release's. Remove that change."
+        )
+
+
+def _require_same_external_flags(stock: CMakeTargets, patched: CMakeTargets) -> None:
+    """Refuse flags that upstream's build would also give to code that we cannot compile."""
+    old, new = stock.configuration.external_flags, patched.configuration.external_flags
+    changed = {flag for path in old.keys() & new.keys() for flag in {*old[path]} ^ {*new[path]}}
+    if flags := sorted(flag for flag in changed if not _OWN_SWITCH.match(flag)):
+        raise InputError(
+            f"the build files change {' '.join(flags)} for the whole project. That includes the "
+            "libraries from other repositories, such as FlashMLA, which enginekiln cannot compile. "
+            "Set flags only where they are needed, with target_compile_options or "
+            "set_source_files_properties."
         )
 
 

@@ -18,7 +18,7 @@ from enginekiln.base.derived import cached
 from enginekiln.base.errors import InputError
 from enginekiln.base.folders import cache_folder
 from enginekiln.base.host import DEFAULT_CPU
-from enginekiln.base.text import decode
+from enginekiln.base.text import decode, encode
 from enginekiln.engines.external import EXTERNALS, FETCHED_CUTLASS, SUBPROJECTS
 from enginekiln.gpu.arch import Arch
 from enginekiln.steps.native.configuration import CompileCommand, Configuration
@@ -78,7 +78,8 @@ def _configure(sources: SourceFiles, gencodes: str, tools: Tools, scratch: Path)
     """Write the sources into `scratch`, run CMake there, and read what it reports."""
     root = scratch / "source"
     in_tree = [each for each in EXTERNALS if any(p.startswith(each.folder) for p in sources)]
-    files = {path: b"" if path.startswith(EXTERNAL) else data for path, data in sources.items()}
+    files = {**sources}
+    files |= {path: _stub(path, sources[path]) for path in sources if path.startswith(EXTERNAL)}
     files |= {each.declared_in: sources[each.declared_in] for each in in_tree}
     files |= {"upstream.cmake": sources["CMakeLists.txt"], "CMakeLists.txt": _SHIM.read_bytes()}
     for path, data in files.items():
@@ -117,6 +118,12 @@ def _configure(sources: SourceFiles, gencodes: str, tools: Tools, scratch: Path)
     return _read_table(table.read_text().replace(f"{root}/", ""), generated)
 
 
+def _stub(path: str, text: bytes) -> bytes:
+    """Replace a file that builds another repository's code by one that records its flags."""
+    variables = sorted(set(re.findall(r"\$\{(\w+_FLAGS)\}", decode(text))))
+    return encode(f"skip_external([[{path}]] {' '.join(variables)})")
+
+
 def _read_table(text: str, generated: dict[str, str]) -> Configuration:
     """Parse the table of targets, sources and properties that `configure.cmake` writes."""
     rows: dict[str, dict[str, Properties]] = {}
@@ -124,7 +131,10 @@ def _read_table(text: str, generated: dict[str, str]) -> Configuration:
         target, source, name, value = line.split("\t", 3)
         rows.setdefault(target, {}).setdefault(source, {})[name] = value
     project = (about := rows.pop("")).pop("")
-    fetched = {name: own["DECLARED"] for name, own in about.items()}
+    fetched = {name: own["DECLARED"] for name, own in about.items() if "DECLARED" in own}
+    external_flags = {
+        path: re.findall(r"[^;\s]+", own["FLAGS"]) for path, own in about.items() if "FLAGS" in own
+    }
     extensions, linked, installed = {}, {}, {}
     for name, files in rows.items():
         shared = files.pop("")
@@ -134,7 +144,7 @@ def _read_table(text: str, generated: dict[str, str]) -> Configuration:
             installed[name] = f"{folder}/{shared['OUTPUT_NAME'] or name}"
     is_fetched = FETCHED_CUTLASS.fetched_as in fetched
     cutlass = FETCHED_CUTLASS.name if is_fetched else project["CUTLASS_REVISION"]
-    return Configuration(extensions, generated, cutlass, linked, installed, fetched)
+    return Configuration(extensions, generated, cutlass, linked, installed, fetched, external_flags)
 
 
 def _include_folder(folder: str) -> str:
