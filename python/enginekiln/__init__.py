@@ -5,4 +5,4 @@ named base with its series and its locked packages. A *companion* is another pac
 is patched too. A *bundle* is a folder with every wheel of a lane.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
