@@ -115,6 +115,7 @@ def find_changes(
     stock, patched = _targets(tree, tools, also_read, archs)
     _require_same_layout(stock, patched)
     _require_same_external_flags(stock, patched)
+    _require_same_unused_settings(stock, patched)
     changes = NativeChanges(stock, patched, tools, [], {}, {}, {}, set(), {})
     obstacles = {}
     for name, sources in patched.extensions.items():
@@ -191,6 +192,18 @@ def _require_same_external_flags(stock: CMakeTargets, patched: CMakeTargets) -> 
             "Set flags only where they are needed, with target_compile_options or "
             "set_source_files_properties."
         )
+
+
+def _require_same_unused_settings(stock: CMakeTargets, patched: CMakeTargets) -> None:
+    """Refuse settings that CMake would turn into options, and that our commands would lack."""
+    old, new = stock.configuration.unused_settings, patched.configuration.unused_settings
+    for name in sorted(old.keys() & new.keys()):
+        if changed := {*old[name]} ^ {*new[name]}:
+            raise InputError(
+                f"the build files change {min(changed).partition('=')[0]} for {name}, and "
+                "enginekiln does not apply that setting. Remove that change, or give the "
+                "compiler's own options with target_compile_options."
+            )
 
 
 def _external_users(

@@ -135,16 +135,19 @@ def _read_table(text: str, generated: dict[str, str]) -> Configuration:
     external_flags = {
         path: re.findall(r"[^;\s]+", own["FLAGS"]) for path, own in about.items() if "FLAGS" in own
     }
-    extensions, linked, installed = {}, {}, {}
+    extensions, linked, installed, unused = {}, {}, {}, {}
     for name, files in rows.items():
         shared = files.pop("")
         extensions[name] = [_command(source, shared, own) for source, own in files.items()]
         linked[name] = sorted(set(shared["LINKED"].split(";")) - {"", "PRIVATE", "PUBLIC"})
+        unused[name] = shared["UNUSED"].split("\t")
         if folder := shared["INSTALLED"]:
             installed[name] = f"{folder}/{shared['OUTPUT_NAME'] or name}"
     is_fetched = FETCHED_CUTLASS.fetched_as in fetched
     cutlass = FETCHED_CUTLASS.name if is_fetched else project["CUTLASS_REVISION"]
-    return Configuration(extensions, generated, cutlass, linked, installed, fetched, external_flags)
+    return Configuration(
+        extensions, generated, cutlass, linked, installed, fetched, external_flags, unused
+    )
 
 
 def _include_folder(folder: str) -> str:
