@@ -190,35 +190,30 @@ def test_a_flag_for_one_extension_is_compiled():
     assert stale({"CMakeLists.txt": line}) == ["_moe_C"]
 
 
-@pytest.mark.parametrize(
-    ("line", "setting"),
-    [
-        ("set_property(TARGET _moe_C PROPERTY CUDA_ARCHITECTURES 121)", "CUDA_ARCHITECTURES"),
-        ("set_property(TARGET _moe_C PROPERTY CUDA_STANDARD 23)", "CUDA_STANDARD"),
-        ("target_compile_features(_moe_C PRIVATE cuda_std_20)", "COMPILE_FEATURES"),
-        ("target_precompile_headers(_moe_C PRIVATE csrc/ops.h)", "PRECOMPILE_HEADERS"),
-        (f"set_property(SOURCE {MOE_KERNEL} PROPERTY HEADER_FILE_ONLY ON)", "HEADER_FILE_ONLY"),
-        ("set_property(SOURCE csrc/moe/torch_bindings.cpp PROPERTY LANGUAGE CUDA)", "LANGUAGE"),
-        ("set(CMAKE_BUILD_TYPE Debug)", "CMAKE_BUILD_TYPE"),
-        ("set(CMAKE_MODULE_LINKER_FLAGS -lm)", "CMAKE_MODULE_LINKER_FLAGS"),
-        ("add_definitions(-ffast-math)", "add_definitions"),
-    ],
-)
-def test_a_setting_that_no_command_would_get_is_refused(line, setting):
-    with pytest.raises(InputError, match=f"my.patch, the build files change {setting} for _"):
-        stale({"CMakeLists.txt": f"\n{line}\n".encode()})
+def test_each_setting_of_a_target_that_no_command_would_get_is_refused():
+    lines = {
+        "COMPILE_FEATURES": "target_compile_features(_moe_C PRIVATE cuda_std_20)",
+        "CUDA_ARCHITECTURES": "set_property(TARGET _moe_C PROPERTY CUDA_ARCHITECTURES 121)",
+        "CUDA_STANDARD": "set_property(TARGET _moe_C PROPERTY CUDA_STANDARD 23)",
+        "HEADER_FILE_ONLY": f"set_property(SOURCE {MOE_KERNEL} PROPERTY HEADER_FILE_ONLY ON)",
+        "LANGUAGE": "set_property(SOURCE csrc/moe/torch_bindings.cpp PROPERTY LANGUAGE CUDA)",
+        "PRECOMPILE_HEADERS": "target_precompile_headers(_moe_C PRIVATE csrc/ops.h)",
+    }
+    with pytest.raises(InputError, match=f"my.patch, .* change {', '.join(lines)} for _moe_C,"):
+        stale({"CMakeLists.txt": "\n".join(["", *lines.values(), ""]).encode()})
 
 
-@pytest.mark.parametrize(
-    ("line", "setting"),
-    [
-        ("set(CMAKE_CUDA_SEPARABLE_COMPILATION ON)", "CUDA_SEPARABLE_COMPILATION"),
-        ("set(CMAKE_CXX_VISIBILITY_PRESET hidden)", "CXX_VISIBILITY_PRESET"),
-        ("link_libraries(m)", "LINK_LIBRARIES"),
-    ],
-)
-def test_a_default_that_no_command_would_get_is_refused(line, setting):
-    assert f"the build files change {setting} for _" in str(plan_with_setting(line, "NEW").refusal)
+def test_each_setting_of_the_project_that_no_command_would_get_is_refused():
+    lines = {
+        "CMAKE_BUILD_TYPE": "set(CMAKE_BUILD_TYPE Debug)",
+        "CMAKE_MODULE_LINKER_FLAGS": "set(CMAKE_MODULE_LINKER_FLAGS -lm)",
+        "CUDA_SEPARABLE_COMPILATION": "set(CMAKE_CUDA_SEPARABLE_COMPILATION ON)",
+        "CXX_VISIBILITY_PRESET": "set(CMAKE_CXX_VISIBILITY_PRESET hidden)",
+        "LINK_LIBRARIES": "link_libraries(m)",
+        "add_definitions": "add_definitions(-ffast-math)",
+    }
+    refusal = plan_with_setting("\n".join(lines.values()), "NEW").refusal
+    assert f"the build files change {', '.join(lines)} for _" in refusal
 
 
 def test_an_unused_file_is_refused_beside_a_used_one_unless_it_is_another_devices():

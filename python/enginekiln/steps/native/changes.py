@@ -198,11 +198,11 @@ def _require_same_unused_settings(stock: CMakeTargets, patched: CMakeTargets) ->
     """Refuse settings that CMake would turn into options, and that our commands would lack."""
     old, new = stock.configuration.unused_settings, patched.configuration.unused_settings
     for name in sorted(old.keys() & new.keys()):
-        if changed := {*old[name]} ^ {*new[name]}:
+        if changed := {setting.partition("=")[0] for setting in {*old[name]} ^ {*new[name]}}:
             raise InputError(
-                f"the build files change {min(changed).partition('=')[0]} for {name}, and "
-                "enginekiln does not apply that setting. Remove that change, or give the "
-                "compiler's own options with target_compile_options."
+                f"the build files change {', '.join(sorted(changed))} for {name}, which "
+                "enginekiln does not apply. Remove that change, or give the compiler's own "
+                "options with target_compile_options."
             )
 
 
