@@ -46,12 +46,14 @@ def pytest_binary(name, srcs, deps = [], data = [], files = {}, env = {}, **kwar
     _pytest(python_binary, name, srcs, deps, data, files, env, **kwargs)
 
 # buildifier: disable=unnamed-macro
-def package_tests(exclude):
+def package_tests(exclude, slow):
     """Declares `<layer>_test` for each folder of `package`, and a target for each command's file.
 
     Args:
       exclude: The files that have targets of their own.
+      slow: The targets that go into the suite `slow_commands`, and not into `cpu`.
     """
+    native.test_suite(name = "slow_commands", tags = ["manual"], tests = slow)
     groups = {}
     for path in native.glob(["package/*/test_*.py"], exclude = exclude):
         _, layer, file = path.split("/")
@@ -70,7 +72,7 @@ def package_tests(exclude):
             data = ["@enginekiln_bubblewrap//:files", "@enginekiln_strace//:files"] + pinned,
             env = pinned_variable(pinned),
             files = {"BWRAP": "@enginekiln_bubblewrap//:program", "STRACE": "@enginekiln_strace//:program"},
-            tags = ["cpu"],
+            tags = ["manual" if name + "_test" in slow else "cpu"],
             deps = ["//python:enginekiln", "@enginekiln_bootstrap//:packages"] +
                    (["@enginekiln_validators//:packages"] if validates else []),
         )
