@@ -115,7 +115,7 @@ def find_changes(
     stock, patched = _targets(tree, tools, also_read, archs)
     _require_same_layout(stock, patched)
     _require_same_external_flags(stock, patched)
-    _require_same_unused_settings(stock, patched)
+    _require_same_unsupported_settings(stock, patched)
     changes = NativeChanges(stock, patched, tools, [], {}, {}, {}, set(), {})
     obstacles = {}
     for name, sources in patched.extensions.items():
@@ -194,15 +194,15 @@ def _require_same_external_flags(stock: CMakeTargets, patched: CMakeTargets) -> 
         )
 
 
-def _require_same_unused_settings(stock: CMakeTargets, patched: CMakeTargets) -> None:
-    """Refuse settings that CMake would turn into options, and that our commands would lack."""
-    old, new = stock.configuration.unused_settings, patched.configuration.unused_settings
+def _require_same_unsupported_settings(stock: CMakeTargets, patched: CMakeTargets) -> None:
+    """Refuse a change to a CMake setting that we do not turn into compiler or linker options."""
+    old, new = stock.configuration.unsupported_settings, patched.configuration.unsupported_settings
     for name in sorted(old.keys() & new.keys()):
         if changed := {setting.partition("=")[0] for setting in {*old[name]} ^ {*new[name]}}:
             raise InputError(
-                f"the build files change {', '.join(sorted(changed))} for {name}, which "
-                "enginekiln does not apply. Remove that change, or give the compiler's own "
-                "options with target_compile_options."
+                f"the build files change {', '.join(sorted(changed))} for {name}, and "
+                "enginekiln does not apply such settings. Remove that change, or give the "
+                "compiler's own options with target_compile_options."
             )
 
 

@@ -135,18 +135,18 @@ def _read_table(text: str, generated: dict[str, str]) -> Configuration:
     external_flags = {
         path: re.findall(r"[^;\s]+", own["FLAGS"]) for path, own in about.items() if "FLAGS" in own
     }
-    extensions, linked, installed, unused = {}, {}, {}, {}
+    extensions, linked, installed, unsupported = {}, {}, {}, {}
     for name, files in rows.items():
         shared = files.pop("")
         extensions[name] = [_command(source, shared, own) for source, own in files.items()]
         linked[name] = sorted(set(shared["LINKED"].split(";")) - {"", "PRIVATE", "PUBLIC"})
-        unused[name] = shared["UNUSED"].split("\t")
+        unsupported[name] = shared["UNSUPPORTED"].split("\t")
         if folder := shared["INSTALLED"]:
             installed[name] = f"{folder}/{shared['OUTPUT_NAME'] or name}"
     is_fetched = FETCHED_CUTLASS.fetched_as in fetched
     cutlass = FETCHED_CUTLASS.name if is_fetched else project["CUTLASS_REVISION"]
     return Configuration(
-        extensions, generated, cutlass, linked, installed, fetched, external_flags, unused
+        extensions, generated, cutlass, linked, installed, fetched, external_flags, unsupported
     )
 
 

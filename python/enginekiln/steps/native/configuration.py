@@ -27,7 +27,7 @@ class Configuration(NamedTuple):
     installed: dict[str, str]  # Each extension's path in the wheel, without a suffix, if it says.
     fetched: dict[str, str]  # How each repository that is only downloaded is declared.
     external_flags: dict[str, list[str]]  # What each file that builds another repository inherits.
-    unused_settings: dict[str, list[str]]  # Each extension's NAME=VALUE that no command reflects.
+    unsupported_settings: dict[str, list[str]]  # By extension, as NAME=VALUE.
 
     def render(self) -> bytes:
         return json.dumps(self._asdict()).encode()

@@ -104,8 +104,8 @@ function(skip_external path)
   set_property(GLOBAL APPEND PROPERTY "${path}_FLAGS" ${flags})
 endfunction()
 
-# Lists, as NAME=VALUE, what decides how a target is built and is in none of our commands.
-function(list_unused_settings target folder)
+# Lists, as NAME=VALUE, a target's settings that we do not turn into compiler or linker options.
+function(list_unsupported_settings target folder)
   get_directory_property(value DIRECTORY "${folder}" OTHER_DEFINITIONS)
   set(settings "add_definitions=${value}")
   foreach(name BUILD_TYPE CXX_FLAGS_RELEASE CUDA_FLAGS_RELEASE MODULE_LINKER_FLAGS
@@ -119,6 +119,7 @@ function(list_unused_settings target folder)
       CXX_VISIBILITY_PRESET INTERPROCEDURAL_OPTIMIZATION LINK_FLAGS_RELEASE LINK_LIBRARIES
       PRECOMPILE_HEADERS UNITY_BUILD VISIBILITY_INLINES_HIDDEN)
     get_property(value TARGET ${target} PROPERTY ${name})
+    # Every compile command has CMAKE_CXX_STANDARD, so only another standard is unsupported.
     if(NOT (name MATCHES "_STANDARD$" AND "${value}" STREQUAL "${standard}"))
       string(APPEND settings "\t${name}=${value}")
     endif()
@@ -133,7 +134,7 @@ function(list_unused_settings target folder)
       endif()
     endforeach()
   endforeach()
-  set(unused_settings "${settings}" PARENT_SCOPE)
+  set(unsupported_settings "${settings}" PARENT_SCOPE)
 endfunction()
 
 function(write_down)
@@ -177,8 +178,8 @@ function(write_down)
       list(APPEND value ${options})
     endforeach()
     string(APPEND rows "${target}\t\tLINKED\t${value}\n")
-    list_unused_settings(${target} "${folder}")
-    string(APPEND rows "${target}\t\tUNUSED\t${unused_settings}\n")
+    list_unsupported_settings(${target} "${folder}")
+    string(APPEND rows "${target}\t\tUNSUPPORTED\t${unsupported_settings}\n")
     get_property(sources TARGET ${target} PROPERTY SOURCES)
     foreach(source ${sources})
       cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY "${folder}")
